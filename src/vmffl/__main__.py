@@ -1,0 +1,3 @@
+from vmffl.cli import main
+
+main()

@@ -1,0 +1,107 @@
+"""Typed settings read from YAML, with errors that name the key."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self, get_args
+
+import yaml
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+
+from vmffl.errors import InputError, suggestion
+from vmffl.files import existing_file
+
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Any, origin: object) -> Self:
+        """Validate `values`; `origin` says where they came from in an error."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems = "\n  ".join(_describe(cls, problem) for problem in error.errors())
+            raise InputError(f"{origin}: {problems}") from None
+
+
+def _describe(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        known = list(_dotted_keys(schema))
+        elsewhere = [name for name in known if name.rpartition(".")[2] == problem["loc"][-1]]
+        hint = f"Did you mean '{elsewhere[0]}'?" if elsewhere else suggestion(key, known)
+        return f"unknown key '{key}'. {hint}"
+    if problem["type"] == "missing":
+        return f"'{key}' is required"
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] != "value_error":
+        message += f", not {problem['input']!r:.80}"
+    return f"{key}: {message}" if key else message
+
+
+def _dotted_keys(annotation: Any, prefix: str = "") -> Iterator[str]:
+    for inner in get_args(annotation):
+        yield from _dotted_keys(inner, prefix)
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield prefix + name
+            yield from _dotted_keys(field.annotation, f"{prefix}{name}.")
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML lets a repeated section silently replace the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(text: str | bytes, origin: object) -> Any:
+    try:
+        return yaml.load(text, _UniqueKeyLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{origin}, line {line}: {error.problem}") from None
+    except yaml.YAMLError:
+        raise InputError(f"{origin}: not a YAML text file in UTF-8") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    values = parse_yaml(existing_file(path).read_bytes(), path)
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: expected lines of 'key: value'")
+    return values
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` laid over it, section by section."""
+    result = dict(base)
+    for key, value in changes.items():
+        both_sections = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
+        result[key] = merged(result[key], value) if both_sections else value
+    return result
+
+
+def apply_overrides(values: dict[str, Any], overrides: Sequence[str]) -> None:
+    """Set each `section.key=value` in place. A number in the key picks an item of a list."""
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(f"'{override}': expected section.key=value")
+        # Scalars stay text for pydantic to convert, so that a folder named 2024 is still a path.
+        structured = text.startswith(("[", "{")) or text in ("", "null")
+        value = parse_yaml(text, f"'{override}'") if structured else text
+        *sections, last = key.split(".")
+        node: Any = values
+        try:
+            for section in sections:
+                node = node[int(section)] if isinstance(node, list) else node.setdefault(section, {})
+            node[int(last) if isinstance(node, list) else last] = value
+        except (AttributeError, IndexError, TypeError, ValueError):
+            raise InputError(f"'{override}': there is no setting '{key}'") from None
