@@ -1,0 +1,18 @@
+"""From a photograph to an aligned crop."""
+
+from vmffl.align.images import MAX_PIXELS, ImageSource, UnusableImage, read_image
+from vmffl.align.pipeline import Aligner, Crop, CropSettings, Face, FaceChoice, Status, refuse_aligned_crops
+
+__all__ = [
+    "MAX_PIXELS",
+    "Aligner",
+    "Crop",
+    "CropSettings",
+    "Face",
+    "FaceChoice",
+    "ImageSource",
+    "Status",
+    "UnusableImage",
+    "read_image",
+    "refuse_aligned_crops",
+]

@@ -1,0 +1,153 @@
+"""The MTCNN cascade (Zhang et al., 2016) on facenet-pytorch's weights, batched over pictures of any sizes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+import torch
+from facenet_pytorch.models.mtcnn import ONet, PNet, RNet
+from torch import Tensor, nn
+from torchvision.ops import batched_nms
+
+from vmffl.devices import exact_inference
+
+_THRESHOLDS = (0.6, 0.7, 0.7)
+_WINDOW, _STRIDE = 12, 2
+_PYRAMID_STEP = 0.709
+_PIXELS_PER_PASS = 1 << 19  # keeps a network's activations small
+
+
+@dataclass(frozen=True)
+class Detection:
+    box: np.ndarray  # left, top, right, bottom
+    landmarks: np.ndarray  # (5, 2)
+    confidence: float
+
+
+def pyramid(shorter_side: int, smallest_face: float) -> list[float]:
+    """The face sizes to look for, in pixels, smallest first."""
+    sizes = []
+    while smallest_face <= shorter_side:
+        sizes.append(smallest_face)
+        smallest_face /= _PYRAMID_STEP
+    return sizes
+
+
+class MTCNN:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        with torch.random.fork_rng(devices=[]):  # a seeded run must not depend on whether faces were cached
+            networks = PNet(), RNet(), ONet()
+        self._propose, self._refine, self._output = (
+            network.to(device, memory_format=torch.channels_last).eval() for network in networks
+        )
+
+    @exact_inference()
+    def detect(
+        self, images: Sequence[np.ndarray], face_sizes: Sequence[list[float]]
+    ) -> list[list[Detection]]:
+        """The faces in each RGB image, searched for at that image's own ascending `face_sizes`."""
+        found: list[list[Detection]] = [[] for _ in images]
+        boxes, owners = self._proposals(images, face_sizes)
+
+        boxes, owners, patches = _patches(images, _squared(boxes), owners, 24)
+        if not patches:
+            return found
+        shifts, scores = self._run(self._refine, patches)
+        kept = _best(boxes, scores[:, 1], owners, _THRESHOLDS[1])
+
+        boxes, owners, patches = _patches(images, _squared(_shifted(boxes, shifts)[kept]), owners[kept], 48)
+        if not patches:
+            return found
+        shifts, points, scores = self._run(self._output, patches)
+        # As in the original MATLAB, boxes count from 1 and a patch starts one pixel before its box.
+        corners, sides = boxes[:, None, :2] - 2, boxes[:, None, 2:] - boxes[:, None, :2] + 1
+        landmarks = (points.view(-1, 2, 5).transpose(1, 2) * sides + corners).numpy()
+        final, confidences = _shifted(boxes, shifts).numpy(), scores[:, 1].numpy()
+        for index in np.argsort(-confidences, kind="stable"):
+            others = found[owners[index]]
+            if confidences[index] > _THRESHOLDS[2] and not any(_inside(final[index], o.box) for o in others):
+                others.append(Detection(final[index], landmarks[index], float(confidences[index])))
+        return found
+
+    def _run(self, network: nn.Module, pictures: Sequence[np.ndarray]) -> list[Tensor]:
+        count = max(1, _PIXELS_PER_PASS // (pictures[0].size // 3))
+        outputs = []
+        for start in range(0, len(pictures), count):
+            pixels = torch.from_numpy(np.stack(pictures[start : start + count])).to(self._device)
+            outputs.append(network(pixels.permute(0, 3, 1, 2).float().sub_(127.5).div_(128)))
+        return [torch.cat(parts).cpu() for parts in zip(*outputs, strict=True)]
+
+    def _proposals(
+        self, images: Sequence[np.ndarray], face_sizes: Sequence[list[float]]
+    ) -> tuple[Tensor, Tensor]:
+        levels = defaultdict(list)
+        for owner, (image, sizes) in enumerate(zip(images, face_sizes, strict=True)):
+            height, width = image.shape[:2]
+            for size in sizes:
+                shape = int(width * _WINDOW / size + 1), int(height * _WINDOW / size + 1)
+                level = cv2.resize(image, shape, interpolation=cv2.INTER_AREA)
+                levels[shape, size].append((owner, level))
+                if size == sizes[0] and min(shape) > 200:
+                    image = level  # large enough to shrink further, at a fraction of the cost
+
+        all_boxes, all_shifts = [torch.empty(0, 4)], [torch.empty(0, 4)]
+        all_scores, all_owners = [torch.empty(0)], [torch.empty(0, dtype=torch.long)]
+        for (_, size), members in levels.items():
+            shifts, scores = self._run(self._propose, [level for _, level in members])
+            member, row, column = torch.nonzero(scores[:, 1] >= _THRESHOLDS[0], as_tuple=True)
+            corner = torch.stack([column, row], dim=1) * _STRIDE
+            boxes = (torch.cat([corner + 1, corner + _WINDOW], dim=1) * (size / _WINDOW)).floor()
+            kept = batched_nms(boxes, scores[member, 1, row, column], member, 0.5)
+            member, row, column = member[kept], row[kept], column[kept]
+            all_boxes.append(boxes[kept])
+            all_shifts.append(shifts[member, :, row, column])
+            all_scores.append(scores[member, 1, row, column])
+            all_owners.append(torch.tensor([owner for owner, _ in members])[member])
+        boxes, owners = torch.cat(all_boxes), torch.cat(all_owners)
+        kept = _best(boxes, torch.cat(all_scores), owners, 0)
+        return _shifted(boxes, torch.cat(all_shifts), margin=0)[kept], owners[kept]
+
+
+def _best(boxes: Tensor, scores: Tensor, owners: Tensor, threshold: float) -> Tensor:
+    passed = torch.nonzero(scores > threshold).flatten()
+    # Boxes are offset by picture inside batched_nms: in float32 that would tie results to the batch.
+    return passed[batched_nms(boxes[passed].double(), scores[passed].double(), owners[passed], 0.7)]
+
+
+def _shifted(boxes: Tensor, shifts: Tensor, margin: int = 1) -> Tensor:
+    return boxes + shifts * (boxes[:, 2:] - boxes[:, :2] + margin).repeat(1, 2)
+
+
+def _squared(boxes: Tensor) -> Tensor:
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    half = (boxes[:, 2:] - boxes[:, :2]).amax(dim=1, keepdim=True) / 2
+    return torch.cat([centres - half, centres + half], dim=1)
+
+
+def _inside(box: np.ndarray, other: np.ndarray) -> bool:
+    """Whether most of the smaller box lies in the larger."""
+    overlap = (np.minimum(box[2:], other[2:]) - np.maximum(box[:2], other[:2]) + 1).clip(0).prod()
+    return overlap > 0.7 * min((box[2:] - box[:2] + 1).prod(), (other[2:] - other[:2] + 1).prod())
+
+
+def _patches(
+    images: Sequence[np.ndarray], boxes: Tensor, owners: Tensor, side: int
+) -> tuple[Tensor, Tensor, list[np.ndarray]]:
+    """Cut out each box that touches its picture, black beyond the edge so that landmarks stay in place."""
+    boxes = boxes.round()
+    kept, patches = [], []
+    for index, (box, owner) in enumerate(zip(boxes.int().tolist(), owners.tolist(), strict=True)):
+        left, top, right, bottom = box[0] - 1, box[1] - 1, box[2], box[3]
+        patch = images[owner][max(top, 0) : max(bottom, 0), max(left, 0) : max(right, 0)]
+        if patch.size == 0:
+            continue
+        above, before = max(-top, 0), max(-left, 0)
+        below, after = bottom - top - above - patch.shape[0], right - left - before - patch.shape[1]
+        if above or below or before or after:
+            patch = cv2.copyMakeBorder(patch, above, below, before, after, cv2.BORDER_CONSTANT)
+        kept.append(index)
+        patches.append(cv2.resize(patch, (side, side), interpolation=cv2.INTER_AREA))
+    return boxes[kept], owners[kept], patches

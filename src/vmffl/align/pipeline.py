@@ -1,0 +1,195 @@
+"""The one way from any described face to its crop."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal
+
+import cv2
+import numpy as np
+import torch
+
+from vmffl.align.images import ImageSource, UnusableImage, image_size, read_image
+from vmffl.align.warp import TEMPLATE_OF_SIZE, TEMPLATES, TemplateName
+from vmffl.devices import choose_device
+from vmffl.errors import InputError
+from vmffl.settings import Settings
+
+if TYPE_CHECKING:
+    from vmffl.align.mtcnn import MTCNN
+
+FaceChoice = Literal["central", "largest", "confident"]
+Box = tuple[float, float, float, float]
+
+_BATCH_IMAGES, _BATCH_PIXELS = 64, 50_000_000
+_BOX_MARGIN = 0.3
+
+
+class CropSettings(Settings):
+    template: TemplateName = "112x96"
+    color: Literal["grey", "rgb"] = "grey"
+    face: FaceChoice = "central"
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Height, width and channels of a crop."""
+        template = TEMPLATES[self.template]
+        return template.height, template.width, 1 if self.color == "grey" else 3
+
+
+class Status(StrEnum):
+    """How a crop was made. The crop cache stores positions in this list: add only at its end."""
+
+    DETECTED = "ok"
+    ALIGNED = "already_aligned"
+    LANDMARKS = "given_landmarks"
+    BOX = "given_box"
+    NO_FACE = "no_face"
+    UNREADABLE = "unreadable"
+
+
+@dataclass(frozen=True, slots=True)
+class Face:
+    """A face to crop. With a box it is searched for there; with landmarks alone they are trusted."""
+
+    name: str
+    source: ImageSource | None = None
+    box: Box | None = None  # left, top, right, bottom
+    landmarks: np.ndarray | None = None  # (5, 2), NaN where unknown
+    aligned_as: Status | None = None  # set if the picture is a crop already: the status to report
+
+
+@dataclass(frozen=True, slots=True)
+class Crop:
+    face: Face
+    status: Status
+    pixels: np.ndarray | None = None  # uint8, of CropSettings.shape; None if unreadable
+    landmarks: np.ndarray | None = None
+    problem: str = ""
+
+
+def refuse_aligned_crops(faces: Sequence[Face]) -> None:
+    """Stop if a sample of supposed photographs all have the size of a crop."""
+    sizes = set()
+    for index in range(0, len(faces), len(faces) // 16 + 1):
+        face = faces[index]
+        if face.aligned_as is None and face.source is not None:
+            with suppress(UnusableImage):
+                sizes.add(image_size(face.source))
+    if sizes and sizes <= TEMPLATE_OF_SIZE.keys():
+        height, width = sizes.pop()
+        raise InputError(
+            f"{faces[0].name}: these pictures are {height}×{width}, the size of aligned crops. Say which they "
+            "are: --aligned (in a config or in Python, aligned true), or --no-aligned to align them anyway"
+        )
+
+
+class Aligner:
+    def __init__(self, settings: CropSettings, device: str | torch.device = "auto") -> None:
+        self._settings = settings
+        self._template = TEMPLATES[settings.template]
+        self._device = choose_device(device)
+
+    @cached_property
+    def _detector(self) -> "MTCNN":
+        from vmffl.align.mtcnn import MTCNN  # slow to import, and aligned crops never need it
+
+        return MTCNN(self._device)
+
+    def crops(self, faces: Iterable[Face]) -> Iterator[Crop]:
+        """One crop a face, in order and in bounded memory."""
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            for batch in _batches(faces):
+                images = list(threads.map(_read, batch))
+                detected = self._detect(batch, images)
+                for index, (face, image) in enumerate(zip(batch, images, strict=True)):
+                    yield self._crop(face, image, detected.get(index))
+
+    def _detect(self, faces: list[Face], images: list[np.ndarray | UnusableImage]) -> dict[int, np.ndarray]:
+        regions = {
+            index: _search_region(image, face.box)
+            for index, (face, image) in enumerate(zip(faces, images, strict=True))
+            if isinstance(image, np.ndarray) and not face.aligned_as and (face.box or face.landmarks is None)
+        }
+        if not regions:
+            return {}
+        from vmffl.align.search import find_faces
+
+        detected = {}
+        # In a given box the face is the central one, whatever is preferred in whole photographs.
+        choices = {index: "central" if faces[index].box else self._settings.face for index in regions}
+        for choice in set(choices.values()):
+            indices = [index for index in regions if choices[index] == choice]
+            found = find_faces(self._detector, [regions[index][0] for index in indices], choice)
+            for index, detection in zip(indices, found, strict=True):
+                if detection is not None:
+                    # Rounded as in the manifest, so that the manifest reproduces the crop.
+                    landmarks = (detection.landmarks + regions[index][1]).round(2)
+                    if _in_box(landmarks.mean(axis=0), faces[index].box):
+                        detected[index] = landmarks
+        return detected
+
+    def _crop(self, face: Face, image: np.ndarray | UnusableImage, detected: np.ndarray | None) -> Crop:
+        if isinstance(image, UnusableImage):
+            return Crop(face, Status.UNREADABLE, problem=str(image))
+        template, (height, width) = self._template, image.shape[:2]
+        if face.aligned_as:
+            if (height, width) not in TEMPLATE_OF_SIZE:
+                raise InputError(
+                    f"{face.name} is {height}×{width}, but an aligned crop is 112×96 or 112×112: "
+                    "pass raw photographs without --aligned (in a config or in Python, leave `aligned` out)"
+                )
+            pixels = template.from_crop(image, TEMPLATE_OF_SIZE[height, width])
+            return Crop(face, face.aligned_as, self._in_color(pixels))
+        for status, landmarks in (Status.DETECTED, detected), (Status.LANDMARKS, face.landmarks):
+            if landmarks is not None and (matrix := template.from_landmarks(landmarks)) is not None:
+                return Crop(face, status, self._in_color(template.warp(image, matrix)), landmarks)
+        if face.box and face.box[2] > face.box[0] and face.box[3] > face.box[1]:
+            return Crop(face, Status.BOX, self._in_color(template.warp(image, template.from_box(face.box))))
+        pixels = self._in_color(template.warp(image, template.from_centre(height, width)))
+        return Crop(face, Status.NO_FACE, pixels, problem="no face found")
+
+    def _in_color(self, rgb: np.ndarray) -> np.ndarray:
+        return cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)[..., None] if self._settings.color == "grey" else rgb
+
+
+def _batches(faces: Iterable[Face]) -> Iterator[list[Face]]:
+    batch: list[Face] = []
+    pixels = 0
+    for face in faces:
+        batch.append(face)
+        if face.source is not None and not face.aligned_as:
+            with suppress(UnusableImage):
+                pixels += int(np.prod(image_size(face.source)))
+        if len(batch) == _BATCH_IMAGES or pixels >= _BATCH_PIXELS:
+            yield batch
+            batch, pixels = [], 0
+    if batch:
+        yield batch
+
+
+def _read(face: Face) -> np.ndarray | UnusableImage:
+    if face.source is None:
+        return UnusableImage("no such file")
+    try:
+        return read_image(face.source)
+    except UnusableImage as error:
+        return error
+
+
+def _search_region(image: np.ndarray, box: Box | None) -> tuple[np.ndarray, np.ndarray]:
+    """The part of the picture to search, and its top-left corner."""
+    if box is None:
+        return image, np.zeros(2)
+    margin = _BOX_MARGIN * max(box[2] - box[0], box[3] - box[1])
+    height, width = image.shape[:2]
+    left, top = np.clip(np.array(box[:2]) - margin, 0, (width - 1, height - 1)).astype(int)
+    right, bottom = np.maximum(np.array(box[2:]) + margin, (left + 1, top + 1)).astype(int)
+    return image[top:bottom, left:right], np.array([left, top], dtype=float)
+
+
+def _in_box(point: np.ndarray, box: Box | None) -> bool:
+    return box is None or (box[0] <= point[0] <= box[2] and box[1] <= point[1] <= box[3])
