@@ -1,0 +1,7 @@
+"""Networks from a crop to a feature. Each gives its last feature map too, for the confidence head."""
+
+from vmffl.backbones.base import Backbone
+from vmffl.backbones.factory import BackboneSettings, create_backbone
+from vmffl.backbones.res27 import Res27
+
+__all__ = ["Backbone", "BackboneSettings", "Res27", "create_backbone"]

@@ -1,0 +1,76 @@
+"""Res-27: Fig. 4 of Hasnat et al. (2017), after the center-loss network of Wen et al. (2016)."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import Tensor, nn
+
+from vmffl.backbones.base import Backbone
+from vmffl.backbones.prelu import PReLU
+
+Activation = Literal["prelu", "relu"]
+Padding = Literal["same", "caffe"]
+BatchNorm = Literal["none", "feature", "all"]
+
+
+class _Residual(nn.Sequential):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs + super().forward(inputs)
+
+
+class Res27(Backbone):
+    """With the defaults, 27 convolutions and 33,309,664 parameters.
+
+    `width` is the first convolution's channels, doubled at each stage. `padding="caffe"` leaves the
+    convolutions outside the blocks unpadded and those inside without bias. `downsample` averages the
+    input over squares of that side first.
+    """
+
+    def __init__(
+        self,
+        input_shape: tuple[int, int, int] = (1, 112, 96),
+        dim: int = 512,
+        width: int = 32,
+        blocks: Sequence[int] = (1, 2, 5, 3),
+        activation: Activation = "prelu",
+        padding: Padding = "same",
+        batch_norm: BatchNorm = "none",
+        downsample: int = 1,
+    ) -> None:
+        def convolution(inputs: int, outputs: int, in_block: bool) -> list[nn.Module]:
+            bias = batch_norm != "all" and not (in_block and padding == "caffe")
+            layer = nn.Conv2d(inputs, outputs, 3, padding=int(in_block or padding == "same"), bias=bias)
+            caffe_init(layer, deviation=0.01 if in_block else None)
+            norm = [nn.BatchNorm2d(outputs)] if batch_norm == "all" else []
+            return [layer, *norm, PReLU(outputs) if activation == "prelu" else nn.ReLU(inplace=True)]
+
+        lost = 2 if padding == "caffe" else 0
+        rows, columns = (side // downsample - lost for side in input_shape[1:])
+        layers: list[nn.Module] = [nn.AvgPool2d(downsample) if downsample > 1 else nn.Identity()]
+        layers += convolution(input_shape[0], width, in_block=False)
+        for count in blocks:
+            layers += [*convolution(width, 2 * width, in_block=False), nn.MaxPool2d(2, ceil_mode=True)]
+            width, rows, columns = 2 * width, math.ceil((rows - lost) / 2), math.ceil((columns - lost) / 2)
+            for _ in range(count):
+                layers.append(_Residual(*convolution(width, width, True), *convolution(width, width, True)))
+        if min(rows, columns) < 1:
+            raise ValueError("the input is too small for this many unpadded stages")
+
+        projection = nn.Linear(width * rows * columns, dim)
+        caffe_init(projection)
+        neck = nn.Sequential(nn.Flatten(), projection)
+        if batch_norm != "none":
+            neck.append(nn.BatchNorm1d(dim, affine=False))
+        super().__init__(nn.Sequential(*layers), neck, (width, rows, columns), dim)
+
+
+def caffe_init(layer: nn.Conv2d | nn.Linear, deviation: float | None = None) -> None:
+    """Normal weights of this deviation, or else Caffe's "xavier", which is not torch's."""
+    if deviation is None:
+        bound = math.sqrt(3 / layer.weight[0].numel())
+        nn.init.uniform_(layer.weight, -bound, bound)
+    else:
+        nn.init.normal_(layer.weight, std=deviation)
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)

@@ -1,0 +1,20 @@
+"""Losses, each called as `loss(features, labels)`. Importing them needs only torch."""
+
+from vmffl.losses.confidence import confidence_loss
+from vmffl.losses.margins import AdaFace, ArcFace, CosFace, Margin, TrueClassMultiplier
+from vmffl.losses.sharded import ShardedVMFMixtureLoss
+from vmffl.losses.sparse_sgd import SparseRowSGD
+from vmffl.losses.vmf_mixture import VMFMixtureLoss, parameter_groups
+
+__all__ = [
+    "AdaFace",
+    "ArcFace",
+    "CosFace",
+    "Margin",
+    "ShardedVMFMixtureLoss",
+    "SparseRowSGD",
+    "TrueClassMultiplier",
+    "VMFMixtureLoss",
+    "confidence_loss",
+    "parameter_groups",
+]

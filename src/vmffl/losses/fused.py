@@ -1,0 +1,120 @@
+"""The class-sized part of the vMF mixture loss, with Eq. 14-15 written by hand.
+
+It reduces the (faces × classes) problem to two numbers a face: the cosine with its own class, and the
+log-sum-exp of the logits of all others. Margins, reductions and sharding are then plain torch on those.
+Cosines are scaled by 1/‖w‖ after the product, so no normalised copy of the weights ever exists.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+# Cosines in a chunk. A CPU is fastest when a chunk stays in cache, a GPU when there are few kernels.
+_CPU_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 23
+# Up to this many cosines are kept for the backward pass; more are computed a second time.
+_KEPT_COSINES = 1 << 26
+_EXCLUDED = -1e30  # finite, so that a face with no other class gives no NaN
+_SMALLEST_EXPONENT = -60  # a probability below this is nothing, and as a denormal would be slow
+
+
+def inverse_norms(weight: Tensor) -> Tensor:
+    norms = torch.linalg.vector_norm(weight, dim=1)
+    return norms.masked_fill(norms < 1e-18, 1).reciprocal()
+
+
+def own_and_others(
+    directions: Tensor, weight: Tensor, kappa: Tensor, labels: Tensor, chunk_size: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """μ_yᵀx and log Σ_{j≠y} exp(κ μ_jᵀx), each (N,). A label that is no row of `weight` gives a cosine of 0."""
+    device = directions.device.type
+    product_dtype = directions.dtype
+    if torch.is_autocast_enabled(device) and product_dtype != torch.float64:
+        product_dtype = torch.get_autocast_dtype(device)
+    if chunk_size is None:
+        in_cache = device == "cpu" and not torch.compiler.is_compiling()
+        faces, dim = directions.shape
+        chunk_size = max(1024, (_CPU_CHUNK if in_cache else _GPU_CHUNK) // max(faces, dim // 4, 1))
+    with torch.autocast(device, enabled=False):
+        return _OwnAndOthers.apply(directions, weight, kappa, labels, chunk_size, product_dtype)
+
+
+def _chunks(labels: Tensor, classes: int, size: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each chunk's rows; then, (1, N) each, a row of the chunk for every face and whether that is its class."""
+    for start in range(0, classes, size):
+        stop = min(start + size, classes)
+        nearest = labels.clamp(start, stop - 1)
+        yield slice(start, stop), (nearest - start)[None], (nearest == labels)[None]
+
+
+def _cosines(directions: Tensor, weight: Tensor, inverse: Tensor) -> Tensor:
+    """(classes, N)."""
+    return (weight.to(directions.dtype) @ directions.T).to(inverse.dtype).mul_(inverse[:, None])
+
+
+def _set_own(table: Tensor, rows: Tensor, is_own: Tensor, values: Tensor | float) -> Tensor:
+    return table.scatter_(0, rows, torch.where(is_own, values, table.gather(0, rows)))
+
+
+class _OwnAndOthers(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        directions: Tensor,
+        weight: Tensor,
+        kappa: Tensor,
+        labels: Tensor,
+        size: int,
+        dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor]:
+        keep = len(labels) * len(weight) <= _KEPT_COSINES
+        lowered = directions.to(dtype)
+        inverses, kept = [], []
+        others = directions.new_full(labels.shape, _EXCLUDED)
+        for chunk, rows, is_own in _chunks(labels, len(weight), size):
+            inverses.append(inverse_norms(weight[chunk].to(directions.dtype)))
+            cosines = _cosines(lowered, weight[chunk], inverses[-1])
+            logits = _set_own(cosines * kappa, rows, is_own, _EXCLUDED)
+            top = logits.amax(0)
+            total = logits.sub_(top).clamp_(min=_SMALLEST_EXPONENT).exp_().sum(0)
+            others = torch.logaddexp(others, total.log_().add_(top))
+            if keep:
+                kept.append(cosines)
+        inverse = torch.cat(inverses)
+        # In full precision even under autocast: margins and the loss of a well-placed face depend on it.
+        nearest = labels.clamp(0, len(weight) - 1)
+        own = (directions * weight[nearest]).sum(1) * inverse[nearest] * (nearest == labels)
+        ctx.save_for_backward(lowered, weight, kappa, labels, inverse, others, *kept)
+        ctx.size = size
+        return own, others
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_own: Tensor, grad_others: Tensor) -> tuple[Tensor | None, ...]:
+        directions, weight, kappa, labels, inverse, others, *kept = ctx.saved_tensors
+        grad_directions = torch.zeros_like(directions, dtype=inverse.dtype)
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        pull = torch.zeros_like(kappa)
+        scale = grad_others * kappa
+        with torch.autocast(weight.device.type, enabled=False):
+            for index, (chunk, rows, is_own) in enumerate(_chunks(labels, len(weight), ctx.size)):
+                block, block_inverse = weight[chunk], inverse[chunk, None]
+                lowered = block.to(directions.dtype)
+                cosines = kept[index] if kept else _cosines(directions, lowered, inverse[chunk])
+                exponents = torch.addcmul(-others, cosines, kappa).clamp_(_SMALLEST_EXPONENT, 0)
+                grad = _set_own(exponents.exp_().mul_(scale), rows, is_own, grad_own)  # ∂L/∂cosine
+                radial = torch.linalg.vecdot(grad, cosines)[:, None]
+                if ctx.needs_input_grad[2]:
+                    pull += radial.sum() - (grad_own * cosines.gather(0, rows) * is_own).sum()
+                grad = grad.mul_(block_inverse).to(directions.dtype)
+                grad_directions += grad.T @ lowered
+                if grad_weight is not None:
+                    # Eq. 15: normalising w removes the gradient's part along w.
+                    along = -radial * block_inverse.square()
+                    if grad.dtype == weight.dtype and not torch.compiler.is_compiling():
+                        torch.mul(block, along, out=grad_weight[chunk]).addmm_(grad, directions)
+                    else:
+                        grad_weight[chunk] = torch.addcmul(grad @ directions, block, along)
+        return grad_directions, grad_weight, pull / kappa, None, None, None
