@@ -1,0 +1,1 @@
+"""Labelled faces from folders, lists and RecordIO, and their way into training batches."""
