@@ -1,0 +1,34 @@
+"""What turns crops into embeddings: a torch encoder here, an ONNX session in `onnx.py`."""
+
+import hashlib
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from vmffl.devices import exact_inference
+from vmffl.model.encoder import Encoder, to_input
+
+
+class Runner(Protocol):
+    def __call__(self, pixels: np.ndarray) -> list[np.ndarray]:
+        """Unit embeddings, norms and, if there is a head, κ, from (N, H, W, C) uint8 crops."""
+
+    def fingerprint(self) -> str:
+        """Changes whenever the results could."""
+
+
+class TorchRunner:
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder = encoder
+
+    @exact_inference()
+    def __call__(self, pixels: np.ndarray) -> list[np.ndarray]:
+        images = to_input(torch.from_numpy(pixels).to(next(self.encoder.parameters()).device))
+        return [output.cpu().numpy() for output in self.encoder.eval()(images)]
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for tensor in self.encoder.state_dict().values():
+            digest.update(tensor.cpu().numpy().tobytes())
+        return digest.hexdigest()

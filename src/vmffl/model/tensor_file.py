@@ -1,0 +1,52 @@
+"""Versioned safetensors files, for models and checkpoints. Reading one runs no code."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from vmffl.errors import InputError
+from vmffl.files import existing_file, replacing
+
+VERSIONS = {"model": 1, "checkpoint": 1, "embeddings": 1, "onnx": 1}
+
+
+def check_version(path: Path, kind: str, version: object) -> None:
+    if version not in range(1, VERSIONS[kind] + 1):
+        raise InputError(
+            f"{path}: {kind} format {version} is newer than this vmffl, which reads up to "
+            f"{VERSIONS[kind]}: upgrade vmffl"
+        )
+
+
+def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], contents: Any) -> None:
+    header = json.dumps({"kind": kind, "version": VERSIONS[kind], "contents": contents})
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode
+        try:
+            save_file(plain, partial, {"vmffl": header})
+        except SafetensorError as error:
+            raise OSError(f"could not write {path}: {error}") from None
+        partial.chmod(mode)  # safetensors would leave it readable by its owner alone
+
+
+def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], Any]:
+    try:
+        with safe_open(existing_file(path), "pt") as file:
+            header = json.loads((file.metadata() or {})["vmffl"])
+            found, version, contents = header["kind"], header["version"], header["contents"]
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - no dict
+    except SafetensorError:
+        raise InputError(f"{path}: truncated, or not a vmffl {kind} (a .safetensors file)") from None
+    except (KeyError, TypeError, json.JSONDecodeError):
+        raise InputError(f"{path}: a safetensors file, but not one that vmffl wrote") from None
+    if found != kind:
+        raise InputError(f"{path}: a vmffl {found}, where a {kind} is needed")
+    check_version(path, kind, version)
+    return tensors, contents
