@@ -1,0 +1,18 @@
+"""CACD-VS (Chen et al., 2015). It has no list: the file names give the pairs, folds and labels."""
+
+import numpy as np
+
+from vmffl.align import Face
+from vmffl.benchmarks.description import Benchmark, Pairs, into_folds
+from vmffl.benchmarks.place import Place
+
+_PAIRS, _FOLD = 4000, 400
+
+
+def read(place: Place) -> Benchmark:
+    number = np.arange(_PAIRS)
+    faces = [Face(f"{pair:04d}_{side}.jpg") for pair in number for side in (0, 1)]
+    pairs = Pairs(2 * number, 2 * number + 1, number % _FOLD < _FOLD // 2)
+    folds = into_folds(pairs, number // _FOLD + 1, "CACD-VS")
+    root = place.image_root(faces[0].name, "CACD_VS")
+    return Benchmark("CACD-VS", faces, root, folds=folds, paper={"accuracy": 0.9920})

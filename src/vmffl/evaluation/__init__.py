@@ -1,0 +1,17 @@
+"""A benchmark, embeddings and a scorer give a result."""
+
+from vmffl.evaluation.config import BenchmarkSettings, EvaluationSettings, load_settings
+from vmffl.evaluation.evaluate import evaluate
+from vmffl.evaluation.faces import open_benchmark
+from vmffl.evaluation.result import Result
+from vmffl.evaluation.run import run_benchmark
+
+__all__ = [
+    "BenchmarkSettings",
+    "EvaluationSettings",
+    "Result",
+    "evaluate",
+    "load_settings",
+    "open_benchmark",
+    "run_benchmark",
+]

@@ -1,0 +1,84 @@
+"""The scores of each kind of comparison, in blocks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from vmffl.benchmarks import AllPairs, Benchmark, Pairs, Search
+from vmffl.errors import InputError
+from vmffl.metrics import ScoreCollector, Scores, SearchScores
+from vmffl.model.spec import Score
+from vmffl.model.templates import Templates, row_blocks, score_pairs, score_table
+
+
+@dataclass(frozen=True)
+class Scorer:
+    benchmark: Benchmark
+    templates: Templates
+    score: Score
+
+    @property
+    def _subjects(self) -> np.ndarray:
+        assert self.benchmark.subjects is not None
+        return self.benchmark.subjects
+
+    def pairs(self, pairs: Pairs) -> np.ndarray:
+        return score_pairs(self.templates, pairs.left, pairs.right, self.score)
+
+    def trial(self, trial: Pairs | AllPairs) -> Scores:
+        if isinstance(trial, Pairs):
+            scores = self.pairs(trial)
+            return Scores.of(scores[trial.same], scores[~trial.same])
+        counts, total = (
+            np.unique(self._subjects[trial.templates], return_counts=True)[1],
+            len(trial.templates),
+        )
+        collector = ScoreCollector(int(total * total - (counts * counts).sum()) // 2)
+        for rows, columns, table in self._triangle(trial):
+            # In order of person, genuine pairs lie in the first few columns; only those need masks.
+            near = int(np.searchsorted(self._subjects[columns], self._subjects[rows[-1]], "right"))
+            genuine, impostor = self._masks(rows, columns[:near])
+            collector.add(table[:, :near][genuine], table[:, :near][impostor])
+            collector.add(table[:0, 0].copy(), table[:, near:].ravel())
+        return collector.finish()
+
+    def hardest(self, trial: Pairs | AllPairs) -> Pairs:
+        """Pairs that include a trial's worst: all that are listed, or each face's hardest of either kind."""
+        if isinstance(trial, Pairs):
+            return trial
+        parts = []
+        for rows, columns, table in self._triangle(trial):
+            for mask, same in zip(self._masks(rows, columns), (True, False), strict=True):
+                worst, has_any = (
+                    np.where(mask, -table if same else table, -np.inf).argmax(axis=1),
+                    mask.any(axis=1),
+                )
+                parts.append(Pairs(rows, columns[worst], np.full(len(rows), same)).where(has_any))
+        return Pairs.join(parts)
+
+    def search(self, search: Search) -> SearchScores:
+        gallery = search.gallery
+        blocks = (search.probes[block] for block in row_blocks(len(search.probes), len(gallery)))
+        scores = SearchScores.of(
+            (
+                score_table(self.templates, rows, gallery, self.score),
+                self._subjects[rows, None] == self._subjects[gallery],
+            )
+            for rows in blocks
+        )
+        if not len(scores.mate_ranks):
+            raise InputError(f"{self.benchmark.title}: no probe's person is in the gallery")
+        return scores
+
+    def _triangle(self, trial: AllPairs) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Blocks of rows, each with the columns from its first row on, and their scores."""
+        order = trial.templates[np.argsort(self._subjects[trial.templates], kind="stable")]
+        for block in row_blocks(len(order), len(order)):
+            rows, columns = order[block], order[block.start :]
+            yield rows, columns, score_table(self.templates, rows, columns, self.score)
+
+    def _masks(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        later = np.arange(len(rows))[:, None] < np.arange(len(columns))
+        same = self._subjects[rows, None] == self._subjects[columns]
+        return later & same, later & ~same

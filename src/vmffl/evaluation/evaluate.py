@@ -1,0 +1,180 @@
+"""Every metric of every benchmark, from the embeddings of its faces."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from vmffl.benchmarks import Benchmark, Pairs
+from vmffl.evaluation import details
+from vmffl.evaluation.comparisons import Scorer
+from vmffl.evaluation.result import Details, Result, far_key
+from vmffl.metrics import FoldResult, Scores, best_threshold, error_against_rejection, k_fold_accuracy
+from vmffl.model import Embeddings
+from vmffl.model.spec import Pooling, Score
+from vmffl.model.templates import default_pooling, pool, require_kappa
+
+FARS = (0.1, 0.01, 0.001, 0.0001, 0.00001, 0.000001)
+_SEARCH_FARS, _RANKS = (0.1, 0.01), (1, 5, 10)
+_REJECTED = [share / 20 for share in range(11)]
+_FITTED_ON_ITSELF = "The threshold was fitted on the pairs that it scores, so the accuracy is optimistic."
+
+
+def make_scorer(benchmark: Benchmark, faces: Embeddings, score: Score, pooling: Pooling | None) -> Scorer:
+    require_kappa(faces.kappa is not None, score, pooling)
+    owners = np.arange(len(faces)) if benchmark.owners is None else benchmark.owners
+    templates = pool(faces, owners, benchmark.members, benchmark.media, pooling or default_pooling(score))
+    return Scorer(benchmark, templates, score)
+
+
+def evaluate(
+    benchmark: Benchmark,
+    faces: Embeddings,
+    score: Score = "cosine",
+    pooling: Pooling | None = None,
+    with_details: bool = False,
+) -> Result:
+    """`faces` has one row for each of the benchmark's faces, in its order."""
+    scorer = make_scorer(benchmark, faces, score, pooling)
+    figures = {"benchmark": benchmark.title, "score": score, "pool": pooling or default_pooling(score)}
+    result = Result(
+        benchmark, {**figures, "faces": len(faces)}, [*benchmark.notes], Details() if with_details else None
+    )
+    if benchmark.folds:
+        _add_folds(result, scorer)
+    if benchmark.trials:
+        _add_trials(result, scorer)
+    if benchmark.searches:
+        _add_searches(result, scorer)
+    if benchmark.less_deviation:
+        for name, key, far in ("vr", "tar_at_far", "0.001"), ("dir", "dir_at_far", "0.01"):
+            mean, deviation = result.figures[key][far], result.figures["deviation"][key][far]
+            result.figures[name] = None if mean is None else mean - (deviation or 0)
+    if len(benchmark.trials) > 1 or len(benchmark.searches) > 1:
+        result.notes.append("Figures are means over the trials, ± their sample deviation; counts are totals.")
+    result.notes = list(dict.fromkeys(result.notes))
+    return result
+
+
+def _roc_figures(scores: Scores, result: Result) -> dict[str, Any]:
+    for far in FARS:
+        threshold = scores.threshold_at_far(far)
+        if threshold is not None and scores.false_accepts(threshold) > 2 * far * scores.impostors + 1:
+            result.notes.append(
+                "Many scores are tied, so a TAR's threshold accepts more impostors than its FAR says."
+            )
+    if not scores.is_exact:
+        share = len(scores.top) / scores.impostors
+        result.notes.append(
+            f"Figures that depend on FARs above {share:.2%} come from an even sample of the impostors."
+        )
+    if result.details is not None:
+        details.add_roc(result.details, scores)
+    return {
+        "auc": scores.auc(),
+        "eer": scores.eer(),
+        "tar_at_far": {far_key(far): scores.tar_at_far(far) for far in FARS},
+        "pairs": len(scores.genuine) + scores.impostors,
+        "genuine_pairs": len(scores.genuine),
+        "impostor_pairs": scores.impostors,
+    }
+
+
+def _add_folds(result: Result, scorer: Scorer) -> None:
+    benchmark = result.benchmark
+    pairs, sizes = Pairs.join(benchmark.folds), [len(fold) for fold in benchmark.folds]
+    scores, numbers = scorer.pairs(pairs), np.repeat(np.arange(len(sizes)), sizes)
+    if benchmark.fit is None:
+        folds = k_fold_accuracy(scores, pairs.same, numbers)
+        result.notes += [_FITTED_ON_ITSELF] if len(folds) == 1 else []
+    else:
+        fitted = best_threshold(scorer.pairs(benchmark.fit), benchmark.fit.same)
+        folds = [
+            FoldResult.at(fitted, scores[numbers == n], pairs.same[numbers == n]) for n in range(len(sizes))
+        ]
+        result.notes.append(
+            f"The threshold was fitted on the benchmark's {len(benchmark.fit):,} training pairs."
+        )
+    accuracy, deviation = _mean_and_deviation([fold.accuracy for fold in folds])
+    thresholds = np.repeat([fold.threshold for fold in folds], sizes)
+    result.figures |= {
+        "accuracy": accuracy,
+        "standard_error": None if deviation is None else deviation / len(folds) ** 0.5,
+        "threshold": float(np.mean([fold.threshold for fold in folds])),
+        "false_accepts": sum(fold.false_accepts for fold in folds),
+        "false_rejects": sum(fold.false_rejects for fold in folds),
+        **_roc_figures(Scores.of(scores[pairs.same], scores[~pairs.same]), result),
+        "folds": [{"accuracy": fold.accuracy, **asdict(fold)} for fold in folds],
+    }
+    errors = (scores >= thresholds) != pairs.same
+    result.figures["rejection"] = {"rejected": _REJECTED, "chance": [float(errors.mean())] * len(_REJECTED)}
+    for name, quality in ("kappa", scorer.templates.kappa), ("norm", scorer.templates.norms):
+        if quality is not None and np.ptp(quality) > 1e-3 * quality.max():  # unit embeddings' norms are noise
+            weaker = np.minimum(quality[pairs.left], quality[pairs.right])
+            result.figures["rejection"][name] = error_against_rejection(errors, weaker, _REJECTED).tolist()
+    if result.details is not None:
+        details.add_mistakes(result.details, scorer, pairs, thresholds)
+
+
+def _add_trials(result: Result, scorer: Scorer) -> None:
+    benchmark, trials = result.benchmark, []
+    for trial in benchmark.trials:
+        scores = scorer.trial(trial)
+        figures = _roc_figures(scores, result)
+        if benchmark.operating_far is None:
+            threshold = scores.balanced_threshold()
+            result.notes.append(_FITTED_ON_ITSELF)
+        else:  # a list too short for that FAR is counted at its one highest impostor
+            threshold = scores.threshold_at_far(max(benchmark.operating_far, 1 / scores.impostors)) or 0
+            result.figures["operating_far"] = max(benchmark.operating_far, 1 / scores.impostors)
+        accepts, rejects = scores.errors(threshold)
+        trials.append(figures | {"threshold": threshold, "false_accepts": accepts, "false_rejects": rejects})
+        if benchmark.operating_far is None:
+            balanced = 1 - (accepts / scores.impostors + rejects / len(scores.genuine)) / 2
+            trials[-1] |= {"accuracy": balanced, "standard_error": None}
+        del scores  # before the next trial's are gathered
+    _add_means(result, "trials", trials)
+    if result.details is not None:
+        details.add_mistakes(
+            result.details, scorer, scorer.hardest(benchmark.trials[0]), trials[0]["threshold"]
+        )
+
+
+def _add_searches(result: Result, scorer: Scorer) -> None:
+    searches = [scorer.search(search) for search in result.benchmark.searches]
+    figures = [
+        {
+            "rank": {str(rank): search.rank_accuracy(rank) for rank in _RANKS},
+            "dir_at_far": {far_key(far): search.dir_at_far(far) for far in _SEARCH_FARS},
+            "known_probes": len(search.mate_ranks),
+            "unknown_probes": len(search.stranger_scores),
+        }
+        for search in searches
+    ]
+    _add_means(result, "searches", figures)
+    if result.details is not None:
+        ranks = range(1, min(100, *(len(search.gallery) for search in result.benchmark.searches)) + 1)
+        result.details.cmc = np.mean(
+            [[search.rank_accuracy(rank) for rank in ranks] for search in searches], axis=0
+        )
+
+
+def _add_means(result: Result, name: str, parts: list[dict[str, Any]]) -> None:
+    """Counts add up over the parts; everything else is averaged."""
+    result.figures[name] = parts
+    deviations = result.figures.setdefault("deviation", {})
+    for key, first in parts[0].items():
+        if isinstance(first, dict):
+            both = {inner: _mean_and_deviation([part[key][inner] for part in parts]) for inner in first}
+            result.figures[key], deviations[key] = ({k: pair[i] for k, pair in both.items()} for i in (0, 1))
+        elif isinstance(first, int):
+            result.figures[key] = sum(part[key] for part in parts)
+        else:
+            result.figures[key], deviations[key] = _mean_and_deviation([part[key] for part in parts])
+
+
+def _mean_and_deviation(values: Sequence[Any]) -> tuple[float | None, float | None]:
+    if None in values:
+        return None, None
+    return float(np.mean(values)), float(np.std(values, ddof=1)) if len(values) > 1 else None

@@ -1,0 +1,93 @@
+"""One benchmark, from its settings to its result."""
+
+from pathlib import Path
+
+import numpy as np
+
+from vmffl.align import Status
+from vmffl.benchmarks import Benchmark
+from vmffl.data.crops import STATUSES
+from vmffl.errors import InputError
+from vmffl.evaluation.config import JobSettings
+from vmffl.evaluation.evaluate import evaluate, make_scorer
+from vmffl.evaluation.faces import crops_of, locate, open_benchmark, overlap_note, rows_for
+from vmffl.evaluation.result import Result
+from vmffl.evaluation.threshold import fit_threshold, parse_target
+from vmffl.model import Embeddings, FaceModel
+from vmffl.model.decisions import is_unsure
+from vmffl.model.templates import require_kappa
+
+_WAYS = {
+    Status.DETECTED: "detected",
+    Status.ALIGNED: "already aligned",
+    Status.LANDMARKS: "given landmarks",
+    Status.BOX: "given box",
+    Status.NO_FACE: "no face",
+}
+
+
+def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold: str | None = None) -> Result:
+    """`store_threshold` is "accuracy" or a FAR: the threshold for it is written into the model's file."""
+    if store_threshold is not None:
+        parse_target(store_threshold)
+        if job.model is None or job.model.suffix.lower() == ".onnx":
+            raise InputError("--store-threshold needs a .safetensors --model; export to ONNX afterwards")
+    if job.model is None:
+        assert job.embeddings is not None
+        stored = Embeddings.load(job.embeddings)
+        benchmark = open_benchmark(job, stored.names)
+        result = evaluate(
+            benchmark, rows_for(benchmark, stored, job.embeddings), job.score, job.pool, with_details
+        )
+    else:
+        result = _run_model(job, job.model, with_details, store_threshold)
+    if result.details is not None:
+        shown = [index for mistake in result.details.mistakes for index in mistake.faces]
+        result.details.faces = dict(zip(shown, locate(result.benchmark, shown, job.aligned), strict=True))
+    return result
+
+
+def _run_model(job: JobSettings, path: Path, with_details: bool, store_threshold: str | None) -> Result:
+    model = FaceModel.load(path, job.device, job.preprocessing)
+    require_kappa(model.card.has_head, job.score, job.pool)
+    benchmark = open_benchmark(job)
+    crops = crops_of(benchmark, model)
+    faces = model.embed_cached(crops)
+    result = evaluate(benchmark, faces, job.score, job.pool, with_details)
+    counts = np.bincount(crops.statuses)
+    result.figures["crops"] = {_WAYS[STATUSES[index]]: int(counts[index]) for index in counts.nonzero()[0]}
+    if faceless := result.figures["crops"].get(_WAYS[Status.NO_FACE]):
+        result.notes.append(
+            f"No face was found in {faceless:,} pictures: the central 55% of each was used instead."
+        )
+    if note := overlap_note(model, benchmark):
+        result.notes.append(note)
+    if store_threshold is not None:
+        _store(
+            model,
+            path / "model.safetensors" if path.is_dir() else path,
+            benchmark,
+            faces,
+            result,
+            store_threshold,
+        )
+    return result
+
+
+def _store(
+    model: FaceModel, path: Path, benchmark: Benchmark, faces: Embeddings, result: Result, target: str
+) -> None:
+    scorer = make_scorer(benchmark, faces, result.figures["score"], result.figures["pool"])
+    threshold, counted = fit_threshold(scorer, result.figures["pool"], parse_target(target))
+    model.card = model.card.model_copy(update={"threshold": threshold})
+    model.save(path)
+    result.figures["stored_threshold"] = counted
+    result.notes.append(
+        f"Stored in {path}: the threshold {threshold.value:.4f} ({threshold.origin}), which makes "
+        f"{counted['false_accepts']:,} false accepts and {counted['false_rejects']:,} false rejects there."
+    )
+    if (unsure := is_unsure(model.card, scorer.templates.kappa)) is not None and unsure.any():
+        result.notes.append(
+            f"{unsure.sum():,} of {len(unsure):,} faces have a low κ: `verify` calls their pairs unsure, and gives "
+            "the decision counted here as `same`."
+        )
