@@ -1,0 +1,11 @@
+# A first run: trains on 30 people of the ORL faces and verifies the other 10. Needs the demo extra.
+extends: small-data
+data: {root: "demo:train", held_out_people: 0}
+model:
+  backbone: {dim: 64, width: 8}
+optim: {batch_size: 48, epochs: 100, warmup_epochs: 5}
+validation:
+  untrained: true
+  every_epochs: 20
+  benchmarks:
+    - {benchmark: folder, root: "demo:test"}

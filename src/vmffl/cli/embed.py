@@ -1,0 +1,24 @@
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vmffl.cli.shared import Aligned, Device, Model, Preprocessing, load_model
+
+
+def embed(
+    source: Annotated[Path, typer.Argument(metavar="SRC", help="A folder of photographs, or one.")],
+    model: Model,
+    output: Annotated[Path, typer.Option(help="The .npz file to write.")],
+    aligned: Aligned = None,
+    preprocessing: Preprocessing = None,
+    device: Device = "auto",
+) -> None:
+    """Embed every photograph in a folder. Those that cannot be used are listed beside the output."""
+    from vmffl.model.bulk import embed_folder
+
+    count, skipped, listing = embed_folder(load_model(model, device, preprocessing), source, output, aligned)
+    if skipped:
+        logging.getLogger(__name__).warning(f"{skipped:,} photographs could not be used: see {listing}")
+    print(f"{count:,} embeddings in {output}")

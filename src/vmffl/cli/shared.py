@@ -1,0 +1,40 @@
+"""Options and output that several commands have in common."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+if TYPE_CHECKING:
+    from vmffl.model import FaceModel
+
+Model = Annotated[Path, typer.Option(help="A .safetensors or .onnx model, or a run's folder.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Aligned = Annotated[
+    bool | None, typer.Option(help="The pictures are 112×96 or 112×112 crops already.", show_default=False)
+]
+Preprocessing = Annotated[
+    str | None, typer.Option(help="For another project's ONNX model: arcface, or YAML as text or a file.")
+]
+Score = Annotated[Literal["cosine", "mls"] | None, typer.Option(help="mls needs a confidence head.")]
+Threshold = Annotated[float | None, typer.Option(help="Use this instead of the model's threshold.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+NO_THRESHOLD = (
+    "the model has no threshold for this score: store one with `vmffl eval ... --store-threshold accuracy`"
+)
+
+
+def load_model(path: Path, device: str, preprocessing: str | None) -> "FaceModel":
+    from vmffl.devices import reuse_freed_memory
+    from vmffl.model import FaceModel
+
+    reuse_freed_memory()
+    return FaceModel.load(path, device, preprocessing)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in header, *rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vmffl.cli.shared import print_table
+
+
+def train(
+    config: Annotated[str, typer.Option(help="A YAML file, or a recipe such as quickstart or small-data.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[SECTION.KEY=VALUE]...")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="The run's folder; by default runs/<config's name>.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the folder's checkpoint.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in the folder.")] = False,
+) -> None:
+    """Train a model, or a confidence head for one."""
+    from vmffl import training
+    from vmffl.training.report import results_table
+
+    settings = training.load_config(
+        config, [*(overrides or []), *([f"output={output.absolute()}"] if output else [])]
+    )
+    folder = training.train(settings, resume, overwrite)
+    if os.environ.get("RANK", "0") == "0":
+        header, rows = results_table(folder.records())
+        if rows:
+            print_table(header, rows)
+        print(f"model:  {folder.model}\nreport: {folder.report}")

@@ -1,0 +1,7 @@
+"""Training from a config: `train(load_config("quickstart"))`."""
+
+from vmffl.training.config import TrainConfig
+from vmffl.training.recipes import load_config
+from vmffl.training.run import train
+
+__all__ = ["TrainConfig", "load_config", "train"]

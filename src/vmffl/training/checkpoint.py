@@ -1,0 +1,99 @@
+"""Checkpoints. Class shards are joined when saved, so any number of processes can resume one."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vmffl.errors import InputError
+from vmffl.model.tensor_file import read_tensors, write_tensors
+from vmffl.training.config import TrainConfig
+from vmffl.training.step import Stepper
+from vmffl.training.world import World
+
+_CLASS_ROWS = ("objective/loss.weight", "optimizer/loss.weight/")
+# What may differ on resuming: where things are, how the work is divided, and for how long it goes on.
+_FREE_KEYS = (
+    *(
+        "output",
+        "init",
+        "run",
+        "validation",
+        "loss.shard",
+        "optim.accumulate",
+        "optim.epochs",
+        "optim.max_steps",
+    ),
+    *("data.root", "data.list", "data.include", "data.exclude", "data.cache"),
+)
+
+
+def _is_sharded(stepper: Stepper, name: str, tensor: Tensor) -> bool:
+    return stepper.objective.shard is not None and name.startswith(_CLASS_ROWS) and tensor.dim() == 2
+
+
+def save_checkpoint(path: Path, stepper: Stepper, world: World, progress: dict[str, Any]) -> bool:
+    """Write it, unless a number in it is not finite. Every process must call this."""
+    tensors = {f"objective/{name}": tensor for name, tensor in stepper.objective.state_dict().items()}
+    tensors |= {f"counters/{name}": tensor for name, tensor in stepper.optimizer.counters.items()}
+    for name, _, state in stepper.optimizer.states():
+        tensors |= {f"optimizer/{name}/{key}": tensor for key, tensor in state.items()}
+    if world.any(not torch.stack([tensor.sum().float() for tensor in tensors.values()]).isfinite().all()):
+        return False
+    if (shard := stepper.objective.shard) is not None and world.size > 1:
+        for name in sorted(tensors):
+            if _is_sharded(stepper, name, tensors[name]):
+                tensors[name] = world.concatenate_on_first(tensors[name], shard.num_classes)
+    if world.is_first:
+        write_tensors(path, "checkpoint", tensors, progress)
+    return True
+
+
+def load_checkpoint(
+    path: Path, stepper: Stepper, config: TrainConfig, data_fingerprint: str
+) -> dict[str, Any]:
+    """Restore the state, after checking that it is this run's, and return the saved progress."""
+    tensors, progress = read_tensors(path, "checkpoint")
+    _check_same_run(path, progress, config, data_fingerprint)
+    if (shard := stepper.objective.shard) is not None:
+        tensors = {
+            name: t[shard.classes] if _is_sharded(stepper, name, t) else t for name, t in tensors.items()
+        }
+
+    def under(prefix: str) -> dict[str, Tensor]:
+        return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+    stepper.objective.load_state_dict(under("objective/"))
+    for name, value in under("counters/").items():
+        stepper.optimizer.counters[name].copy_(value)
+    for name, parameter, state in stepper.optimizer.states():
+        for key, value in under(f"optimizer/{name}/").items():
+            # Fused optimisers need a state laid out in memory as its parameter is.
+            like = parameter if value.shape == parameter.shape else value
+            state[key] = torch.empty_like(like, device=parameter.device).copy_(value)
+    return progress
+
+
+def _check_same_run(path: Path, progress: dict[str, Any], config: TrainConfig, data_fingerprint: str) -> None:
+    now = dict(_flattened(config.model_dump(mode="json")))
+    changed = [
+        f"{key} was {value}, and is now {now[key]}"
+        for key, value in _flattened(progress["config"])
+        if key in now and now[key] != value and key not in _FREE_KEYS and key.split(".")[0] not in _FREE_KEYS
+    ]
+    if not changed and progress["data"] != data_fingerprint:
+        changed = ["the people or their photographs have changed"]
+    if changed:
+        raise InputError(
+            f"cannot resume {path}: {'; '.join(changed)}. Resume with --config {path.parent / 'config.yaml'}, "
+            "or start a new run from a model's weights with init=FILE"
+        )
+
+
+def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        yield from (
+            _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+        )

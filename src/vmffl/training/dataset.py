@@ -1,0 +1,153 @@
+"""From a data section to the faces that are trained on and those that are held out."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from vmffl.align import CropSettings, Status, refuse_aligned_crops
+from vmffl.data.crops import STATUSES, CachedCrops, Crops, DecodedCrops
+from vmffl.data.people import draw_for, person_key, read_people
+from vmffl.data.sources import LabelledFaces, open_source
+from vmffl.errors import InputError
+from vmffl.lists import find_list
+from vmffl.training.config import DataSettings
+
+logger = logging.getLogger(__name__)
+_MOST_UNSEEN_FACES = 10_000  # all their pairs are scored at each validation
+
+
+@dataclass(frozen=True)
+class Split:
+    indices: np.ndarray  # into the crops
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def where(self, kept: np.ndarray | slice) -> "Split":
+        return Split(self.indices[kept], self.labels[kept])
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    crops: Crops
+    people: list[str]  # by label
+    train: Split
+    held_out: Split  # other images of the same people
+    unseen: Split  # images of other people, with labels of their own
+
+    def fingerprint(self) -> str:
+        """Who is trained on, with how many faces in which order. It survives moving the files."""
+        return hashlib.sha256(ascii(self.people).encode() + self.train.labels.tobytes()).hexdigest()
+
+
+def with_lists_found(settings: DataSettings) -> DataSettings:
+    """Each list as an absolute path: it may be given from here, from the root, or from beside the root."""
+    found = {}
+    for key in ("list", "include", "exclude"):
+        if (path := getattr(settings, key)) is not None:
+            found[key] = find_list(
+                [str(path.expanduser())], [Path.cwd(), settings.root, settings.root.parent]
+            )
+            if found[key] is None:
+                raise InputError(f"data.{key}: no file '{path}' here, in {settings.root} or beside it")
+    return settings.model_copy(update=found)
+
+
+def load_data(
+    settings: DataSettings, crop: CropSettings, device: str, seen: Sequence[str] | None = None
+) -> TrainingData:
+    """If `seen` names a frozen model's people and leaves out some here, those are the held-out people."""
+    faces = _selected(open_source(settings.root, settings.list, settings.aligned), settings)
+    if settings.aligned is None:
+        refuse_aligned_crops(faces)
+    crops: Crops
+    if settings.cache:
+        crops = CachedCrops(faces, faces.fingerprint(), crop, device)
+    elif faces[0].aligned_as:
+        faces.fingerprint()  # finds missing files before training does
+        crops = DecodedCrops(faces, crop)
+    else:
+        raise InputError(
+            "data.cache: false needs aligned crops, or every epoch would detect every face again"
+        )
+
+    everything = Split(np.arange(len(faces), dtype=np.int32), faces.labels).where(_usable(faces, crops))
+    counts = np.bincount(everything.labels, minlength=len(faces.people))
+    enough = counts >= settings.min_images
+    withheld = _withheld(faces.people, enough, settings.held_out_people, seen)
+    trained = enough & ~withheld
+    if trained.sum() < 2:
+        raise InputError(
+            f"{settings.root}: training needs two people with at least data.min_images={settings.min_images} "
+            f"usable photographs each, and found {trained.sum()}"
+        )
+    known = everything.where(trained[everything.labels])
+    known = Split(known.indices, (np.cumsum(trained, dtype=np.int32) - 1)[known.labels])
+    is_held = _held_out_images(known.labels, settings.held_out)
+    return TrainingData(
+        crops,
+        [name for name, kept in zip(faces.people, trained, strict=True) if kept],
+        known.where(~is_held),
+        known.where(is_held),
+        everything.where((enough & withheld)[everything.labels]).where(slice(_MOST_UNSEEN_FACES)),
+    )
+
+
+def _selected(faces: LabelledFaces, settings: DataSettings) -> LabelledFaces:
+    counts = np.bincount(faces.labels)
+    wanted = np.ones(len(counts), bool)
+    for path, keep in (settings.include, True), (settings.exclude, False):
+        if path is not None:
+            named = read_people(path, faces.people)
+            if not named and keep:
+                raise InputError(
+                    f"{path}: names none of the people in {settings.root}, such as {faces.people[0]}"
+                )
+            if not named:
+                logger.warning(
+                    f"{path} excludes nobody: it names none of the people here, such as {faces.people[0]}"
+                )
+            wanted &= np.array([person_key(name) in named for name in faces.people]) == keep
+    if not (wanted & (counts >= settings.min_images)).any():
+        most = counts[wanted].max(initial=0)
+        raise InputError(
+            f"data.min_images={settings.min_images} leaves nobody: the most that anyone has is {most}"
+        )
+    return faces.of_people(wanted & (counts >= settings.min_images))
+
+
+def _usable(faces: LabelledFaces, crops: Crops) -> np.ndarray:
+    usable = np.ones(len(faces), bool)
+    for status, reason in (Status.NO_FACE, "show no face"), (Status.UNREADABLE, "cannot be read"):
+        failed = np.flatnonzero(crops.statuses == STATUSES.index(status))
+        if len(failed):
+            examples = ", ".join(faces[index].name for index in failed[:3])
+            logger.warning(
+                f"left out {len(failed)} of {len(faces)} photographs that {reason}, such as {examples}"
+            )
+            usable[failed] = False
+    return usable
+
+
+def _withheld(people: list[str], present: np.ndarray, share: float, seen: Sequence[str] | None) -> np.ndarray:
+    if seen is not None:
+        keys = {person_key(name) for name in seen}
+        new = np.array([person_key(name) not in keys for name in people])
+        if (new & present).sum() >= 2 and (~new & present).sum() >= 2:
+            return new
+    return np.array([draw_for(name) < share for name in people]) if share else np.zeros(len(people), bool)
+
+
+def _held_out_images(labels: np.ndarray, share: float) -> np.ndarray:
+    """A fixed random `share` of the images, never a person's last one."""
+    is_held = np.zeros(len(labels), bool)
+    if share:
+        order = np.random.default_rng(0).permutation(len(labels))
+        spare = np.delete(order, np.unique(labels[order], return_index=True)[1])
+        is_held[spare[: round(share * len(labels))]] = True
+    return is_held

@@ -1,0 +1,31 @@
+"""Noticing a run that has stopped learning, and saying what to change."""
+
+import numpy as np
+
+from vmffl.training.config import TrainConfig
+
+_FIRST_JUDGED_STEP = 100
+_COLLAPSED = 0.9  # mean resultant length of a batch's features
+
+
+def chance_loss(labels: np.ndarray) -> float:
+    """The loss of guessing people by how many images they have, without looking at a face."""
+    shares = np.bincount(labels) / len(labels)
+    return float(-(shares * np.log(shares.clip(1e-300))).sum())
+
+
+def stall_warning(
+    config: TrainConfig, step: int, loss: float, chance: float, resultant_length: float
+) -> str | None:
+    """Stalled: well past the start, all features point one way and the loss is hardly better than chance."""
+    if step < _FIRST_JUDGED_STEP or resultant_length < _COLLAPSED or loss < 0.9 * chance:
+        return None
+    changes = [f"a lower rate (optim.lr={config.optim.lr / 10:g})"]
+    if not config.optim.warmup_epochs:
+        changes[0] += " with warm-up (optim.warmup_epochs=1)"
+    if config.model.backbone.batch_norm == "none":
+        changes.insert(0, "batch norm on the feature (model.backbone.batch_norm=feature)")
+    return (
+        f"training has stalled: at step {step} the loss is {loss:.2f}, where guessing gives {chance:.2f}, and all "
+        f"features point the same way (mean resultant length {resultant_length:.3f}). Try {', or '.join(changes)}"
+    )

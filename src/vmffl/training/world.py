@@ -1,0 +1,77 @@
+"""This process's place among those that `torchrun` started. Alone, it is a world of one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from vmffl.devices import choose_device
+from vmffl.losses.sharded import share
+
+_PATIENCE = timedelta(hours=2)  # the others wait this long while the first process validates
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+
+    @classmethod
+    def from_environment(cls, device_name: str) -> "World":
+        device = choose_device(device_name)
+        if device.type == "cuda":
+            index = os.environ.get("LOCAL_RANK", 0) if device.index is None else device.index
+            device = choose_device(f"cuda:{index}")
+            torch.cuda.set_device(device)
+        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), device)
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        starts_group = self.size > 1 and not dist.is_initialized()
+        if starts_group:
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo", timeout=_PATIENCE
+            )
+        yield
+        if starts_group:  # not after an error, when it could wait for ever on a dead process
+            self.sum(torch.zeros(()))
+            dist.destroy_process_group()
+
+    def replicate(self, module: nn.Module) -> nn.Module:
+        if self.size == 1 or not any(parameter.requires_grad for parameter in module.parameters()):
+            return module
+        # Without broadcast buffers, a forward pass on one process alone waits for no other.
+        return DistributedDataParallel(module, broadcast_buffers=False)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            tensor = tensor.clone()
+            dist.all_reduce(tensor)
+        return tensor
+
+    def any(self, flag: bool) -> bool:
+        """Agreed over the CPUs, so no GPU is waited for."""
+        return bool(self.sum(torch.tensor(int(flag)))) if self.size > 1 else flag
+
+    def concatenate_on_first(self, rows: Tensor, total: int) -> Tensor:
+        """Every process's rows, in order, in the first one's main memory."""
+        rows = rows.detach().cpu()
+        if not self.is_first:
+            dist.send(rows, 0)
+            return rows
+        whole = rows.new_empty(total, *rows.shape[1:])
+        whole[: len(rows)] = rows
+        for rank in range(1, self.size):
+            dist.recv(whole[share(total, rank, self.size)], rank)
+        return whole
