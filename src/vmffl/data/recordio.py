@@ -31,14 +31,26 @@ class RecordFile:
         self._size = os.fstat(self._file.fileno()).st_size
         index = read_integers(path.with_suffix(".idx"), 2, "'key offset'", np.int64)
         self._keys, self._offsets = index[np.argsort(index[:, 0], kind="stable")].T
-        labels, image = self.record(0)
-        if self._keys[0] == 0 and len(labels) > 1 and not image:  # key 0 says where the images end
-            images = slice(1, int(np.searchsorted(self._keys, int(labels[0]))))
-            self._keys, self._offsets = self._keys[images], self._offsets[images]
+        self.record(int(self._offsets.argmax()))  # finds a truncated file now, not in mid-training
+        header, image = self.record(0)
+        ranges = []
+        if self._keys[0] == 0 and len(header) > 1 and not image:  # key 0 says where the images and people end
+            end, last = np.searchsorted(self._keys, header[:2])
+            ranges = [self.record(row)[0][:2] for row in range(end, last)]
+            self._keys, self._offsets = self._keys[1:end], self._offsets[1:end]
         if not len(self._keys):
             raise InputError(f"{path}: holds no images")
-        self.record(int(self._offsets.argmax()))  # finds a truncated file now, not in mid-training
-        self.labels = np.fromiter(map(self._label, range(len(self._keys))), np.int64, len(self._keys))
+        self.labels = self._labels(ranges)
+
+    def _labels(self, ranges: list[tuple[float, ...]]) -> np.ndarray:
+        """From the people's ranges of keys where those hold: reading every label reads the whole file."""
+        if ranges and all(len(keys) == 2 for keys in ranges):
+            starts, stops = np.searchsorted(self._keys, np.array(ranges)).T
+            if [0, *stops] == [*starts, len(self._keys)] and (stops > starts).all():
+                firsts = [self._label(row) for row in starts]
+                if firsts == [self._label(row - 1) for row in stops]:
+                    return np.repeat(firsts, stops - starts)
+        return np.fromiter(map(self._label, range(len(self._keys))), np.int64, len(self._keys))
 
     def record(self, row: int) -> tuple[tuple[float, ...], bytes]:
         """A record's labels and its encoded image."""
