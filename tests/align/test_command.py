@@ -1,0 +1,57 @@
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import pattern, photograph, save
+from PIL import Image
+
+from vmffl.align import Aligner, CropSettings, Face
+from vmffl.align.folders import Locator
+
+
+@pytest.fixture
+def photos(orl):
+    for number, name in enumerate(["=Zoë 李/a.jpg", "b/1.png", "b/1.JPG", "b/2.png"], 1):
+        save(f"in/{name}", photograph(orl, number=number))
+    save("in/b/wall.png", pattern(0, size=(200, 200)))
+    for name in "empty.jpg", ".DS_Store", "._1.png", "Thumbs.db":
+        Path("in/b", name).touch()
+    return Path("in")
+
+
+def manifest():
+    with Path("out/manifest.csv").open(encoding="utf-8") as file:
+        return {row["path"]: row for row in csv.DictReader(file)}
+
+
+def test_every_photograph_has_a_row_that_reproduces_its_crop(cli, photos):
+    assert "4 ok" in cli("align", photos, "out").out
+    rows = manifest()
+    statuses = {"'=Zoë 李/a.jpg": "ok", "b/1.png": "ok", "b/1.JPG": "ok", "b/2.png": "ok"}
+    assert {path: row["status"] for path, row in rows.items()} == statuses | {"b/wall.png": "no_face", "b/empty.jpg": "unreadable"}
+    for name in "b/1.png", "b/1.JPG", "b/2.png":
+        points = np.array([[float(rows[name][f"{axis}{n}"]) for axis in "xy"] for n in range(1, 6)])
+        (crop,) = Aligner(CropSettings()).crops([Face(name, photos / name, landmarks=points)])
+        np.testing.assert_array_equal(Image.open(Locator(Path("out")).find(name)), crop.pixels[..., 0])
+    assert not Path("out/b/wall.png").exists()
+
+
+def test_it_picks_up_where_it_stopped_and_redoes_changed_files(cli, photos):
+    cli("align", photos, "out")
+    whole, kept = Path("out/manifest.csv").read_bytes(), Path("out/=Zoë 李/a.png").stat().st_mtime_ns
+    Path("out/manifest.csv").write_bytes(whole[: whole.index(b"b/2.png") + 30])  # as a killed job leaves it
+    cli("align", photos, "out")
+    assert (Path("out/manifest.csv").read_bytes(), Path("out/=Zoë 李/a.png").stat().st_mtime_ns) == (whole, kept)
+    save("in/b/2.png", pattern(1, size=(200, 200)))
+    cli("align", photos, "out")
+    assert (manifest()["b/2.png"]["status"], Path("out/b/2.png").exists()) == ("no_face", False)
+
+
+def test_refusals(cli, photos, crops):
+    assert "lies inside" in cli("align", photos, photos / "out", code=2).err
+    assert "did not write" in cli("align", photos, crops, code=2).err
+    assert "size of aligned crops" in cli("align", crops, "out", code=2).err
+    assert "no such folder" in cli("align", "nowhere", "out", code=2).err
+    cli("align", photos, "out")
+    assert "use another folder" in cli("align", photos, "out", "--face", "largest", code=2).err

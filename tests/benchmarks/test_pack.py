@@ -1,0 +1,67 @@
+import os
+import pickle
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import pattern, read_json
+
+from vmffl.align.images import encode_png
+from vmffl.benchmarks import Place, pack
+from vmffl.errors import InputError
+
+SAME = [True, False] * 10
+IMAGES = [encode_png(pattern(n // 2 + 50 * (n % 4 == 3), n, (112, 112))) for n in range(40)]
+
+
+def python2(images, same):
+    strings = b"".join(pickle.BINSTRING + struct.pack("<i", len(image)) + image for image in images)
+    return b"\x80\x02](" + strings + b"e](" + b"".join(pickle.NEWTRUE if flag else pickle.NEWFALSE for flag in same) + b"e\x86."
+
+
+def read(data):
+    Path("set.bin").write_bytes(data)
+    return pack.read(Place(protocol=Path("set.bin")))
+
+
+ARRAYS = [np.frombuffer(image, np.uint8)[:, None].copy() for image in IMAGES]
+FORMS = {"python 2": python2(IMAGES, SAME)} | {
+    f"{kind} {protocol}": pickle.dumps(contents, protocol)
+    for protocol in (2, 4, 5)
+    for kind, contents in {"bytes": (IMAGES, SAME), "arrays": (ARRAYS, np.array(SAME)), "scalars": (ARRAYS, list(np.array(SAME)))}.items()
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_pack(form):
+    benchmark = read(FORMS[form])
+    assert [face.source for face in benchmark.faces] == IMAGES
+    assert [fold.same.tolist() for fold in benchmark.folds] == [[True, False]] * 10
+
+
+def test_it_runs_with_a_grey_model(cli, trained):
+    read(FORMS["python 2"])
+    cli("eval", "bin", "--protocol", "set.bin", "--model", trained, "--json", "out.json")
+    assert (read_json("out.json")["crops"], read_json("out.json")["auc"] > 0.8) == ({"already aligned": 40}, True)
+
+
+class MakesAFolder:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (pickle.dumps(([MakesAFolder()], [True])), "asks for posix.mkdir"),
+        (FORMS["bytes 4"][:-500], "truncated"),
+        (pickle.dumps((IMAGES[:3], SAME[:2])), "3 images cannot make 2 pairs"),
+        (pickle.dumps((IMAGES, sorted(SAME))), "fold 1 has no same-person pairs"),
+    ],
+    ids=["code", "truncated", "odd", "sorted"],
+)
+def test_bad_packs_are_refused(data, message):
+    with pytest.raises(InputError, match=message):
+        read(data)
+    assert not Path("ran").exists()

@@ -1,0 +1,165 @@
+"""Every benchmark in its real layout: against a naive computation, from images, and from untidy lists."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import naive_accuracy, naive_search, naive_tar, pattern, read_json, save, unit, write
+from layouts import LAYOUTS
+from sklearn.metrics import roc_auc_score
+
+from vmffl.vmf import fuse, mutual_likelihood_score
+
+ROOT = Path("download")
+
+
+def make_embeddings(layout, path="faces.npz", rename=lambda name: name):
+    random, people = np.random.default_rng(0), np.array(list(layout.people.values()))
+    vectors = random.normal(size=(people.max() + 1, 8))[people] + 0.9 * random.normal(size=(len(people), 8))
+    kappa = random.uniform(3, 30, len(people))
+    np.savez(path, names=[rename(name) for name in layout.people], embeddings=vectors, kappa=kappa)
+    return dict(zip(layout.people, zip(unit(vectors), kappa, strict=True), strict=True))
+
+
+def figures(cli, name, *options):
+    cli("eval", name, "--root", ROOT, "--embeddings", "faces.npz", "--json", "out.json", *options)
+    return read_json("out.json")
+
+
+def naive_score(faces, first, second, how):
+    sides = [[np.array(column) for column in zip(*(faces[name] for name in side), strict=True)] for side in (first, second)]
+    if how == "mls":
+        return mutual_likelihood_score(*(part for side in sides for part in fuse(*map(torch.tensor, side)))).item()
+    weights = {"mean": lambda kappa: 1 + 0 * kappa, "kappa": lambda kappa: kappa, "media": lambda _: [1, 0.5, 0.5]}[how]
+    return np.dot(*(unit(weights(kappa) @ vectors) for vectors, kappa in sides))
+
+
+CASES = [(name, how) for name in LAYOUTS for how in ("mean", "mls")] + [("ijba", "media"), ("ijbc", "media"), ("ytf", "kappa")]
+
+
+@pytest.mark.parametrize(("name", "how"), CASES)
+def test_metrics_equal_a_naive_computation(cli, name, how):
+    ROOT.mkdir()
+    layout = LAYOUTS[name](ROOT)
+    faces = make_embeddings(layout)
+    found = figures(cli, name, "--score" if how == "mls" else "--pool", how)
+    scores = np.array([naive_score(faces, first, second, how) for first, second, _, _ in layout.pairs])
+    same, folds = (np.array([pair[column] for pair in layout.pairs]) for column in (2, 3))
+    if "folds" in found:
+        assert (found["accuracy"], found["standard_error"]) == pytest.approx(naive_accuracy(scores, same, folds))
+        folds[:] = 0
+    trials = [(scores[folds == fold], same[folds == fold]) for fold in np.unique(folds)]
+    assert found["pairs"] == len(scores)
+    assert found["auc"] == pytest.approx(np.mean([roc_auc_score(truth, values) for values, truth in trials]))
+    tars = [naive_tar(values[truth], values[~truth], 0.1) for values, truth in trials]
+    assert found["tar_at_far"]["0.1"] == (pytest.approx(np.mean(tars)) if (~trials[0][1]).sum() >= 10 else None)
+    searches = [
+        naive_search(
+            [[naive_score(faces, probe, entry, how) for entry in gallery] for probe in probes],
+            *([layout.people[template[0]] for template in side] for side in (probes, gallery)),
+            0.1,
+        )
+        for gallery, probes in layout.searches
+    ]
+    if searches:
+        assert (found["rank"]["1"], found["dir_at_far"]["0.1"]) == pytest.approx(np.mean(searches, axis=0))
+
+
+WAYS = {
+    "ytf": {"given box": 54},
+    "calfw": {"given landmarks": 40},
+    "cplfw": {"given landmarks": 40},
+    "ijba": {"given landmarks": 64, "given box": 32},
+    "ijbb": {"given landmarks": 96},
+    "ijbc": {"given landmarks": 96},
+    "cacd": {"already aligned": 8000},
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_it_runs_from_images_and_drops_no_faceless_one(cli, name, trained):
+    layout, aligned = LAYOUTS[name](ROOT), name == "cacd"
+    for number, (file, person) in enumerate(layout.people.items()):
+        path = ROOT / layout.images / file.replace(".jpg", ".JPEG" if name == "ijba" else ".jpg")
+        if aligned and number >= 100:
+            os.link(path.with_name(f"{person:04d}_0.jpg"), path)
+        else:
+            save(path, pattern(person, number, (112, 96) if aligned else (150, 140)))
+    cli("eval", name, "--root", ROOT, "--model", trained, "--json", "out.json", "--report", "out.html", *["--aligned"] * aligned)
+    found = read_json("out.json")
+    assert found["crops"] == WAYS.get(name, {"no face": len(layout.people)})
+    assert (found["pairs"], found["auc"] > 0.75) == (len(layout.pairs), True)
+    assert "<script>" not in Path("out.html").read_text()
+
+
+def separated_by(mark):
+    def change(text):
+        is_csv = "," in text
+        return text.replace(",", mark) if is_csv else text.replace("\t", " ").replace(" ", mark)
+
+    return change
+
+
+UNTIDY = {
+    "crlf and bom": lambda text: "\ufeff" + text.replace("\n", "\r\n").rstrip(),
+    "blank lines": lambda text: "\n" + text.replace("\n", "\n \n"),
+    "spaces for tabs": lambda text: text.replace("\t", "  "),
+    "backslashes": lambda text: text.replace("/", "\\"),
+    "title": lambda text: f"Exported list, version 2\n{text}",
+    "semicolons": separated_by(";"),
+    "tabs": separated_by("\t"),
+}
+
+
+@pytest.mark.parametrize("name", ["lfw", "ytf", "calfw", "ijba", "ijbc", "cfp"])
+def test_untidy_lists_give_the_clean_result(cli, name):
+    make_embeddings(LAYOUTS[name](ROOT))
+    clean = figures(cli, name)
+    lists = {path: path.read_text() for path in ROOT.rglob("*") if path.suffix in (".txt", ".csv")}
+    for kind, change in UNTIDY.items():
+        for path, text in lists.items():
+            path.write_bytes(change(text).encode())
+        assert figures(cli, name) == clean, kind
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "line"),
+    [
+        ("lfw", "pairs.txt", 2),
+        ("lfw", "pairs.txt", 9),
+        ("ytf", "splits.txt", 2),
+        ("calfw", "pairs_CALFW.txt", 1),
+        ("ijba", "IJB-A_11_sets/split2/verify_comparisons_2.csv", 1),
+        ("ijbc", "meta/ijbc_template_pair_label.txt", 101),
+        ("cfp", "Protocol/Split/FP/02/diff.txt", 3),
+        ("pairs", "pairs.csv", 2),
+    ],
+)
+def test_a_broken_line_is_named(cli, name, file, line):
+    make_embeddings(LAYOUTS[name](ROOT))
+    lines = (ROOT / file).read_text().splitlines()
+    lines[line - 1] += "x"
+    write(ROOT / file, lines)
+    assert f"{file}, line {line}: expected" in cli("eval", name, "--root", ROOT, "--embeddings", "faces.npz", code=2).err
+
+
+def test_embeddings_may_differ_by_extension_and_one_leading_folder(cli):
+    layout = LAYOUTS["calfw"](ROOT)
+    make_embeddings(layout)
+    clean = figures(cli, "calfw")
+    make_embeddings(layout, rename=lambda name: f"C:\\crops\\{name[:-4]}.png")
+    assert figures(cli, "calfw") == clean
+    make_embeddings(layout, rename=lambda name: f"{name[:-9]}/{name}")  # LFW's names, of other images
+    assert "has no embedding for" in cli("eval", "calfw", "--root", ROOT, "--embeddings", "faces.npz", code=2).err
+
+
+def test_ijba_prefers_a_sightings_own_embedding(cli):
+    layout = LAYOUTS["ijba"](ROOT)
+    make_embeddings(layout)
+    clean, stored = figures(cli, "ijba"), dict(np.load("faces.npz"))
+    names = [f"{name}#{105 + 7 * (row // 3)}" for row, name in enumerate(layout.people)]
+    vectors = np.concatenate([stored["embeddings"][::-1], stored["embeddings"]])
+    np.savez("faces.npz", names=[*layout.people, *names], embeddings=vectors)
+    assert figures(cli, "ijba") == clean

@@ -1,0 +1,118 @@
+"""Made-up data, and naive computations to compare the library with."""
+
+import json
+import math
+import time
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+REPOSITORY = Path(__file__).parents[1]
+TINY = ["model.backbone.width=4", "model.backbone.blocks=[0,1,0]", "model.backbone.dim=16", "model.backbone.downsample=4"]
+
+
+def pattern(person, variant=0, size=(112, 96)):
+    """An RGB picture that is no face: a smooth pattern for each person, with some noise."""
+    coarse = np.random.default_rng(person).random((7, 6)) + 0.25 * np.random.default_rng([person, variant]).random((7, 6))
+    grey = (200 * cv2.resize(coarse, size[::-1])).astype(np.uint8)
+    return np.dstack([grey] * 3)
+
+
+def save(path, pixels):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path)
+    return path
+
+
+def write(path, lines):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return path
+
+
+def write_people(root, people, each, first=0):
+    for person in range(first, first + people):
+        for variant in range(each):
+            save(Path(root) / f"p{person}" / f"{variant}.png", pattern(person, variant))
+    return Path(root)
+
+
+def photograph(orl, person=31, number=1, size=(250, 250), scale=1.5, centre=None):
+    """An ORL face on a plain background, as RGB."""
+    face = np.array(Image.open(orl / "test" / f"s{person}" / f"{number}.pgm").convert("RGB"))
+    x, y = centre or (size[1] / 2, size[0] / 2)
+    matrix = np.array([[scale, 0, x - 46 * scale], [0, scale, y - 56 * scale]])
+    return cv2.warpAffine(face, matrix, size[::-1], borderValue=(50, 50, 50))
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def unit(vectors):
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+
+
+def naive_loss(features, weight, kappa, labels, margin=lambda cosine: cosine, **options):
+    cosines = torch.nn.functional.normalize(features) @ torch.nn.functional.normalize(weight).T
+    own = labels[:, None] == torch.arange(len(weight), device=labels.device)
+    return torch.nn.functional.cross_entropy(kappa * torch.where(own, margin(cosines), cosines), labels, **options)
+
+
+def naive_threshold(impostor, far):
+    return sorted(impostor, reverse=True)[math.floor(far * len(impostor) + 0.5 + 1e-9) - 1]
+
+
+def naive_tar(genuine, impostor, far):
+    threshold = naive_threshold(impostor, far)
+    return np.mean([score >= threshold for score in genuine])
+
+
+def naive_accuracy(scores, same, folds):
+    """Tries every threshold between two scores of the other folds, and takes the median of the best."""
+    scores, same, folds = np.array(scores), np.array(same, bool), np.array(folds)
+    accuracies = []
+    for fold in np.unique(folds):
+        values = np.unique(scores[folds != fold])
+        candidates = np.array([values[0] - 1e-8, *(values[1:] + values[:-1]) / 2, values[-1] + 1e-8])
+        correct = np.array([((scores >= t) == same)[folds != fold].sum() for t in candidates])
+        best = candidates[correct == correct.max()]
+        accuracies.append(((scores >= best[len(best) // 2]) == same)[folds == fold].mean())
+    return np.mean(accuracies), np.std(accuracies, ddof=1) / len(accuracies) ** 0.5
+
+
+def naive_search(table, probe_people, gallery_people, far):
+    """Rank-1 accuracy, and rank-1 DIR at this FAR."""
+    known = [i for i, person in enumerate(probe_people) if person in gallery_people]
+    threshold = naive_threshold([max(table[i]) for i in range(len(table)) if i not in known], far)
+    right = [i for i in known if gallery_people[int(np.argmax(table[i]))] == probe_people[i]]
+    return len(right) / len(known), sum(max(table[i]) >= threshold for i in right) / len(known)
+
+
+def tiny_run(root, *overrides):
+    """`vmffl train`'s arguments for a few quick steps on aligned crops."""
+    basics = [f"data.root={root}", "data.aligned=true", "data.held_out_people=0", "run.device=cpu", "run.precision=fp32"]
+    return ["train", "--config", "small-data", *basics, *TINY, "optim.batch_size=13", "optim.epochs=3", *overrides]
+
+
+def weights(folder, name="checkpoint"):
+    return {key: tensor.clone() for key, tensor in load_file(f"{folder}/{name}.safetensors").items()}
+
+
+def records(folder):
+    path = Path(folder, "metrics.jsonl")
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def wait_for_step(process, folder, step):
+    deadline = time.monotonic() + 120
+    while not any(record["step"] >= step for record in records(folder)):
+        assert process.poll() is None, "the run ended early"
+        assert time.monotonic() < deadline, "the run hangs"
+        time.sleep(0.01)

@@ -1,0 +1,156 @@
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import naive_loss
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.func import functional_call
+
+from vmffl import VMFMixtureLoss, parameter_groups
+from vmffl.losses import AdaFace, ArcFace, CosFace, TrueClassMultiplier, fused
+
+MARGINS = {
+    "none": (None, lambda c: c),
+    "multiplier": (TrueClassMultiplier(1.5), lambda c: 1.5 * c),
+    "cosface": (CosFace(0.3), lambda c: c - 0.3),
+    "arcface": (ArcFace(0.5), lambda c: torch.where(c.acos() < math.pi - 0.5, (c.acos() + 0.5).cos(), c - 0.5 * math.sin(0.5))),
+}
+
+
+def with_gradients(value, *inputs):
+    weights = torch.arange(1, value.numel() + 1, device=value.device).view(value.shape)
+    return value, *torch.autograd.grad((value * weights).sum(), inputs)
+
+
+@given(
+    faces=st.integers(1, 9),
+    classes=st.integers(1, 12),
+    chunk_size=st.none() | st.integers(1, 5),
+    is_fused=st.booleans(),
+    margin=st.sampled_from(list(MARGINS)),
+    reduction=st.sampled_from(["mean", "sum", "none"]),
+    ignore_index=st.sampled_from([-100, 0]),
+)
+def test_values_and_gradients_equal_the_naive_formula(faces, classes, chunk_size, is_fused, margin, reduction, ignore_index):
+    options = {"reduction": reduction, "ignore_index": ignore_index}
+    module, formula = MARGINS[margin]
+    loss = VMFMixtureLoss(5, classes, 7.0, True, margin=module, fused=is_fused, chunk_size=chunk_size, **options).double()
+    features, labels = torch.randn(faces, 5, dtype=torch.float64, requires_grad=True), torch.randint(classes, (faces,))
+    labels[1::3] = ignore_index
+    inputs = features, loss.weight, loss.raw_kappa
+    wanted = with_gradients(naive_loss(*inputs, labels, formula, **options), *inputs)
+    torch.testing.assert_close(with_gradients(loss(features, labels), *inputs), wanted, atol=1e-12, rtol=1e-10, equal_nan=True)
+
+
+@pytest.mark.parametrize("kept", [0, 1 << 26])
+def test_gradcheck_whether_cosines_are_kept_or_recomputed(kept, monkeypatch, device):
+    monkeypatch.setattr(fused, "_KEPT_COSINES", kept)
+    loss = VMFMixtureLoss(4, 7, learn_kappa=True, margin=ArcFace(), chunk_size=3).to(device, torch.float64)
+    labels = torch.tensor([0, 6, 6, 3], device=device)
+    features = torch.randn(4, 4, dtype=torch.float64, device=device, requires_grad=True)
+
+    def call(features, weight, kappa):
+        return functional_call(loss, {"weight": weight, "raw_kappa": kappa}, (features, labels))
+
+    assert torch.autograd.gradcheck(call, (features, loss.weight, loss.raw_kappa))
+
+
+def test_the_plain_path_has_second_derivatives():
+    loss, features = VMFMixtureLoss(4, 5, fused=False).double(), torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x: loss(x, torch.arange(3)), features)
+
+
+def test_defaults_and_logits():
+    loss, features = VMFMixtureLoss(512, 10), torch.randn(3, 512)
+    assert (loss.kappa, loss.weight.shape, len(list(loss.parameters()))) == (16, (10, 512), 1)
+    torch.testing.assert_close(loss.logits(features), 16 * torch.cosine_similarity(features[:, None], loss.weight, dim=-1))
+
+
+def test_adaface_equals_its_formula():
+    loss = VMFMixtureLoss(6, 5, 20.0, margin=AdaFace(momentum=1.0)).double()
+    features, labels = 10 * torch.randn(9, 6, dtype=torch.float64), torch.randint(5, (9,))
+    norms = features.norm(dim=1, keepdim=True)
+    quality = (0.333 * (norms - norms.mean()) / (norms.std() + 1e-3)).clamp(-1, 1)
+    wanted = naive_loss(features, loss.weight, 20, labels, lambda c: (c.acos() - 0.4 * quality).clamp(0, math.pi).cos() - 0.4 * quality - 0.4)
+    torch.testing.assert_close(loss(features, labels), wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_and_grad_scaler(dtype, device):
+    network, loss = torch.nn.Linear(8, 16).to(device), VMFMixtureLoss(16, 20, 8.0, learn_kappa=True).to(device)
+    inputs, labels = torch.randn(20, 8, device=device), torch.arange(20, device=device)
+    optimizer = torch.optim.SGD(parameter_groups(network, loss, lr=0.5))
+    scaler, values = torch.amp.GradScaler(device), []
+    for _ in range(40):
+        with torch.autocast(device, dtype):
+            value = loss(network(inputs), labels)
+        torch.testing.assert_close(value, naive_loss(network(inputs), loss.weight, loss.kappa, labels), atol=0.03, rtol=0)
+        optimizer.zero_grad()
+        scaler.scale(value).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        values.append(value.item())
+    assert values[-1] < values[0] / 4
+    assert {tensor.dtype for tensor in (value, loss.weight, loss.weight.grad, loss.kappa)} == {torch.float32}
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 6e4), (torch.bfloat16, 1e30), (torch.float32, 1e30)])
+def test_zero_and_huge_features(dtype, size, is_fused, device):
+    loss, labels = VMFMixtureLoss(512, 10, fused=is_fused).to(device), torch.tensor([1, 2], device=device)
+    signs = torch.randn(512, device=device).sign()
+    features = torch.stack([0 * signs, size * signs]).to(dtype).requires_grad_()
+    value = loss(features, labels)
+    value.backward()
+    torch.testing.assert_close(value, (math.log(10) + naive_loss(signs[None], loss.weight, 16, labels[1:])) / 2)
+    assert features.grad.isfinite().all()
+    assert features.grad.float().norm() < 2 * 16
+    assert -features.grad[0].float() @ loss.weight[1] > 0  # a zero feature is drawn towards its class
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int16, torch.uint8])
+def test_any_integer_labels(dtype):
+    loss, features, labels = VMFMixtureLoss(4, 200), torch.randn(3, 4), torch.tensor([0, 156, 199])
+    assert loss(features, labels.to(dtype)) == loss(features, labels)
+
+
+@pytest.mark.parametrize(
+    ("width", "labels", "error", "message"),
+    [
+        (4, [0, 3], ValueError, "label 3 is out of range"),
+        (4, [0, -1], ValueError, "label -1 is out of range"),
+        (4, [0.0, 1.0], TypeError, "labels must be integer"),
+        (4, [[0], [1]], ValueError, "labels must have shape"),
+        (5, [0, 1], ValueError, r"in_features=4\), not \(2, 5"),
+    ],
+)
+def test_mistakes_are_named(width, labels, error, message):
+    with pytest.raises(error, match=message):
+        VMFMixtureLoss(4, 3)(torch.randn(2, width), torch.tensor(labels))
+
+
+def test_kappa_has_its_own_group_and_stays_positive():
+    network, loss = torch.nn.Linear(2, 4), VMFMixtureLoss(4, 3, learn_kappa=True)
+    rest, kappa = torch.optim.SGD(parameter_groups(network, loss, lr=0.1), weight_decay=5e-4).param_groups
+    assert (len(rest["params"]), rest["lr"], rest["weight_decay"]) == (3, 0.1, 5e-4)
+    assert (kappa["params"], kappa["lr"], kappa["weight_decay"]) == ([loss.raw_kappa], pytest.approx(1e-4), 0)
+    for value in 0, -5:
+        loss.raw_kappa.data.fill_(value)
+        assert loss.kappa > 0
+
+
+def test_it_compiles_to_one_graph(device):
+    loss = VMFMixtureLoss(8, 11, learn_kappa=True, margin=ArcFace(), chunk_size=6).to(device)
+    features, labels = torch.randn(5, 8, device=device, requires_grad=True), torch.arange(5, device=device) * 2
+    compiled = torch.compile(loss, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
+    inputs = features, loss.weight, loss.raw_kappa
+    torch.testing.assert_close(*(with_gradients(form(features, labels), *inputs) for form in (compiled, loss)))
+
+
+def test_importing_it_brings_only_torch():
+    heavy = "cv2 sklearn scipy pydantic matplotlib torchvision yaml PIL".split()  # noqa: SIM905
+    code = f"from vmffl import VMFMixtureLoss; import sys; print([m for m in {heavy} if m in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

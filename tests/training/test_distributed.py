@@ -1,0 +1,74 @@
+"""Real gloo processes on this machine. 7 classes and batches of 13 divide among neither 2 nor 3."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import records, tiny_run, wait_for_step, weights, write
+
+PLAIN = ["model.backbone.batch_norm=none", "optim.lr=0.01", "loss.learn_kappa=true", "data.held_out=0.2"]
+VALIDATED = ["validation={every_steps: 2, benchmarks: [{benchmark: folder}]}"]
+VARIANTS = {
+    "replicated": ["optim.accumulate=2"],
+    "sharded": ["loss.shard=true", "loss.margin=arcface"],
+    "accumulated": ["loss.shard=true", "loss.margin=adaface", "optim.accumulate=2"],
+    "sampled": ["loss.sample_rate=0.99"],  # every class, but by the sparse path
+}
+
+
+def torchrun(ranks, *arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return subprocess.Popen([*command, *map(str, arguments)], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None)
+
+
+def train_on(ranks, runs):
+    with torchrun(ranks, Path(__file__).with_name("ranks.py"), write("runs.jsonl", map(json.dumps, runs))) as process:
+        assert process.wait(240) == 0
+
+
+def assert_close(first, second):
+    # The momentum of a checkpoint is a sum of gradients, so this compares those too.
+    torch.testing.assert_close(weights(first), weights(second), atol=2e-4, rtol=1e-3)
+
+
+def test_any_number_of_ranks_gives_the_gradients_of_one_and_resumes_on_any_other(cli, crops):
+    def run(variant, output, steps):
+        return tiny_run(crops, *PLAIN, *VALIDATED, *VARIANTS[variant], f"output={output}", f"optim.max_steps={steps}")
+
+    train_on(2, [run(variant, f"{variant}-2", 2) for variant in VARIANTS])
+    for variant in VARIANTS:
+        cli(*run(variant, f"{variant}-1", 2))
+        assert_close(f"{variant}-1", f"{variant}-2")
+        for ranks in 1, 3:
+            shutil.copytree(f"{variant}-2", f"{variant}-2-then-{ranks}")
+    train_on(3, [run(v, f"{v}-{name}", 4) for v in VARIANTS for name in ("3", "2-then-3")])
+    for variant in VARIANTS:
+        for name in "1", "2-then-1":
+            cli(*run(variant, f"{variant}-{name}", 4), "--resume")
+        for name in "3", "2-then-1", "2-then-3":
+            assert_close(f"{variant}-1", f"{variant}-{name}")
+        for alone, together in zip(records(f"{variant}-1"), records(f"{variant}-3"), strict=True):
+            for key in alone.keys() & {"loss", "held_out/loss", "held_out/accuracy"}:
+                assert together[key] == pytest.approx(alone[key], abs=1e-3)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
+def test_when_a_rank_dies_the_job_ends_and_can_be_resumed(cli, crops):
+    arguments = tiny_run(crops, "loss.shard=true", "run.log_every=1", "output=run")
+    with torchrun(2, "-m", "vmffl", *arguments, "optim.epochs=5000") as process:
+        try:
+            wait_for_step(process, "run", 7)
+            ranks = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+            os.kill(int(ranks[-1]), signal.SIGKILL)
+            assert process.wait(90) != 0
+        finally:
+            process.terminate()
+    last = records("run")[-1]["step"] + 3
+    assert "steps 0 to" not in cli(*arguments, "optim.epochs=5000", f"optim.max_steps={last}", "--resume").err
+    assert [record["step"] for record in records("run")] == list(range(1, last + 1))
