@@ -1,0 +1,77 @@
+"""How fast the crop cache feeds training, and an index's time and memory, each at 1 and 10 times the size."""
+
+import os
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from timing import in_new_process, options, peak_gigabytes, print_machine, seconds
+
+from vmffl.align.images import encode_png
+from vmffl.data.sources import open_source
+from vmffl.devices import reuse_freed_memory
+from vmffl.training import load_config
+from vmffl.training.batches import Batches
+from vmffl.training.dataset import load_data
+from vmffl.training.world import World
+
+PER_PERSON = 70
+
+
+def write_recordio(folder: Path, count: int, image: bytes) -> Path:
+    """`count` copies of one image, with InsightFace's header and a record for each person."""
+    firsts = np.arange(1, count + 1, PER_PERSON)
+    head = [("magic", "<u4"), ("length", "<u4"), ("flag", "<u4"), ("label", "<f4"), ("ids", "<u8", 2)]
+    images = np.zeros(count, [*head, ("image", f"S{len(image) + -len(image) % 4}")])
+    images["length"], images["label"], images["image"] = 24 + len(image), np.arange(count) // PER_PERSON, image
+    ranges = np.zeros(len(firsts) + 1, [*head, ("keys", "<f4", 2)])
+    ranges["length"], ranges["flag"] = 32, 2
+    ranges["keys"] = [*zip(firsts, [*firsts[1:], count + 1], strict=True), (count + 1, count + len(ranges))]
+    images["magic"] = ranges["magic"] = 0xCED7230A
+    folder.mkdir()
+    (folder / "train.rec").write_bytes(images.tobytes() + ranges.tobytes())
+    offsets = [*range(0, images.nbytes, images.itemsize), *range(images.nbytes, images.nbytes + ranges.nbytes, 40)]
+    keys = [*range(1, len(offsets)), 0]
+    (folder / "train.idx").write_text("".join(f"{key}\t{offset}\n" for key, offset in zip(keys, offsets, strict=True)))
+    return folder
+
+
+def index_cost(root: Path, list_file: Path | None) -> tuple[float, float]:
+    before, start = peak_gigabytes(), time.perf_counter()
+    open_source(root, list_file)
+    return time.perf_counter() - start, 1000 * (peak_gigabytes() - before)
+
+
+def feed(recipe: str, root: Path, world: World, steps: int) -> float:
+    config = load_config(recipe, [f"data.root={root}", "data.held_out_people=0"])
+    batches = Batches(load_data(config.data, config.model.crop, "cpu"), config, world)
+    stream = batches.steps(0, 2 * steps)
+    return max(batches.sampler.batch_size / seconds(lambda: next(stream), world.device, steps) for _ in range(2))
+
+
+def main() -> None:
+    arguments = options(__doc__).parse_args()
+    world, scale = World.from_environment(str(arguments.device)), 500 if arguments.tiny else 1
+    print_machine(world.device)
+    reuse_freed_memory()
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        os.environ["VMFFL_CACHE"] = name
+        for count in 500_000 // scale, 5_000_000 // scale:
+            lines = (f"m.{n // PER_PERSON:07x}/{n % PER_PERSON}-FaceId-0.jpg {n // PER_PERSON}\n" for n in range(count))
+            (folder / "list.txt").write_text("".join(lines))
+            sources = {"list": (folder, folder / "list.txt"), "RecordIO": (write_recordio(folder / f"{count}", count, b"x"), None)}
+            for kind, source in sources.items():
+                taken, megabytes = in_new_process(index_cost, *source)
+                print(f"index of {count:,} images, {kind}: {taken:.1f} s, {megabytes:.0f} MB at its peak")
+        picture = encode_png(np.tile(np.arange(96, dtype=np.uint8)[:, None], (112, 1, 1)))
+        for count in max(5000 // scale, 140), max(50_000 // scale, 210):
+            root = write_recordio(folder / f"crops{count}", count, picture)
+            for recipe, augmentation in ("msceleb", "mirror"), ("small-data", "mirror, affine, lighting, erasing"):
+                speed = feed(recipe, root, world, max(200 // scale, 1))
+                print(f"cache of {count:,} crops, with {augmentation}: {speed:,.0f} images/s")
+
+
+if __name__ == "__main__":
+    main()

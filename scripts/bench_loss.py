@@ -1,0 +1,80 @@
+"""The loss's forward and backward pass against its peers, and its memory at a million classes."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import torch
+import torch.nn.functional as F
+from timing import compare, in_new_process, options, peak_gigabytes, print_machine, seconds
+from torch import Tensor
+
+from vmffl import VMFMixtureLoss
+from vmffl.devices import reuse_freed_memory
+
+DIM = 512
+
+
+def time_peers(batch: int, classes: int, device: torch.device) -> None:
+    loss = VMFMixtureLoss(DIM, classes).to(device)
+    features = torch.randn(batch, DIM, device=device, requires_grad=True)
+    labels, weight = torch.randint(classes, (batch,), device=device), loss.weight
+
+    def plain() -> Tensor:
+        return F.cross_entropy(F.linear(16 * F.normalize(features), F.normalize(weight)), labels)
+
+    forms = {"vmffl": (lambda: loss(features, labels), weight), "normalize + cross_entropy": (plain, weight)}
+    if hasattr(F, "linear_cross_entropy"):
+        forms["linear_cross_entropy"] = (
+            lambda: F.linear_cross_entropy(16 * F.normalize(features), F.normalize(weight), labels),
+            weight,
+        )
+    if find_spec("pytorch_metric_learning"):
+        from pytorch_metric_learning.losses import NormalizedSoftmaxLoss
+
+        peer = NormalizedSoftmaxLoss(classes, DIM, temperature=1 / 16).to(device)
+        peer.W.data.copy_(weight.data.T)
+        forms["pytorch-metric-learning"] = lambda: peer(features, labels), peer.W
+
+    def both_passes(form: Callable[[], Tensor], parameter: Tensor) -> Callable[[], tuple[Tensor, ...]]:
+        return lambda: torch.autograd.grad(form(), (features, parameter))
+
+    @torch.no_grad()
+    def products() -> tuple[Tensor, Tensor]:
+        table = features @ weight.T
+        return table @ weight, table.T @ features
+
+    works = {name: both_passes(*form) for name, form in forms.items()}
+    torch.testing.assert_close(works["vmffl"](), works["normalize + cross_entropy"](), atol=1e-5, rtol=1e-3)
+    times = compare({**works, "three matrix products": products}, device)
+    for name, time in times.items():
+        print(f"  batch {batch}, {name}: {1000 * time:.1f} ms, {time / times['vmffl']:.2f} × vmffl's")
+
+
+def extra_gigabytes(batch: int, classes: int, device: torch.device) -> tuple[float, float]:
+    """Peak memory beyond the weights and their gradient, and the seconds taken."""
+    with device:
+        loss, features = VMFMixtureLoss(DIM, classes), torch.randn(batch, DIM, requires_grad=True)
+        labels = torch.randint(classes, (batch,))
+    peak = (lambda: torch.cuda.max_memory_allocated() / 1e9) if device.type == "cuda" else peak_gigabytes
+    before = peak()
+    time = seconds(lambda: loss(features, labels).backward(), device)
+    return peak() - before - loss.weight.nbytes / 1e9, time
+
+
+def main() -> None:
+    arguments = options(__doc__).parse_args()
+    device, scale = arguments.device, 100 if arguments.tiny else 1
+    print_machine(device)
+    print(f"{61_240 // scale:,} classes, d = {DIM}, float32")
+    for batch in 120, 512:
+        time_peers(batch, 61_240 // scale, device)
+    if device.type == "cpu":
+        print("with freed memory reused, as in `vmffl train`")
+        reuse_freed_memory()
+        time_peers(120, 61_240 // scale, device)
+    extra, time = in_new_process(extra_gigabytes, 512, 1_000_000 // scale, device)
+    print(f"{1_000_000 // scale:,} classes, batch 512: {extra:.3f} GB beyond the weights and gradient, {time:.1f} s")
+
+
+if __name__ == "__main__":
+    main()

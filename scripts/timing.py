@@ -1,0 +1,63 @@
+"""What the benchmark scripts share."""
+
+import argparse
+import platform
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from vmffl.devices import choose_device
+
+T = TypeVar("T")
+
+
+def options(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", type=choose_device, default="auto")
+    parser.add_argument("--tiny", action="store_true", help="check that the script runs; the figures mean nothing")
+    return parser
+
+
+def print_machine(device: torch.device) -> None:
+    capability = torch.backends.cpu.get_cpu_capability()
+    cpu = f"{torch.get_num_threads()} {platform.machine()} threads, {capability}"
+    print(f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else cpu}; torch {torch.__version__}")
+
+
+def seconds(work: Callable[[], object], device: torch.device, calls: int = 1) -> float:
+    """The time of one call, with a GPU's queue emptied before and after."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def compare(works: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 5) -> dict[str, float]:
+    """Median seconds of each after a warm-up, taking turns so that all meet the same machine."""
+    calls = 20 if device.type == "cuda" else 1
+    times = [{name: seconds(work, device, calls) for name, work in works.items()} for _ in range(rounds + 1)]
+    return {name: statistics.median(round_[name] for round_ in times[1:]) for name in works}
+
+
+def peak_gigabytes() -> float:
+    status = Path("/proc/self/status")
+    if status.exists():  # unlike getrusage, this does not start from the parent's peak
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    """So that its peak memory is its own."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
