@@ -5,6 +5,6 @@ data:
   root: data/lfw/lfw
   include: peopleDevTrain.txt
 validation:
-  every_epochs: 12
+  every_epochs: 14
   benchmarks:
     - {benchmark: lfw, protocol: pairsDevTest.txt}

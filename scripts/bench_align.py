@@ -1,4 +1,4 @@
-"""`vmffl align`, reading and writing included, against facenet-pytorch's default loop on the same photographs."""
+"""`vmffl align`, reading and writing included, against facenet-pytorch's default loop."""
 
 import time
 from pathlib import Path
@@ -35,7 +35,10 @@ def main() -> None:
         start = time.perf_counter()
         counts = align_folder(arguments.photos, Path(scratch, "crops"), CropSettings(), str(arguments.device))
         ours = len(names) / (time.perf_counter() - start)
-        print(f"vmffl, all {len(names):,}: {ours:.1f} photographs/s, {ours / theirs:.1f} × as fast; {dict(counts)}")
+        print(
+            f"vmffl, all {len(names):,}: {ours:.1f} photographs/s, {ours / theirs:.1f} × as fast",
+            dict(counts),
+        )
 
         aligner, large = Aligner(CropSettings(), arguments.device), Path(scratch, "large.jpg")
         pixels = cv2.resize(read_image(arguments.photos / names[0]), (6000, 4000))

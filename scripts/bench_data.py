@@ -24,16 +24,25 @@ def write_recordio(folder: Path, count: int, image: bytes) -> Path:
     firsts = np.arange(1, count + 1, PER_PERSON)
     head = [("magic", "<u4"), ("length", "<u4"), ("flag", "<u4"), ("label", "<f4"), ("ids", "<u8", 2)]
     images = np.zeros(count, [*head, ("image", f"S{len(image) + -len(image) % 4}")])
-    images["length"], images["label"], images["image"] = 24 + len(image), np.arange(count) // PER_PERSON, image
+    images["length"], images["label"], images["image"] = (
+        24 + len(image),
+        np.arange(count) // PER_PERSON,
+        image,
+    )
     ranges = np.zeros(len(firsts) + 1, [*head, ("keys", "<f4", 2)])
     ranges["length"], ranges["flag"] = 32, 2
     ranges["keys"] = [*zip(firsts, [*firsts[1:], count + 1], strict=True), (count + 1, count + len(ranges))]
     images["magic"] = ranges["magic"] = 0xCED7230A
     folder.mkdir()
     (folder / "train.rec").write_bytes(images.tobytes() + ranges.tobytes())
-    offsets = [*range(0, images.nbytes, images.itemsize), *range(images.nbytes, images.nbytes + ranges.nbytes, 40)]
+    offsets = [
+        *range(0, images.nbytes, images.itemsize),
+        *range(images.nbytes, images.nbytes + ranges.nbytes, 40),
+    ]
     keys = [*range(1, len(offsets)), 0]
-    (folder / "train.idx").write_text("".join(f"{key}\t{offset}\n" for key, offset in zip(keys, offsets, strict=True)))
+    (folder / "train.idx").write_text(
+        "".join(f"{key}\t{offset}\n" for key, offset in zip(keys, offsets, strict=True))
+    )
     return folder
 
 
@@ -47,7 +56,9 @@ def feed(recipe: str, root: Path, world: World, steps: int) -> float:
     config = load_config(recipe, [f"data.root={root}", "data.held_out_people=0"])
     batches = Batches(load_data(config.data, config.model.crop, "cpu"), config, world)
     stream = batches.steps(0, 2 * steps)
-    return max(batches.sampler.batch_size / seconds(lambda: next(stream), world.device, steps) for _ in range(2))
+    return max(
+        batches.sampler.batch_size / seconds(lambda: next(stream), world.device, steps) for _ in range(2)
+    )
 
 
 def main() -> None:
@@ -59,16 +70,25 @@ def main() -> None:
         folder = Path(name)
         os.environ["VMFFL_CACHE"] = name
         for count in 500_000 // scale, 5_000_000 // scale:
-            lines = (f"m.{n // PER_PERSON:07x}/{n % PER_PERSON}-FaceId-0.jpg {n // PER_PERSON}\n" for n in range(count))
+            lines = (
+                f"m.{n // PER_PERSON:07x}/{n % PER_PERSON}-FaceId-0.jpg {n // PER_PERSON}\n"
+                for n in range(count)
+            )
             (folder / "list.txt").write_text("".join(lines))
-            sources = {"list": (folder, folder / "list.txt"), "RecordIO": (write_recordio(folder / f"{count}", count, b"x"), None)}
+            sources = {
+                "list": (folder, folder / "list.txt"),
+                "RecordIO": (write_recordio(folder / f"{count}", count, b"x"), None),
+            }
             for kind, source in sources.items():
                 taken, megabytes = in_new_process(index_cost, *source)
                 print(f"index of {count:,} images, {kind}: {taken:.1f} s, {megabytes:.0f} MB at its peak")
         picture = encode_png(np.tile(np.arange(96, dtype=np.uint8)[:, None], (112, 1, 1)))
         for count in max(5000 // scale, 140), max(50_000 // scale, 210):
             root = write_recordio(folder / f"crops{count}", count, picture)
-            for recipe, augmentation in ("msceleb", "mirror"), ("small-data", "mirror, affine, lighting, erasing"):
+            for recipe, augmentation in (
+                ("msceleb", "mirror"),
+                ("small-data", "mirror, affine, lighting, erasing"),
+            ):
                 speed = feed(recipe, root, world, max(200 // scale, 1))
                 print(f"cache of {count:,} crops, with {augmentation}: {speed:,.0f} images/s")
 

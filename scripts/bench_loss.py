@@ -73,7 +73,10 @@ def main() -> None:
         reuse_freed_memory()
         time_peers(120, 61_240 // scale, device)
     extra, time = in_new_process(extra_gigabytes, 512, 1_000_000 // scale, device)
-    print(f"{1_000_000 // scale:,} classes, batch 512: {extra:.3f} GB beyond the weights and gradient, {time:.1f} s")
+    print(
+        f"{1_000_000 // scale:,} classes, batch 512: {extra:.3f} GB beyond the weights and gradient, "
+        f"{time:.1f} s"
+    )
 
 
 if __name__ == "__main__":

@@ -22,11 +22,18 @@ def write_job(folder: Path, scale: int) -> None:
     vectors += 0.11 * random.standard_normal((gallery, DIM), np.float32)[owners % gallery]
     names = [f"{face + 1}.jpg" for face in range(faces)]
     np.savez(folder / "faces.npz", names=names, embeddings=vectors, kappa=random.uniform(50, 500, faces))
-    rows = (f"{name} {owner} {row // 3}\n" for row, (name, owner) in enumerate(zip(names, owners, strict=True)))
+    rows = (
+        f"{name} {owner} {row // 3}\n" for row, (name, owner) in enumerate(zip(names, owners, strict=True))
+    )
     (folder / "ijbc_face_tid_mid.txt").write_text("".join(rows))
-    left, right = random.integers(gallery, size=PAIRS // scale), random.integers(gallery, templates, PAIRS // scale)
+    left, right = (
+        random.integers(gallery, size=PAIRS // scale),
+        random.integers(gallery, templates, PAIRS // scale),
+    )
     with (folder / "ijbc_template_pair_label.txt").open("w") as file:
-        file.writelines(f"{a} {b} {int(a == b % gallery)}\n" for a, b in zip(left.tolist(), right.tolist(), strict=True))
+        file.writelines(
+            f"{a} {b} {int(a == b % gallery)}\n" for a, b in zip(left.tolist(), right.tolist(), strict=True)
+        )
 
 
 def score(folder: Path, kind: str) -> str:
@@ -34,7 +41,8 @@ def score(folder: Path, kind: str) -> str:
     start = time.perf_counter()
     figures = run_benchmark(load_settings(None, flags).benchmarks[0]).figures
     return (
-        f"{figures['faces']:,} faces, {figures['pairs']:,} pairs, {kind}: {time.perf_counter() - start:.1f} s, "
+        f"{figures['faces']:,} faces, {figures['pairs']:,} pairs, {kind}: "
+        f"{time.perf_counter() - start:.1f} s, "
         f"{peak_gigabytes():.2f} GB at the process's peak (AUC {figures['auc']:.4f})"
     )
 

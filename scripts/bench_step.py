@@ -32,7 +32,9 @@ def plain_step(objective: Objective, part: Part) -> Callable[[], Tensor]:
     optimizer = torch.optim.SGD(objective.parameters(), RATE, momentum=0.9, weight_decay=5e-4)
 
     def step() -> Tensor:
-        loss = F.cross_entropy(16 * F.linear(F.normalize(network(part.images)), F.normalize(weight)), part.labels)
+        loss = F.cross_entropy(
+            16 * F.linear(F.normalize(network(part.images)), F.normalize(weight)), part.labels
+        )
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -49,7 +51,11 @@ def main() -> None:
     world, batch = World.from_environment(str(arguments.device)), 4 if arguments.tiny else arguments.batch
     device = world.device
     print_machine(device)
-    part = Part(2 * torch.rand(batch, 1, 112, 96, device=device) - 1, torch.arange(batch, device=device) % 200, [batch])
+    part = Part(
+        2 * torch.rand(batch, 1, 112, 96, device=device) - 1,
+        torch.arange(batch, device=device) % 200,
+        [batch],
+    )
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     peak = next((tflops for name, tflops in PEAK_TFLOPS.items() if name in card), None)
     results = []
@@ -69,7 +75,9 @@ def main() -> None:
     measure("plain PyTorch", plain_step(create(arguments.tiny, device), part))
     reuse_freed_memory()
     for mode in False, *arguments.compile:
-        stepper = Stepper(create(arguments.tiny, device), OptimSettings(lr=RATE), RunSettings(compile=mode), world)
+        stepper = Stepper(
+            create(arguments.tiny, device), OptimSettings(lr=RATE), RunSettings(compile=mode), world
+        )
         measure(f"vmffl, {stepper.dtype}, compile={mode}", lambda stepper=stepper: stepper([part], 1.0))
 
 

@@ -1,4 +1,4 @@
-"""What κ is worth on people whom a model never saw: LFW's peopleDevTest, clean and with half its images degraded.
+"""What κ is worth on people whom a model never saw: LFW's peopleDevTest, clean and half degraded.
 
 Each degraded image is blurred, shrunk or occluded with a severity from 0.2 to 1. Degraded figures are
 means over five draws.
@@ -45,10 +45,14 @@ def measure(faces: Embeddings, labels: np.ndarray, pairs: Benchmark) -> dict[str
         figures[f"pairsDevTest, accuracy: {score}"] = evaluate(pairs, listed, score).figures["accuracy"]
     curves = evaluate(pairs, listed).figures["rejection"]
     for quality in "chance", "norm", "kappa":
-        figures[f"pairsDevTest, error with a fifth rejected: by {quality}"] = curves[quality][curves["rejected"].index(0.2)]
+        figures[f"pairsDevTest, error with a fifth rejected: by {quality}"] = curves[quality][
+            curves["rejected"].index(0.2)
+        ]
     for pooling in "mean", "kappa":
         result = evaluate(templates_of(labels), faces, pooling=pooling)
-        figures[f"Templates of three, TAR at FAR 1%: {pooling} pooling"] = result.figures["tar_at_far"]["0.01"]
+        figures[f"Templates of three, TAR at FAR 1%: {pooling} pooling"] = result.figures["tar_at_far"][
+            "0.01"
+        ]
     return figures
 
 
@@ -59,13 +63,20 @@ def main() -> None:
     arguments = parser.parse_args()
     reuse_freed_memory()
     model, source = FaceModel.load(arguments.model), open_source(arguments.lfw)
-    pairs = open_benchmark(BenchmarkSettings(benchmark="lfw", root=arguments.lfw, protocol=Path("pairsDevTest.txt")))
-    people_file = find_list(["peopleDevTest.txt"], [arguments.lfw, arguments.lfw.parent]) or Path("peopleDevTest.txt")
+    pairs = open_benchmark(
+        BenchmarkSettings(benchmark="lfw", root=arguments.lfw, protocol=Path("pairsDevTest.txt"))
+    )
+    people_file = find_list(["peopleDevTest.txt"], [arguments.lfw, arguments.lfw.parent]) or Path(
+        "peopleDevTest.txt"
+    )
     named = read_people(people_file, source.people)
     if shared := shared_people(model.trained_on, named):
         parser.error(f"the model was trained on {len(shared)} of the test people")
     source = source.of_people(np.array([person_key(name) in named for name in source.people]))
-    crops, names = CachedCrops(source, source.fingerprint(), model.card.model.crop), [face.name for face in source]
+    crops, names = (
+        CachedCrops(source, source.fingerprint(), model.card.model.crop),
+        [face.name for face in source],
+    )
 
     clean = measure(replace(model.embed_cached(crops), names=names), source.labels, pairs)
     degraded, correlations = [], defaultdict(list)
@@ -75,7 +86,9 @@ def main() -> None:
         groups = {"all images": severity >= 0, "degraded images": severity > 0}
         groups |= {f"{kind} alone": (severity > 0) & (kinds == index) for index, kind in enumerate(KINDS)}
         for name, kept in groups.items():
-            correlations[name].append([spearmanr(quality[kept], severity[kept])[0] for quality in (faces.kappa, faces.norms)])
+            correlations[name].append(
+                [spearmanr(quality[kept], severity[kept])[0] for quality in (faces.kappa, faces.norms)]
+            )
 
     print(f"{len(source):,} images of {len(named):,} people\n\n| % | Clean | Half degraded |\n|---|---|---|")
     for key in sorted(clean):

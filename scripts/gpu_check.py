@@ -35,18 +35,32 @@ def training_data(scratch: Path, tiny: bool) -> list[str]:
 
 def check_training(scratch: Path, device: torch.device, tiny: bool) -> bool:
     data = training_data(scratch, tiny)
-    settings = [*data, f"output={scratch / 'run'}", f"run.device={device}", "data.held_out_people=0", "data.held_out=0.1"]
+    settings = [
+        *data,
+        f"output={scratch / 'run'}",
+        f"run.device={device}",
+        "data.held_out_people=0",
+        "data.held_out=0.1",
+    ]
     settings += ["optim.batch_size=40", "optim.epochs=12", f"model.backbone.width={2 if tiny else 16}"]
     train(load_config("small-data", [*settings, "optim.max_steps=7"]))
     folder = train(load_config("small-data", settings), resume=True)
     losses = [record["loss"] for record in folder.records() if "loss" in record]
-    print(f"{data[0]}: loss {losses[0]:.2f} to {losses[-1]:.2f} across a resume; {json.dumps(folder.records()[-1])}")
+    print(
+        f"{data[0]}: loss {losses[0]:.2f} to {losses[-1]:.2f} across a resume;",
+        json.dumps(folder.records()[-1]),
+    )
     return losses[-1] < 0.7 * losses[0]
 
 
 def run(arguments: list[str], deadline: float) -> bool:
     try:
-        return subprocess.run([sys.executable, *arguments], cwd=SCRIPTS.parent, timeout=deadline - time.monotonic()).returncode == 0
+        return (
+            subprocess.run(
+                [sys.executable, *arguments], cwd=SCRIPTS.parent, timeout=deadline - time.monotonic()
+            ).returncode
+            == 0
+        )
     except subprocess.TimeoutExpired:
         print("out of time")
         return False
@@ -67,7 +81,11 @@ def main() -> int:
         "normaliser": ["scripts/bench_vmf.py", *flags],
         "loss": ["scripts/bench_loss.py", *flags],
         # Last, because compiling takes the longest; each line is printed as soon as it is measured.
-        "Res-27 step": ["scripts/bench_step.py", *flags, *["--compile", "default", "reduce-overhead"] * (not tiny)],
+        "Res-27 step": [
+            "scripts/bench_step.py",
+            *flags,
+            *["--compile", "default", "reduce-overhead"] * (not tiny),
+        ],
     }
     with TemporaryDirectory() as scratch:
         os.environ["VMFFL_CACHE"] = scratch

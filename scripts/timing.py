@@ -22,14 +22,18 @@ T = TypeVar("T")
 def options(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", type=choose_device, default="auto")
-    parser.add_argument("--tiny", action="store_true", help="check that the script runs; the figures mean nothing")
+    parser.add_argument(
+        "--tiny", action="store_true", help="check that the script runs; the figures mean nothing"
+    )
     return parser
 
 
 def print_machine(device: torch.device) -> None:
     capability = torch.backends.cpu.get_cpu_capability()
     cpu = f"{torch.get_num_threads()} {platform.machine()} threads, {capability}"
-    print(f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else cpu}; torch {torch.__version__}")
+    print(
+        f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else cpu}; torch {torch.__version__}"
+    )
 
 
 def seconds(work: Callable[[], object], device: torch.device, calls: int = 1) -> float:
@@ -43,7 +47,9 @@ def seconds(work: Callable[[], object], device: torch.device, calls: int = 1) ->
     return (time.perf_counter() - start) / calls
 
 
-def compare(works: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 5) -> dict[str, float]:
+def compare(
+    works: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 5
+) -> dict[str, float]:
     """Median seconds of each after a warm-up, taking turns so that all meet the same machine."""
     calls = 20 if device.type == "cuda" else 1
     times = [{name: seconds(work, device, calls) for name, work in works.items()} for _ in range(rounds + 1)]
@@ -54,7 +60,9 @@ def peak_gigabytes() -> float:
     status = Path("/proc/self/status")
     if status.exists():  # unlike getrusage, this does not start from the parent's peak
         return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    )
 
 
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:

@@ -12,12 +12,19 @@ from PIL import Image
 from safetensors.torch import load_file
 
 REPOSITORY = Path(__file__).parents[1]
-TINY = ["model.backbone.width=4", "model.backbone.blocks=[0,1,0]", "model.backbone.dim=16", "model.backbone.downsample=4"]
+TINY = [
+    "model.backbone.width=4",
+    "model.backbone.blocks=[0,1,0]",
+    "model.backbone.dim=16",
+    "model.backbone.downsample=4",
+]
 
 
 def pattern(person, variant=0, size=(112, 96)):
     """An RGB picture that is no face: a smooth pattern for each person, with some noise."""
-    coarse = np.random.default_rng(person).random((7, 6)) + 0.25 * np.random.default_rng([person, variant]).random((7, 6))
+    coarse = np.random.default_rng(person).random((7, 6)) + 0.25 * np.random.default_rng(
+        [person, variant]
+    ).random((7, 6))
     grey = (200 * cv2.resize(coarse, size[::-1])).astype(np.uint8)
     return np.dstack([grey] * 3)
 
@@ -62,7 +69,9 @@ def unit(vectors):
 def naive_loss(features, weight, kappa, labels, margin=lambda cosine: cosine, **options):
     cosines = torch.nn.functional.normalize(features) @ torch.nn.functional.normalize(weight).T
     own = labels[:, None] == torch.arange(len(weight), device=labels.device)
-    return torch.nn.functional.cross_entropy(kappa * torch.where(own, margin(cosines), cosines), labels, **options)
+    return torch.nn.functional.cross_entropy(
+        kappa * torch.where(own, margin(cosines), cosines), labels, **options
+    )
 
 
 def naive_threshold(impostor, far):
@@ -97,8 +106,23 @@ def naive_search(table, probe_people, gallery_people, far):
 
 def tiny_run(root, *overrides):
     """`vmffl train`'s arguments for a few quick steps on aligned crops."""
-    basics = [f"data.root={root}", "data.aligned=true", "data.held_out_people=0", "run.device=cpu", "run.precision=fp32"]
-    return ["train", "--config", "small-data", *basics, *TINY, "optim.batch_size=13", "optim.epochs=3", *overrides]
+    basics = [
+        f"data.root={root}",
+        "data.aligned=true",
+        "data.held_out_people=0",
+        "run.device=cpu",
+        "run.precision=fp32",
+    ]
+    return [
+        "train",
+        "--config",
+        "small-data",
+        *basics,
+        *TINY,
+        "optim.batch_size=13",
+        "optim.epochs=3",
+        *overrides,
+    ]
 
 
 def weights(folder, name="checkpoint"):

@@ -34,7 +34,13 @@ def _people_of_pairs(folds, each):
     for fold in range(folds):
         for same in True, False:
             for pair in range(each):
-                yield fold, pair, same, fold * each + pair, fold * each + (pair if same else (pair + 1) % each)
+                yield (
+                    fold,
+                    pair,
+                    same,
+                    fold * each + pair,
+                    fold * each + (pair if same else (pair + 1) % each),
+                )
 
 
 def lfw(root):
@@ -48,15 +54,24 @@ def lfw(root):
 
 
 def ytf(root):
-    layout, lines = Layout("frame_images_DB"), ["split number, pair number, first name, second name, is same:"]
+    layout, lines = (
+        Layout("frame_images_DB"),
+        ["split number, pair number, first name, second name, is same:"],
+    )
     for fold, pair, same, a, b in _people_of_pairs(3, 3):
         lines.append(f"{fold + 1}, {pair + 1}, P_{a}/0, P_{b}/5, {int(same)}")
-        videos = [[layout.add(f"P_{p}/{v}/{v}.{frame}.jpg", p) for frame in (9, 10, 11)] for p, v in ((a, 0), (b, 5))]
+        videos = [
+            [layout.add(f"P_{p}/{v}/{v}.{frame}.jpg", p) for frame in (9, 10, 11)]
+            for p, v in ((a, 0), (b, 5))
+        ]
         layout.pairs.append((*videos, same, fold))
     write(root / "splits.txt", lines)
     for person in range(9):
         frames = [name.replace("/", "\\") for name, owner in layout.people.items() if owner == person]
-        write(root / layout.images / f"P_{person}.labeled_faces.txt", [f"{name},0,70,80,80,100,0.0,1" for name in frames])
+        write(
+            root / layout.images / f"P_{person}.labeled_faces.txt",
+            [f"{name},0,70,80,80,100,0.0,1" for name in frames],
+        )
     return layout
 
 
@@ -95,7 +110,10 @@ def cfp(root):
     for pose, letter in ("frontal", "F"), ("profile", "P"):
         names = [layout.add(f"{person:03d}/{pose}/01.jpg", person) for person in range(9)]
         order = names if letter == "F" else names[::-1]
-        write(root / f"Protocol/Pair_list_{letter}.txt", [f"{n} ../Data/Images/{name}" for n, name in enumerate(order, 1)])
+        write(
+            root / f"Protocol/Pair_list_{letter}.txt",
+            [f"{n} ../Data/Images/{name}" for n, name in enumerate(order, 1)],
+        )
     for fold, _, same, a, b in _people_of_pairs(3, 3):
         folds.setdefault(f"{fold + 1:02d}/{'same' if same else 'diff'}.txt", []).append(f"{a + 1},{9 - b}")
         layout.pairs.append(([f"{a:03d}/frontal/01.jpg"], [f"{b:03d}/profile/01.jpg"], same, fold))
@@ -116,7 +134,9 @@ def pairs(root):
 
 def folder(root):
     layout = Layout(".")
-    names = [layout.add(f"p{person}/{number}.jpg", person) for person in range(5) for number in range(person + 1)]
+    names = [
+        layout.add(f"p{person}/{number}.jpg", person) for person in range(5) for number in range(person + 1)
+    ]
     layout.pairs = [([a], [b], a[:2] == b[:2], 0) for i, a in enumerate(names) for b in names[:i]]
     return layout
 
@@ -132,7 +152,12 @@ def blufr(root):
         probes = [i for i in test if i not in gallery]
         for cells, rows in zip(indices.values(), (test, gallery, probes), strict=True):
             cells[trial, 0] = np.array(rows, np.uint16)[:, None] + 1
-        layout.pairs += [([names[a]], [names[b]], order[a] // 3 == order[b] // 3, trial) for a in test for b in test if a < b]
+        layout.pairs += [
+            ([names[a]], [names[b]], order[a] // 3 == order[b] // 3, trial)
+            for a in test
+            for b in test
+            if a < b
+        ]
         layout.searches.append(([[names[i]] for i in gallery], [[names[i]] for i in probes]))
     files = np.array([name.partition("/")[2] for name in names], object)[:, None]
     root.mkdir(exist_ok=True)
@@ -143,7 +168,8 @@ def blufr(root):
 def _templates(layout, name_of):
     """Two templates for each of 16 people, by number: a still, and two frames of one video."""
     return {
-        100 + 7 * n: [(layout.add(name_of(n, k), n // 2), 2 * n + min(k, 1)) for k in range(3)] for n in range(32)
+        100 + 7 * n: [(layout.add(name_of(n, k), n // 2), 2 * n + min(k, 1)) for k in range(3)]
+        for n in range(32)
     }
 
 
@@ -162,7 +188,8 @@ def ijba(root):
 
     def metadata(path, ids):
         rows = [
-            f"{t},{layout.people[name]},{name},{media},{t + 5},0,30,30.5,80,100,{'50,70,85,70' if media % 2 else ',,,'},,,4.1,1"
+            f"{t},{layout.people[name]},{name},{media},{t + 5},0,30,30.5,80,100,"
+            f"{'50,70,85,70' if media % 2 else ',,,'},,,4.1,1"
             for t in ids
             for name, media in templates[t]
         ]
@@ -171,7 +198,10 @@ def ijba(root):
     for split in 1, 2:
         compared, gallery, probes = _add_comparisons(layout, templates, split - 1)
         metadata(root / f"IJB-A_11_sets/split{split}/verify_metadata_{split}.csv", templates)
-        write(root / f"IJB-A_11_sets/split{split}/verify_comparisons_{split}.csv", [f"{a},{b}" for a, b, _ in compared])
+        write(
+            root / f"IJB-A_11_sets/split{split}/verify_comparisons_{split}.csv",
+            [f"{a},{b}" for a, b, _ in compared],
+        )
         metadata(root / f"IJB-A_1N_sets/split{split}/search_gallery_{split}.csv", gallery)
         metadata(root / f"IJB-A_1N_sets/split{split}/search_probe_{split}.csv", probes)
     return layout
@@ -180,7 +210,10 @@ def ijba(root):
 def _insightface_ijb(root, prefix, galleries):
     layout, meta = Layout("loose_crop"), root / "meta"
     templates = _templates(layout, lambda n, k: f"{3 * n + k + 1}.jpg")
-    write(meta / f"{prefix}_face_tid_mid.txt", [f"{name} {t} {media}" for t in templates for name, media in templates[t]])
+    write(
+        meta / f"{prefix}_face_tid_mid.txt",
+        [f"{name} {t} {media}" for t in templates for name, media in templates[t]],
+    )
     points = " ".join(f"{x + 20} {y + 20}" for x, y in POINTS)
     write(meta / f"{prefix}_name_5pts_score.txt", [f"{name} {points} 0.99" for name in layout.people])
     compared, gallery, probes = _add_comparisons(layout, templates, 0)
@@ -200,23 +233,37 @@ def ijbc(root):
     return _insightface_ijb(root, "ijbc", ("G1", "G2"))
 
 
-LAYOUTS = {make.__name__: make for make in (lfw, blufr, ytf, cacd, calfw, cplfw, ijba, ijbb, ijbc, cfp, pairs, folder)}
+LAYOUTS = {
+    make.__name__: make
+    for make in (lfw, blufr, ytf, cacd, calfw, cplfw, ijba, ijbb, ijbc, cfp, pairs, folder)
+}
 
 
 def _record(labels, image):
-    header = struct.pack(f"<IfQQ{len(labels)}f", len(labels), 0, 0, 0, *labels) if isinstance(labels, list) else None
+    header = (
+        struct.pack(f"<IfQQ{len(labels)}f", len(labels), 0, 0, 0, *labels)
+        if isinstance(labels, list)
+        else None
+    )
     payload = (header or struct.pack("<IfQQ", 0, labels, 0, 0)) + image
     cuts = [start for start in range(0, len(payload), 4) if payload[start : start + 4] == MAGIC]
-    parts = [payload[start + 4 : stop] for start, stop in zip([-4, *cuts], [*cuts, len(payload)], strict=True)]
+    parts = [
+        payload[start + 4 : stop] for start, stop in zip([-4, *cuts], [*cuts, len(payload)], strict=True)
+    ]
     flags = [1, *[2] * (len(parts) - 2), 3] if cuts else [0]
     chunks = zip(flags, parts, strict=True)
-    return b"".join(MAGIC + struct.pack("<I", flag << 29 | len(part)) + part + bytes(-len(part) % 4) for flag, part in chunks)
+    return b"".join(
+        MAGIC + struct.pack("<I", flag << 29 | len(part)) + part + bytes(-len(part) % 4)
+        for flag, part in chunks
+    )
 
 
 def write_recordio(root, images, labels, form="header_last", array_labels=False):
     first = int(form != "no_header")
     numbered = enumerate(zip(images, labels, strict=True), first)
-    records = {key: _record([label, 77] if array_labels else label, image) for key, (image, label) in numbered}
+    records = {
+        key: _record([label, 77] if array_labels else label, image) for key, (image, label) in numbered
+    }
     if first:
         end = len(images) + 1
         starts = [key for key in range(1, end) if key == 1 or labels[key - 1] != labels[key - 2]]
@@ -224,6 +271,8 @@ def write_recordio(root, images, labels, form="header_last", array_labels=False)
         records |= {key: _record(list(keys), b"") for key, keys in enumerate(pairwise([*starts, end]), end)}
         records = header | records if form == "header_first" else records | header
     offsets = np.cumsum([0, *map(len, records.values())])
-    write(Path(root) / "train.idx", [f"{key}\t{offset}" for key, offset in zip(records, offsets, strict=False)])
+    write(
+        Path(root) / "train.idx", [f"{key}\t{offset}" for key, offset in zip(records, offsets, strict=False)]
+    )
     (Path(root) / "train.rec").write_bytes(b"".join(records.values()))
     return Path(root)

@@ -13,6 +13,10 @@ class RunStopped(RuntimeError):
     """Training ended early. The message says why, and what was kept."""
 
 
+class Diverged(RunStopped):
+    """The loss or the weights are no longer finite."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence offering the choice nearest to a mistyped word, or else all of them."""
     choices = list(choices)

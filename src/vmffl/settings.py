@@ -22,7 +22,10 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            problems = "\n  ".join(_describe(cls, problem) for problem in error.errors())
+            causes = [
+                problem for problem in error.errors() if problem["type"] != "default_factory_not_called"
+            ]
+            problems = "\n  ".join(_describe(cls, problem) for problem in causes)
             raise InputError(f"{origin}: {problems}") from None
 
 

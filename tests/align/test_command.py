@@ -29,7 +29,10 @@ def test_every_photograph_has_a_row_that_reproduces_its_crop(cli, photos):
     assert "4 ok" in cli("align", photos, "out").out
     rows = manifest()
     statuses = {"'=Zoë 李/a.jpg": "ok", "b/1.png": "ok", "b/1.JPG": "ok", "b/2.png": "ok"}
-    assert {path: row["status"] for path, row in rows.items()} == statuses | {"b/wall.png": "no_face", "b/empty.jpg": "unreadable"}
+    assert {path: row["status"] for path, row in rows.items()} == statuses | {
+        "b/wall.png": "no_face",
+        "b/empty.jpg": "unreadable",
+    }
     for name in "b/1.png", "b/1.JPG", "b/2.png":
         points = np.array([[float(rows[name][f"{axis}{n}"]) for axis in "xy"] for n in range(1, 6)])
         (crop,) = Aligner(CropSettings()).crops([Face(name, photos / name, landmarks=points)])
@@ -42,7 +45,10 @@ def test_it_picks_up_where_it_stopped_and_redoes_changed_files(cli, photos):
     whole, kept = Path("out/manifest.csv").read_bytes(), Path("out/=Zoë 李/a.png").stat().st_mtime_ns
     Path("out/manifest.csv").write_bytes(whole[: whole.index(b"b/2.png") + 30])  # as a killed job leaves it
     cli("align", photos, "out")
-    assert (Path("out/manifest.csv").read_bytes(), Path("out/=Zoë 李/a.png").stat().st_mtime_ns) == (whole, kept)
+    assert (Path("out/manifest.csv").read_bytes(), Path("out/=Zoë 李/a.png").stat().st_mtime_ns) == (
+        whole,
+        kept,
+    )
     save("in/b/2.png", pattern(1, size=(200, 200)))
     cli("align", photos, "out")
     assert (manifest()["b/2.png"]["status"], Path("out/b/2.png").exists()) == ("no_face", False)

@@ -27,15 +27,27 @@ def test_landmarks_agree_with_facenet_pytorch(orl, device):
 
     pictures = [photograph(orl, person) for person in range(31, 39)]
     for picture, crop in zip(pictures, crops(pictures, device), strict=True):
-        theirs = MTCNN().detect(picture, landmarks=True)[2][0].astype(float) - 1.5  # they count from 1, and truncate
+        theirs = (
+            MTCNN().detect(picture, landmarks=True)[2][0].astype(float) - 1.5
+        )  # they count from 1, and truncate
         assert np.linalg.norm(crop.landmarks - theirs, axis=1).mean() < 4
 
 
 def test_one_face_in_every_format_gives_one_crop(orl):
     rgb = photograph(orl, size=(240, 200))
     image, grey = Image.fromarray(rgb), Image.fromarray(rgb[..., 0])
-    exact = {"rgb.png": image, "grey.png": grey, "palette.png": grey.convert("P"), "rgba.png": image.convert("RGBA"), "a.pgm": grey}
-    exact |= {"deep.png": Image.fromarray(rgb[..., 0].astype(np.uint16) * 257), "a.webp": image, "cmyk.tif": image.convert("CMYK")}
+    exact = {
+        "rgb.png": image,
+        "grey.png": grey,
+        "palette.png": grey.convert("P"),
+        "rgba.png": image.convert("RGBA"),
+        "a.pgm": grey,
+    }
+    exact |= {
+        "deep.png": Image.fromarray(rgb[..., 0].astype(np.uint16) * 257),
+        "a.webp": image,
+        "cmyk.tif": image.convert("CMYK"),
+    }
     for name, picture in exact.items():
         picture.save(name, lossless=True)
     lossy = ["upper.JPG", "cmyk.jpg"]
@@ -45,7 +57,9 @@ def test_one_face_in_every_format_gives_one_crop(orl):
         exif = Image.Exif()
         exif[274] = orientation
         for suffix in "png", "webp", "jpg":
-            image.transpose(inverse).save(name := f"turned{orientation}.{suffix}", exif=exif, lossless=True, quality=100)
+            image.transpose(inverse).save(
+                name := f"turned{orientation}.{suffix}", exif=exif, lossless=True, quality=100
+            )
             lossy.append(name) if suffix == "jpg" else exact.update({name: None})
     (reference,) = crops([rgb])
     for names, limit in (exact, 0), (lossy, 3):
@@ -58,7 +72,15 @@ def test_bad_files_among_mixed_sizes_do_not_disturb_the_rest(orl):
     good = photograph(orl)
     whole = save("good.jpg", good).read_bytes()
     png = save("good.png", good).read_bytes()
-    others = [np.zeros((1, 1, 3), np.uint8), np.zeros((3, 4000, 3), np.uint8), pattern(0, size=(90, 300)), b"", whole[:-900], png[:-900], b"text"]
+    others = [
+        np.zeros((1, 1, 3), np.uint8),
+        np.zeros((3, 4000, 3), np.uint8),
+        pattern(0, size=(90, 300)),
+        b"",
+        whole[:-900],
+        png[:-900],
+        b"text",
+    ]
     first, *rest, last = crops([good, *others, photograph(orl, size=(300, 411))])
     assert [crop.status for crop in rest] == [Status.NO_FACE] * 3 + [Status.UNREADABLE] * 4
     assert all(crop.pixels.shape == (112, 96, 1) for crop in rest[:3])
@@ -66,7 +88,10 @@ def test_bad_files_among_mixed_sizes_do_not_disturb_the_rest(orl):
 
 
 def test_which_face_is_chosen(orl):
-    small, large = photograph(orl, 31, size=(400, 600), scale=0.45), photograph(orl, 32, size=(400, 600), scale=2, centre=(110, 200))
+    small, large = (
+        photograph(orl, 31, size=(400, 600), scale=0.45),
+        photograph(orl, 32, size=(400, 600), scale=2, centre=(110, 200)),
+    )
     both = np.where(np.arange(600)[:, None] < 240, large, small)
     x = {face: crops([both], face=face)[0].landmarks[2, 0] for face in ("central", "largest", "confident")}
     assert (x["central"], x["largest"]) == pytest.approx((300, 110), abs=20)
@@ -93,15 +118,35 @@ def test_given_boxes_and_landmarks_in_order_of_preference(orl):
     picture, points = photograph(orl, size=(250, 700), centre=(125, 125)), np.full((5, 2), np.nan)
     points[:2] = (500, 100), (540, 100)
     on_face, on_nothing = (70, 60, 180, 200), (470, 60, 580, 200)
-    given = [(on_face, points), (on_nothing, points), (on_nothing, points * np.nan), (None, points), ((900, 900, 950, 950), None)]
+    given = [
+        (on_face, points),
+        (on_nothing, points),
+        (on_nothing, points * np.nan),
+        (None, points),
+        ((900, 900, 950, 950), None),
+    ]
     statuses = [crop.status for crop in crops(Face("x", picture, *hints) for hints in given)]
     assert statuses == [Status.DETECTED, Status.LANDMARKS, Status.BOX, Status.LANDMARKS, Status.BOX]
 
 
 def test_arrays_are_converted_or_refused():
     rgb = np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8)
-    for array in rgb / 255, rgb.astype(np.float32), rgb.transpose(2, 0, 1), rgb.astype(np.uint16) * 257, rgb.astype(int):
+    for array in (
+        rgb / 255,
+        rgb.astype(np.float32),
+        rgb.transpose(2, 0, 1),
+        rgb.astype(np.uint16) * 257,
+        rgb.astype(int),
+    ):
         np.testing.assert_array_equal(read_image(array), rgb)
-    for array in rgb / 127.5 - 1, rgb.astype(np.uint16), rgb * np.nan, rgb[..., :2], rgb[None], rgb > 9, rgb[:0]:
+    for array in (
+        rgb / 127.5 - 1,
+        rgb.astype(np.uint16),
+        rgb * np.nan,
+        rgb[..., :2],
+        rgb[None],
+        rgb > 9,
+        rgb[:0],
+    ):
         with pytest.raises(InputError, match="an array of"):
             read_image(array)

@@ -18,8 +18,12 @@ def least_squares(source, target):
 @given(st.integers(0, 1000))
 def test_each_template_fits_in_its_own_direction(seed):
     landmarks = 1.7 * OURS.points + 40 + np.random.default_rng(seed).normal(scale=6, size=(5, 2))
-    np.testing.assert_allclose(OURS.from_landmarks(landmarks), np.linalg.inv(least_squares(OURS.points, landmarks))[:2])
-    np.testing.assert_allclose(ARCFACE.from_landmarks(landmarks), least_squares(landmarks, ARCFACE.points)[:2])
+    np.testing.assert_allclose(
+        OURS.from_landmarks(landmarks), np.linalg.inv(least_squares(OURS.points, landmarks))[:2]
+    )
+    np.testing.assert_allclose(
+        ARCFACE.from_landmarks(landmarks), least_squares(landmarks, ARCFACE.points)[:2]
+    )
 
 
 def test_the_templates_count_from_zero():
@@ -36,7 +40,10 @@ def test_two_landmarks_suffice_and_one_does_not():
 
 
 def test_an_arcface_crop_is_moved_not_squeezed():
-    image, landmarks = np.random.default_rng(0).integers(256, size=(200, 200, 3), dtype=np.uint8), OURS.points + 30
+    image, landmarks = (
+        np.random.default_rng(0).integers(256, size=(200, 200, 3), dtype=np.uint8),
+        OURS.points + 30,
+    )
     ours, arcface = (template.warp(image, template.from_landmarks(landmarks)) for template in (OURS, ARCFACE))
     np.testing.assert_array_equal(OURS.from_crop(arcface, ARCFACE)[:-1], ours[:-1])
 

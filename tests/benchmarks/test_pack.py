@@ -17,7 +17,13 @@ IMAGES = [encode_png(pattern(n // 2 + 50 * (n % 4 == 3), n, (112, 112))) for n i
 
 def python2(images, same):
     strings = b"".join(pickle.BINSTRING + struct.pack("<i", len(image)) + image for image in images)
-    return b"\x80\x02](" + strings + b"e](" + b"".join(pickle.NEWTRUE if flag else pickle.NEWFALSE for flag in same) + b"e\x86."
+    return (
+        b"\x80\x02]("
+        + strings
+        + b"e]("
+        + b"".join(pickle.NEWTRUE if flag else pickle.NEWFALSE for flag in same)
+        + b"e\x86."
+    )
 
 
 def read(data):
@@ -29,7 +35,11 @@ ARRAYS = [np.frombuffer(image, np.uint8)[:, None].copy() for image in IMAGES]
 FORMS = {"python 2": python2(IMAGES, SAME)} | {
     f"{kind} {protocol}": pickle.dumps(contents, protocol)
     for protocol in (2, 4, 5)
-    for kind, contents in {"bytes": (IMAGES, SAME), "arrays": (ARRAYS, np.array(SAME)), "scalars": (ARRAYS, list(np.array(SAME)))}.items()
+    for kind, contents in {
+        "bytes": (IMAGES, SAME),
+        "arrays": (ARRAYS, np.array(SAME)),
+        "scalars": (ARRAYS, list(np.array(SAME))),
+    }.items()
 }
 
 
@@ -43,7 +53,10 @@ def test_every_form_gives_the_same_pack(form):
 def test_it_runs_with_a_grey_model(cli, trained):
     read(FORMS["python 2"])
     cli("eval", "bin", "--protocol", "set.bin", "--model", trained, "--json", "out.json")
-    assert (read_json("out.json")["crops"], read_json("out.json")["auc"] > 0.8) == ({"already aligned": 40}, True)
+    assert (read_json("out.json")["crops"], read_json("out.json")["auc"] > 0.8) == (
+        {"already aligned": 40},
+        True,
+    )
 
 
 class MakesAFolder:

@@ -29,14 +29,27 @@ def figures(cli, name, *options):
 
 
 def naive_score(faces, first, second, how):
-    sides = [[np.array(column) for column in zip(*(faces[name] for name in side), strict=True)] for side in (first, second)]
+    sides = [
+        [np.array(column) for column in zip(*(faces[name] for name in side), strict=True)]
+        for side in (first, second)
+    ]
     if how == "mls":
-        return mutual_likelihood_score(*(part for side in sides for part in fuse(*map(torch.tensor, side)))).item()
-    weights = {"mean": lambda kappa: 1 + 0 * kappa, "kappa": lambda kappa: kappa, "media": lambda _: [1, 0.5, 0.5]}[how]
+        return mutual_likelihood_score(
+            *(part for side in sides for part in fuse(*map(torch.tensor, side)))
+        ).item()
+    weights = {
+        "mean": lambda kappa: 1 + 0 * kappa,
+        "kappa": lambda kappa: kappa,
+        "media": lambda _: [1, 0.5, 0.5],
+    }[how]
     return np.dot(*(unit(weights(kappa) @ vectors) for vectors, kappa in sides))
 
 
-CASES = [(name, how) for name in LAYOUTS for how in ("mean", "mls")] + [("ijba", "media"), ("ijbc", "media"), ("ytf", "kappa")]
+CASES = [(name, how) for name in LAYOUTS for how in ("mean", "mls")] + [
+    ("ijba", "media"),
+    ("ijbc", "media"),
+    ("ytf", "kappa"),
+]
 
 
 @pytest.mark.parametrize(("name", "how"), CASES)
@@ -48,13 +61,17 @@ def test_metrics_equal_a_naive_computation(cli, name, how):
     scores = np.array([naive_score(faces, first, second, how) for first, second, _, _ in layout.pairs])
     same, folds = (np.array([pair[column] for pair in layout.pairs]) for column in (2, 3))
     if "folds" in found:
-        assert (found["accuracy"], found["standard_error"]) == pytest.approx(naive_accuracy(scores, same, folds))
+        assert (found["accuracy"], found["standard_error"]) == pytest.approx(
+            naive_accuracy(scores, same, folds)
+        )
         folds[:] = 0
     trials = [(scores[folds == fold], same[folds == fold]) for fold in np.unique(folds)]
     assert found["pairs"] == len(scores)
     assert found["auc"] == pytest.approx(np.mean([roc_auc_score(truth, values) for values, truth in trials]))
     tars = [naive_tar(values[truth], values[~truth], 0.1) for values, truth in trials]
-    assert found["tar_at_far"]["0.1"] == (pytest.approx(np.mean(tars)) if (~trials[0][1]).sum() >= 10 else None)
+    assert found["tar_at_far"]["0.1"] == (
+        pytest.approx(np.mean(tars)) if (~trials[0][1]).sum() >= 10 else None
+    )
     searches = [
         naive_search(
             [[naive_score(faces, probe, entry, how) for entry in gallery] for probe in probes],
@@ -87,7 +104,19 @@ def test_it_runs_from_images_and_drops_no_faceless_one(cli, name, trained):
             os.link(path.with_name(f"{person:04d}_0.jpg"), path)
         else:
             save(path, pattern(person, number, (112, 96) if aligned else (150, 140)))
-    cli("eval", name, "--root", ROOT, "--model", trained, "--json", "out.json", "--report", "out.html", *["--aligned"] * aligned)
+    cli(
+        "eval",
+        name,
+        "--root",
+        ROOT,
+        "--model",
+        trained,
+        "--json",
+        "out.json",
+        "--report",
+        "out.html",
+        *["--aligned"] * aligned,
+    )
     found = read_json("out.json")
     assert found["crops"] == WAYS.get(name, {"no face": len(layout.people)})
     assert (found["pairs"], found["auc"] > 0.75) == (len(layout.pairs), True)
@@ -142,7 +171,10 @@ def test_a_broken_line_is_named(cli, name, file, line):
     lines = (ROOT / file).read_text().splitlines()
     lines[line - 1] += "x"
     write(ROOT / file, lines)
-    assert f"{file}, line {line}: expected" in cli("eval", name, "--root", ROOT, "--embeddings", "faces.npz", code=2).err
+    assert (
+        f"{file}, line {line}: expected"
+        in cli("eval", name, "--root", ROOT, "--embeddings", "faces.npz", code=2).err
+    )
 
 
 def test_embeddings_may_differ_by_extension_and_one_leading_folder(cli):
@@ -152,7 +184,10 @@ def test_embeddings_may_differ_by_extension_and_one_leading_folder(cli):
     make_embeddings(layout, rename=lambda name: f"C:\\crops\\{name[:-4]}.png")
     assert figures(cli, "calfw") == clean
     make_embeddings(layout, rename=lambda name: f"{name[:-9]}/{name}")  # LFW's names, of other images
-    assert "has no embedding for" in cli("eval", "calfw", "--root", ROOT, "--embeddings", "faces.npz", code=2).err
+    assert (
+        "has no embedding for"
+        in cli("eval", "calfw", "--root", ROOT, "--embeddings", "faces.npz", code=2).err
+    )
 
 
 def test_ijba_prefers_a_sightings_own_embedding(cli):

@@ -29,10 +29,21 @@ def test_full_balance_draws_people_equally():
     assert np.bincount(labels[BatchSampler(labels, 90, seed=0, balance=1).batch(0)]).tolist() == [30, 30, 30]
 
 
+def test_a_persons_faces_can_come_in_runs():
+    labels = np.tile(np.arange(10), 8)
+    epoch = BatchSampler(labels, 80, seed=0, per_person=4).batch(0)
+    runs = labels[epoch].reshape(20, 4)
+    assert sorted(epoch) == list(range(80))
+    assert (runs == runs[:, :1]).all()
+    assert (np.diff(runs[:, 0]) != 0).sum() > 12  # a person's two runs are apart
+
+
 def test_a_face_is_augmented_alike_in_any_batch(device):
     batch, draws = images(12), torch.from_numpy(random_draws(0, 3, 12))
     whole = augment(batch, draws, EVERYTHING)
-    torch.testing.assert_close(augment(batch[5:].to(device), draws[5:].to(device), EVERYTHING).cpu(), whole[5:], atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        augment(batch[5:].to(device), draws[5:].to(device), EVERYTHING).cpu(), whole[5:], atol=1e-4, rtol=0
+    )
     assert whole.abs().max() < 1.001
     assert ((whole - batch).abs().mean((1, 2, 3)) > 0.01).all()
 
@@ -57,8 +68,12 @@ def test_each_degradation_equals_its_reference():
     noise = torch.rand(1, 1, 112, 96).expand(3, -1, -1, -1)
     kinds, position = torch.arange(3), torch.zeros(3, 3)
     torch.testing.assert_close(degrade(noise, kinds, torch.zeros(3), position), noise)
-    blurred, coarse, covered = degrade(noise, kinds, torch.tensor([0.5, 3 / 11, 4 / 9]), position)[:, 0].numpy()
+    blurred, coarse, covered = degrade(noise, kinds, torch.tensor([0.5, 3 / 11, 4 / 9]), position)[
+        :, 0
+    ].numpy()
     plain = noise[0, 0].numpy()
     np.testing.assert_allclose(blurred[15:-15, 15:-15], gaussian_filter(plain, 3)[15:-15, 15:-15], atol=1e-3)
-    np.testing.assert_allclose(coarse, cv2.resize(cv2.resize(plain, (24, 28), interpolation=cv2.INTER_AREA), (96, 112)), atol=1e-4)
+    np.testing.assert_allclose(
+        coarse, cv2.resize(cv2.resize(plain, (24, 28), interpolation=cv2.INTER_AREA), (96, 112)), atol=1e-4
+    )
     assert (covered == -1).mean() == 0.25

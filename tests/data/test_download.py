@@ -28,7 +28,9 @@ def mirror(monkeypatch, tmp_path):
     for name, remote in download.FILES.items():
         checksum = hashlib.sha256(Path("served", name).read_bytes()).hexdigest()
         monkeypatch.setitem(download.FILES, name, replace(remote, checksum=checksum))
-    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "served"))
+    server = ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path / "served")
+    )
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     yield f"http://127.0.0.1:{server.server_port}"

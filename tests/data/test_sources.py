@@ -43,7 +43,9 @@ def test_lists_as_people_save_them(text):
     assert described(open_source(Path(), Path("list.txt"))) == [("a b/1.png", "a b"), ("c/1.png", "c")]
 
 
-@pytest.mark.parametrize(("lines", "number"), [(["a/1.png 0", "", "a/2.png"], 3), (["a/1.png", "a/2.png 0"], 1)])
+@pytest.mark.parametrize(
+    ("lines", "number"), [(["a/1.png 0", "", "a/2.png"], 3), (["a/1.png", "a/2.png 0"], 1)]
+)
 def test_a_broken_line_is_named(lines, number):
     with pytest.raises(InputError, match=f"list.txt, line {number}: expected 'path label'"):
         open_source(Path(), write("list.txt", lines))
@@ -63,7 +65,11 @@ def test_a_wrapping_folder_and_a_link_loop():
 def test_people_files():
     known = ["Ann_Lee", "Bo", "2", "0045"]
     assert read_people(write("lfw.txt", ["2", "Ann_Lee\t4", "Bo\t1"]), known) == {"ann_lee", "bo"}
-    assert read_people(write("typed.txt", ["Who to drop", "ann lee", "0045", "2"]), known) == {"ann_lee", "0045", "2"}
+    assert read_people(write("typed.txt", ["Who to drop", "ann lee", "0045", "2"]), known) == {
+        "ann_lee",
+        "0045",
+        "2",
+    }
 
 
 @pytest.mark.parametrize("form", ["header_last", "header_first", "no_header"])
@@ -103,5 +109,7 @@ def test_the_cache_resumes_and_is_never_stale(monkeypatch):
     np.testing.assert_array_equal(cached(faces).take(everything), before)
 
     status = Path("photos/p1/0.bmp").stat()
-    os.utime(save("photos/p1/0.bmp", pattern(9)), ns=(status.st_atime_ns, status.st_mtime_ns))  # same size and date
+    os.utime(
+        save("photos/p1/0.bmp", pattern(9)), ns=(status.st_atime_ns, status.st_mtime_ns)
+    )  # same size and date
     np.testing.assert_array_equal(cached(faces).take(everything)[1], pattern(9)[..., :1])

@@ -16,7 +16,9 @@ from vmffl.model.runners import TorchRunner
 def lfw():
     layout = layouts.lfw(Path("data"))
     random = np.random.default_rng(0)
-    vectors = random.normal(size=(12, 6))[list(layout.people.values())] + random.normal(size=(len(layout.people), 6))
+    vectors = random.normal(size=(12, 6))[list(layout.people.values())] + random.normal(
+        size=(len(layout.people), 6)
+    )
     np.savez("faces.npz", names=list(layout.people), embeddings=vectors.astype(np.float16))
     return layout
 
@@ -40,7 +42,9 @@ def test_raw_aligned_and_embedded_photographs_agree(cli, photos, trained):
     aligned = evaluate(cli, "--root", "data/crops", "--model", trained, "--aligned")
     assert aligned == raw | {"crops": {"already aligned": 23, "no face": 1}}
     assert "size of aligned crops" in evaluate(cli, "--root", "data/crops", "--model", trained, code=2)
-    assert "is 250×250, but an aligned crop" in evaluate(cli, "--root", "data", "--model", trained, "--aligned", code=2)
+    assert "is 250×250, but an aligned crop" in evaluate(
+        cli, "--root", "data", "--model", trained, "--aligned", code=2
+    )
     Path("data/lfw/P_3/P_3_0002.jpg").write_bytes(b"")
     assert "P_3_0002.jpg: empty" in evaluate(cli, "--root", "data", "--model", trained, code=2)
     Path("data/lfw/P_3/P_3_0002.jpg").unlink()
@@ -72,7 +76,9 @@ def test_one_fold_view_1_and_one_class(cli, lfw):
     train, test = (evaluate(cli, *options, "--protocol", f"pairsDev{part}.txt") for part in ("Train", "Test"))
     assert (test["standard_error"], test["tar_at_far"]["0.01"]) == (None, None)
     assert "fitted on the pairs that it scores" in test["notes"][0]
-    assert evaluate(cli, *options, "--subset", "view1")["threshold"] == train["threshold"] != test["threshold"]
+    assert (
+        evaluate(cli, *options, "--subset", "view1")["threshold"] == train["threshold"] != test["threshold"]
+    )
     assert "not measurable" in cli("eval", "lfw", *options).out
     write("data/pairs.txt", lines[1:])
     assert len(evaluate(cli, *options)["folds"]) == 3
@@ -82,8 +88,23 @@ def test_one_fold_view_1_and_one_class(cli, lfw):
     assert "fold 1 has no different-person pairs" in evaluate(cli, *options, code=2)
 
 
+def test_a_folder_can_be_limited_to_listed_people(cli, lfw):
+    write("some.txt", ["2", "P_1\t2", "P_4\t2"])
+    cli("eval", "folder", "--embeddings", "faces.npz", "--protocol", "some.txt", "--json", "out.json")
+    assert (read_json("out.json")["genuine_pairs"], read_json("out.json")["impostor_pairs"]) == (2, 4)
+
+
 def test_one_yaml_gives_one_table(cli, lfw):
-    write("all.yaml", ["embeddings: faces.npz", "json: all.json", "benchmarks:", "- {benchmark: LFW, root: data}", "- folder"])
+    write(
+        "all.yaml",
+        [
+            "embeddings: faces.npz",
+            "json: all.json",
+            "benchmarks:",
+            "- {benchmark: LFW, root: data}",
+            "- folder",
+        ],
+    )
     out = cli("eval", "--config", "all.yaml").out
     assert (out.count("measured"), out.count("AUC")) == (1, 2)
     assert read_json("all.json")["lfw"] == evaluate(cli, "--config", "all.yaml")
@@ -112,11 +133,16 @@ def test_bad_embeddings_files(cli, lfw, arrays, message):
 def test_the_report_is_self_contained_and_keeps_names_as_text(cli, orl, confident):
     for person, name in (31, "<script>alert(1)"), (32, "=Zoë 李"):
         for number in 1, 2, 3:
-            save(f"people/{name}/{number}.png", photograph(orl, person if number < 3 else 63 - person, number))
+            save(
+                f"people/{name}/{number}.png", photograph(orl, person if number < 3 else 63 - person, number)
+            )
     cli("eval", "folder", "--root", "people", "--model", confident, "--report", "out.html")
     page = Path("out.html").read_text()
     assert "<script" not in page
-    assert all(text in page for text in ("&lt;script&gt;alert(1)", "=Zoë 李", "Worst false", ", κ ", "data:image/png"))
+    assert all(
+        text in page
+        for text in ("&lt;script&gt;alert(1)", "=Zoë 李", "Worst false", ", κ ", "data:image/png")
+    )
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="([^"]*)', page))
 
 

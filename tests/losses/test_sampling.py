@@ -28,7 +28,9 @@ def test_sparse_sgd_is_sgd_on_the_touched_rows_and_leaves_the_rest(device):
     ours, theirs = SparseRowSGD([weight], **settings), torch.optim.SGD(rows, **settings)
     for passes in [[0, 1]], [[1, 2], [2, 3]], [[0]]:
         for touched in passes:
-            torch.nn.functional.embedding(torch.tensor(touched, device=device), weight, sparse=True).sin().sum().backward()
+            torch.nn.functional.embedding(
+                torch.tensor(touched, device=device), weight, sparse=True
+            ).sin().sum().backward()
             torch.stack([rows[row] for row in touched]).sin().sum().backward()
         for optimizer in ours, theirs:
             optimizer.step()

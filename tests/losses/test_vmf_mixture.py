@@ -16,7 +16,10 @@ MARGINS = {
     "none": (None, lambda c: c),
     "multiplier": (TrueClassMultiplier(1.5), lambda c: 1.5 * c),
     "cosface": (CosFace(0.3), lambda c: c - 0.3),
-    "arcface": (ArcFace(0.5), lambda c: torch.where(c.acos() < math.pi - 0.5, (c.acos() + 0.5).cos(), c - 0.5 * math.sin(0.5))),
+    "arcface": (
+        ArcFace(0.5),
+        lambda c: torch.where(c.acos() < math.pi - 0.5, (c.acos() + 0.5).cos(), c - 0.5 * math.sin(0.5)),
+    ),
 }
 
 
@@ -34,15 +37,24 @@ def with_gradients(value, *inputs):
     reduction=st.sampled_from(["mean", "sum", "none"]),
     ignore_index=st.sampled_from([-100, 0]),
 )
-def test_values_and_gradients_equal_the_naive_formula(faces, classes, chunk_size, is_fused, margin, reduction, ignore_index):
+def test_values_and_gradients_equal_the_naive_formula(
+    faces, classes, chunk_size, is_fused, margin, reduction, ignore_index
+):
     options = {"reduction": reduction, "ignore_index": ignore_index}
     module, formula = MARGINS[margin]
-    loss = VMFMixtureLoss(5, classes, 7.0, True, margin=module, fused=is_fused, chunk_size=chunk_size, **options).double()
-    features, labels = torch.randn(faces, 5, dtype=torch.float64, requires_grad=True), torch.randint(classes, (faces,))
+    loss = VMFMixtureLoss(
+        5, classes, 7.0, True, margin=module, fused=is_fused, chunk_size=chunk_size, **options
+    ).double()
+    features, labels = (
+        torch.randn(faces, 5, dtype=torch.float64, requires_grad=True),
+        torch.randint(classes, (faces,)),
+    )
     labels[1::3] = ignore_index
     inputs = features, loss.weight, loss.raw_kappa
     wanted = with_gradients(naive_loss(*inputs, labels, formula, **options), *inputs)
-    torch.testing.assert_close(with_gradients(loss(features, labels), *inputs), wanted, atol=1e-12, rtol=1e-10, equal_nan=True)
+    torch.testing.assert_close(
+        with_gradients(loss(features, labels), *inputs), wanted, atol=1e-12, rtol=1e-10, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("kept", [0, 1 << 26])
@@ -59,14 +71,19 @@ def test_gradcheck_whether_cosines_are_kept_or_recomputed(kept, monkeypatch, dev
 
 
 def test_the_plain_path_has_second_derivatives():
-    loss, features = VMFMixtureLoss(4, 5, fused=False).double(), torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
+    loss, features = (
+        VMFMixtureLoss(4, 5, fused=False).double(),
+        torch.randn(3, 4, dtype=torch.float64, requires_grad=True),
+    )
     assert torch.autograd.gradgradcheck(lambda x: loss(x, torch.arange(3)), features)
 
 
 def test_defaults_and_logits():
     loss, features = VMFMixtureLoss(512, 10), torch.randn(3, 512)
     assert (loss.kappa, loss.weight.shape, len(list(loss.parameters()))) == (16, (10, 512), 1)
-    torch.testing.assert_close(loss.logits(features), 16 * torch.cosine_similarity(features[:, None], loss.weight, dim=-1))
+    torch.testing.assert_close(
+        loss.logits(features), 16 * torch.cosine_similarity(features[:, None], loss.weight, dim=-1)
+    )
 
 
 def test_adaface_equals_its_formula():
@@ -74,20 +91,31 @@ def test_adaface_equals_its_formula():
     features, labels = 10 * torch.randn(9, 6, dtype=torch.float64), torch.randint(5, (9,))
     norms = features.norm(dim=1, keepdim=True)
     quality = (0.333 * (norms - norms.mean()) / (norms.std() + 1e-3)).clamp(-1, 1)
-    wanted = naive_loss(features, loss.weight, 20, labels, lambda c: (c.acos() - 0.4 * quality).clamp(0, math.pi).cos() - 0.4 * quality - 0.4)
+    wanted = naive_loss(
+        features,
+        loss.weight,
+        20,
+        labels,
+        lambda c: (c.acos() - 0.4 * quality).clamp(0, math.pi).cos() - 0.4 * quality - 0.4,
+    )
     torch.testing.assert_close(loss(features, labels), wanted)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_autocast_and_grad_scaler(dtype, device):
-    network, loss = torch.nn.Linear(8, 16).to(device), VMFMixtureLoss(16, 20, 8.0, learn_kappa=True).to(device)
+    network, loss = (
+        torch.nn.Linear(8, 16).to(device),
+        VMFMixtureLoss(16, 20, 8.0, learn_kappa=True).to(device),
+    )
     inputs, labels = torch.randn(20, 8, device=device), torch.arange(20, device=device)
     optimizer = torch.optim.SGD(parameter_groups(network, loss, lr=0.5))
     scaler, values = torch.amp.GradScaler(device), []
     for _ in range(40):
         with torch.autocast(device, dtype):
             value = loss(network(inputs), labels)
-        torch.testing.assert_close(value, naive_loss(network(inputs), loss.weight, loss.kappa, labels), atol=0.03, rtol=0)
+        torch.testing.assert_close(
+            value, naive_loss(network(inputs), loss.weight, loss.kappa, labels), atol=0.03, rtol=0
+        )
         optimizer.zero_grad()
         scaler.scale(value).backward()
         scaler.step(optimizer)
@@ -98,14 +126,18 @@ def test_autocast_and_grad_scaler(dtype, device):
 
 
 @pytest.mark.parametrize("is_fused", [True, False])
-@pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 6e4), (torch.bfloat16, 1e30), (torch.float32, 1e30)])
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.float16, 6e4), (torch.bfloat16, 1e30), (torch.float32, 1e30)]
+)
 def test_zero_and_huge_features(dtype, size, is_fused, device):
     loss, labels = VMFMixtureLoss(512, 10, fused=is_fused).to(device), torch.tensor([1, 2], device=device)
     signs = torch.randn(512, device=device).sign()
     features = torch.stack([0 * signs, size * signs]).to(dtype).requires_grad_()
     value = loss(features, labels)
     value.backward()
-    torch.testing.assert_close(value, (math.log(10) + naive_loss(signs[None], loss.weight, 16, labels[1:])) / 2)
+    torch.testing.assert_close(
+        value, (math.log(10) + naive_loss(signs[None], loss.weight, 16, labels[1:])) / 2
+    )
     assert features.grad.isfinite().all()
     assert features.grad.float().norm() < 2 * 16
     assert -features.grad[0].float() @ loss.weight[1] > 0  # a zero feature is drawn towards its class
@@ -144,10 +176,15 @@ def test_kappa_has_its_own_group_and_stays_positive():
 
 def test_it_compiles_to_one_graph(device):
     loss = VMFMixtureLoss(8, 11, learn_kappa=True, margin=ArcFace(), chunk_size=6).to(device)
-    features, labels = torch.randn(5, 8, device=device, requires_grad=True), torch.arange(5, device=device) * 2
+    features, labels = (
+        torch.randn(5, 8, device=device, requires_grad=True),
+        torch.arange(5, device=device) * 2,
+    )
     compiled = torch.compile(loss, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
     inputs = features, loss.weight, loss.raw_kappa
-    torch.testing.assert_close(*(with_gradients(form(features, labels), *inputs) for form in (compiled, loss)))
+    torch.testing.assert_close(
+        *(with_gradients(form(features, labels), *inputs) for form in (compiled, loss))
+    )
 
 
 def test_importing_it_brings_only_torch():

@@ -5,7 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from vmffl.metrics import ScoreCollector, Scores, SearchScores, best_threshold, error_against_rejection, k_fold_accuracy
+from vmffl.metrics import (
+    ScoreCollector,
+    Scores,
+    SearchScores,
+    best_threshold,
+    error_against_rejection,
+    k_fold_accuracy,
+)
 
 tied = st.lists(st.integers(-5, 5).map(lambda value: value / 10), min_size=1, max_size=60)
 
@@ -58,7 +65,9 @@ def test_bounded_collection_keeps_low_fars_exact():
     bounded, whole = collector.finish(), Scores.of(genuine, impostor)
     assert len(bounded.top) == 5000
     assert all(bounded.tar_at_far(far) == whole.tar_at_far(far) for far in (0.05, 0.01, 0.00001))
-    assert (bounded.tar_at_far(0.2), bounded.auc()) == pytest.approx((whole.tar_at_far(0.2), whole.auc()), abs=0.01)
+    assert (bounded.tar_at_far(0.2), bounded.auc()) == pytest.approx(
+        (whole.tar_at_far(0.2), whole.auc()), abs=0.01
+    )
 
 
 @given(st.integers(0, 1000))

@@ -24,17 +24,34 @@ NAMES = {31: "Zoë 李", 32: "=1+1", 33: "<b>bold", 34: "two words"}
 
 @pytest.fixture
 def people(orl):
-    return [save(f"people/{name}/{n}.png", photograph(orl, person, n)) for person, name in NAMES.items() for n in (1, 2, 3)]
+    return [
+        save(f"people/{name}/{n}.png", photograph(orl, person, n))
+        for person, name in NAMES.items()
+        for n in (1, 2, 3)
+    ]
 
 
 def test_every_kind_of_input_gives_one_embedding(trained, people, device):
     model, pixels = FaceModel.load(trained, device), np.array(Image.open(people[0]))
-    inputs = [people[0], str(people[0]), people[0].read_bytes(), Image.open(people[0]), pixels, pixels[..., 0]]
+    inputs = [
+        people[0],
+        str(people[0]),
+        people[0].read_bytes(),
+        Image.open(people[0]),
+        pixels,
+        pixels[..., 0],
+    ]
     inputs += [pixels / 255, pixels.transpose(2, 0, 1), pixels.astype(np.uint16) * 257]
     found = np.asarray(model.embed(inputs))
-    np.testing.assert_allclose(found, FaceModel.load(trained, "cpu").embed(pixels).embeddings.repeat(9, 0), atol=2e-3)
+    np.testing.assert_allclose(
+        found, FaceModel.load(trained, "cpu").embed(pixels).embeddings.repeat(9, 0), atol=2e-3
+    )
     np.testing.assert_allclose(np.linalg.norm(found, axis=1), 1, atol=1e-6)
-    for bad, message in (pattern(0, size=(99, 99)), "picture 1: no face"), ("gone.jpg", "no such file"), (3, "is a int"):
+    for bad, message in (
+        (pattern(0, size=(99, 99)), "picture 1: no face"),
+        ("gone.jpg", "no such file"),
+        (3, "is a int"),
+    ):
         with pytest.raises(InputError, match=message):
             model.embed([pixels, bad])
 
@@ -46,7 +63,9 @@ def test_mirroring_follows_the_paper(trained, mirror):
     model, pixels = FaceModel.load(trained, "cpu"), pattern(0)[None, ..., :1].copy()
     model.encoder.mirror = mirror
     images = to_input(torch.from_numpy(pixels))
-    plain, flipped = (unit(model.encoder.backbone(view).detach().numpy()) for view in (images, images.flip(-1)))
+    plain, flipped = (
+        unit(model.encoder.backbone(view).detach().numpy()) for view in (images, images.flip(-1))
+    )
     wanted = {"max": np.maximum(plain, flipped), "mean": plain + flipped, "none": plain}[mirror]
     np.testing.assert_allclose(model.embed_crops(pixels), unit(wanted), atol=1e-5)
 
@@ -68,11 +87,23 @@ def test_a_red_picture_is_the_same_by_every_way_in(color, value):
 @pytest.mark.parametrize(("target", "score"), [("accuracy", "cosine"), ("far=0.1", "cosine"), ("10%", "mls")])
 def test_verify_makes_the_decisions_that_the_evaluation_counted(cli, confident, people, target, score):
     shutil.copy(confident, "model.safetensors")
-    options = "--model", "model.safetensors", "--store-threshold", target, "--score", score, "--json", "out.json"
+    options = (
+        "--model",
+        "model.safetensors",
+        "--store-threshold",
+        target,
+        "--score",
+        score,
+        "--json",
+        "out.json",
+    )
     cli("eval", "folder", "--root", "people", *options)
     counted, model = read_json("out.json")["stored_threshold"], FaceModel.load("model.safetensors")
     outcomes = [(a.parent == b.parent, model.verify(a, b).same) for a, b in itertools.combinations(people, 2)]
-    assert (outcomes.count((False, True)), outcomes.count((True, False))) == (counted["false_accepts"], counted["false_rejects"])
+    assert (outcomes.count((False, True)), outcomes.count((True, False))) == (
+        counted["false_accepts"],
+        counted["false_rejects"],
+    )
     assert target == "accuracy" or counted["false_accepts"] == 5  # of 54 different-person pairs
     out = cli("verify", "--model", "model.safetensors", people[0], people[1]).out
     assert all(text in out for text in ("decision:", f"({score})", "66 pairs of folder people", "κ:"))
@@ -81,12 +112,16 @@ def test_verify_makes_the_decisions_that_the_evaluation_counted(cli, confident, 
 def test_verify_without_a_threshold_with_folders_and_when_unsure(cli, trained, confident, people):
     out = cli("verify", "--model", trained, people[0], people[1]).out
     assert ("decision" in out, "has no threshold" in out) == (False, True)
-    assert "needs each face's κ" in cli("verify", "--model", trained, *people[:2], "--score", "mls", code=2).err
+    assert (
+        "needs each face's κ" in cli("verify", "--model", trained, *people[:2], "--score", "mls", code=2).err
+    )
 
     model = FaceModel.load(confident)
     faces = model.embed(people[:4])
     result = json.loads(cli("verify", "--model", confident, people[0].parent, people[3], "--json").out)
-    assert result["score"] == pytest.approx(unit(faces.embeddings[:3].mean(0)) @ faces.embeddings[3], abs=1e-4)
+    assert result["score"] == pytest.approx(
+        unit(faces.embeddings[:3].mean(0)) @ faces.embeddings[3], abs=1e-4
+    )
     wanted = mutual_likelihood_score(faces.embeddings[0], faces.kappa[0], faces.embeddings[1], faces.kappa[1])
     assert model.verify(*people[:2], score="mls").score == pytest.approx(wanted.item(), abs=0.01)
     for limit, decision in (0, "same"), (1e9, "unsure"):
@@ -109,9 +144,15 @@ def test_identify_from_a_folder_or_embeddings(cli, trained, people, orl):
 def test_embed_lists_what_it_could_not_use(cli, confident, people):
     save("people/=1+1/wall.png", pattern(0, size=(99, 99)))
     Path("people/=1+1/empty.jpg").touch()
-    assert "2 photographs could not be used" in cli("embed", "--model", confident, "people", "--output", "out.npz").err
+    assert (
+        "2 photographs could not be used"
+        in cli("embed", "--model", confident, "people", "--output", "out.npz").err
+    )
     with Path("out.skipped.csv").open(encoding="utf-8") as file:
-        assert [row[:2] for row in csv.reader(file)][1:] == [["'=1+1/empty.jpg", "unreadable"], ["'=1+1/wall.png", "no_face"]]
+        assert [row[:2] for row in csv.reader(file)][1:] == [
+            ["'=1+1/empty.jpg", "unreadable"],
+            ["'=1+1/wall.png", "no_face"],
+        ]
     stored = np.load("out.npz")
     assert sorted(stored["names"]) == sorted(path.relative_to("people").as_posix() for path in people)
     wanted = FaceModel.load(confident).embed([f"people/{name}" for name in stored["names"]])

@@ -23,12 +23,24 @@ VARIANTS = {
 
 
 def torchrun(ranks, *arguments):
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    return subprocess.Popen([*command, *map(str, arguments)], env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None)
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
+    return subprocess.Popen(
+        [*command, *map(str, arguments)],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None,
+    )
 
 
 def train_on(ranks, runs):
-    with torchrun(ranks, Path(__file__).with_name("ranks.py"), write("runs.jsonl", map(json.dumps, runs))) as process:
+    with torchrun(
+        ranks, Path(__file__).with_name("ranks.py"), write("runs.jsonl", map(json.dumps, runs))
+    ) as process:
         assert process.wait(240) == 0
 
 
@@ -39,7 +51,9 @@ def assert_close(first, second):
 
 def test_any_number_of_ranks_gives_the_gradients_of_one_and_resumes_on_any_other(cli, crops):
     def run(variant, output, steps):
-        return tiny_run(crops, *PLAIN, *VALIDATED, *VARIANTS[variant], f"output={output}", f"optim.max_steps={steps}")
+        return tiny_run(
+            crops, *PLAIN, *VALIDATED, *VARIANTS[variant], f"output={output}", f"optim.max_steps={steps}"
+        )
 
     train_on(2, [run(variant, f"{variant}-2", 2) for variant in VARIANTS])
     for variant in VARIANTS:

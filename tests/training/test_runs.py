@@ -26,22 +26,43 @@ def assert_same_run(first, second):
 
 def test_a_run_learns_validates_and_reports(cli, crops, device):
     write_people("others", people=4, each=4, first=20)
-    validation = "validation={untrained: true, benchmarks: [{benchmark: folder, root: others, aligned: true}]}"
-    options = ["optim.epochs=15", "data.held_out=0.2", f"run.device={device}", "run.precision=auto", "loss.learn_kappa=true"]
+    validation = (
+        "validation={untrained: true, benchmarks: [{benchmark: folder, root: others, aligned: true}]}"
+    )
+    options = [
+        "optim.epochs=15",
+        "data.held_out=0.2",
+        f"run.device={device}",
+        "run.precision=auto",
+        "loss.learn_kappa=true",
+    ]
     result = cli(*tiny_run(crops, *options, validation), "--output", "run")
     log = records("run")
     losses = [record["loss"] for record in log if "loss" in record]
     assert losses[-1] < losses[0] / 3
-    assert (log[0]["step"], log[-1]["held_out/accuracy"] > 0.7, log[-1]["folder/eer"] < 0.3) == (0, True, True)
+    assert (log[0]["step"], log[-1]["held_out/accuracy"] > 0.7, log[-1]["folder/eer"] < 0.3) == (
+        0,
+        True,
+        True,
+    )
     assert "untrained" in result.out
     assert "share" not in result.err
     assert Path("run/report.html").read_text().count("<img") >= 4
-    assert FaceModel.load("run").trained_on == Path("run/people.txt").read_text().split() == [f"p{n}" for n in range(7)]
+    assert (
+        FaceModel.load("run").trained_on
+        == Path("run/people.txt").read_text().split()
+        == [f"p{n}" for n in range(7)]
+    )
 
 
 @pytest.mark.parametrize(
     "options",
-    [[], ["optim.name=adamw", "optim.lr=0.01"], ["loss.sample_rate=0.5", "optim.batch_size=4", "optim.accumulate=2"], ["loss.margin=adaface", "run.precision=fp16"]],
+    [
+        [],
+        ["optim.name=adamw", "optim.lr=0.01"],
+        ["loss.sample_rate=0.5", "optim.batch_size=4", "optim.accumulate=2"],
+        ["loss.margin=adaface", "run.precision=fp16"],
+    ],
 )
 def test_resuming_in_mid_epoch_gives_the_same_weights(cli, crops, options):
     arguments = tiny_run(crops, "optim.max_steps=8", *options)
@@ -54,30 +75,46 @@ def test_resuming_in_mid_epoch_gives_the_same_weights(cli, crops, options):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_run_resumes_to_the_same_weights(cli, crops, number):
     arguments = tiny_run(crops, "optim.epochs=25", "run.log_every=1")
-    with subprocess.Popen([sys.executable, "-m", "vmffl", *arguments, "--output", "broken"], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "vmffl", *arguments, "--output", "broken"], stderr=subprocess.PIPE, text=True
+    ) as process:
         wait_for_step(process, "broken", 5)
         process.send_signal(number)
         message = process.communicate()[1]
-    assert (process.returncode, "go on with --resume" in message) == ((-9, False) if number == signal.SIGKILL else (1, True))
+    assert (process.returncode, "go on with --resume" in message) == (
+        (-9, False) if number == signal.SIGKILL else (1, True)
+    )
     cli(*arguments, "--output", "broken", "--resume")
     cli(*arguments, "--output", "whole")
     assert_same_run("whole", "broken")
-    assert [(r["step"], r["loss"]) for r in records("broken")] == [(r["step"], r["loss"]) for r in records("whole")]
+    assert [(r["step"], r["loss"]) for r in records("broken")] == [
+        (r["step"], r["loss"]) for r in records("whole")
+    ]
 
 
 def test_accumulation_gives_the_step_of_the_whole_batch(cli, crops):
     for passes in 1, 3:
-        cli(*tiny_run(crops, "model.backbone.batch_norm=none", "optim.max_steps=2", f"optim.accumulate={passes}"), "--output", passes)
+        cli(
+            *tiny_run(
+                crops, "model.backbone.batch_norm=none", "optim.max_steps=2", f"optim.accumulate={passes}"
+            ),
+            "--output",
+            passes,
+        )
     torch.testing.assert_close(weights(1), weights(3), atol=1e-4, rtol=1e-3)
 
 
 def test_folders_lists_and_recordio_train_the_same_model(cli, crops):
     files = sorted(crops.rglob("*.png"))
     labels = [int(file.parent.name[1:]) for file in files]
-    write("list.txt", [f"{file.relative_to(crops)} {label}" for file, label in zip(files, labels, strict=True)])
+    write(
+        "list.txt", [f"{file.relative_to(crops)} {label}" for file, label in zip(files, labels, strict=True)]
+    )
     write_recordio("rec", [file.read_bytes() for file in files], labels)
     cli(*tiny_run(crops), "--output", "a")
-    for number, source in enumerate([["data.list=list.txt"], ["data.root=rec"], ["data.root=rec/train.rec", "data.cache=false"]]):
+    for number, source in enumerate(
+        [["data.list=list.txt"], ["data.root=rec"], ["data.root=rec/train.rec", "data.cache=false"]]
+    ):
         cli(*tiny_run(crops, *source), "--output", number)
         assert_same_run("a", number)
 
@@ -94,7 +131,11 @@ def test_who_is_trained_on(cli, caplog):
 
 
 def test_shared_people_are_warned_of(cli, crops):
-    result = cli(*tiny_run(crops, "validation.benchmarks=[{benchmark: folder}]", "run.tensorboard=true"), "--output", "run")
+    result = cli(
+        *tiny_run(crops, "validation.benchmarks=[{benchmark: folder}]", "run.tensorboard=true"),
+        "--output",
+        "run",
+    )
     assert "share 7 of its 7 people" in result.err
     assert "share 7 of its 7 people" in Path("run/report.html").read_text()
     assert any(Path("run/tensorboard").iterdir())
@@ -112,7 +153,10 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(cli,
     cli(*arguments, "--output", "run", "optim.max_steps=3")
     before, forward = Path("run/checkpoint.safetensors").read_bytes(), Stepper._forward
     monkeypatch.setattr(Stepper, "_forward", lambda self, part: forward(self, part) * math.nan)
-    assert "not finite at step 24. The checkpoint of step 3 is kept" in cli(*arguments, "--output", "run", "--resume", code=1).err
+    assert (
+        "not finite at step 24. The checkpoint of step 3 is kept"
+        in cli(*arguments, "--output", "run", "--resume", code=1).err
+    )
     assert Path("run/checkpoint.safetensors").read_bytes() == before
 
 
@@ -126,7 +170,9 @@ def test_one_bad_step_is_skipped(cli, crops, monkeypatch):
 def test_a_stalled_run_is_told_what_to_change(cli):
     for number in range(12):
         save(f"alike/p{number // 2}/{number}.png", pattern(0))
-    result = cli(*tiny_run("alike", "model.backbone.batch_norm=none", "optim.batch_size=2", "optim.epochs=18"))
+    result = cli(
+        *tiny_run("alike", "model.backbone.batch_norm=none", "optim.batch_size=2", "optim.epochs=18")
+    )
     assert "training has stalled" in result.err
     assert "model.backbone.batch_norm=feature" in result.err
 
@@ -158,6 +204,7 @@ def test_a_run_folder_is_never_overwritten_unasked(cli, crops):
         ("data.root=nowhere", "does not exist"),
         ("data.include=nobody.txt", "no file 'nobody.txt'"),
         ("data.aligned=null", "size of aligned crops"),
+        ("loss.name=softmax", "add loss.margin=null loss.m=null"),
         ("stage=confidence", "needs a trained model"),
         ("validation.benchmarks=[{benchmark: lfw}]", "found no pairs.txt"),
         ("validation.benchmarks=[{benchmark: folder, score: mls}]", "needs each face's κ"),
@@ -169,7 +216,10 @@ def test_mistakes_are_found_before_the_first_step(cli, crops, override, message)
 
 
 def test_yaml_mistakes_name_the_line(cli):
-    assert "line 3: 'optim' is set twice" in cli("train", "--config", write("a.yaml", ["optim: {}", "seed: 1", "optim: {}"]), code=2).err
+    assert (
+        "line 3: 'optim' is set twice"
+        in cli("train", "--config", write("a.yaml", ["optim: {}", "seed: 1", "optim: {}"]), code=2).err
+    )
     assert "extends itself" in cli("train", "--config", write("b.yaml", ["extends: b.yaml"]), code=2).err
     assert "Did you mean 'quickstart'?" in cli("train", "--config", "quikstart", code=2).err
 
@@ -177,7 +227,12 @@ def test_yaml_mistakes_name_the_line(cli):
 def test_every_recipe_loads_and_the_papers_is_the_papers(orl):
     configs = {path.stem: load_config(path, ["init=model"]) for path in RECIPES.glob("*.yaml")}
     paper = configs["msceleb"]
-    assert (paper.optim.weight_decay, paper.optim.batch_size, paper.data.min_images, paper.data.held_out) == (5e-4, 120, 30, 0.05)
+    assert (paper.optim.weight_decay, paper.optim.batch_size, paper.data.min_images, paper.data.held_out) == (
+        5e-4,
+        120,
+        30,
+        0.05,
+    )
     rates = [paper.optim.lr * rate_factor(paper.optim, step, 1) for step in range(paper.optim.epochs)]
     np.testing.assert_allclose(rates, [0.1, 0.1, 0.01, 0.001, 0.0001])
 

@@ -29,7 +29,9 @@ def test_samples_on_the_2_sphere_follow_the_closed_form(kappa, device):
     assert stats.kstest(uniform, "uniform").pvalue > 0.001
 
 
-@pytest.mark.parametrize(("dim", "kappa"), [(2, 1.0), (5, 0.0), (5, 2.0), (3, 1e4), (512, 16.0), (512, 2000.0)])
+@pytest.mark.parametrize(
+    ("dim", "kappa"), [(2, 1.0), (5, 0.0), (5, 2.0), (3, 1e4), (512, 16.0), (512, 2000.0)]
+)
 def test_the_kappa_gradient_is_unbiased(dim, kappa):
     loc = direction(dim)
     each = torch.full((8000,), kappa, dtype=torch.float64, requires_grad=True)
@@ -54,7 +56,10 @@ def test_the_direction_gradient_is_unbiased(dim):
 def test_kl_and_entropy_equal_monte_carlo_at_512_dimensions():
     p, q = VonMisesFisher(direction(512), 400.0), VonMisesFisher(direction(512), 90.0)
     points = p.sample((4000,))
-    for estimate, value in (p.log_prob(points) - q.log_prob(points), kl_divergence(p, q)), (-p.log_prob(points), p.entropy()):
+    for estimate, value in (
+        (p.log_prob(points) - q.log_prob(points), kl_divergence(p, q)),
+        (-p.log_prob(points), p.entropy()),
+    ):
         assert (estimate.mean() - value).abs() < 4 * estimate.std() / 4000**0.5
     assert kl_divergence(p, p) == 0
 

@@ -10,7 +10,9 @@ from vmffl.vmf import VMFMixture
 
 def planted(dim, kappas, counts=(500, 300, 200)):
     means = np.linalg.qr(np.random.default_rng(0).normal(size=(dim, 3)))[0].T
-    parts = [stats.vonmises_fisher(m, k, seed=n).rvs(n) for m, k, n in zip(means, kappas, counts, strict=True)]
+    parts = [
+        stats.vonmises_fisher(m, k, seed=n).rvs(n) for m, k, n in zip(means, kappas, counts, strict=True)
+    ]
     return np.concatenate(parts), np.repeat(range(3), counts), means
 
 
@@ -33,11 +35,18 @@ def test_planted_mixtures_are_recovered(dim, kappas, assignment):
 
 def test_densities_bic_and_samples():
     points, _, _ = planted(3, (40, 40, 40))
-    fits = [VMFMixture(count, shared_kappa=True, n_init=2, random_state=0).fit(points) for count in (1, 2, 3, 4)]
+    fits = [
+        VMFMixture(count, shared_kappa=True, n_init=2, random_state=0).fit(points) for count in (1, 2, 3, 4)
+    ]
     assert np.argmin([fit.bic(points) for fit in fits]) == 2
     best = fits[2]
     assert len(set(best.kappas_)) == 1
-    joint = np.array([w * stats.vonmises_fisher(m, best.kappas_[0]).pdf(points) for w, m in zip(best.weights_, best.means_, strict=True)]).T
+    joint = np.array(
+        [
+            w * stats.vonmises_fisher(m, best.kappas_[0]).pdf(points)
+            for w, m in zip(best.weights_, best.means_, strict=True)
+        ]
+    ).T
     np.testing.assert_allclose(best.score_samples(points), np.log(joint.sum(1)), atol=1e-9)
     np.testing.assert_allclose(best.predict_proba(points), joint / joint.sum(1, keepdims=True), atol=1e-9)
     drawn, labels = best.sample(2000)

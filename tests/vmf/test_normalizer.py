@@ -47,7 +47,10 @@ def test_float32_is_as_exact_as_it_can_be(dim, kappa):
     narrow = torch.tensor(kappa, dtype=torch.float32)
     found = log_normalizer(narrow, dim), mean_resultant_length(narrow, dim)
     assert all(value.dtype == torch.float32 for value in found)
-    assert all(error(value.item(), wanted) < 1e-6 for value, wanted in zip(found, exact(narrow.item(), dim), strict=False))
+    assert all(
+        error(value.item(), wanted) < 1e-6
+        for value, wanted in zip(found, exact(narrow.item(), dim), strict=False)
+    )
 
 
 @pytest.mark.parametrize("dim", DIMS)

@@ -18,11 +18,19 @@ def directions(*shape):
 def test_the_score_is_the_integral_of_both_densities(kappas):
     mu = directions(2, 3)
     polar, azimuth = np.meshgrid(np.linspace(0, math.pi, 401), np.linspace(0, 2 * math.pi, 401))
-    points = np.stack([np.sin(polar) * np.cos(azimuth), np.sin(polar) * np.sin(azimuth), np.cos(polar)], axis=-1)
-    product = np.prod([stats.vonmises_fisher(m.numpy(), k).pdf(points) for m, k in zip(mu, kappas, strict=True)], 0)
+    points = np.stack(
+        [np.sin(polar) * np.cos(azimuth), np.sin(polar) * np.sin(azimuth), np.cos(polar)], axis=-1
+    )
+    product = np.prod(
+        [stats.vonmises_fisher(m.numpy(), k).pdf(points) for m, k in zip(mu, kappas, strict=True)], 0
+    )
     integral = integrate.simpson(integrate.simpson(product * np.sin(polar), polar[0]), azimuth[:, 0])
-    assert mutual_likelihood_score(mu[0], kappas[0], mu[1], kappas[1], radius=1) == pytest.approx(math.log(integral))
-    assert mutual_likelihood_score(mu[0], kappas[0], mu[1], kappas[1]) == pytest.approx(math.log(integral / 64**3))
+    assert mutual_likelihood_score(mu[0], kappas[0], mu[1], kappas[1], radius=1) == pytest.approx(
+        math.log(integral)
+    )
+    assert mutual_likelihood_score(mu[0], kappas[0], mu[1], kappas[1]) == pytest.approx(
+        math.log(integral / 64**3)
+    )
 
 
 def test_float32_inputs_keep_their_ranking():

@@ -82,8 +82,8 @@ def refuse_aligned_crops(faces: Sequence[Face]) -> None:
     if sizes and sizes <= TEMPLATE_OF_SIZE.keys():
         height, width = sizes.pop()
         raise InputError(
-            f"{faces[0].name}: these pictures are {height}×{width}, the size of aligned crops. Say which they "
-            "are: --aligned (in a config or in Python, aligned true), or --no-aligned to align them anyway"
+            f"{faces[0].name}: these pictures are {height}×{width}, the size of aligned crops. Say which "
+            "they are: --aligned (in a config or in Python, aligned true), or --no-aligned to align them"
         )
 
 

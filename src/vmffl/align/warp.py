@@ -71,7 +71,7 @@ class Template:
         return cv2.warpAffine(image, matrix, (self.width, self.height), flags=cv2.INTER_LINEAR)
 
     def from_crop(self, crop: np.ndarray, source: "Template") -> np.ndarray:
-        """Move a crop of another template onto this one. They differ by whole pixels, so nothing is scaled."""
+        """Move a crop of another template onto this one. They differ by whole pixels, so none is scaled."""
         if source == self:
             return crop
         rows = np.arange(self.height) + source.offset[1] - self.offset[1]

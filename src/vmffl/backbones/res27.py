@@ -7,11 +7,9 @@ from typing import Literal
 from torch import Tensor, nn
 
 from vmffl.backbones.base import Backbone
-from vmffl.backbones.prelu import PReLU
+from vmffl.backbones.layers import Activation, BatchNorm, activated, caffe_init, shrink
 
-Activation = Literal["prelu", "relu"]
 Padding = Literal["same", "caffe"]
-BatchNorm = Literal["none", "feature", "all"]
 
 
 class _Residual(nn.Sequential):
@@ -42,15 +40,16 @@ class Res27(Backbone):
             bias = batch_norm != "all" and not (in_block and padding == "caffe")
             layer = nn.Conv2d(inputs, outputs, 3, padding=int(in_block or padding == "same"), bias=bias)
             caffe_init(layer, deviation=0.01 if in_block else None)
-            norm = [nn.BatchNorm2d(outputs)] if batch_norm == "all" else []
-            return [layer, *norm, PReLU(outputs) if activation == "prelu" else nn.ReLU(inplace=True)]
+            return activated(layer, activation, batch_norm)
 
         lost = 2 if padding == "caffe" else 0
         rows, columns = (side // downsample - lost for side in input_shape[1:])
-        layers: list[nn.Module] = [nn.AvgPool2d(downsample) if downsample > 1 else nn.Identity()]
-        layers += convolution(input_shape[0], width, in_block=False)
+        layers = [shrink(downsample), *convolution(input_shape[0], width, in_block=False)]
         for count in blocks:
-            layers += [*convolution(width, 2 * width, in_block=False), nn.MaxPool2d(2, ceil_mode=True)]
+            entry = convolution(width, 2 * width, in_block=False)
+            # Batch norm is cheaper after the pool, on a quarter of the values.
+            entry.insert(1 if batch_norm == "all" else len(entry), nn.MaxPool2d(2, ceil_mode=True))
+            layers += entry
             width, rows, columns = 2 * width, math.ceil((rows - lost) / 2), math.ceil((columns - lost) / 2)
             for _ in range(count):
                 layers.append(_Residual(*convolution(width, width, True), *convolution(width, width, True)))
@@ -63,14 +62,3 @@ class Res27(Backbone):
         if batch_norm != "none":
             neck.append(nn.BatchNorm1d(dim, affine=False))
         super().__init__(nn.Sequential(*layers), neck, (width, rows, columns), dim)
-
-
-def caffe_init(layer: nn.Conv2d | nn.Linear, deviation: float | None = None) -> None:
-    """Normal weights of this deviation, or else Caffe's "xavier", which is not torch's."""
-    if deviation is None:
-        bound = math.sqrt(3 / layer.weight[0].numel())
-        nn.init.uniform_(layer.weight, -bound, bound)
-    else:
-        nn.init.normal_(layer.weight, std=deviation)
-    if layer.bias is not None:
-        nn.init.zeros_(layer.bias)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from vmffl import __version__
-from vmffl.cli import align, download, embed, evaluate, export, identify, train, verify
+from vmffl.cli import align, download, embed, evaluate, export, identify, mnist, study, train, verify
 from vmffl.errors import InputError, RunStopped
 
 app = typer.Typer(
@@ -26,6 +26,8 @@ app.command("verify")(verify.verify)
 app.command("identify")(identify.identify)
 app.command("export")(export.export)
 app.command("download")(download.download)
+app.command("study")(study.study)
+app.command("mnist")(mnist.mnist)
 
 
 def _print_version(wanted: bool) -> None:

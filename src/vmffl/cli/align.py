@@ -26,6 +26,5 @@ def align(
     counts = align_folder(
         source, target, CropSettings(template=template, color=color, face=face), device, aligned
     )
-    print(
-        f"{', '.join(f'{count:,} {status}' for status, count in counts.most_common())}: see {target / MANIFEST}"
-    )
+    fates = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+    print(f"{fates}: see {target / MANIFEST}")

@@ -19,6 +19,7 @@ Preprocessing = Annotated[
 ]
 Score = Annotated[Literal["cosine", "mls"] | None, typer.Option(help="mls needs a confidence head.")]
 Threshold = Annotated[float | None, typer.Option(help="Use this instead of the model's threshold.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[SECTION.KEY=VALUE]...")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 NO_THRESHOLD = (

@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from vmffl.cli.shared import print_table
+from vmffl.cli.shared import Overrides, print_table
 
 
 def train(
     config: Annotated[str, typer.Option(help="A YAML file, or a recipe such as quickstart or small-data.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[SECTION.KEY=VALUE]...")] = None,
+    overrides: Overrides = None,
     output: Annotated[
         Path | None, typer.Option(help="The run's folder; by default runs/<config's name>.")
     ] = None,

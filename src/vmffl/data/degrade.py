@@ -18,7 +18,7 @@ def degrade(images: Tensor, kinds: Tensor, severity: Tensor, position: Tensor) -
 
 
 def cover(images: Tensor, sides: Tensor, position: Tensor) -> Tensor:
-    """Paint a flat rectangle: `sides` (N, 2) are shares of the image, `position` (N, 3) its place and shade."""
+    """Paint a rectangle: `sides` (N, 2) are shares of the image, `position` (N, 3) its place and shade."""
     inside = []
     for axis, length in enumerate(images.shape[-2:]):
         place = (torch.arange(length, device=images.device) + 0.5) / length

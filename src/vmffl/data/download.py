@@ -25,17 +25,25 @@ _FIGSHARE = "https://ndownloader.figshare.com/files"  # the copies that scikit-l
 _AUTHORS = "http://vis-www.cs.umass.edu/lfw"
 ARCHIVE = "lfw.tgz"
 FILES = {
-    "pairs.txt": Remote(f"{_FIGSHARE}/5976006", "ea42330c62c92989f9d7c03237ed5d591365e89b3e649747777b70e692dc1592"),
+    "pairs.txt": Remote(
+        f"{_FIGSHARE}/5976006", "ea42330c62c92989f9d7c03237ed5d591365e89b3e649747777b70e692dc1592"
+    ),
     "pairsDevTrain.txt": Remote(
         f"{_FIGSHARE}/5976012", "1d454dada7dfeca0e7eab6f65dc4e97a6312d44cf142207be28d688be92aabfa"
     ),
     "pairsDevTest.txt": Remote(
         f"{_FIGSHARE}/5976009", "7cb06600ea8b2814ac26e946201cdb304296262aad67d046a16a7ec85d0ff87c"
     ),
-    ARCHIVE: Remote(f"{_FIGSHARE}/5976018", "055f7d9c632d7370e6fb4afc7468d40f970c34a80d4c6f50ffec63f5a8d536c0"),
+    ARCHIVE: Remote(
+        f"{_FIGSHARE}/5976018", "055f7d9c632d7370e6fb4afc7468d40f970c34a80d4c6f50ffec63f5a8d536c0"
+    ),
     # Only the authors' site has these, and evaluation can do without them.
-    "peopleDevTrain.txt": Remote(f"{_AUTHORS}/peopleDevTrain.txt", "md5:54eaac34beb6d042ed3a7d883e247a21", False),
-    "peopleDevTest.txt": Remote(f"{_AUTHORS}/peopleDevTest.txt", "md5:e4bf5be0a43b5dcd9dc5ccfcb8fb19c5", False),
+    "peopleDevTrain.txt": Remote(
+        f"{_AUTHORS}/peopleDevTrain.txt", "md5:54eaac34beb6d042ed3a7d883e247a21", False
+    ),
+    "peopleDevTest.txt": Remote(
+        f"{_AUTHORS}/peopleDevTest.txt", "md5:e4bf5be0a43b5dcd9dc5ccfcb8fb19c5", False
+    ),
     "people.txt": Remote(f"{_AUTHORS}/people.txt", "md5:450f0863dd89e85e73936a6d71a3474b", False),
 }
 
@@ -50,12 +58,16 @@ def download_lfw(folder: Path, mirror: str | None = None) -> Path:
         if path.exists() and pooch.file_hash(str(path), algorithm or "sha256") != digest:
             raise InputError(f"{path} exists but is not LFW's own {name}: move it away to download that")
         try:
-            pooch.retrieve(url, remote.checksum, name, folder, progressbar=name == ARCHIVE and sys.stderr.isatty())
+            pooch.retrieve(
+                url, remote.checksum, name, folder, progressbar=name == ARCHIVE and sys.stderr.isatty()
+            )
         except (OSError, ValueError) as error:
             problem = f"could not download {name} from {url}: {error}"
             if remote.required:
                 raise OSError(problem) from None
-            logger.warning(f"{problem}. Evaluation does not need it; to train on those people, put a copy in {folder}")
+            logger.warning(
+                f"{problem}. Evaluation does not need it; to train on those people, put a copy in {folder}"
+            )
     if not (folder / "lfw").exists():
         with TemporaryDirectory(dir=folder, prefix=".") as staging, tarfile.open(folder / ARCHIVE) as archive:
             archive.extractall(staging, filter="data")

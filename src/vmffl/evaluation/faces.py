@@ -73,13 +73,13 @@ def overlap_note(model: FaceModel, benchmark: Benchmark) -> str | None:
     if not shared:
         return None
     return (
-        f"Training and {benchmark.title} share {len(shared):,} of its {len(benchmark.people):,} people, such as "
-        f"{shared[0]}: its figures are too good for people that the model has not seen."
+        f"Training and {benchmark.title} share {len(shared):,} of its {len(benchmark.people):,} people, "
+        f"such as {shared[0]}: its figures are too good for people that the model has not seen."
     )
 
 
 def rows_for(benchmark: Benchmark, stored: Embeddings, origin: Path) -> Embeddings:
-    """The benchmark's faces, in its order. Names may differ by extension, case and one shared leading folder."""
+    """The benchmark's faces, in its order. Names may differ by extension, case and one leading folder."""
     exact: dict[str, int] = {}
     for row, name in enumerate(stored.names):
         earlier = exact.setdefault(name, row)
@@ -91,8 +91,8 @@ def rows_for(benchmark: Benchmark, stored: Embeddings, origin: Path) -> Embeddin
         _match_loosely(rows, wanted, exact)
     if rows.min() < 0:
         raise InputError(
-            f"{origin}: has no embedding for {wanted[rows.argmin()][1]} ({(rows < 0).sum():,} of {len(rows):,} "
-            f"are missing); its names look like {stored.names[0]}"
+            f"{origin}: has no embedding for {wanted[rows.argmin()][1]} ({(rows < 0).sum():,} of "
+            f"{len(rows):,} are missing); its names look like {stored.names[0]}"
         )
     return stored.take(rows)
 

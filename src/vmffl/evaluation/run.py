@@ -88,6 +88,6 @@ def _store(
     )
     if (unsure := is_unsure(model.card, scorer.templates.kappa)) is not None and unsure.any():
         result.notes.append(
-            f"{unsure.sum():,} of {len(unsure):,} faces have a low κ: `verify` calls their pairs unsure, and gives "
-            "the decision counted here as `same`."
+            f"{unsure.sum():,} of {len(unsure):,} faces have a low κ: `verify` calls their pairs unsure, "
+            "and gives the decision counted here as `same`."
         )

@@ -38,7 +38,8 @@ def fit_threshold(scorer: Scorer, pooling: Pooling, far: float | None) -> tuple[
         found = scores.threshold_at_far(far)
         if found is None:
             raise InputError(
-                f"FAR {far:g} is not measurable on {scores.impostors:,} different-person pairs: it needs {1 / far:,.0f}"
+                f"FAR {far:g} is not measurable on {scores.impostors:,} different-person pairs: "
+                f"it needs {1 / far:,.0f}"
             )
         value, aim = scores.clear_of_scores(found), f"FAR {far:g}"
     elif benchmark.folds and isinstance(trial, Pairs):

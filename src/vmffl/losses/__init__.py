@@ -1,18 +1,25 @@
 """Losses, each called as `loss(features, labels)`. Importing them needs only torch."""
 
+from vmffl.losses.center import SoftmaxCenterLoss
 from vmffl.losses.confidence import confidence_loss
 from vmffl.losses.margins import AdaFace, ArcFace, CosFace, Margin, TrueClassMultiplier
 from vmffl.losses.sharded import ShardedVMFMixtureLoss
+from vmffl.losses.softmax import L2SoftmaxLoss, SoftmaxLoss
 from vmffl.losses.sparse_sgd import SparseRowSGD
+from vmffl.losses.triplet import TripletLoss
 from vmffl.losses.vmf_mixture import VMFMixtureLoss, parameter_groups
 
 __all__ = [
     "AdaFace",
     "ArcFace",
     "CosFace",
+    "L2SoftmaxLoss",
     "Margin",
     "ShardedVMFMixtureLoss",
+    "SoftmaxCenterLoss",
+    "SoftmaxLoss",
     "SparseRowSGD",
+    "TripletLoss",
     "TrueClassMultiplier",
     "VMFMixtureLoss",
     "confidence_loss",

@@ -28,7 +28,7 @@ def inverse_norms(weight: Tensor) -> Tensor:
 def own_and_others(
     directions: Tensor, weight: Tensor, kappa: Tensor, labels: Tensor, chunk_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """μ_yᵀx and log Σ_{j≠y} exp(κ μ_jᵀx), each (N,). A label that is no row of `weight` gives a cosine of 0."""
+    """μ_yᵀx and log Σ_{j≠y} exp(κ μ_jᵀx), each (N,). A label outside `weight` gives a cosine of 0."""
     device = directions.device.type
     product_dtype = directions.dtype
     if torch.is_autocast_enabled(device) and product_dtype != torch.float64:
@@ -42,7 +42,7 @@ def own_and_others(
 
 
 def _chunks(labels: Tensor, classes: int, size: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each chunk's rows; then, (1, N) each, a row of the chunk for every face and whether that is its class."""
+    """Each chunk's rows; then, (1, N) each, a row of the chunk for every face and whether it is its class."""
     for start in range(0, classes, size):
         stop = min(start + size, classes)
         nearest = labels.clamp(start, stop - 1)

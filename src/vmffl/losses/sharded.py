@@ -108,7 +108,7 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
         return own.sum(0), others.logsumexp(0)
 
     def _sample(self, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows to use, and the labels as positions among them. Their number never depends on the labels."""
+        """The rows to use, and the labels as positions among them. Their number depends on no label."""
         count = len(self.weight)
         is_mine = (labels >= 0) & (labels < count)
         priority = torch.rand(count + 1, device=labels.device).index_fill_(0, labels.where(is_mine, count), 2)

@@ -25,7 +25,7 @@ class FoldResult:
 
 
 def best_threshold(scores: np.ndarray, same: np.ndarray) -> float:
-    """The threshold with fewest errors, searched exactly, halfway between two scores. Of equals, the median."""
+    """The threshold with fewest errors of all, halfway between two scores. Of equals, the median."""
     values, ranks = np.unique(scores.astype(np.float64), return_inverse=True)
     gained = np.bincount(ranks, np.where(same, -1, 1))  # by rejecting each value
     correct = np.concatenate([[0], np.cumsum(gained)])

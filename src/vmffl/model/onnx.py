@@ -122,7 +122,8 @@ def _stated(path: Path, preprocessing: str | None) -> Preprocessing:
     if preprocessing is None:
         raise InputError(
             f"{path} was not exported by vmffl, so state its preprocessing: --preprocessing arcface for "
-            "InsightFace's (112×112 RGB in [-1, 1]), or what differs from that, as in '{color: bgr, mean: 0, std: 1}'"
+            "InsightFace's (112×112 RGB in [-1, 1]), or what differs from that, "
+            "as in '{color: bgr, mean: 0, std: 1}'"
         )
     if preprocessing.lower() == "arcface":
         return Preprocessing()

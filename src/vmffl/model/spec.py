@@ -1,9 +1,11 @@
 """What a model file says about its weights."""
 
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import Field
 
 from vmffl.align import CropSettings
-from vmffl.backbones import BackboneSettings
+from vmffl.backbones import IRESNET_BLOCKS, BackboneSettings
 from vmffl.settings import Settings
 
 Mirror = Literal["max", "mean", "none"]
@@ -11,9 +13,14 @@ Score = Literal["cosine", "mls"]
 Pooling = Literal["mean", "media", "kappa"]
 
 
+def _usual_crop(earlier: dict[str, Any]) -> CropSettings:
+    is_iresnet = "backbone" in earlier and earlier["backbone"].name in IRESNET_BLOCKS
+    return CropSettings(template="arcface", color="rgb") if is_iresnet else CropSettings()
+
+
 class ModelSettings(Settings):
     backbone: BackboneSettings = BackboneSettings()
-    crop: CropSettings = CropSettings()
+    crop: CropSettings = Field(default_factory=_usual_crop)
     mirror: Mirror = "max"
 
 

@@ -36,7 +36,11 @@ def part_sizes(total: int, ranks: int) -> list[int]:
 class Batches:
     def __init__(self, data: TrainingData, config: TrainConfig, world: World) -> None:
         self.sampler = BatchSampler(
-            data.train.labels, config.optim.batch_size, config.seed, config.data.balance
+            data.train.labels,
+            config.optim.batch_size,
+            config.seed,
+            config.data.balance,
+            config.data.per_person,
         )
         self._data, self._config, self._world = data, config, world
         positions, passes = np.arange(self.sampler.batch_size), config.optim.accumulate

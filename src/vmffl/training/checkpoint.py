@@ -1,6 +1,5 @@
 """Checkpoints. Class shards are joined when saved, so any number of processes can resume one."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +15,8 @@ from vmffl.training.world import World
 _CLASS_ROWS = ("objective/loss.weight", "optimizer/loss.weight/")
 # What may differ on resuming: where things are, how the work is divided, and for how long it goes on.
 _FREE_KEYS = (
-    *(
-        "output",
-        "init",
-        "run",
-        "validation",
-        "loss.shard",
-        "optim.accumulate",
-        "optim.epochs",
-        "optim.max_steps",
-    ),
+    *("output", "init", "run", "validation", "loss.shard"),
+    *("optim.accumulate", "optim.epochs", "optim.max_steps"),
     *("data.root", "data.list", "data.include", "data.exclude", "data.cache"),
 )
 
@@ -77,23 +68,12 @@ def load_checkpoint(
 
 
 def _check_same_run(path: Path, progress: dict[str, Any], config: TrainConfig, data_fingerprint: str) -> None:
-    now = dict(_flattened(config.model_dump(mode="json")))
-    changed = [
-        f"{key} was {value}, and is now {now[key]}"
-        for key, value in _flattened(progress["config"])
-        if key in now and now[key] != value and key not in _FREE_KEYS and key.split(".")[0] not in _FREE_KEYS
-    ]
+    changed = config.changes_since(progress["config"], _FREE_KEYS)
     if not changed and progress["data"] != data_fingerprint:
         changed = ["the people or their photographs have changed"]
     if changed:
         raise InputError(
-            f"cannot resume {path}: {'; '.join(changed)}. Resume with --config {path.parent / 'config.yaml'}, "
+            f"cannot resume {path}: {'; '.join(changed)}. "
+            f"Resume with --config {path.parent / 'config.yaml'}, "
             "or start a new run from a model's weights with init=FILE"
-        )
-
-
-def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        yield from (
-            _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
         )

@@ -1,7 +1,9 @@
 """Every key of a training config. docs/configuration.md describes them."""
 
+import json
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -25,20 +27,29 @@ class DataSettings(Settings):
     held_out: BelowOne = 0
     held_out_people: BelowOne = 0
     balance: Annotated[float, Field(ge=0, le=1)] = 0
+    per_person: PositiveInt = 1
     cache: bool = True
 
 
 class LossSettings(Settings):
-    name: Literal["vmf"] = "vmf"
+    name: Literal["vmf", "softmax", "l2_softmax", "unit_softmax", "center", "triplet"] = "vmf"
     kappa: PositiveFloat | None = None
     learn_kappa: bool = False
     margin: Literal["cosface", "arcface", "adaface", "multiplier"] | None = None
     m: NonNegativeFloat | None = None
     shard: bool = False
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 1
+    center_weight: NonNegativeFloat = 0.008
+    triplet_margin: NonNegativeFloat = 0.2
 
     @model_validator(mode="after")
-    def _margin_is_complete(self) -> Self:
+    def _options_fit(self) -> Self:
+        unset = {"learn_kappa": False, "margin": None, "m": None, "shard": False, "sample_rate": 1}
+        foreign = [f"loss.{key}={json.dumps(off)}" for key, off in unset.items() if getattr(self, key) != off]
+        if foreign and self.name != "vmf":
+            raise ValueError(
+                f"{self.name} lacks options of the vmf loss that are set: add {' '.join(foreign)}"
+            )
         if self.margin == "multiplier" and self.m is None:
             raise ValueError("the multiplier margin needs its size, m")
         if self.margin is None and self.m is not None:
@@ -94,6 +105,26 @@ class TrainConfig(Settings):
     def _stage_is_possible(self) -> Self:
         if self.stage == "confidence" and self.init is None:
             raise ValueError("the confidence stage needs a trained model: add init=RUN/model.safetensors")
+        if self.loss.name == "triplet" and self.data.per_person < 2:
+            raise ValueError(
+                "the triplet loss needs several faces of a person together: add data.per_person=4"
+            )
         if self.loss.sample_rate < 1 and self.optim.name != "sgd":
             raise ValueError("loss.sample_rate below 1 needs optim.name: sgd")
         return self
+
+    def changes_since(self, earlier: dict[str, Any], ignored: Collection[str]) -> list[str]:
+        """How this differs from a stored config, apart from the `ignored` keys and sections."""
+        now = dict(_flattened(self.model_dump(mode="json")))
+        return [
+            f"{key} was {value}, and is now {now[key]}"
+            for key, value in _flattened(earlier)
+            if key in now and now[key] != value and key not in ignored and key.split(".")[0] not in ignored
+        ]
+
+
+def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        yield from (
+            _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+        )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from vmffl.errors import RunStopped
+from vmffl.errors import Diverged, RunStopped
 from vmffl.losses import VMFMixtureLoss
 from vmffl.training.batches import Batches
 from vmffl.training.checkpoint import load_checkpoint, save_checkpoint
@@ -171,14 +171,14 @@ class Loop:
             raise self._diverged()
         self._saved_step = self.step
 
-    def _diverged(self) -> RunStopped:
+    def _diverged(self) -> Diverged:
         kept = (
             f"The checkpoint of step {self._saved_step} is kept"
             if self._saved_step
             else "No checkpoint was due yet"
         )
         advice = ", or run.precision=bf16 or fp32" if self._stepper.dtype == torch.float16 else ""
-        return RunStopped(
+        return Diverged(
             f"the loss or the weights are not finite at step {self.step}. {kept}. "
             f"Start again with a lower optim.lr or with optim.warmup_epochs{advice}"
         )

@@ -8,7 +8,11 @@ from vmffl.losses import (
     AdaFace,
     ArcFace,
     CosFace,
+    L2SoftmaxLoss,
     ShardedVMFMixtureLoss,
+    SoftmaxCenterLoss,
+    SoftmaxLoss,
+    TripletLoss,
     TrueClassMultiplier,
     VMFMixtureLoss,
     confidence_loss,
@@ -40,6 +44,17 @@ def create_objective(config: TrainConfig, model: FaceModel, data: TrainingData) 
 
 
 def create_loss(settings: LossSettings, dim: int, classes: int) -> nn.Module:
+    match settings.name:
+        case "softmax":
+            return SoftmaxLoss(dim, classes)
+        case "l2_softmax":
+            return L2SoftmaxLoss(dim, classes, settings.kappa)
+        case "unit_softmax":
+            return L2SoftmaxLoss(dim, classes, kappa=1)
+        case "center":
+            return SoftmaxCenterLoss(dim, classes, settings.center_weight)
+        case "triplet":
+            return TripletLoss(settings.triplet_margin)
     margin = None
     if settings.margin is not None:
         margin = _MARGINS[settings.margin](*([] if settings.m is None else [settings.m]))

@@ -67,7 +67,7 @@ class Optimizer:
         (loss * self.counters["loss_scale"] if self._scales_loss else loss).backward()
 
     def step(self, factor: float, loss: Tensor) -> None:
-        """Update at `factor` times the learning rate, unless the loss or a gradient is not finite anywhere."""
+        """Update at `factor` times the rate, unless the loss or a gradient is anywhere not finite."""
         grads = [p.grad for p in self._objective.parameters() if p.grad is not None]
         norm = torch.nn.utils.get_total_norm([g._values() if g.is_sparse else g for g in grads])
         is_bad = ~self._world.sum(norm + loss).isfinite()

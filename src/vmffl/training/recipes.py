@@ -22,15 +22,18 @@ def find_config(name: str | Path, beside: Path = Path()) -> Path:
 
 
 def read_config(path: Path, extending: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """A file's values, laid over those of the file or recipe that its `extends` key names."""
     if path.resolve() in extending:
         raise InputError(f"{path}: extends itself")
-    values = read_yaml(path)
+    return extended(read_yaml(path), path.parent, (*extending, path.resolve()))
+
+
+def extended(values: dict[str, Any], beside: Path, extending: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """`values` laid over those of the file or recipe that their `extends` key names."""
     if "extends" not in values:
         return values
-    parent = read_config(find_config(str(values.pop("extends")), path.parent), (*extending, path.resolve()))
+    parent = read_config(find_config(str(values["extends"]), beside), extending)
     parent.pop("output", None)
-    return merged(parent, values)
+    return merged(parent, {key: value for key, value in values.items() if key != "extends"})
 
 
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:

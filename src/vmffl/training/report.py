@@ -18,7 +18,7 @@ def _curve(records: list[Record], key: str) -> tuple[list[int], list[float]]:
     return list(points), list(points.values())
 
 
-def _validation_keys(records: list[Record]) -> list[str]:
+def validation_keys(records: list[Record]) -> list[str]:
     return list(
         dict.fromkeys(
             key for record in records for key, value in record.items() if "/" in key and value is not None
@@ -30,7 +30,7 @@ def results_table(records: list[Record]) -> tuple[list[str], list[list[str]]]:
     """A header and rows: each validation figure at the end and, if it was measured, before training."""
     has_start = any(record["step"] == 0 for record in records)
     rows = []
-    for key in _validation_keys(records):
+    for key in validation_keys(records):
         steps, values = _curve(records, key)
         shown = [
             f"{value:.3f}" if key.endswith("loss") else f"{value:.2%}" for value in (values[0], values[-1])
@@ -44,8 +44,9 @@ def write_report(folder: RunFolder, config: TrainConfig, data: TrainingData, war
     page = Page(f"Training run: {folder.path.name}")
     page.add(
         "p",
-        f"{len(data.train):,} images of {len(data.people):,} people from {config.data.root}, who are listed in "
-        f"people.txt. Held out: {len(data.held_out):,} images of theirs and {len(data.unseen):,} of other people.",
+        f"{len(data.train):,} images of {len(data.people):,} people from {config.data.root}, who are "
+        f"listed in people.txt. Held out: {len(data.held_out):,} images of theirs and "
+        f"{len(data.unseen):,} of other people.",
     )
     for warning in warnings:
         page.note(warning)
@@ -60,7 +61,7 @@ def write_report(folder: RunFolder, config: TrainConfig, data: TrainingData, war
                 axes.plot(steps, values, label="training" if key == "loss" else None)
                 if key == "loss" and len(data.held_out):
                     axes.plot(*_curve(records, "held_out/loss"), "o-", label="held-out images")
-    keys = [key for key in _validation_keys(records) if key != "held_out/loss"]
+    keys = [key for key in validation_keys(records) if key != "held_out/loss"]
     for group in dict.fromkeys(key.partition("/")[0] for key in keys):
         with page.plot(group.replace("$", r"\$"), "step", "") as axes:
             for key in keys:

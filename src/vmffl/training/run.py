@@ -61,8 +61,9 @@ def train(config: TrainConfig, resume: bool = False, overwrite: bool = False) ->
             elif resume:
                 logger.warning(f"{folder.path} has no checkpoint yet: starting from the first step")
             logger.info(
-                f"Training on {len(data.train):,} images of {len(data.people):,} people: steps {loop.step:,} to "
-                f"{loop.last_step:,}, on {world.size} × {world.device.type} in {str(stepper.dtype)[6:]}"
+                f"Training on {len(data.train):,} images of {len(data.people):,} people: "
+                f"steps {loop.step:,} to {loop.last_step:,}, "
+                f"on {world.size} × {world.device.type} in {str(stepper.dtype)[6:]}"
             )
             if world.is_first:
                 folder.begin(config, data.people, loop.step)

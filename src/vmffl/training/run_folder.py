@@ -18,6 +18,10 @@ from vmffl.training.config import TrainConfig
 Record = dict[str, Any]
 
 
+class FolderInUse(InputError):
+    """Another process is training in this folder."""
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -39,7 +43,7 @@ class RunFolder:
         try:
             lock.acquire()
         except Timeout:
-            raise InputError(f"{self.path}: another run is using this folder") from None
+            raise FolderInUse(f"{self.path}: another run is using this folder") from None
         try:
             self._check_free(resume, overwrite)
             yield
@@ -55,7 +59,8 @@ class RunFolder:
             raise InputError(f"cannot resume: {self.checkpoint} does not exist")
         if occupied and not (resume or overwrite):
             raise InputError(
-                f"{self.path} is not empty: go on with --resume, start again with --overwrite, or give another --output"
+                f"{self.path} is not empty: go on with --resume, start again with --overwrite, "
+                "or give another --output"
             )
 
     def begin(self, config: TrainConfig, people: list[str], step: int) -> None:

@@ -23,9 +23,10 @@ def stall_warning(
     changes = [f"a lower rate (optim.lr={config.optim.lr / 10:g})"]
     if not config.optim.warmup_epochs:
         changes[0] += " with warm-up (optim.warmup_epochs=1)"
-    if config.model.backbone.batch_norm == "none":
+    if config.model.backbone.options().get("batch_norm") == "none":
         changes.insert(0, "batch norm on the feature (model.backbone.batch_norm=feature)")
     return (
-        f"training has stalled: at step {step} the loss is {loss:.2f}, where guessing gives {chance:.2f}, and all "
-        f"features point the same way (mean resultant length {resultant_length:.3f}). Try {', or '.join(changes)}"
+        f"training has stalled: at step {step} the loss is {loss:.2f}, where guessing gives "
+        f"{chance:.2f}, and all features point the same way (mean resultant length "
+        f"{resultant_length:.3f}). Try {', or '.join(changes)}"
     )

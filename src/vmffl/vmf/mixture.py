@@ -86,7 +86,11 @@ class VMFMixture(DensityMixin, BaseEstimator):
         random = check_random_state(self.random_state)
         runs = (self._run_em(points, random) for _ in range(self.n_init))
         self.lower_bound_, best, self.n_iter_, self.converged_ = max(runs, key=lambda run: run[0])
-        self.weights_, self.means_, self.kappas_ = best.weights.numpy(), best.means.numpy(), best.kappas.numpy()
+        self.weights_, self.means_, self.kappas_ = (
+            best.weights.numpy(),
+            best.means.numpy(),
+            best.kappas.numpy(),
+        )
         if not self.converged_:
             warnings.warn("EM did not converge: raise max_iter or tol", ConvergenceWarning, stacklevel=2)
         return self
@@ -123,7 +127,9 @@ class VMFMixture(DensityMixin, BaseEstimator):
         labels = random.choice(len(self.weights_), n_samples, p=self.weights_)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(random.randint(2**31 - 1)))
-            points = VonMisesFisher(torch.tensor(self.means_[labels]), torch.tensor(self.kappas_[labels])).sample()
+            points = VonMisesFisher(
+                torch.tensor(self.means_[labels]), torch.tensor(self.kappas_[labels])
+            ).sample()
         return points.numpy(), labels
 
     def _free_parameters(self) -> int:
@@ -164,7 +170,11 @@ class VMFMixture(DensityMixin, BaseEstimator):
     def _maximise(self, points: Tensor, posterior: Tensor, before: _Components, shared: bool) -> _Components:
         counts = posterior.sum(0)
         means, lengths = split_direction(posterior.T @ points)
-        r_bar = (lengths.sum() / len(points)).expand(len(counts)) if shared else lengths / counts.clamp_min(_EMPTY)
+        r_bar = (
+            (lengths.sum() / len(points)).expand(len(counts))
+            if shared
+            else lengths / counts.clamp_min(_EMPTY)
+        )
         kappas = estimate_kappa(r_bar, points.shape[1]).clamp_max(self.max_kappa)
         return _Components(
             counts / counts.sum(),

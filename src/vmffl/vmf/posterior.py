@@ -44,7 +44,8 @@ def fuse(mu: Tensor, kappa: Tensor) -> tuple[Tensor, Tensor]:
     mu, kappa = torch.as_tensor(mu), torch.as_tensor(kappa)
     if mu.dim() < 2 or mu.shape[:-1] != kappa.shape or mu.shape[-2] == 0:
         raise ValueError(
-            f"expected mu (..., n, d) and kappa (..., n) with n ≥ 1, not {tuple(mu.shape)} and {tuple(kappa.shape)}"
+            f"expected mu (..., n, d) and kappa (..., n) with n ≥ 1, "
+            f"not {tuple(mu.shape)} and {tuple(kappa.shape)}"
         )
     direction, length = split_direction((kappa.double().unsqueeze(-1) * mu.double()).sum(-2))
     direction = torch.where(length.unsqueeze(-1) > 0, direction, mu[..., 0, :])

@@ -1,0 +1,12 @@
+# Chooses each loss's learning rate on people held out from peopleDevTrain. It touches no test person.
+base: {extends: lfw-study}
+variants:
+  vmf 0.03: {optim: {lr: 0.03}}
+  vmf 0.1: {optim: {lr: 0.1}}
+  vmf 0.3: {optim: {lr: 0.3}}
+  softmax 0.03: {loss: {name: softmax}, optim: {lr: 0.03}}
+  softmax 0.1: {loss: {name: softmax}, optim: {lr: 0.1}}
+  softmax 0.3: {loss: {name: softmax}, optim: {lr: 0.3}}
+  center 0.03: {loss: {name: center}, optim: {lr: 0.03}}
+  center 0.1: {loss: {name: center}, optim: {lr: 0.1}}
+  center 0.3: {loss: {name: center}, optim: {lr: 0.3}}

@@ -1,0 +1,44 @@
+"""CasiaNet: Table 1 of Yi et al., "Learning Face Representation from Scratch", arXiv:1411.7923."""
+
+import math
+
+from torch import nn
+
+from vmffl.backbones.base import Backbone
+from vmffl.backbones.layers import Activation, BatchNorm, activated, caffe_init, shrink
+
+_STAGES = 5
+
+
+class CasiaNet(Backbone):
+    """Ten convolutions in five stages. The feature is the mean of the last one's map, not activated."""
+
+    def __init__(
+        self,
+        input_shape: tuple[int, int, int] = (1, 112, 96),
+        dim: int = 320,
+        width: int = 32,
+        activation: Activation = "relu",
+        batch_norm: BatchNorm = "none",
+        downsample: int = 1,
+        dropout: float = 0.4,
+    ) -> None:
+        def convolution(inputs: int, outputs: int) -> nn.Conv2d:
+            layer = nn.Conv2d(inputs, outputs, 3, padding=1, bias=batch_norm != "all")
+            caffe_init(layer)
+            return layer
+
+        layers, channels = [shrink(downsample)], input_shape[0]
+        for stage in range(1, _STAGES + 1):
+            layers += activated(convolution(channels, stage * width), activation, batch_norm)
+            if stage < _STAGES:
+                channels = 2 * stage * width
+                layers += activated(convolution(stage * width, channels), activation, batch_norm)
+                layers.append(nn.MaxPool2d(2, ceil_mode=True))
+        layers.append(convolution(_STAGES * width, dim))
+        neck = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        if batch_norm != "none":
+            neck.append(nn.BatchNorm1d(dim, affine=False))
+        neck.append(nn.Dropout(dropout))
+        rows, columns = (math.ceil(side // downsample / 2 ** (_STAGES - 1)) for side in input_shape[1:])
+        super().__init__(nn.Sequential(*layers), neck, (dim, rows, columns), dim)
