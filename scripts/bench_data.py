@@ -69,7 +69,7 @@ def main() -> None:
     with TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["VMFFL_CACHE"] = name
-        for count in 500_000 // scale, 5_000_000 // scale:
+        for count in [1000] if arguments.tiny else [500_000, 5_000_000]:
             lines = (
                 f"m.{n // PER_PERSON:07x}/{n % PER_PERSON}-FaceId-0.jpg {n // PER_PERSON}\n"
                 for n in range(count)

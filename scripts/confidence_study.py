@@ -43,6 +43,10 @@ def measure(faces: Embeddings, labels: np.ndarray, pairs: Benchmark) -> dict[str
         figures[f"All pairs, TAR at FAR 1%: {score}"] = everything["tar_at_far"]["0.01"]
         figures[f"All pairs, TAR at FAR 0.1%: {score}"] = everything["tar_at_far"]["0.001"]
         figures[f"pairsDevTest, accuracy: {score}"] = evaluate(pairs, listed, score).figures["accuracy"]
+    for scale in 0.25, 2:  # what calibration is for
+        rescaled = replace(faces, kappa=scale * faces.kappa)
+        everything = evaluate(all_pairs_of("all pairs", labels), rescaled, "mls").figures
+        figures[f"All pairs, TAR at FAR 1%: mls with κ × {scale}"] = everything["tar_at_far"]["0.01"]
     curves = evaluate(pairs, listed).figures["rejection"]
     for quality in "chance", "norm", "kappa":
         figures[f"pairsDevTest, error with a fifth rejected: by {quality}"] = curves[quality][

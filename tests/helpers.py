@@ -54,7 +54,7 @@ def photograph(orl, person=31, number=1, size=(250, 250), scale=1.5, centre=None
     """An ORL face on a plain background, as RGB."""
     face = np.array(Image.open(orl / "test" / f"s{person}" / f"{number}.pgm").convert("RGB"))
     x, y = centre or (size[1] / 2, size[0] / 2)
-    matrix = np.array([[scale, 0, x - 46 * scale], [0, scale, y - 56 * scale]])
+    matrix = np.array([[scale, 0, x - 46 * scale], [0, scale, y - 56 * scale]], float)
     return cv2.warpAffine(face, matrix, size[::-1], borderValue=(50, 50, 50))
 
 

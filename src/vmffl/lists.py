@@ -75,7 +75,7 @@ def read_integers(path: Path, columns: int, expected: str, dtype: type = np.int3
 
     lines = read_lines(path)
     previous: list[Line] = []
-    blocks = []
+    blocks: list[np.ndarray] = []
     while block := list(islice(lines, 200_000 if blocks else 100)):
         try:
             text = "\n".join([line for _, line in block]).replace(",", " ").replace(";", " ")

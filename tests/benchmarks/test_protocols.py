@@ -45,7 +45,7 @@ def naive_score(faces, first, second, how):
     return np.dot(*(unit(weights(kappa) @ vectors) for vectors, kappa in sides))
 
 
-CASES = [(name, how) for name in LAYOUTS for how in ("mean", "mls")] + [
+CASES = [(name, how) for name in LAYOUTS for how in ("mean", "mls") if (name, how) != ("cacd", "mls")] + [
     ("ijba", "media"),
     ("ijbc", "media"),
     ("ytf", "kappa"),

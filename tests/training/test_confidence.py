@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import torch
 from helpers import weights
@@ -5,6 +7,9 @@ from scipy.ndimage import gaussian_filter
 
 from vmffl import FaceModel
 from vmffl.align import Aligner, CropSettings, Face
+from vmffl.training import load_config
+from vmffl.training.calibration import calibrate
+from vmffl.training.dataset import load_data
 
 
 def test_the_backbone_is_untouched_and_kappa_falls_with_blur(trained, confident, orl):
@@ -16,3 +21,22 @@ def test_the_backbone_is_untouched_and_kappa_falls_with_blur(trained, confident,
     kappa = [model.embed_crops(pixels).kappa for pixels in (sharp, gaussian_filter(sharp, (0, 6, 6, 0)))]
     assert (kappa[1] < kappa[0]).mean() > 0.8
     assert (kappa[0] < model.card.unsure_below).mean() < 0.2
+
+
+def test_calibration_undoes_a_wrong_scale(confident):
+    config = load_config(confident.parent / "config.yaml")
+    data = load_data(config.data, config.model.crop, "cpu")
+    kappas = []
+    for error in 0, math.log(2):
+        model = FaceModel.load(confident, "cpu")
+        model.encoder.head.offset += error
+        calibrate(model, data)
+        kappas.append([model.card.unsure_below, *model.embed_crops(data.crops.take(np.arange(5))).kappa])
+    np.testing.assert_allclose(*kappas, rtol=1e-3)
+
+
+def test_without_held_out_people_kappa_is_left_as_trained(cli, trained):
+    options = f"init={trained}", "data.root=demo:train", "data.held_out_people=0", "optim.max_steps=2"
+    assert "κ is not calibrated" in cli("train", "--config", "confidence", *options).err
+    model = FaceModel.load("runs/confidence")
+    assert (model.encoder.head.offset, model.card.unsure_below > 0) == (0, True)

@@ -81,4 +81,4 @@ def test_sampling_reads_nothing_on_the_host():
 @pytest.mark.parametrize(("loc", "kappa"), [([2.0, 0.0], 1.0), ([1.0, 0.0], -1.0), ([1.0], 1.0)])
 def test_bad_parameters_are_refused(loc, kappa):
     with pytest.raises(ValueError, match=r"loc|concentration"):
-        VonMisesFisher(torch.tensor(loc), kappa)
+        VonMisesFisher(torch.tensor(loc), kappa, validate_args=True)

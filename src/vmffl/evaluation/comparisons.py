@@ -50,10 +50,8 @@ class Scorer:
         parts = []
         for rows, columns, table in self._triangle(trial):
             for mask, same in zip(self._masks(rows, columns), (True, False), strict=True):
-                worst, has_any = (
-                    np.where(mask, -table if same else table, -np.inf).argmax(axis=1),
-                    mask.any(axis=1),
-                )
+                worst = np.where(mask, -table if same else table, -np.inf).argmax(axis=1)
+                has_any = mask[np.arange(len(rows)), worst]
                 parts.append(Pairs(rows, columns[worst], np.full(len(rows), same)).where(has_any))
         return Pairs.join(parts)
 

@@ -107,6 +107,6 @@ def _match_loosely(rows: np.ndarray, wanted: list[tuple[str, str]], exact: dict[
     prefix = min(prefixes, key=len, default="")
     for index in missing:
         for spelling in wanted[index]:
-            if len(matches := similar.get(prefix + loose(spelling), ())) == 1:
+            if len(matches := similar.get(prefix + loose(spelling), [])) == 1:
                 rows[index] = matches[0]
                 break

@@ -53,7 +53,9 @@ class Result:
 
     def headline(self) -> dict[str, float | None]:
         """The few figures worth a curve during training."""
-        figures = {key: self.figures[key] for key in ("accuracy", "eer", "vr", "dir") if key in self.figures}
+        figures: dict[str, float | None] = {
+            key: self.figures[key] for key in ("accuracy", "eer", "vr", "dir") if key in self.figures
+        }
         figures |= {
             f"tar@{far}": self.figures["tar_at_far"][far] for far in ("0.01", "0.001") if "eer" in figures
         }

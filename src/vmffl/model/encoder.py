@@ -30,9 +30,8 @@ def merge_mirror(features: Tensor, mirror: Mirror) -> tuple[Tensor, Tensor]:
 
 
 class ConfidenceHead(nn.Module):
-    """log κ from a backbone's last feature map. `gain` and `offset` calibrate it after training."""
+    """log κ from a backbone's last feature map. `offset` calibrates it after training."""
 
-    gain: Tensor
     offset: Tensor
 
     def __init__(self, backbone: Backbone) -> None:
@@ -51,11 +50,10 @@ class ConfidenceHead(nn.Module):
         )
         nn.init.zeros_(last.weight)
         nn.init.constant_(last.bias, math.log(backbone.dim))  # κ = d: a cosine of 0.62 with the class
-        self.register_buffer("gain", torch.tensor(1.0))
         self.register_buffer("offset", torch.tensor(0.0))
 
     def forward(self, maps: Tensor) -> Tensor:
-        return (self.gain * self.layers(maps)[:, 0].float() + self.offset).clamp(-10, 20)
+        return (self.layers(maps)[:, 0].float() + self.offset).clamp(-10, 20)
 
 
 class Encoder(nn.Module):

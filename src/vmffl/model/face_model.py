@@ -185,7 +185,7 @@ class FaceModel:
     def _embed(self, faces: list[Face], unusable: Callable[[Crop], None]) -> Embeddings:
         batches = list(self.embed_faces(faces, unusable))
         if not batches:
-            raise InputError(f"no usable face in any of {len(faces)} pictures, such as {faces[0].source}")
+            raise InputError(f"no usable face in any of {len(faces)} pictures, such as {_place(faces[0])}")
         return Embeddings.join(batches)
 
     def _embed_usable(self, pictures: Pictures, aligned: bool | None) -> Embeddings:
@@ -193,16 +193,16 @@ class FaceModel:
         return self._embed(faces, _refuse if len(faces) == 1 else _warn)
 
 
-def _describe(crop: Crop) -> str:
-    return f"{crop.face.source if isinstance(crop.face.source, Path) else crop.face.name}: {crop.problem}"
+def _place(face: Face) -> str:
+    return str(face.source) if isinstance(face.source, Path) else face.name
 
 
 def _refuse(crop: Crop) -> None:
-    raise InputError(_describe(crop))
+    raise InputError(f"{_place(crop.face)}: {crop.problem}")
 
 
 def _warn(crop: Crop) -> None:
-    logger.warning(f"left out {_describe(crop)}")
+    logger.warning(f"left out {_place(crop.face)}: {crop.problem}")
 
 
 def _as_faces(pictures: Pictures, aligned: bool | None) -> list[Face]:

@@ -116,8 +116,8 @@ def _from_cosine(
     require_kappa(templates.kappa is not None, score)
     if score == "cosine" or templates.kappa is None:
         return cosines
-    arguments = map(torch.from_numpy, (cosines, templates.kappa[left], templates.kappa[right]))
-    return mutual_likelihood_from_cosine(*arguments, dim=templates.directions.shape[1]).numpy()  # type: ignore[misc]
+    table, first, second = map(torch.from_numpy, (cosines, templates.kappa[left], templates.kappa[right]))
+    return mutual_likelihood_from_cosine(table, first, second, templates.directions.shape[1]).numpy()
 
 
 def _split(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,14 +1,25 @@
 """Calibrating a trained confidence head on people whom its backbone never saw."""
 
+import logging
+import math
+from dataclasses import replace
+
 import numpy as np
 import torch
 
+from vmffl.benchmarks import Benchmark, all_pairs_of
 from vmffl.data.crops import Crops
 from vmffl.data.degrade import KINDS, degrade
+from vmffl.evaluation import evaluate
 from vmffl.model import Embeddings, FaceModel
 from vmffl.model.encoder import PIXEL_MEAN, PIXEL_SCALE, to_input
+from vmffl.training.dataset import Split, TrainingData
 
+logger = logging.getLogger(__name__)
 _BATCH = 64
+_MOST_FACES, _MOST_OF_A_PERSON = 2000, 20
+_SCALES = [2 ** (-step / 4) for step in range(-4, 17)]
+_UNSURE_SHARE = 0.01  # of faces as they are, not degraded
 _LEAST_SEVERITY = 0.2
 
 
@@ -33,5 +44,37 @@ def embed_degraded(
     return Embeddings.join(parts), kinds.numpy(), severity.numpy()
 
 
-def calibrate(model, data):
-    pass
+def calibrate(model: FaceModel, data: TrainingData) -> None:
+    """Scale κ to suit the mutual likelihood score, and set the κ below which a face is unsure.
+
+    The head has learned how close a face lies to a person whom the backbone has memorised. Its order of
+    faces holds for new people, but its scale does not, and the score depends on both.
+    """
+    head, scale = model.encoder.head, 1.0
+    assert head is not None
+    faces = _sample(data.unseen if data.unseen.has_both_kinds_of_pair else data.train)
+    clean = Embeddings.join(model.embed_stored(data.crops, faces.indices))
+    assert clean.kappa is not None
+    if data.unseen.has_both_kinds_of_pair:
+        degraded = embed_degraded(model, data.crops, faces.indices, seed=0)[0]
+        pairs = all_pairs_of("held-out people", faces.labels)
+        scale = max(_SCALES, key=lambda scale: sum(_merit(pairs, part, scale) for part in (clean, degraded)))
+    else:
+        logger.warning("κ is not calibrated, since too few people are held out: raise data.held_out_people")
+    head.offset += math.log(scale)
+    limit = scale * float(np.quantile(clean.kappa, _UNSURE_SHARE))
+    model.card = model.card.model_copy(update={"unsure_below": limit})
+    logger.info(f"κ is scaled by {scale:.2f}; a face is unsure below {limit:.1f}")
+
+
+def _sample(faces: Split) -> Split:
+    """A few faces of each person, so that nobody with many decides alone."""
+    faces = faces.where(np.argsort(faces.labels, kind="stable"))
+    place_in_person = np.arange(len(faces)) - np.searchsorted(faces.labels, faces.labels)
+    return faces.where(place_in_person < _MOST_OF_A_PERSON).where(slice(_MOST_FACES))
+
+
+def _merit(pairs: Benchmark, faces: Embeddings, scale: float) -> float:
+    assert faces.kappa is not None
+    figures = evaluate(pairs, replace(faces, kappa=scale * faces.kappa), "mls").figures
+    return figures["auc"] + sum(figures["tar_at_far"][far] or 0 for far in ("0.1", "0.01", "0.001"))

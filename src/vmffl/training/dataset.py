@@ -28,6 +28,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.indices)
 
+    @property
+    def has_both_kinds_of_pair(self) -> bool:
+        return 1 < len(np.unique(self.labels)) < len(self)
+
     def where(self, kept: np.ndarray | slice) -> "Split":
         return Split(self.indices[kept], self.labels[kept])
 

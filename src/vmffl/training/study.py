@@ -81,7 +81,7 @@ def run_study(trials: Sequence[Trial]) -> None:
                 break
             logger.info(f"== {config.output}")
             try:
-                train(config, resume=True)
+                train(config, resume=RunFolder(config.output).config.exists())
             except FolderInUse as error:
                 logger.info(error)
                 break

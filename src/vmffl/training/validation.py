@@ -6,11 +6,13 @@ import numpy as np
 import torch
 
 from vmffl.benchmarks import Benchmark, all_pairs_of
+from vmffl.data.crops import Crops
 from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
 from vmffl.evaluation.faces import crops_of, overlap_note
 from vmffl.losses.sharded import share
 from vmffl.model import Embeddings, FaceModel
 from vmffl.model.encoder import to_input
+from vmffl.model.spec import Pooling, Score
 from vmffl.model.templates import require_kappa
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
@@ -46,21 +48,15 @@ class Validator:
         self.warnings = [note for _, b in benchmarks if (note := overlap_note(model, b))]
         for warning in self.warnings:
             logger.warning(warning)
-        self._tests = {}
+        self._tests: dict[str, tuple[Benchmark, Crops, np.ndarray, Score, Pooling | None]] = {}
         for settings, benchmark in benchmarks if world.is_first else []:
             crops, label = crops_of(benchmark, model), settings.label
             label += f"-{len(self._tests) + 1}" if label in self._tests else ""
-            self._tests[label] = (
-                benchmark,
-                crops,
-                np.arange(len(benchmark.faces)),
-                settings.score,
-                settings.pool,
-            )
-        counts = np.unique(data.unseen.labels, return_counts=True)[1]
-        if world.is_first and len(counts) > 1 and counts.max() > 1:
+            indices = np.arange(len(benchmark.faces))
+            self._tests[label] = benchmark, crops, indices, settings.score, settings.pool
+        if world.is_first and data.unseen.has_both_kinds_of_pair:
             unseen = all_pairs_of("held-out people", data.unseen.labels)
-            self._tests["held_out_people"] = unseen, data.crops, data.unseen.indices, "cosine", None  # type: ignore[assignment]
+            self._tests["held_out_people"] = unseen, data.crops, data.unseen.indices, "cosine", None
 
     def __call__(self, objective: Objective) -> Figures:
         """Every process must call this. Only the first one's figures are complete."""

@@ -22,11 +22,13 @@ def _draw(kappa: Tensor, dim: int) -> Tensor:
     """Wood's (1994) rejection sampler, in terms of 1 − cos θ so that large κ loses no digits."""
     m = dim - 1
     b = m / (2 * kappa + (4 * kappa**2 + m**2).sqrt())
-    half = torch.full_like(kappa, m / 2)
-    beta = torch.distributions.Beta(half, half, validate_args=False)
+    gamma = torch.distributions.Gamma(
+        torch.full_like(kappa, m / 2), torch.ones_like(kappa), validate_args=False
+    )
     angle, done = torch.zeros_like(kappa), torch.zeros_like(kappa, dtype=torch.bool)
     for _ in range(_ROUNDS):
-        z = beta.sample()
+        first, second = gamma.sample((2,))
+        z = first / (first + second)  # Beta(m/2, m/2)
         denominator = 1 - z + b * z
         log_ratio = 2 * kappa * b * (1 / (1 + b) - z / denominator) + m * ((1 + b) / (2 * denominator)).log()
         angle = torch.where(done, angle, 2 * torch.atan2((b * z).sqrt(), (1 - z).sqrt()))
