@@ -29,14 +29,17 @@ def test_calibration_undoes_a_wrong_scale(confident):
     kappas = []
     for error in 0, math.log(2):
         model = FaceModel.load(confident, "cpu")
-        model.encoder.head.offset += error
+        head = model.encoder.head
+        head.offset.zero_()
+        head.ceiling.fill_(20)
+        head.layers[-1].bias.data += error
         calibrate(model, data)
         kappas.append([model.card.unsure_below, *model.embed_crops(data.crops.take(np.arange(5))).kappa])
     np.testing.assert_allclose(*kappas, rtol=1e-3)
 
 
-def test_without_held_out_people_kappa_is_left_as_trained(cli, trained):
+def test_without_held_out_people_kappa_is_not_scaled(cli, trained):
     options = f"init={trained}", "data.root=demo:train", "data.held_out_people=0", "optim.max_steps=2"
-    assert "κ is not calibrated" in cli("train", "--config", "confidence", *options).err
+    assert "κ is not scaled" in cli("train", "--config", "confidence", *options).err
     model = FaceModel.load("runs/confidence")
     assert (model.encoder.head.offset, model.card.unsure_below > 0) == (0, True)

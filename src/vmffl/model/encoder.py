@@ -30,8 +30,12 @@ def merge_mirror(features: Tensor, mirror: Mirror) -> tuple[Tensor, Tensor]:
 
 
 class ConfidenceHead(nn.Module):
-    """log κ from a backbone's last feature map. `offset` calibrates it after training."""
+    """log κ from a backbone's last feature map.
 
+    Calibration turns the layers' κ into scale / (1/κ + 1/ceiling); `offset` and `ceiling` are the logarithms.
+    """
+
+    ceiling: Tensor
     offset: Tensor
 
     def __init__(self, backbone: Backbone) -> None:
@@ -50,10 +54,12 @@ class ConfidenceHead(nn.Module):
         )
         nn.init.zeros_(last.weight)
         nn.init.constant_(last.bias, math.log(backbone.dim))  # κ = d: a cosine of 0.62 with the class
+        self.register_buffer("ceiling", torch.tensor(20.0))
         self.register_buffer("offset", torch.tensor(0.0))
 
     def forward(self, maps: Tensor) -> Tensor:
-        return (self.layers(maps)[:, 0].float() + self.offset).clamp(-10, 20)
+        log_kappa = self.layers(maps)[:, 0].float().clamp_min(-10)
+        return self.offset + self.ceiling - F.softplus(self.ceiling - log_kappa)
 
 
 class Encoder(nn.Module):

@@ -18,7 +18,7 @@ from vmffl.training.dataset import Split, TrainingData
 logger = logging.getLogger(__name__)
 _BATCH = 64
 _MOST_FACES, _MOST_OF_A_PERSON = 2000, 20
-_SCALES = [2 ** (-step / 4) for step in range(-4, 17)]
+_SCALES = [2 ** (-step / 4) for step in range(-8, 13)]
 _UNSURE_SHARE = 0.01  # of faces as they are, not degraded
 _LEAST_SEVERITY = 0.2
 
@@ -45,24 +45,28 @@ def embed_degraded(
 
 
 def calibrate(model: FaceModel, data: TrainingData) -> None:
-    """Scale κ to suit the mutual likelihood score, and set the κ below which a face is unsure.
+    """Fit a new head's κ to the mutual likelihood score, and set the κ below which a face is unsure.
 
-    The head has learned how close a face lies to a person whom the backbone has memorised. Its order of
-    faces holds for new people, but its scale does not, and the score depends on both.
+    The head has learned how close a face lies to a person whom the backbone has memorised. New people scatter
+    more, however sharp the picture, so a typical face's variance 1/κ is added to all. Then κ is scaled.
     """
     head, scale = model.encoder.head, 1.0
     assert head is not None
     faces = _sample(data.unseen if data.unseen.has_both_kinds_of_pair else data.train)
     clean = Embeddings.join(model.embed_stored(data.crops, faces.indices))
     assert clean.kappa is not None
+    typical = float(np.median(clean.kappa))
+    head.ceiling.fill_(math.log(typical))
+    kappa = 1 / (1 / clean.kappa + 1 / typical)
+    clean = replace(clean, kappa=kappa)
     if data.unseen.has_both_kinds_of_pair:
         degraded = embed_degraded(model, data.crops, faces.indices, seed=0)[0]
         pairs = all_pairs_of("held-out people", faces.labels)
         scale = max(_SCALES, key=lambda scale: sum(_merit(pairs, part, scale) for part in (clean, degraded)))
     else:
-        logger.warning("κ is not calibrated, since too few people are held out: raise data.held_out_people")
+        logger.warning("κ is not scaled, since too few people are held out: raise data.held_out_people")
     head.offset += math.log(scale)
-    limit = scale * float(np.quantile(clean.kappa, _UNSURE_SHARE))
+    limit = scale * float(np.quantile(kappa, _UNSURE_SHARE))
     model.card = model.card.model_copy(update={"unsure_below": limit})
     logger.info(f"κ is scaled by {scale:.2f}; a face is unsure below {limit:.1f}")
 
