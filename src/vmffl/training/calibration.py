@@ -18,7 +18,7 @@ from vmffl.training.dataset import Split, TrainingData
 logger = logging.getLogger(__name__)
 _BATCH = 64
 _MOST_FACES, _MOST_OF_A_PERSON = 2000, 20
-_SCALES = [2 ** (-step / 4) for step in range(-8, 13)]
+_SCALES = [2 ** (-step / 4) for step in range(-16, 13)]
 _UNSURE_SHARE = 0.01  # of faces as they are, not degraded
 _LEAST_SEVERITY = 0.2
 
