@@ -1,5 +1,5 @@
 # Chooses each loss's learning rate on people held out from peopleDevTrain. It touches no test person.
-base: {extends: lfw-study}
+base: {extends: lfw-study, validation: {benchmarks: []}}
 variants:
   vmf 0.03: {optim: {lr: 0.03}}
   vmf 0.1: {optim: {lr: 0.1}}
@@ -10,3 +10,9 @@ variants:
   center 0.03: {loss: {name: center}, optim: {lr: 0.03}}
   center 0.1: {loss: {name: center}, optim: {lr: 0.1}}
   center 0.3: {loss: {name: center}, optim: {lr: 0.3}}
+  triplet 0.01:
+    - &softmax {loss: {name: softmax}, optim: {epochs: 8}}
+    - {loss: {name: triplet}, data: {per_person: 4}, optim: {epochs: 4, lr: 0.01}}
+  triplet 0.1:
+    - *softmax
+    - {loss: {name: triplet}, data: {per_person: 4}, optim: {epochs: 4, lr: 0.1}}

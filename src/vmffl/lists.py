@@ -68,26 +68,22 @@ def read_rows(
 
 
 def read_integers(path: Path, columns: int, expected: str, dtype: type = np.int32) -> np.ndarray:
-    """A table of whole numbers, (rows, columns). Clean stretches are read at NumPy's speed."""
+    """A table of whole numbers, (rows, columns). Past any heading, a tidy one is read at NumPy's speed."""
 
     def parse(line: str) -> np.ndarray:
         return np.array(fields(line), dtype=dtype).reshape(columns)
 
-    lines = read_lines(path)
-    previous: list[Line] = []
-    blocks: list[np.ndarray] = []
-    while block := list(islice(lines, 200_000 if blocks else 100)):
-        try:
-            text = "\n".join([line for _, line in block]).replace(",", " ").replace(";", " ")
-            blocks.append(np.loadtxt(text.split("\n"), dtype, comments=None).reshape(len(block), columns))
-        except (ValueError, OverflowError):
-            # Led by a good line, so that a broken one here is not taken for a title.
-            rows = list(read_rows(path, parse, expected, previous + block))
-            blocks.append(np.array(rows[len(previous) :]))
-        previous = block[-1:]
-    if not blocks:
-        raise InputError(f"{path}: found no line of {expected}")
-    return np.concatenate(blocks)
+    def line_by_line(lines: Iterable[Line] | None = None) -> np.ndarray:
+        return np.fromiter(read_rows(path, parse, expected, lines), (dtype, (columns,)))
+
+    start = list(islice(read_lines(path), 2 * _MAX_HEADING_LINES))
+    first = start[-len(line_by_line(start))]  # the first row after any heading
+    delimiter = next((mark for mark in ",;" if mark in first[1]), None)
+    try:
+        table = np.loadtxt(path, dtype, None, delimiter, skiprows=first[0] - 1, ndmin=2, encoding="utf-8-sig")
+        return table.reshape(len(table), columns)
+    except (ValueError, OverflowError):
+        return line_by_line()
 
 
 def flag(text: str) -> bool:

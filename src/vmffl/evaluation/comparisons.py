@@ -40,7 +40,7 @@ class Scorer:
             near = int(np.searchsorted(self._subjects[columns], self._subjects[rows[-1]], "right"))
             genuine, impostor = self._masks(rows, columns[:near])
             collector.add(table[:, :near][genuine], table[:, :near][impostor])
-            collector.add(table[:0, 0].copy(), table[:, near:].ravel())
+            collector.add(table[:0, 0].copy(), table[:, near:])
         return collector.finish()
 
     def hardest(self, trial: Pairs | AllPairs) -> Pairs:

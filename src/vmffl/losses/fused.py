@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 # Cosines in a chunk. A CPU is fastest when a chunk stays in cache, a GPU when there are few kernels.
-_CPU_CHUNK, _GPU_CHUNK = 1 << 18, 1 << 23
+_CPU_CHUNK, _GPU_CHUNK = 1 << 20, 1 << 23
 # Up to this many cosines are kept for the backward pass; more are computed a second time.
 _KEPT_COSINES = 1 << 26
 _EXCLUDED = -1e30  # finite, so that a face with no other class gives no NaN
@@ -71,18 +71,18 @@ class _OwnAndOthers(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         keep = len(labels) * len(weight) <= _KEPT_COSINES
         lowered = directions.to(dtype)
-        inverses, kept = [], []
+        # Filled in place: small blocks kept between the chunks' large ones would stop those being reused.
+        inverse, kept = directions.new_empty(len(weight)), []
         others = directions.new_full(labels.shape, _EXCLUDED)
         for chunk, rows, is_own in _chunks(labels, len(weight), size):
-            inverses.append(inverse_norms(weight[chunk].to(directions.dtype)))
-            cosines = _cosines(lowered, weight[chunk], inverses[-1])
+            inverse[chunk] = inverse_norms(weight[chunk].to(directions.dtype))
+            cosines = _cosines(lowered, weight[chunk], inverse[chunk])
             logits = _set_own(cosines * kappa, rows, is_own, _EXCLUDED)
             top = logits.amax(0)
             total = logits.sub_(top).clamp_(min=_SMALLEST_EXPONENT).exp_().sum(0)
             others = torch.logaddexp(others, total.log_().add_(top))
             if keep:
                 kept.append(cosines)
-        inverse = torch.cat(inverses)
         # In full precision even under autocast: margins and the loss of a well-placed face depend on it.
         nearest = labels.clamp(0, len(weight) - 1)
         own = (directions * weight[nearest]).sum(1) * inverse[nearest] * (nearest == labels)
@@ -114,7 +114,7 @@ class _OwnAndOthers(torch.autograd.Function):
                     # Eq. 15: normalising w removes the gradient's part along w.
                     along = -radial * block_inverse.square()
                     if grad.dtype == weight.dtype and not torch.compiler.is_compiling():
-                        torch.mul(block, along, out=grad_weight[chunk]).addmm_(grad, directions)
+                        torch.mm(grad, directions, out=grad_weight[chunk]).addcmul_(block, along)
                     else:
                         grad_weight[chunk] = torch.addcmul(grad @ directions, block, along)
         return grad_directions, grad_weight, pull / kappa, None, None, None

@@ -1,6 +1,7 @@
 """The ROC and what is read from it, by BLUFR's threshold rule: nothing is interpolated."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -119,10 +120,13 @@ class ScoreCollector:
         self._genuine.append(genuine)
         if not len(self._buffer):
             self._buffer = np.empty(min(self._impostors, self._kept + self._kept // 4 + 1), impostor.dtype)
-        if self._impostors > self._kept:
-            self._sample.append(impostor[-self._seen % self._stride :: self._stride].copy())
-            self._seen += len(impostor)
-            impostor = impostor[impostor >= self._floor]
+        if self._impostors <= self._kept:
+            self._buffer[self._filled : self._filled + impostor.size].reshape(impostor.shape)[:] = impostor
+            self._filled += impostor.size
+            return
+        self._sample.append(impostor.flat[-self._seen % self._stride :: self._stride])
+        self._seen += impostor.size
+        impostor = impostor[impostor >= self._floor]
         while len(impostor):
             if self._filled == len(self._buffer):
                 self._drop_lowest()
@@ -137,6 +141,8 @@ class ScoreCollector:
 
     def finish(self) -> Scores:
         top = self._buffer[: self._filled]
-        top.sort()
+        top.partition(len(top) // 2)
+        with ThreadPoolExecutor(2) as threads:  # NumPy sorts on one core, and this is most of BLUFR's time
+            list(threads.map(np.ndarray.sort, np.split(top, [len(top) // 2])))
         sample = np.sort(np.concatenate(self._sample)) if self._sample else top
         return Scores(np.sort(np.concatenate(self._genuine)), top[-self._kept :], sample, self._impostors)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -25,6 +26,10 @@ class Templates:
 
     def __len__(self) -> int:
         return len(self.directions)
+
+    @cached_property
+    def in_float32(self) -> torch.Tensor:
+        return torch.from_numpy(self.directions).float()
 
 
 def default_pooling(score: Score) -> Pooling:
@@ -101,7 +106,7 @@ def score_pairs(templates: Templates, left: np.ndarray, right: np.ndarray, score
 
 def score_table(templates: Templates, rows: np.ndarray, columns: np.ndarray, score: Score) -> np.ndarray:
     """Every row against every column: float32 cosines, or float64 for `mls`, whose close scores would tie."""
-    first, second = (torch.from_numpy(templates.directions[side]).float() for side in (rows, columns))
+    first, second = (templates.in_float32[torch.from_numpy(side)] for side in (rows, columns))
     return _from_cosine(templates, (first @ second.T).numpy(), rows[:, None], columns, score)
 
 
