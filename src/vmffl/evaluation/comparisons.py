@@ -1,6 +1,7 @@
 """The scores of each kind of comparison, in blocks."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +26,12 @@ class Scorer:
 
     def pairs(self, pairs: Pairs) -> np.ndarray:
         return score_pairs(self.templates, pairs.left, pairs.right, self.score)
+
+    def trials(self) -> Iterator[Scores]:
+        """Two at a time: NumPy sorts on one core, and more would take much memory."""
+        with ThreadPoolExecutor(2) as threads:
+            for first in range(0, len(self.benchmark.trials), 2):
+                yield from threads.map(self.trial, self.benchmark.trials[first : first + 2])
 
     def trial(self, trial: Pairs | AllPairs) -> Scores:
         if isinstance(trial, Pairs):

@@ -119,8 +119,7 @@ def _add_folds(result: Result, scorer: Scorer) -> None:
 
 def _add_trials(result: Result, scorer: Scorer) -> None:
     benchmark, trials = result.benchmark, []
-    for trial in benchmark.trials:
-        scores = scorer.trial(trial)
+    for scores in scorer.trials():
         figures = _roc_figures(scores, result)
         if benchmark.operating_far is None:
             threshold = scores.balanced_threshold()

@@ -1,7 +1,6 @@
 """The ROC and what is read from it, by BLUFR's threshold rule: nothing is interpolated."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -141,8 +140,6 @@ class ScoreCollector:
 
     def finish(self) -> Scores:
         top = self._buffer[: self._filled]
-        top.partition(len(top) // 2)
-        with ThreadPoolExecutor(2) as threads:  # NumPy sorts on one core, and this is most of BLUFR's time
-            list(threads.map(np.ndarray.sort, np.split(top, [len(top) // 2])))
+        top.sort()
         sample = np.sort(np.concatenate(self._sample)) if self._sample else top
         return Scores(np.sort(np.concatenate(self._genuine)), top[-self._kept :], sample, self._impostors)
