@@ -49,6 +49,11 @@ def test_an_exported_model_evaluates_like_its_source(cli, confident, orl):
     for name, model in ("torch", confident), ("onnx", "model.onnx"):
         cli("eval", "folder", "--root", orl / "test", "--model", model, "--score", "mls", "--json", name)
     assert read_json("onnx")["auc"] == pytest.approx(read_json("torch")["auc"], abs=1e-5)
+    cli("embed", "--model", confident, orl / "test/s31", "--output", "gallery.npz")
+    assert (
+        FaceModel.load("model.onnx").identify(orl / "test/s31/1.pgm", "gallery.npz")[0].matches[0].person
+        == "1"
+    )
     red = np.full((112, 96, 3), (255, 0, 0), np.uint8)
     np.testing.assert_allclose(
         *(FaceModel.load(path).embed(red, aligned=True) for path in (confident, "model.onnx")), atol=1e-4

@@ -139,6 +139,10 @@ def test_identify_from_a_folder_or_embeddings(cli, trained, people, orl):
         assert (result["person"], len(scores), scores) == ("=1+1", 4, sorted(scores, reverse=True))
         assert "probe.png: unknown" in cli(*arguments, "--threshold", 1).out
         assert "has no threshold" in cli(*arguments).out
+    other = FaceModel.load(trained)
+    other.encoder.backbone.neck[1].weight.data[:8] *= 1.5
+    with pytest.raises(InputError, match="not this model's"):
+        other.identify(probe, "gallery.npz")
 
 
 def test_embed_lists_what_it_could_not_use(cli, confident, people):

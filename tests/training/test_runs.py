@@ -130,6 +130,13 @@ def test_who_is_trained_on(cli, caplog):
     assert FaceModel.load("run").trained_on == ["p0", "p3"]
 
 
+def test_a_very_small_set_still_holds_people_out_and_is_told_to_train_longer(cli):
+    result = cli(*tiny_run(write_people("photos", people=12, each=2), "data.held_out_people=0.001"))
+    assert "Training on 18 images of 9 people" in result.err
+    assert "only 3 steps, too few to learn much: try optim.epochs=300 optim.warmup_epochs=100" in result.err
+    assert "held_out_people/eer" in result.out
+
+
 def test_shared_people_are_warned_of(cli, crops):
     result = cli(
         *tiny_run(crops, "validation.benchmarks=[{benchmark: folder}]", "run.tensorboard=true"),

@@ -55,7 +55,7 @@ def embed_folder(
                 logger.warning(f"skipped {crop.face.name}: {crop.problem}")
 
         progress = tqdm(chain(first, faces), "Embedding", unit="photo", disable=None)
-        count = write_embeddings(output, model.embed_faces(progress, skip))
+        count = write_embeddings(output, model.embed_faces(progress, skip), model.signature())
     if not skipped:
         listing.unlink()
     return count, skipped, listing

@@ -28,6 +28,7 @@ class Embeddings:
     embeddings: np.ndarray
     kappa: np.ndarray | None = None
     norms: np.ndarray | None = None  # of the features before they were made unit length
+    signature: np.ndarray | None = None  # the model's embedding of a fixed picture
 
     def __len__(self) -> int:
         return len(self.embeddings)
@@ -52,7 +53,7 @@ class Embeddings:
         return Embeddings([name for part in parts for name in part.names], **arrays)
 
     def save(self, path: str | Path) -> None:
-        write_embeddings(Path(path), [self])
+        write_embeddings(Path(path), [self], self.signature)
 
     @staticmethod
     def load(path: str | Path) -> "Embeddings":
@@ -79,13 +80,15 @@ class Embeddings:
                 raise InputError(
                     f"{path}: '{key}' of {names[wrong.argmax()]} is NaN, infinite or out of range"
                 )
-        return Embeddings(names.tolist(), **numbers)
+        return Embeddings(names.tolist(), **numbers, signature=arrays.get("signature"))
 
 
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     try:
         with existing_file(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            return {key: archive[key] for key in ("version", "names", *_ARRAYS) if key in archive}
+            return {
+                key: archive[key] for key in ("version", "names", "signature", *_ARRAYS) if key in archive
+            }
     except InputError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -96,7 +99,7 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise InputError(f"{path}: truncated, or not an .npz file") from None
 
 
-def write_embeddings(path: Path, batches: Iterable[Embeddings]) -> int:
+def write_embeddings(path: Path, batches: Iterable[Embeddings], signature: np.ndarray | None = None) -> int:
     """Write any number of batches as one file, holding only one at a time. Returns the number of rows."""
     with replacing(path) as partial, ExitStack() as stack:
         spools = {key: stack.enter_context(TemporaryFile(dir=path.parent)) for key in ("names", *_ARRAYS)}
@@ -117,6 +120,9 @@ def write_embeddings(path: Path, batches: Iterable[Embeddings]) -> int:
             with _member(archive, "names", f"<U{longest}", (count,)) as member:
                 for line in spools["names"]:
                     member.write(np.array(json.loads(line), f"<U{longest}").tobytes())
+            if signature is not None:
+                with _member(archive, "signature", "<f4", signature.shape) as member:
+                    member.write(signature.astype("<f4").tobytes())
             for key, shape in shapes.items():
                 with _member(archive, key, "<f4", (count, *shape)) as member:
                     shutil.copyfileobj(spools[key], member)

@@ -3,6 +3,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from vmffl.files import cache_folder, existing_file
 from vmffl.model import decisions
 from vmffl.model.embeddings import Embeddings, write_embeddings
 from vmffl.model.encoder import Encoder
-from vmffl.model.runners import Runner, TorchRunner
+from vmffl.model.runners import Runner, TorchRunner, trial_pixels
 from vmffl.model.spec import ModelCard, Score
 from vmffl.model.templates import require_kappa
 from vmffl.model.tensor_file import read_tensors, write_tensors
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 Picture = str | os.PathLike[str] | ImageSource
 Pictures = Picture | Iterable[Picture]
 _PEOPLE = "trained_on"
+_SIGNATURE_TOLERANCE = 2e-3
 
 
 class FaceModel:
@@ -106,7 +108,7 @@ class FaceModel:
 
     def embed(self, pictures: Pictures, aligned: bool | None = None) -> Embeddings:
         """One row a picture, in order. A picture with no usable face is an error that names it."""
-        return self._embed(_as_faces(pictures, aligned), _refuse)
+        return replace(self._embed(_as_faces(pictures, aligned), _refuse), signature=self.signature())
 
     def verify(
         self,
@@ -141,11 +143,17 @@ class FaceModel:
                 Embeddings.load(path) if path.is_file() else self._embed_usable(people_root(path), aligned)
             )
         fits = gallery.embeddings.shape[1] == probes.embeddings.shape[1] and gallery.norms is not None
+        if fits and gallery.signature is not None:
+            fits = np.allclose(gallery.signature, self.signature(), atol=_SIGNATURE_TOLERANCE)
         if not fits or (gallery.kappa is None) != (probes.kappa is None):
             raise InputError(
                 "the gallery's embeddings are not this model's: make them again with `vmffl embed`"
             )
         return decisions.identify(self.card, probes, gallery, top, score, threshold)
+
+    def signature(self) -> np.ndarray:
+        """The embedding of a fixed picture: it tells models apart, and is alike on any device or in ONNX."""
+        return self.embed_crops(trial_pixels(1, self.card.model.crop)).embeddings[0]
 
     def embed_faces(self, faces: Iterable[Face], unusable: Callable[[Crop], None]) -> Iterator[Embeddings]:
         """Embed in batches, in bounded memory, handing each picture without a usable face to `unusable`."""

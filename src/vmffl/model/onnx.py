@@ -17,7 +17,7 @@ from vmffl.align.warp import TemplateName
 from vmffl.errors import InputError, require_extra
 from vmffl.files import existing_file, replacing
 from vmffl.model.encoder import PIXEL_MEAN, PIXEL_SCALE, Encoder, merge_mirror, with_mirror
-from vmffl.model.runners import TorchRunner
+from vmffl.model.runners import TorchRunner, trial_pixels
 from vmffl.model.spec import Mirror, ModelCard, ModelSettings
 from vmffl.model.tensor_file import VERSIONS, check_version
 from vmffl.settings import Settings, parse_yaml, read_yaml
@@ -68,12 +68,8 @@ class OnnxRunner:
         with self._path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
         # A graph may keep its weights in other files; its answer to a fixed picture covers those.
-        digest.update(self(_trial_pixels(1, _crop_settings(self._preprocessing)))[0].tobytes())
+        digest.update(self(trial_pixels(1, _crop_settings(self._preprocessing)))[0].tobytes())
         return digest.hexdigest()
-
-
-def _trial_pixels(count: int, crop: CropSettings) -> np.ndarray:
-    return np.random.default_rng(0).integers(256, size=(count, *crop.shape), dtype=np.uint8)
 
 
 def _crop_settings(steps: Preprocessing) -> CropSettings:
@@ -159,7 +155,7 @@ def export_onnx(encoder: Encoder, card: ModelCard, path: Path) -> float:
     program.model.metadata_props["preprocessing"] = _own_preprocessing(crop).model_dump_json()
     with replacing(path) as partial:
         program.save(partial, external_data=False)
-        pixels = _trial_pixels(2, crop)
+        pixels = trial_pixels(2, crop)
         exported = open_onnx(partial, torch.device("cpu"), None)[1](pixels)[0]
         difference = float(np.abs(exported - TorchRunner(encoder)(pixels)[0]).max())
         if not difference < _TOLERANCE:

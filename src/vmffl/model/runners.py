@@ -6,8 +6,14 @@ from typing import Protocol
 import numpy as np
 import torch
 
+from vmffl.align import CropSettings
 from vmffl.devices import exact_inference
 from vmffl.model.encoder import Encoder, to_input
+
+
+def trial_pixels(count: int, crop: CropSettings) -> np.ndarray:
+    """Noise that never changes: stored embeddings depend on it, and RandomState's stream is frozen."""
+    return np.random.RandomState(0).randint(256, size=(count, *crop.shape), dtype=np.uint8)
 
 
 class Runner(Protocol):

@@ -68,7 +68,7 @@ def calibrate(model: FaceModel, data: TrainingData) -> None:
     head.offset += math.log(scale)
     limit = scale * float(np.quantile(kappa, _UNSURE_SHARE))
     model.card = model.card.model_copy(update={"unsure_below": limit})
-    logger.info(f"κ is scaled by {scale:.2f}; a face is unsure below {limit:.1f}")
+    logger.info(f"A typical face has κ {scale * typical / 2:.1f}; one below {limit:.1f} is unsure")
 
 
 def _sample(faces: Split) -> Split:

@@ -17,6 +17,7 @@ from vmffl.lists import find_list
 from vmffl.training.config import DataSettings
 
 logger = logging.getLogger(__name__)
+_FEWEST_UNSEEN_PEOPLE = 3
 _MOST_UNSEEN_FACES = 10_000  # all their pairs are scored at each validation
 
 
@@ -144,7 +145,12 @@ def _withheld(people: list[str], present: np.ndarray, share: float, seen: Sequen
         new = np.array([person_key(name) not in keys for name in people])
         if (new & present).sum() >= 2 and (~new & present).sum() >= 2:
             return new
-    return np.array([draw_for(name) < share for name in people]) if share else np.zeros(len(people), bool)
+    if not share:
+        return np.zeros(len(people), bool)
+    draws = np.array([draw_for(name) for name in people])
+    if present.sum() >= 4 * _FEWEST_UNSEEN_PEOPLE:  # a small share of a small set may draw nobody
+        share = max(share, np.sort(draws[present])[_FEWEST_UNSEEN_PEOPLE])
+    return draws < share
 
 
 def _held_out_images(labels: np.ndarray, share: float) -> np.ndarray:

@@ -21,6 +21,7 @@ from vmffl.training.loop import Loop
 from vmffl.training.objective import create_objective
 from vmffl.training.report import write_report
 from vmffl.training.run_folder import RunFolder
+from vmffl.training.stall import brevity_warning
 from vmffl.training.step import Stepper
 from vmffl.training.validation import Validator, open_benchmarks
 from vmffl.training.world import World
@@ -65,6 +66,8 @@ def train(config: TrainConfig, resume: bool = False, overwrite: bool = False) ->
                 f"steps {loop.step:,} to {loop.last_step:,}, "
                 f"on {world.size} × {world.device.type} in {str(stepper.dtype)[6:]}"
             )
+            if warning := brevity_warning(config, batches.sampler.steps_per_epoch):
+                logger.warning(warning)
             if world.is_first:
                 folder.begin(config, data.people, loop.step)
             try:

@@ -1,10 +1,13 @@
-"""Noticing a run that has stopped learning, and saying what to change."""
+"""Noticing a run that will not learn, or has stopped learning, and saying what to change."""
+
+import math
 
 import numpy as np
 
 from vmffl.training.config import TrainConfig
 
 _FIRST_JUDGED_STEP = 100
+_FEWEST_STEPS = 300
 _COLLAPSED = 0.9  # mean resultant length of a batch's features
 
 
@@ -12,6 +15,21 @@ def chance_loss(labels: np.ndarray) -> float:
     """The loss of guessing people by how many images they have, without looking at a face."""
     shares = np.bincount(labels) / len(labels)
     return float(-(shares * np.log(shares.clip(1e-300))).sum())
+
+
+def brevity_warning(config: TrainConfig, epoch_steps: int) -> str | None:
+    """A recipe's epochs are too few steps on a very small set."""
+    steps, starts_afresh = (
+        config.optim.epochs * epoch_steps,
+        config.init is None or config.stage == "confidence",
+    )
+    if steps >= _FEWEST_STEPS or config.optim.max_steps or not starts_afresh:
+        return None
+    factor = math.ceil(_FEWEST_STEPS / steps)
+    return (
+        f"this run has only {steps} steps, too few to learn much: try "
+        f"optim.epochs={factor * config.optim.epochs} optim.warmup_epochs={factor * config.optim.warmup_epochs:g}"
+    )
 
 
 def stall_warning(
