@@ -28,7 +28,8 @@ def brevity_warning(config: TrainConfig, epoch_steps: int) -> str | None:
     factor = math.ceil(_FEWEST_STEPS / steps)
     return (
         f"this run has only {steps} steps, too few to learn much: try "
-        f"optim.epochs={factor * config.optim.epochs} optim.warmup_epochs={factor * config.optim.warmup_epochs:g}"
+        f"optim.epochs={factor * config.optim.epochs} "
+        f"optim.warmup_epochs={factor * config.optim.warmup_epochs:g}"
     )
 
 

@@ -1,0 +1,101 @@
+"""The README's and the docs' examples, run on miniature data with training cut short."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import layouts
+import pytest
+from helpers import REPOSITORY, TINY, photograph, save, write
+
+from vmffl.training import TrainConfig
+from vmffl.training.study import load_study
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(sh|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BRIEFLY = [*TINY, "optim.max_steps=2", "optim.batch_size=16", "data.min_images=2"]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory, orl):
+    """What the examples name. It is made once, so that its crops are cached once."""
+    root = tmp_path_factory.mktemp("docs")
+    for folder, people in ("photos", range(1, 21)), ("other-people", range(21, 25)), ("gallery", (25, 26)):
+        for person in people:
+            shutil.copytree(
+                orl / f"train/s{person}", root / f"{folder}/s{person}", ignore=lambda _, names: names[5:]
+            )
+    for name, number in ("a.jpg", 1), ("b.jpg", 2):
+        save(root / name, photograph(orl, 31, number))
+    lfw = root / "data/lfw"
+    for name, person in layouts.lfw(lfw).people.items():
+        save(lfw / "lfw" / name, photograph(orl, 31 + person % 10, int(name[-5]) + 2 * (person // 10)))
+    write(lfw / "pairsDevTest.txt", ["4", *(lfw / "pairs.txt").read_text().splitlines()[1:9]])
+    write(lfw / "peopleDevTrain.txt", [f"P_{person}\t2" for person in range(4, 12)])
+    write(root / "test-people.txt", ["s1"])
+    write(
+        root / "clean_list.txt",
+        [f"{p.parent.name}/{p.name} {p.parent.name[1:]}" for p in root.glob("photos/*/*")],
+    )
+    for name in "msceleb", "casia":
+        (root / "data" / name).symlink_to(root / "photos")
+    return root
+
+
+def run_line(cli, line):
+    words = shlex.split(line, comments=True)
+    for script in re.findall(r"scripts/[\w.-]+", line):  # tests/test_scripts.py runs them
+        assert (REPOSITORY / script).exists()
+    if words[0] == "torchrun":  # tests/training/test_distributed.py has real processes
+        words = words[words.index("vmffl") :]
+    if words[0] != "vmffl":
+        return
+    if words[1] == "study":
+        assert load_study(words[3], overrides=[word for word in words[4:] if "=" in word])
+    elif words[1] in ("download", "mnist"):  # these need data from elsewhere, and have tests of their own
+        assert all(word in cli(words[1], "--help").out for word in words if word.startswith("--"))
+    else:
+        cli(*words[1:], *BRIEFLY * (words[1] == "train"))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda p: p.name
+)
+def test_the_examples_run(page, cli, data, trained):
+    for entry in data.iterdir():
+        Path(entry.name).symlink_to(entry)
+    if "--output runs/mine" not in page.read_text():
+        shutil.copytree(trained.parent, "runs/mine")
+    for kind, text in BLOCK.findall(page.read_text()):
+        if kind == "python":
+            exec(text, {})
+        elif kind == "yaml":
+            Path(text.split()[1]).write_text(text)
+        else:
+            for line in text.replace("\\\n", "").splitlines():
+                run_line(cli, line)
+
+
+def keys(settings, prefix=""):
+    for name, field in settings.model_fields.items():
+        is_section = hasattr(field.annotation, "model_fields")
+        yield from keys(field.annotation, f"{prefix}{name}.") if is_section else [prefix + name]
+
+
+def test_every_config_key_is_described():
+    table = (REPOSITORY / "docs/configuration.md").read_text().partition("## Keys")[2]
+    described = re.findall(r"`(.*?)`", " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))
+    assert sorted(described) == sorted(keys(TrainConfig))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
