@@ -80,7 +80,9 @@ def read_integers(path: Path, columns: int, expected: str, dtype: type = np.int3
     first = start[-len(line_by_line(start))]  # the first row after any heading
     delimiter = next((mark for mark in ",;" if mark in first[1]), None)
     try:
-        table = np.loadtxt(path, dtype, None, delimiter, skiprows=first[0] - 1, ndmin=2, encoding="utf-8-sig")
+        table: np.ndarray = np.loadtxt(
+            path, dtype, None, delimiter, skiprows=first[0] - 1, ndmin=2, encoding="utf-8-sig"
+        )
         return table.reshape(len(table), columns)
     except (ValueError, OverflowError):
         return line_by_line()
