@@ -52,6 +52,8 @@ SMALL = {"blocks": (1, 0, 1, 1)}
         {**SMALL, "padding": "caffe"},
         {**SMALL, "batch_norm": "feature"},
         {**SMALL, "batch_norm": "all", "downsample": 2},
+        {**SMALL, "batch_norm": "all", "downsample": 3, "strided": 3, "dropout": 0.3},
+        {**SMALL, "padding": "caffe", "strided": 4},
         {"name": "casianet"},
         {"name": "casianet", "batch_norm": "all", "downsample": 3},
         {"name": "iresnet18", "downsample": 2, "dropout": 0.2},

@@ -25,7 +25,7 @@ BAD = {
     "truncated, or not": lambda good: Path("bad.safetensors").write_bytes(good.read_bytes()[:-10]),
     "not a vmffl model": lambda _: torch.save({"weight": torch.ones(3)}, "bad.safetensors"),
     "not one that vmffl wrote": lambda _: save_file({"weight": torch.ones(3)}, "bad.safetensors"),
-    "format 2 is newer": lambda good: with_header(good, version=2),
+    "format 3 is newer": lambda good: with_header(good, version=3),
     "a vmffl checkpoint, where a model": lambda good: with_header(good, kind="checkpoint"),
     "do not fit": lambda good: with_header(good, contents={"model": {"backbone": {"width": 50_000}}}),
     "no such file": lambda _: None,

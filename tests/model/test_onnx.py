@@ -20,6 +20,7 @@ MODELS = {
         "backbone": {**SMALL, "blocks": [0, 1, 0], "padding": "caffe", "downsample": 2, "batch_norm": "all"},
         "mirror": "none",
     },
+    "ensemble": {"backbone": {**SMALL, "blocks": [0, 1, 0], "strided": 2, "dropout": 0.3}, "members": 2},
     "casianet": {"backbone": {**SMALL, "name": "casianet"}, "mirror": "mean"},
     "iresnet": {"backbone": {**SMALL, "name": "iresnet18"}},
 }

@@ -19,6 +19,7 @@ VARIANTS = {
     "sharded": ["loss.shard=true", "loss.margin=arcface"],
     "accumulated": ["loss.shard=true", "loss.margin=adaface", "optim.accumulate=2"],
     "sampled": ["loss.sample_rate=0.99"],  # every class, but by the sparse path
+    "ensemble": ["model.members=2"],
 }
 
 

@@ -18,13 +18,16 @@ LOSSES = [
 ]
 
 
-def make(device, loss, precision):
+def make(device, loss, precision, optimizer="sgd"):
     torch.manual_seed(0)
     objective = Objective(
         Res27(dim=8, width=2, blocks=(1, 1), downsample=4), create_loss(LossSettings(**loss), 8, 30)
     )
     stepper = Stepper(
-        objective, OptimSettings(lr=0.01), RunSettings(precision=precision), World.from_environment(device)
+        objective,
+        OptimSettings(name=optimizer, lr=0.01),
+        RunSettings(precision=precision),
+        World.from_environment(device),
     )
     return stepper, Part(torch.randn(6, 1, 112, 96).to(device), torch.arange(6, device=device), [6])
 
@@ -56,9 +59,9 @@ def test_16_bit_steps_stay_close_to_fp32(precision, device):
     assert results[0] == pytest.approx(results[1], abs=0.05)
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-def test_no_value_is_read_on_the_host_in_a_step(loss, device, monkeypatch):
-    stepper, part = make(device, loss, "fp16")
+@pytest.mark.parametrize(("loss", "optimizer"), [*((loss, "sgd") for loss in LOSSES), ({}, "muon")])
+def test_no_value_is_read_on_the_host_in_a_step(loss, optimizer, device, monkeypatch):
+    stepper, part = make(device, loss, "fp16", optimizer)
     draws = torch.from_numpy(random_draws(0, 0, 6)).to(device)
     stepper([part], 1.0)
     with monkeypatch.context() as patch:

@@ -2,6 +2,7 @@
 
 from vmffl.backbones.base import Backbone
 from vmffl.backbones.casianet import CasiaNet
+from vmffl.backbones.ensemble import Ensemble
 from vmffl.backbones.factory import BackboneSettings, create_backbone
 from vmffl.backbones.iresnet import IRESNET_BLOCKS, IResNet
 from vmffl.backbones.res27 import Res27
@@ -11,6 +12,7 @@ __all__ = [
     "Backbone",
     "BackboneSettings",
     "CasiaNet",
+    "Ensemble",
     "IResNet",
     "Res27",
     "create_backbone",

@@ -31,6 +31,7 @@ class BackboneSettings(Settings):
     padding: Padding | None = None
     batch_norm: BatchNorm | None = None
     downsample: Annotated[int, Field(ge=1, le=8)] | None = None
+    strided: NonNegativeInt | None = None
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
 
     def options(self) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 from vmffl.losses.center import SoftmaxCenterLoss
 from vmffl.losses.confidence import confidence_loss
+from vmffl.losses.ensemble import EnsembleLoss
 from vmffl.losses.margins import AdaFace, ArcFace, CosFace, Margin, TrueClassMultiplier
+from vmffl.losses.muon import Muon
 from vmffl.losses.sharded import ShardedVMFMixtureLoss
 from vmffl.losses.softmax import L2SoftmaxLoss, SoftmaxLoss
 from vmffl.losses.sparse_sgd import SparseRowSGD
@@ -13,8 +15,10 @@ __all__ = [
     "AdaFace",
     "ArcFace",
     "CosFace",
+    "EnsembleLoss",
     "L2SoftmaxLoss",
     "Margin",
+    "Muon",
     "ShardedVMFMixtureLoss",
     "SoftmaxCenterLoss",
     "SoftmaxLoss",

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vmffl.backbones import Backbone, create_backbone
+from vmffl.backbones import Backbone, Ensemble, create_backbone
 from vmffl.model.spec import Mirror, ModelSettings
 
 PIXEL_MEAN = PIXEL_SCALE = 127.5
@@ -67,7 +67,10 @@ class Encoder(nn.Module):
         super().__init__()
         height, width, channels = settings.crop.shape
         self.mirror = settings.mirror
-        self.backbone = create_backbone(settings.backbone, (channels, height, width))
+        members = [
+            create_backbone(settings.backbone, (channels, height, width)) for _ in range(settings.members)
+        ]
+        self.backbone = Ensemble(members) if len(members) > 1 else members[0]
         self.head = ConfidenceHead(self.backbone) if has_head else None
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:

@@ -1,6 +1,6 @@
 """What a model file says about its weights."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -22,6 +22,7 @@ class ModelSettings(Settings):
     backbone: BackboneSettings = BackboneSettings()
     crop: CropSettings = Field(default_factory=_usual_crop)
     mirror: Mirror = "max"
+    members: Annotated[int, Field(ge=1, le=32)] = 1
 
 
 class Threshold(Settings):

@@ -12,7 +12,7 @@ from torch import Tensor
 from vmffl.errors import InputError
 from vmffl.files import existing_file, replacing
 
-VERSIONS = {"model": 1, "checkpoint": 1, "embeddings": 1, "onnx": 1}
+VERSIONS = {"model": 2, "checkpoint": 2, "embeddings": 1, "onnx": 2}
 
 
 def check_version(path: Path, kind: str, version: object) -> None:

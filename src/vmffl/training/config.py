@@ -12,9 +12,11 @@ from vmffl.data.demo import DataPath
 from vmffl.devices import Precision
 from vmffl.evaluation.config import BenchmarkSettings
 from vmffl.model import ModelSettings
-from vmffl.settings import AbsolutePath, Settings
+from vmffl.settings import AbsolutePath, Settings, merged
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+# What a run did whose stored config lacks these keys.
+_BEFORE_FORMAT_2 = {"model": {"members": 1, "backbone": {"strided": None}}}
 
 
 class DataSettings(Settings):
@@ -58,7 +60,7 @@ class LossSettings(Settings):
 
 
 class OptimSettings(Settings):
-    name: Literal["sgd", "adamw"] = "sgd"
+    name: Literal["sgd", "adamw", "muon"] = "sgd"
     lr: PositiveFloat = 0.1
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
     weight_decay: NonNegativeFloat = 5e-4
@@ -111,11 +113,14 @@ class TrainConfig(Settings):
             )
         if self.loss.sample_rate < 1 and self.optim.name != "sgd":
             raise ValueError("loss.sample_rate below 1 needs optim.name: sgd")
+        if self.model.members > 1 and (self.loss.shard or self.loss.sample_rate < 1):
+            raise ValueError("loss.shard and loss.sample_rate are for a single network: add model.members=1")
         return self
 
     def changes_since(self, earlier: dict[str, Any], ignored: Collection[str]) -> list[str]:
         """How this differs from a stored config, apart from the `ignored` keys and sections."""
         now = dict(_flattened(self.model_dump(mode="json")))
+        earlier = merged(_BEFORE_FORMAT_2, earlier)
         return [
             f"{key} was {value}, and is now {now[key]}"
             for key, value in _flattened(earlier)

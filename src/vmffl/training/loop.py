@@ -136,7 +136,7 @@ class Loop:
             self._stepper.resultant_length(),
         )
         values = {"loss": loss, "lr": self._config.optim.lr * self._rate_factor(self.step - 1)}
-        if isinstance(head := self._stepper.objective.loss, VMFMixtureLoss):
+        if isinstance(head := self._stepper.objective.first_loss, VMFMixtureLoss):
             values["kappa"] = head.kappa.item()
         self._record(
             {**values, "resultant_length": length, "images_per_second": speed, "seconds": self._seconds}

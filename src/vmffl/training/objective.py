@@ -8,6 +8,7 @@ from vmffl.losses import (
     AdaFace,
     ArcFace,
     CosFace,
+    EnsembleLoss,
     L2SoftmaxLoss,
     ShardedVMFMixtureLoss,
     SoftmaxCenterLoss,
@@ -32,6 +33,11 @@ class Objective(nn.Module):
         self.network, self.loss = network, loss
 
     @property
+    def first_loss(self) -> nn.Module:
+        """The loss, or that of an ensemble's first member."""
+        return self.loss[0] if isinstance(self.loss, EnsembleLoss) else self.loss
+
+    @property
     def shard(self) -> ShardedVMFMixtureLoss | None:
         return self.loss if isinstance(self.loss, ShardedVMFMixtureLoss) else None
 
@@ -40,7 +46,11 @@ def create_objective(config: TrainConfig, model: FaceModel, data: TrainingData) 
     encoder = model.encoder
     if config.stage == "confidence":
         return Objective(_HeadOnFrozenBackbone(encoder), _ConfidenceLoss(_class_directions(model, data)))
-    return Objective(encoder.backbone, create_loss(config.loss, encoder.backbone.dim, len(data.people)))
+    members = config.model.members
+    losses = [
+        create_loss(config.loss, encoder.backbone.dim // members, len(data.people)) for _ in range(members)
+    ]
+    return Objective(encoder.backbone, EnsembleLoss(losses) if members > 1 else losses[0])
 
 
 def create_loss(settings: LossSettings, dim: int, classes: int) -> nn.Module:

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vmffl.losses import SparseRowSGD, parameter_groups
+from vmffl.losses import Muon, SparseRowSGD, parameter_groups
 from vmffl.training.config import OptimSettings
 from vmffl.training.objective import Objective
 from vmffl.training.world import World
 
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**14, 2000
+_ADAMW_SHARE = 1 / 6  # of Muon's rate
 
 
 def rate_factor(settings: OptimSettings, step: int, steps_per_epoch: int) -> float:
@@ -24,25 +26,43 @@ def rate_factor(settings: OptimSettings, step: int, steps_per_epoch: int) -> flo
     return 0.1 ** sum(step >= epoch * steps_per_epoch for epoch in settings.milestones)
 
 
+def _groups_without(objective: Objective, others: set[nn.Parameter], rate: float) -> list[dict[str, Any]]:
+    groups = parameter_groups(objective, lr=rate)
+    groups[0]["params"] = [p for p in groups[0]["params"] if p.requires_grad and p not in others]
+    return groups
+
+
+def _sgd_or_adamw(objective: Objective, settings: OptimSettings) -> list[torch.optim.Optimizer]:
+    shard = objective.shard
+    sampled = [shard.weight] if shard is not None and shard.sample_rate < 1 else []
+    rate, momentum, decay = settings.lr, settings.momentum, settings.weight_decay
+    groups = _groups_without(objective, set(sampled), rate)
+    if settings.name == "adamw":
+        return [torch.optim.AdamW(groups, rate, (momentum, 0.999), weight_decay=decay, fused=True)]
+    dense = torch.optim.SGD(groups, rate, momentum, weight_decay=decay, fused=True)
+    return [dense, SparseRowSGD(sampled, rate, momentum, decay)] if sampled else [dense]
+
+
+def _with_muon(objective: Objective, settings: OptimSettings) -> list[torch.optim.Optimizer]:
+    """Muon for the network's layers. AdamW for the loss and, without decay, for biases, scales and slopes."""
+    trained = [parameter for parameter in objective.network.parameters() if parameter.requires_grad]
+    rate, momentum, decay = settings.lr, settings.momentum, settings.weight_decay
+    groups = _groups_without(objective, set(trained), _ADAMW_SHARE * rate)
+    groups.append({"params": [p for p in trained if p.dim() == 1], "weight_decay": 0.0})
+    return [
+        Muon([p for p in trained if p.dim() > 1], rate, momentum, decay),
+        torch.optim.AdamW(groups, _ADAMW_SHARE * rate, (momentum, 0.999), weight_decay=decay, fused=True),
+    ]
+
+
 class Optimizer:
-    """Fused SGD or AdamW. It scales fp16 losses itself: GradScaler would let class shards disagree."""
+    """SGD, AdamW or Muon. It scales fp16 losses itself: GradScaler would let class shards disagree."""
 
     def __init__(
         self, objective: Objective, settings: OptimSettings, world: World, dtype: torch.dtype
     ) -> None:
         self._objective, self._world = objective, world
-        shard = objective.shard
-        sampled = shard.weight if shard is not None and shard.sample_rate < 1 else None
-        groups = parameter_groups(objective, lr=settings.lr)
-        groups[0]["params"] = [p for p in groups[0]["params"] if p.requires_grad and p is not sampled]
-        rate, momentum, decay = settings.lr, settings.momentum, settings.weight_decay
-        self._optimizers: list[torch.optim.Optimizer] = [
-            torch.optim.SGD(groups, rate, momentum, weight_decay=decay, fused=True)
-            if settings.name == "sgd"
-            else torch.optim.AdamW(groups, rate, (momentum, 0.999), weight_decay=decay, fused=True)
-        ]
-        if sampled is not None:
-            self._optimizers.append(SparseRowSGD([sampled], rate, momentum, decay))
+        self._optimizers = (_with_muon if settings.name == "muon" else _sgd_or_adamw)(objective, settings)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["initial_lr"] = group["lr"]

@@ -92,7 +92,8 @@ def _resolved(config: TrainConfig) -> tuple[TrainConfig, FaceModel | None]:
     start = FaceModel.load(config.init, "cpu")
     if "model" in config.model_fields_set and config.model != start.card.model:
         logger.warning(f"the network and crops are those of {config.init}, not of the config's model section")
-    return config.model_copy(update={"model": start.card.model}), start
+    # Parsed again, since the loss must fit that network too.
+    return TrainConfig.parse({**dict(config), "model": start.card.model}, config.init), start
 
 
 def _starting_model(

@@ -81,7 +81,9 @@ class Validator:
         if len(held_out) < world.size:
             return {}
         objective.eval()
-        predict = getattr(objective.loss, "predict", None)
+        predict = (
+            getattr(objective.loss, "predict", None) if hasattr(objective.first_loss, "predict") else None
+        )
         totals = torch.zeros(2, device=world.device)
         batches = max(len(held_out) // self._batch_size, 1)
         for index in range(batches):

@@ -1,0 +1,67 @@
+import copy
+
+import pytest
+import torch
+from helpers import pattern, records, tiny_run
+
+from vmffl import FaceModel, VMFMixtureLoss
+from vmffl.backbones import Ensemble, Res27
+from vmffl.losses import EnsembleLoss
+from vmffl.training.batches import Part
+from vmffl.training.config import OptimSettings, RunSettings
+from vmffl.training.objective import Objective
+from vmffl.training.step import Stepper
+from vmffl.training.world import World
+
+
+def network(dim=8):
+    return Res27(dim=dim, width=2, blocks=(1, 1), downsample=4)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "muon"])
+def test_each_member_learns_as_it_would_alone(optimizer, device):
+    alone = [Objective(network(), VMFMixtureLoss(8, 6)) for _ in range(3)]
+    copies = copy.deepcopy(alone)
+    together = Objective(Ensemble([c.network for c in copies]), EnsembleLoss(c.loss for c in copies))
+    settings = OptimSettings(name=optimizer, lr=0.01), RunSettings(precision="fp32")
+    steppers = [Stepper(o, *settings, World.from_environment(device)) for o in (together, *alone)]
+    part = Part(torch.randn(6, 1, 112, 96).to(device), torch.arange(6, device=device), [6])
+    for _ in range(2):
+        whole, *each = (stepper([part], 1.0).item() for stepper in steppers)
+        assert whole == pytest.approx(sum(each) / 3, abs=1e-3)
+    for member, single in zip(copies, alone, strict=True):
+        torch.testing.assert_close(member.state_dict(), single.state_dict(), atol=1e-3, rtol=0)
+
+
+def test_the_members_vote():
+    loss = EnsembleLoss(VMFMixtureLoss(4, 4) for _ in range(3))
+    for member in loss:
+        member.weight.data = torch.eye(4)
+    choices = torch.tensor([[0, 2, 2], [3, 1, 3]])
+    assert loss.predict(torch.eye(4)[choices].flatten(1)).tolist() == [2, 3]
+
+
+def test_what_does_not_fit_is_refused(cli, crops):
+    with pytest.raises(ValueError, match="one size"):
+        Ensemble([network(8), network(4)])
+    with pytest.raises(ValueError, match="among 2 members"):
+        EnsembleLoss([VMFMixtureLoss(4, 3), VMFMixtureLoss(4, 3)])(torch.ones(1, 7), torch.tensor([0]))
+    assert "model.members=1" in cli(*tiny_run(crops, "model.members=2", "loss.shard=true"), code=2).err
+
+
+def test_an_ensemble_trains_and_is_trained_further(cli, crops):
+    cli(*tiny_run(crops, "model.members=3", "data.held_out=0.2", "optim.epochs=15", "output=run"))
+    assert records("run")[-1]["held_out/accuracy"] > 0.7
+
+    triplets = "loss={name: triplet}", "data.per_person=3", "data.held_out=0.2"
+    cli(*tiny_run(crops, "init=run", *triplets, "output=tuned"))
+    assert "held_out/loss" in records("tuned")[-1]
+    assert "single network" in cli(*tiny_run(crops, "init=run", "loss.shard=true"), code=2).err
+
+    cli("train", "--config", "confidence", "init=run", f"data.root={crops}", "data.aligned=true")
+    before, after = (
+        FaceModel.load(run).embed(pattern(0), aligned=True) for run in ("run", "runs/confidence")
+    )
+    assert after.embeddings.shape == (1, 3 * 16)
+    assert after.embeddings == pytest.approx(before.embeddings, abs=1e-5)
+    assert after.kappa[0] > 0
