@@ -1,5 +1,8 @@
-# What the LFW studies share: a smaller network than lfw-dev's, no margin, and 612 steps.
-extends: lfw-dev
+# What the LFW studies share: small-data with a smaller network, no margin, and 612 steps.
+extends: small-data
+data:
+  root: data/lfw/lfw
+  include: peopleDevTrain.txt
 model:
   backbone: {width: 8, downsample: 3}
 loss: {margin: null, m: null}

@@ -1,8 +1,9 @@
 # A first run: trains on 30 people of the ORL faces and verifies the other 10. Needs the demo extra.
-extends: small-data
+extends: small-ensemble
 data: {root: "demo:train", held_out_people: 0}
 model:
-  backbone: {dim: 64, width: 8}
+  backbone: {dim: 64, width: 8, strided: null}
+  members: 1
 optim: {batch_size: 48, epochs: 100, warmup_epochs: 5}
 validation:
   untrained: true

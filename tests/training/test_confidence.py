@@ -27,7 +27,7 @@ def test_calibration_undoes_a_wrong_scale(confident):
     config = load_config(confident.parent / "config.yaml")
     data = load_data(config.data, config.model.crop, "cpu")
     kappas = []
-    for error in 0, math.log(2):
+    for error in 0, math.log(50):
         model = FaceModel.load(confident, "cpu")
         head = model.encoder.head
         head.offset.zero_()

@@ -60,6 +60,7 @@ def test_a_run_learns_validates_and_reports(cli, crops, device):
     [
         [],
         ["optim.name=adamw", "optim.lr=0.01"],
+        ["optim.name=muon", "loss.sample_rate=0.5", "optim.batch_size=4"],
         ["optim.name=muon", "model.members=2", "model.backbone.dropout=0.3"],
         ["loss.sample_rate=0.5", "optim.batch_size=4", "optim.accumulate=2"],
         ["loss.margin=adaface", "run.precision=fp16"],

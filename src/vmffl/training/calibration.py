@@ -18,7 +18,8 @@ from vmffl.training.dataset import Split, TrainingData
 logger = logging.getLogger(__name__)
 _BATCH = 64
 _MOST_FACES, _MOST_OF_A_PERSON = 2000, 20
-_SCALES = [2 ** (-step / 4) for step in range(-16, 13)]
+# A typical face's κ / d is sought among these, so that the head's own scale does not matter.
+_LEVELS = [2 ** (-step / 4) for step in range(-20, 21)]
 _UNSURE_SHARE = 0.01  # of faces as they are, not degraded
 _LEAST_SEVERITY = 0.2
 
@@ -62,7 +63,8 @@ def calibrate(model: FaceModel, data: TrainingData) -> None:
     if data.unseen.has_both_kinds_of_pair:
         degraded = embed_degraded(model, data.crops, faces.indices, seed=0)[0]
         pairs = all_pairs_of("held-out people", faces.labels)
-        scale = max(_SCALES, key=lambda scale: sum(_merit(pairs, part, scale) for part in (clean, degraded)))
+        scales = [level * model.encoder.backbone.dim / (typical / 2) for level in _LEVELS]
+        scale = max(scales, key=lambda scale: sum(_merit(pairs, part, scale) for part in (clean, degraded)))
     else:
         logger.warning("κ is not scaled, since too few people are held out: raise data.held_out_people")
     head.offset += math.log(scale)

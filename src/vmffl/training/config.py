@@ -111,8 +111,8 @@ class TrainConfig(Settings):
             raise ValueError(
                 "the triplet loss needs several faces of a person together: add data.per_person=4"
             )
-        if self.loss.sample_rate < 1 and self.optim.name != "sgd":
-            raise ValueError("loss.sample_rate below 1 needs optim.name: sgd")
+        if self.loss.sample_rate < 1 and self.optim.name == "adamw":
+            raise ValueError("loss.sample_rate below 1 needs optim.name: sgd or muon")
         if self.model.members > 1 and (self.loss.shard or self.loss.sample_rate < 1):
             raise ValueError("loss.shard and loss.sample_rate are for a single network: add model.members=1")
         return self

@@ -32,9 +32,13 @@ def _groups_without(objective: Objective, others: set[nn.Parameter], rate: float
     return groups
 
 
-def _sgd_or_adamw(objective: Objective, settings: OptimSettings) -> list[torch.optim.Optimizer]:
+def _sampled_classes(objective: Objective) -> list[nn.Parameter]:
     shard = objective.shard
-    sampled = [shard.weight] if shard is not None and shard.sample_rate < 1 else []
+    return [shard.weight] if shard is not None and shard.sample_rate < 1 else []
+
+
+def _sgd_or_adamw(objective: Objective, settings: OptimSettings) -> list[torch.optim.Optimizer]:
+    sampled = _sampled_classes(objective)
     rate, momentum, decay = settings.lr, settings.momentum, settings.weight_decay
     groups = _groups_without(objective, set(sampled), rate)
     if settings.name == "adamw":
@@ -47,11 +51,14 @@ def _with_muon(objective: Objective, settings: OptimSettings) -> list[torch.opti
     """Muon for the network's layers. AdamW for the loss and, without decay, for biases, scales and slopes."""
     trained = [parameter for parameter in objective.network.parameters() if parameter.requires_grad]
     rate, momentum, decay = settings.lr, settings.momentum, settings.weight_decay
-    groups = _groups_without(objective, set(trained), _ADAMW_SHARE * rate)
+    sampled = _sampled_classes(objective)
+    groups = _groups_without(objective, {*trained, *sampled}, _ADAMW_SHARE * rate)
     groups.append({"params": [p for p in trained if p.dim() == 1], "weight_decay": 0.0})
     return [
         Muon([p for p in trained if p.dim() > 1], rate, momentum, decay),
         torch.optim.AdamW(groups, _ADAMW_SHARE * rate, (momentum, 0.999), weight_decay=decay, fused=True),
+        # A decoupled decay would be far too strong as SGD's, and the rows' lengths do not matter.
+        *([SparseRowSGD(sampled, rate, momentum)] if sampled else []),
     ]
 
 

@@ -1,0 +1,12 @@
+# small-ensemble on all of LFW's peopleDevTrain: under an hour on two cores. It never sees the test people.
+#   vmffl download lfw data/lfw && vmffl train --config lfw-hour
+extends: small-ensemble
+data:
+  root: data/lfw/lfw
+  include: peopleDevTrain.txt
+  held_out_people: 0
+validation:
+  every_epochs: 1000
+  benchmarks:
+    - {benchmark: lfw, protocol: pairsDevTest.txt}
+    - {benchmark: folder, protocol: peopleDevTest.txt}
