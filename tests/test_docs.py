@@ -33,6 +33,7 @@ def data(tmp_path_factory, orl):
         save(lfw / "lfw" / name, photograph(orl, 31 + person % 10, int(name[-5]) + 2 * (person // 10)))
     write(lfw / "pairsDevTest.txt", ["4", *(lfw / "pairs.txt").read_text().splitlines()[1:9]])
     write(lfw / "peopleDevTrain.txt", [f"P_{person}\t2" for person in range(4, 12)])
+    write(lfw / "peopleDevTest.txt", [f"P_{person}\t2" for person in range(4)])
     write(root / "test-people.txt", ["s1"])
     write(
         root / "clean_list.txt",
