@@ -38,3 +38,8 @@ def test_an_overflowed_step_changes_nothing_and_a_zero_gradient_only_decays():
         weight.grad, optimizer.found_inf = torch.full((3, 4), grad), torch.tensor(overflowed)
         optimizer.step()
         assert (weight == expected).all()
+
+
+def test_a_bias_is_refused():
+    with pytest.raises(ValueError, match="another optimiser"):
+        Muon(torch.nn.Linear(2, 2).parameters(), lr=0.1)

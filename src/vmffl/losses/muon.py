@@ -36,6 +36,8 @@ class Muon(torch.optim.Optimizer):
         self, params: Iterable[Any], lr: float, momentum: float = 0.9, weight_decay: float = 0.0
     ) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        if any(weight.dim() < 2 for group in self.param_groups for weight in group["params"]):
+            raise ValueError("Muon is for matrices and kernels: give biases and scales to another optimiser")
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
