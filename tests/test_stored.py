@@ -1,4 +1,4 @@
-"""Files that earlier releases wrote, from two steps on `write_people`'s patterns, and what those releases gave."""
+"""Files that earlier releases wrote after two steps on made-up patterns, and what those releases gave."""
 
 import shutil
 
