@@ -1,10 +1,11 @@
 """Muon (Jordan et al., 2024): momentum whose update is made orthogonal, so that every direction learns."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from vmffl.losses.momentum import MomentumOptimizer
 
 _QUINTIC, _ITERATIONS = (3.4445, -4.775, 2.0315), 4
 
@@ -23,40 +24,27 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     return matrix
 
 
-class Muon(torch.optim.Optimizer):
+class Muon(MomentumOptimizer):
     """For the weights of linear layers and convolutions, with Nesterov momentum and decoupled decay.
 
     `torch.optim.Muon` refuses convolutions, and works in bf16, which most CPUs only emulate.
     """
 
-    # With these, GradScaler hands over its scale and overflow flag instead of waiting for the device.
-    _step_supports_amp_scaling = True
-
-    def __init__(
-        self, params: Iterable[Any], lr: float, momentum: float = 0.9, weight_decay: float = 0.0
-    ) -> None:
-        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
-        if any(weight.dim() < 2 for group in self.param_groups for weight in group["params"]):
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        if any(weight.dim() < 2 for weight in self.param_groups[-1]["params"]):
             raise ValueError("Muon is for matrices and kernels: give biases and scales to another optimiser")
 
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        scale: Tensor | None = getattr(self, "grad_scale", None)
-        overflowed: Tensor | None = getattr(self, "found_inf", None)
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is None:
-                    continue
-                if "momentum_buffer" not in self.state[weight]:
-                    self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-                before = self.state[weight]["momentum_buffer"]
-                grad = weight.grad if scale is None else weight.grad / scale
-                velocity = grad.add(before, alpha=group["momentum"])
-                ahead = grad.add(velocity, alpha=group["momentum"])
-                update = orthogonalised(ahead.flatten(1)).reshape(weight.shape)
-                update.add_(weight, alpha=group["weight_decay"])
-                if overflowed is not None:
-                    velocity = torch.where(overflowed > 0, before, velocity)
-                    update = torch.where(overflowed > 0, 0, update)
-                before.copy_(velocity)
-                weight.add_(update, alpha=-group["lr"])
+    def _update(
+        self, weight: Tensor, grad: Tensor, velocity: Tensor, group: dict[str, Any], overflowed: Tensor | None
+    ) -> None:
+        grad = self._unscaled(grad)
+        after = grad.add(velocity, alpha=group["momentum"])
+        ahead = grad.add(after, alpha=group["momentum"])
+        update = orthogonalised(ahead.flatten(1)).reshape(weight.shape)
+        update.add_(weight, alpha=group["weight_decay"])
+        if overflowed is not None:
+            after = torch.where(overflowed > 0, velocity, after)
+            update = torch.where(overflowed > 0, 0, update)
+        velocity.copy_(after)
+        weight.add_(update, alpha=-group["lr"])

@@ -12,11 +12,9 @@ from vmffl.data.demo import DataPath
 from vmffl.devices import Precision
 from vmffl.evaluation.config import BenchmarkSettings
 from vmffl.model import ModelSettings
-from vmffl.settings import AbsolutePath, Settings, merged
+from vmffl.settings import AbsolutePath, Settings
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-# What a run did whose stored config lacks these keys.
-_BEFORE_FORMAT_2 = {"model": {"members": 1, "backbone": {"strided": None}}}
 
 
 class DataSettings(Settings):
@@ -120,11 +118,12 @@ class TrainConfig(Settings):
     def changes_since(self, earlier: dict[str, Any], ignored: Collection[str]) -> list[str]:
         """How this differs from a stored config, apart from the `ignored` keys and sections."""
         now = dict(_flattened(self.model_dump(mode="json")))
-        earlier = merged(_BEFORE_FORMAT_2, earlier)
+        # Parsed, so that a key which is newer than the stored config has its default.
+        earlier = self.parse(earlier, "the stored config").model_dump(mode="json")
         return [
             f"{key} was {value}, and is now {now[key]}"
             for key, value in _flattened(earlier)
-            if key in now and now[key] != value and key not in ignored and key.split(".")[0] not in ignored
+            if now[key] != value and key not in ignored and key.split(".")[0] not in ignored
         ]
 
 

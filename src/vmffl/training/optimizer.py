@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,40 +27,36 @@ def rate_factor(settings: OptimSettings, step: int, steps_per_epoch: int) -> flo
     return 0.1 ** sum(step >= epoch * steps_per_epoch for epoch in settings.milestones)
 
 
-def _groups_without(objective: Objective, others: set[nn.Parameter], rate: float) -> list[dict[str, Any]]:
-    groups = parameter_groups(objective, lr=rate)
-    groups[0]["params"] = [p for p in groups[0]["params"] if p.requires_grad and p not in others]
-    return groups
-
-
-def _sampled_classes(objective: Objective) -> list[nn.Parameter]:
+def _create_optimizers(objective: Objective, settings: OptimSettings) -> list[torch.optim.Optimizer]:
+    """Muon takes the network's layers alone, and leaves the rest to AdamW. Sampled classes learn by SGD."""
+    rate, momentum, decay = settings.lr, settings.momentum, settings.weight_decay
     shard = objective.shard
-    return [shard.weight] if shard is not None and shard.sample_rate < 1 else []
+    sampled = [shard.weight] if shard is not None and shard.sample_rate < 1 else []
 
+    def groups_without(others: list[nn.Parameter], lr: float) -> list[dict[str, Any]]:
+        groups, taken = parameter_groups(objective, lr=lr), {*others, *sampled}
+        groups[0]["params"] = [p for p in groups[0]["params"] if p.requires_grad and p not in taken]
+        return groups
 
-def _sgd_or_adamw(objective: Objective, settings: OptimSettings) -> list[torch.optim.Optimizer]:
-    sampled = _sampled_classes(objective)
-    rate, momentum, decay = settings.lr, settings.momentum, settings.weight_decay
-    groups = _groups_without(objective, set(sampled), rate)
-    if settings.name == "adamw":
-        return [torch.optim.AdamW(groups, rate, (momentum, 0.999), weight_decay=decay, fused=True)]
-    dense = torch.optim.SGD(groups, rate, momentum, weight_decay=decay, fused=True)
-    return [dense, SparseRowSGD(sampled, rate, momentum, decay)] if sampled else [dense]
-
-
-def _with_muon(objective: Objective, settings: OptimSettings) -> list[torch.optim.Optimizer]:
-    """Muon for the network's layers. AdamW for the loss and, without decay, for biases, scales and slopes."""
-    trained = [parameter for parameter in objective.network.parameters() if parameter.requires_grad]
-    rate, momentum, decay = settings.lr, settings.momentum, settings.weight_decay
-    sampled = _sampled_classes(objective)
-    groups = _groups_without(objective, {*trained, *sampled}, _ADAMW_SHARE * rate)
-    groups.append({"params": [p for p in trained if p.dim() == 1], "weight_decay": 0.0})
-    return [
-        Muon([p for p in trained if p.dim() > 1], rate, momentum, decay),
-        torch.optim.AdamW(groups, _ADAMW_SHARE * rate, (momentum, 0.999), weight_decay=decay, fused=True),
+    adamw = partial(torch.optim.AdamW, betas=(momentum, 0.999), weight_decay=decay, fused=True)
+    optimizers: list[torch.optim.Optimizer]
+    if settings.name == "sgd":
+        optimizers = [
+            torch.optim.SGD(groups_without([], rate), rate, momentum, weight_decay=decay, fused=True)
+        ]
+    elif settings.name == "adamw":
+        optimizers = [adamw(groups_without([], rate), rate)]
+    else:
+        network = [p for p in objective.network.parameters() if p.requires_grad]
+        vectors = {"params": [p for p in network if p.dim() == 1], "weight_decay": 0.0}
+        optimizers = [
+            Muon([p for p in network if p.dim() > 1], rate, momentum, decay),
+            adamw([*groups_without(network, _ADAMW_SHARE * rate), vectors], _ADAMW_SHARE * rate),
+        ]
+    if sampled:
         # A decoupled decay would be far too strong as SGD's, and the rows' lengths do not matter.
-        *([SparseRowSGD(sampled, rate, momentum)] if sampled else []),
-    ]
+        optimizers.append(SparseRowSGD(sampled, rate, momentum, decay if settings.name == "sgd" else 0))
+    return optimizers
 
 
 class Optimizer:
@@ -69,7 +66,7 @@ class Optimizer:
         self, objective: Objective, settings: OptimSettings, world: World, dtype: torch.dtype
     ) -> None:
         self._objective, self._world = objective, world
-        self._optimizers = (_with_muon if settings.name == "muon" else _sgd_or_adamw)(objective, settings)
+        self._optimizers = _create_optimizers(objective, settings)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["initial_lr"] = group["lr"]
