@@ -1,4 +1,4 @@
-# small-ensemble on all of LFW's peopleDevTrain: an hour on two cores. It never sees the test people.
+# small-ensemble on all of LFW's peopleDevTrain: an hour on two cores. It never trains on the test people.
 #   vmffl download lfw data/lfw && vmffl train --config lfw-hour
 extends: small-ensemble
 data:
