@@ -1,68 +1,97 @@
-"""Files of earlier formats keep opening.
-
-No weights are committed, so the files are made again here. The config, the tensors' names and shapes, and
-the embeddings expected are those of the release that wrote the format.
-"""
+"""What each release wrote keeps opening, and what it offered keeps working. `stored/record.py` recorded both."""
 
 import json
 import shutil
 from pathlib import Path
 
+import interface
+import numpy as np
 import pytest
-from helpers import REPOSITORY, pattern, weights, write_people
-from safetensors import safe_open
-from safetensors.torch import save_file
+from helpers import REPOSITORY, pattern, read_json, write_people
 
 from vmffl import FaceModel
+from vmffl.model import Embeddings
 
-FORMAT_1 = REPOSITORY / "tests/stored/format-1"
-
-
-def embedding(model):
-    return FaceModel.load(model, "cpu").embed(pattern(0), aligned=True).embeddings[0]
-
-
-def as_format_1(header):
-    header = json.loads(header)
-    model = header["contents"].get("config", header["contents"])["model"]
-    del model["members"], model["backbone"]["strided"]
-    return json.dumps(header | {"version": 1})
+STORED = REPOSITORY / "tests/stored"
+each_release = pytest.mark.parametrize(
+    "release", sorted(path.parent for path in STORED.glob("*/expected.json")), ids=lambda path: path.name
+)
 
 
-@pytest.fixture
-def format_1_run(cli):
+def embedded(model):
+    return FaceModel.load(model, "cpu").embed([pattern(0), pattern(20)], aligned=True)
+
+
+@each_release
+@pytest.mark.parametrize("name", ["model.safetensors", "model.onnx", "saved again"])
+def test_a_model_embeds_and_decides_as_it_did(release, name):
+    path, expected = release / name, read_json(release / "expected.json")
+    if name == "saved again":
+        FaceModel.load(release / "model.safetensors").save(path := "again.safetensors")
+    faces, model = embedded(path), FaceModel.load(path, "cpu")
+    np.testing.assert_allclose(faces.embeddings, expected["model"]["embeddings"], atol=1e-4)
+    np.testing.assert_allclose(faces.kappa, expected["model"]["kappa"], rtol=1e-4)
+    card = dict(interface.flattened(model.card.model_dump(mode="json")))
+    assert dict(interface.flattened(expected["card"])).items() <= card.items()
+    assert name == "model.onnx" or model.trained_on == [f"p{number}" for number in range(7)]
+
+
+@each_release
+def test_a_gallery_is_still_its_models(release):
+    model = FaceModel.load(release / "model.safetensors", "cpu")
+    stored, again = (
+        Embeddings.load(release / "gallery.npz"),
+        model.embed(write_people("g", 3, 2), aligned=True),
+    )
+    assert stored.names == again.names
+    for key in "embeddings", "kappa", "norms", "signature":
+        np.testing.assert_allclose(getattr(stored, key), getattr(again, key), atol=1e-4, rtol=1e-4)
+    (found,) = model.identify(pattern(2, 1), release / "gallery.npz", aligned=True)
+    assert found.matches[0].person == "p2"
+
+
+@each_release
+def test_a_checkpoint_resumes_as_it_would_have(cli, release):
     write_people("crops", people=7, each=6)
-    cli("train", "--config", FORMAT_1 / "config.yaml")
-    shutil.copy(FORMAT_1 / "config.yaml", "run")
-    shapes = []
-    for kind in "model", "checkpoint":
-        with safe_open(f"run/{kind}.safetensors", "pt") as file:
-            header = as_format_1(file.metadata()["vmffl"])
-        tensors = weights("run", kind)
-        save_file(tensors, f"run/{kind}.safetensors", {"vmffl": header})
-        shapes += [f"{kind} {name} {list(tensors[name].shape)}" for name in sorted(tensors)]
-    assert shapes == (FORMAT_1 / "shapes.txt").read_text().splitlines()
-
-
-@pytest.mark.parametrize("name", ["model.safetensors", "model.onnx"])
-def test_a_model_of_format_1_embeds_as_it_did(name, format_1_run):
-    path = Path("run", name)
-    if name.endswith("onnx"):
-        pytest.importorskip("onnxruntime")
-        onnx = pytest.importorskip("onnx")
-        FaceModel.load("run").export(path)
-        graph = onnx.load(path)
-        (header,) = (entry for entry in graph.metadata_props if entry.key == "vmffl")
-        header.value = as_format_1(header.value)
-        onnx.save(graph, path)
-    expected = [-0.6059, 0.1169, -0.0836, -0.1436, -0.4178, -0.1464, -0.1715, 0.6051]
-    assert embedding(path) == pytest.approx(expected, abs=1e-3)
-
-
-def test_a_checkpoint_of_format_1_resumes_as_it_would_have(cli, format_1_run):
+    Path("run").mkdir()
+    for name in "config.yaml", "checkpoint.safetensors":
+        shutil.copy(release / name, "run")
     resume = "train", "--config", "run/config.yaml", "--resume", "optim.max_steps=4"
-    assert "model.members was 1, and is now 2" in cli(*resume, "model.members=2", code=2).err
-    assert "strided was None" in cli(*resume, "model.backbone.strided=1", code=2).err
+    assert "model.members was" in cli(*resume, "model.members=3", code=2).err
+    assert "strided was" in cli(*resume, "model.backbone.strided=2", code=2).err
     assert "steps 2 to 4" in cli(*resume).err
-    expected = [-0.4732, 0.1594, -0.1229, -0.4153, -0.263, -0.3349, -0.2727, 0.5545]
-    assert embedding("run") == pytest.approx(expected, abs=5e-3)
+    expected = read_json(release / "expected.json")["resumed"]["embeddings"]
+    np.testing.assert_allclose(embedded("run"), expected, atol=5e-3)
+
+
+def recorded(kind):
+    lines = [json.loads(line) for path in STORED.glob("*/interface.jsonl") for line in path.open()]
+    return {key: value for section, key, value in lines if section == kind}
+
+
+def test_every_name_keeps_its_place_and_its_arguments():
+    now = interface.names(recorded("exported"))
+    for name, before in recorded("names").items():
+        assert name in now
+        if before is None:
+            continue
+        positional = [parameter for parameter in before if "POSITIONAL" in parameter]
+        assert now[name][: len(positional)] == positional, name
+        assert set(before) <= set(now[name]), name
+        assert not [p for p in set(now[name]) - set(before) if p.endswith("required") and "VAR" not in p], (
+            name
+        )
+
+
+def test_every_flag_stays():
+    now = interface.flags()
+    for command, flags in recorded("flags").items():
+        assert set(flags) <= set(now[command])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "before"), recorded("configs").items(), ids=lambda value: f"{value!s:.60}"
+)
+def test_a_config_resolves_as_it_did(arguments, before):
+    now = interface.resolved(*json.loads(arguments))
+    assert {key: now.get(key, "gone") for key in before} == before

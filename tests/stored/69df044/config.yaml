@@ -31,6 +31,7 @@ model:
     - 0
     - 1
     - 0
+    - 0
     activation: null
     padding: null
     batch_norm: all
@@ -53,7 +54,7 @@ loss:
   triplet_margin: 0.2
 optim:
   name: sgd
-  lr: 0.1
+  lr: 0.01
   momentum: 0.9
   weight_decay: 0.001
   batch_size: 13
