@@ -10,9 +10,9 @@ from PIL import Image
 from timing import options, print_machine, seconds
 
 from vmffl.align import Aligner, CropSettings, Face, read_image
-from vmffl.align.folders import list_images
-from vmffl.align.mirror import align_folder
+from vmffl.align.crop_folder import align_folder
 from vmffl.devices import reuse_freed_memory
+from vmffl.images.folders import list_images
 
 PEER_SAMPLE = 400
 

@@ -8,9 +8,9 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from timing import in_new_process, options, peak_gigabytes, print_machine, seconds
 
-from vmffl.align.images import encode_png
 from vmffl.data.sources import open_source
 from vmffl.devices import reuse_freed_memory
+from vmffl.images.reading import encode_png
 from vmffl.training import load_config
 from vmffl.training.batches import Batches
 from vmffl.training.dataset import load_data

@@ -10,13 +10,13 @@ from timing import in_new_process, options, peak_gigabytes, print_machine
 
 from vmffl.evaluation import load_settings, run_benchmark
 
-FACES, TEMPLATES, GALLERY, PAIRS, DIM = 469_375, 23_124, 3531, 15_658_489, 512
+FACES, GEOMETRIES, GALLERY, PAIRS, DIM = 469_375, 23_124, 3531, 15_658_489, 512
 
 
 def write_job(folder: Path, scale: int) -> None:
     """As in IJB-C, each pair is of a gallery template and a probe template."""
     random = np.random.default_rng(0)
-    faces, templates, gallery = FACES // scale, TEMPLATES // scale, GALLERY // scale
+    faces, templates, gallery = FACES // scale, GEOMETRIES // scale, GALLERY // scale
     owners = np.sort(np.arange(faces) % templates)
     vectors = random.standard_normal((faces, DIM), np.float32)
     vectors += 0.11 * random.standard_normal((gallery, DIM), np.float32)[owners % gallery]

@@ -8,10 +8,13 @@ from timing import compare, options, print_machine
 from torch import Tensor
 
 from vmffl import VMFMixtureLoss
-from vmffl.backbones import Res27
+from vmffl.data.augment import random_draws
 from vmffl.devices import reuse_freed_memory
-from vmffl.training.batches import Part
-from vmffl.training.config import OptimSettings, RunSettings
+from vmffl.model import ModelSettings
+from vmffl.model.encoder import Encoder
+from vmffl.model.preprocessing import to_input
+from vmffl.training import TrainConfig
+from vmffl.training.batches import MicroBatch
 from vmffl.training.objective import Objective
 from vmffl.training.step import Stepper
 from vmffl.training.world import World
@@ -24,16 +27,16 @@ PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A10
 def create(tiny: bool, device: torch.device) -> Objective:
     torch.manual_seed(0)
     loss = VMFMixtureLoss(512, 200 if tiny else 61_240, check_labels=False)
-    return Objective(Res27(width=2 if tiny else 32), loss).to(device)
+    return Objective(Encoder(ModelSettings(backbone={"width": 2 if tiny else 32})), loss).to(device)
 
 
-def plain_step(objective: Objective, part: Part) -> Callable[[], Tensor]:
+def plain_step(objective: Objective, part: MicroBatch) -> Callable[[], Tensor]:
     network, weight = objective.network.eval(), objective.loss.weight  # eval only selects torch's own PReLU
     optimizer = torch.optim.SGD(objective.parameters(), RATE, momentum=0.9, weight_decay=5e-4)
 
     def step() -> Tensor:
         loss = F.cross_entropy(
-            16 * F.linear(F.normalize(network(part.images)), F.normalize(weight)), part.labels
+            16 * F.linear(F.normalize(network(to_input(part.pixels))), F.normalize(weight)), part.labels
         )
         optimizer.zero_grad()
         loss.backward()
@@ -51,9 +54,10 @@ def main() -> None:
     world, batch = World.from_environment(str(arguments.device)), 4 if arguments.tiny else arguments.batch
     device = world.device
     print_machine(device)
-    part = Part(
-        2 * torch.rand(batch, 1, 112, 96, device=device) - 1,
+    part = MicroBatch(
+        torch.randint(256, (batch, 112, 96, 1), dtype=torch.uint8, device=device),
         torch.arange(batch, device=device) % 200,
+        torch.from_numpy(random_draws(0, 0, batch)).to(device),
         [batch],
     )
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
@@ -75,9 +79,10 @@ def main() -> None:
     measure("plain PyTorch", plain_step(create(arguments.tiny, device), part))
     reuse_freed_memory()
     for mode in False, *arguments.compile:
-        stepper = Stepper(
-            create(arguments.tiny, device), OptimSettings(lr=RATE), RunSettings(compile=mode), world
+        config = TrainConfig(
+            output="unused", augment={"mirror": False}, optim={"lr": RATE}, run={"compile": mode}
         )
+        stepper = Stepper(create(arguments.tiny, device), config, world)
         measure(f"vmffl, {stepper.dtype}, compile={mode}", lambda stepper=stepper: stepper([part], 1.0))
 
 

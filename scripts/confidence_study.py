@@ -16,11 +16,11 @@ from vmffl import FaceModel
 from vmffl.benchmarks import Benchmark, all_pairs_of
 from vmffl.data.crops import CachedCrops
 from vmffl.data.degrade import KINDS
-from vmffl.data.people import person_key, read_people, shared_people
 from vmffl.data.sources import open_source
 from vmffl.devices import reuse_freed_memory
 from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
 from vmffl.evaluation.faces import rows_for
+from vmffl.images.people import person_key, read_people, shared_people
 from vmffl.lists import find_list
 from vmffl.model import Embeddings
 from vmffl.training.calibration import embed_degraded

@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 REPOSITORY = Path(__file__).parents[1]
+PLUGIN = REPOSITORY / "tests/my_parts.py"
 TINY = [
     "model.backbone.width=4",
     "model.backbone.blocks=[0,1,0]",
@@ -140,3 +141,26 @@ def wait_for_step(process, folder, step):
         assert process.poll() is None, "the run ended early"
         assert time.monotonic() < deadline, "the run hangs"
         time.sleep(0.01)
+
+
+def stepper(network, loss, device, **sections):
+    """A training step for a built-in network and a loss, with these sections of a config."""
+    from vmffl.backbones.base import Traits
+    from vmffl.model.encoder import Encoder
+    from vmffl.training import TrainConfig
+    from vmffl.training.objective import Objective
+    from vmffl.training.step import Stepper
+    from vmffl.training.world import World
+
+    config = TrainConfig(output="run", **sections)
+    encoder = Encoder(config.model, built=(network, Traits(network.dim, network.map_shape)))
+    return Stepper(Objective(encoder, loss), config, World.from_environment(device))
+
+
+def micro_batch(device, count=6):
+    from vmffl.data.augment import random_draws
+    from vmffl.training.batches import MicroBatch
+
+    pixels = torch.from_numpy(np.stack([pattern(person)[..., :1] for person in range(count)]))
+    tensors = pixels, torch.arange(count), torch.from_numpy(random_draws(0, 0, count))
+    return MicroBatch(*(tensor.to(device) for tensor in tensors), [count])

@@ -9,12 +9,13 @@ import layouts
 import pytest
 from helpers import REPOSITORY, TINY, photograph, save, write
 
+from vmffl.experiments.study import load_study
+from vmffl.plugins import load_plugins
 from vmffl.training import TrainConfig
-from vmffl.training.study import load_study
 
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(sh|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-BRIEFLY = [*TINY, "optim.max_steps=2", "optim.batch_size=16", "data.min_images=2"]
+BRIEFLY = ["optim.max_steps=2", "optim.batch_size=16", "data.min_images=2"]
 
 
 @pytest.fixture(scope="module")
@@ -52,12 +53,17 @@ def run_line(cli, line):
         words = words[words.index("vmffl") :]
     if words[0] != "vmffl":
         return
+    if words[1] == "--plugin":
+        load_plugins([words.pop(2)])
+        del words[1]
     if words[1] == "study":
         assert load_study(words[3], overrides=[word for word in words[4:] if "=" in word])
     elif words[1] in ("download", "mnist"):  # these need data from elsewhere, and have tests of their own
         assert all(word in cli(words[1], "--help").out for word in words if word.startswith("--"))
     else:
-        cli(*words[1:], *BRIEFLY * (words[1] == "train"))
+        is_res27 = not any(word.startswith("model.backbone.name") for word in words)
+        words = [word for word in words if word != "model.backbone.pretrained=true"]  # it would download
+        cli(*words[1:], *[*TINY * is_res27, *BRIEFLY] * (words[1] == "train"))
 
 
 @pytest.mark.parametrize(
@@ -69,10 +75,10 @@ def test_the_examples_run(page, cli, data, trained):
     if "--output runs/mine" not in page.read_text():
         shutil.copytree(trained.parent, "runs/mine")
     for kind, text in BLOCK.findall(page.read_text()):
-        if kind == "python":
-            exec(text, {})
-        elif kind == "yaml":
+        if re.match(r"# \S+\.(py|yaml)\n", text):
             Path(text.split()[1]).write_text(text)
+        elif kind == "python":
+            exec(text, {"__name__": "__main__"})
         else:
             for line in text.replace("\\\n", "").splitlines():
                 run_line(cli, line)

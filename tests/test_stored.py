@@ -1,4 +1,4 @@
-"""What each release wrote keeps opening, and what it offered keeps working. `stored/record.py` recorded both."""
+"""What each release wrote keeps opening, and what it offered keeps working. See `stored/record.py`."""
 
 import json
 import shutil

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Literal
 
 import torch
+from torch import nn
 
 from vmffl.errors import InputError
 
@@ -48,10 +49,23 @@ def exact_inference() -> Iterator[None]:
         torch.backends.cudnn.allow_tf32 = allowed
 
 
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode for a while. Each layer then gets its own mode back."""
+    training = [layer for layer in module.modules() if layer.training]
+    if training:
+        module.eval()
+    try:
+        yield
+    finally:
+        for layer in training:
+            layer.training = True
+
+
 def reuse_freed_memory() -> None:
     """Make glibc keep freed blocks. By default it maps each large tensor afresh, and faults in every page.
 
-    This holds for the whole process, so only commands and training call it, never an import.
+    This holds for the whole process, so only commands call it, never the library.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3

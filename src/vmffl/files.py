@@ -1,4 +1,4 @@
-"""Writing files so that a crash never leaves half of one, and the cache's place."""
+"""Writing files so that a crash never leaves half of one, their formats' versions, and the cache's place."""
 
 import os
 from collections.abc import Iterator
@@ -6,6 +6,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from vmffl.errors import InputError
+
+VERSIONS = {"model": 3, "checkpoint": 3, "embeddings": 1, "onnx": 3}
+
+
+def check_version(path: Path, kind: str, version: object) -> None:
+    if version not in range(1, VERSIONS[kind] + 1):
+        raise InputError(
+            f"{path}: {kind} format {version} is newer than this vmffl, which reads up to "
+            f"{VERSIONS[kind]}: upgrade vmffl"
+        )
 
 
 @contextmanager

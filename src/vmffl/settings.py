@@ -1,6 +1,7 @@
 """Typed settings read from YAML, with errors that name the key."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
 
@@ -13,14 +14,22 @@ from vmffl.files import existing_file
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
+class OptionError(ValueError):
+    """A mistake in one option of a part. With `choices`, the part has no such option, but these."""
+
+    def __init__(self, key: str, message: str, choices: Sequence[str] | None = None) -> None:
+        super().__init__(message)
+        self.key, self.choices = key, choices
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @classmethod
-    def parse(cls, values: Any, origin: object) -> Self:
+    def parse(cls, values: Any, origin: object, context: Any = None) -> Self:
         """Validate `values`; `origin` says where they came from in an error."""
         try:
-            return cls.model_validate(values)
+            return cls.model_validate(values, context=context)
         except ValidationError as error:
             causes = [
                 problem for problem in error.errors() if problem["type"] != "default_factory_not_called"
@@ -30,7 +39,18 @@ class Settings(BaseModel):
 
 
 def _describe(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
-    key = ".".join(map(str, problem["loc"]))
+    key, error = ".".join(map(str, problem["loc"])), problem.get("ctx", {}).get("error")
+    if isinstance(error, OptionError):
+        section = f"{key}." if key else ""
+        if error.choices is None:
+            return f"{section}{error.key}: {error}"
+        nearest = get_close_matches(error.key.lower(), error.choices, n=1)
+        hint = (
+            f"Did you mean '{section}{nearest[0]}'?"
+            if nearest
+            else f"It has: {', '.join(error.choices) or 'none'}."
+        )
+        return f"unknown key '{section}{error.key}': {error}. {hint}"
     if problem["type"] == "extra_forbidden":
         known = list(_dotted_keys(schema))
         elsewhere = [name for name in known if name.rpartition(".")[2] == problem["loc"][-1]]
@@ -38,10 +58,14 @@ def _describe(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
         return f"unknown key '{key}'. {hint}"
     if problem["type"] == "missing":
         return f"'{key}' is required"
-    message = problem["msg"].removeprefix("Value error, ")
-    if problem["type"] != "value_error":
-        message += f", not {problem['input']!r:.80}"
-    return f"{key}: {message}" if key else message
+    return f"{key}: {problem_text(problem)}" if key else problem_text(problem)
+
+
+def problem_text(problem: Mapping[str, Any]) -> str:
+    """One of pydantic's problems, with the value that caused it."""
+    if problem["type"] == "value_error":
+        return problem["msg"].removeprefix("Value error, ")
+    return f"{problem['msg']}, not {problem['input']!r:.80}"
 
 
 def _dotted_keys(annotation: Any, prefix: str = "") -> Iterator[str]:

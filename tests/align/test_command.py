@@ -7,7 +7,7 @@ from helpers import pattern, photograph, save
 from PIL import Image
 
 from vmffl.align import Aligner, CropSettings, Face
-from vmffl.align.folders import Locator
+from vmffl.images.folders import Locator
 
 
 @pytest.fixture

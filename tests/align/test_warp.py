@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vmffl.align.warp import TEMPLATES
+from vmffl.align.warp import GEOMETRIES
 
-OURS, ARCFACE = TEMPLATES["112x96"], TEMPLATES["arcface"]
+OURS, ARCFACE = GEOMETRIES["112x96"], GEOMETRIES["arcface"]
 
 
 def least_squares(source, target):

@@ -21,7 +21,15 @@ def test_res27_is_figure_4():
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("iresnet18", 24_025_600), ("iresnet50", 43_590_848), ("iresnet100", 65_156_160)]
+    ("name", "count"),
+    [
+        ("iresnet18", 24_025_600),
+        ("iresnet34", 34_139_328),
+        ("iresnet50", 43_590_848),
+        ("iresnet100", 65_156_160),
+        ("iresnet200", 118_833_920),
+        ("mobilefacenet", 2_059_520),
+    ],
 )
 def test_iresnets_have_insightfaces_size_and_input(name, count):
     settings = ModelSettings(backbone={"name": name})
@@ -75,7 +83,7 @@ def test_every_option_trains(options, shape):
 def test_an_impossible_network_is_refused():
     with pytest.raises(InputError, match="too small"):
         create_backbone(BackboneSettings(padding="caffe", downsample=8))
-    with pytest.raises(InputError, match=r"^x: backbone: casianet has no option blocks: [^\n]*$"):
+    with pytest.raises(InputError, match=r"^x: unknown key 'backbone.blocks': the backbone casianet[^\n]*$"):
         ModelSettings.parse({"backbone": {"name": "casianet", "blocks": [1]}}, "x")
 
 

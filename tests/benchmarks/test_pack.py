@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from helpers import pattern, read_json
 
-from vmffl.align.images import encode_png
-from vmffl.benchmarks import Place, pack
+from vmffl.benchmarks import Location, pack
 from vmffl.errors import InputError
+from vmffl.images.reading import encode_png
 
 SAME = [True, False] * 10
 IMAGES = [encode_png(pattern(n // 2 + 50 * (n % 4 == 3), n, (112, 112))) for n in range(40)]
@@ -28,7 +28,7 @@ def python2(images, same):
 
 def read(data):
     Path("set.bin").write_bytes(data)
-    return pack.read(Place(protocol=Path("set.bin")))
+    return pack.read(Location(protocol=Path("set.bin")))
 
 
 ARRAYS = [np.frombuffer(image, np.uint8)[:, None].copy() for image in IMAGES]

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from layouts import MAGIC, write_recordio
 
 from vmffl.align import CropSettings
-from vmffl.align.images import encode_png
 from vmffl.data.crops import CachedCrops, DecodedCrops
-from vmffl.data.people import read_people
 from vmffl.data.recordio import RecordFile
 from vmffl.data.sources import open_source
 from vmffl.errors import InputError
+from vmffl.images.people import read_people
+from vmffl.images.reading import encode_png
 
 
 def described(faces):

@@ -8,7 +8,7 @@ from helpers import pattern, photograph, read_json, save, write
 
 from vmffl import FaceModel
 from vmffl.align import Aligner
-from vmffl.model import templates
+from vmffl.embeddings import templates
 from vmffl.model.runners import TorchRunner
 
 

@@ -13,10 +13,10 @@ from PIL import Image
 
 from vmffl import FaceModel, InputError
 from vmffl.align import Aligner, CropSettings
-from vmffl.benchmarks import Place, pack
+from vmffl.benchmarks import Location, pack
 from vmffl.data.sources import open_source
 from vmffl.model import Embeddings
-from vmffl.model.encoder import to_input
+from vmffl.model.preprocessing import to_input
 from vmffl.vmf import mutual_likelihood_score
 
 NAMES = {31: "Zoë 李", 32: "=1+1", 33: "<b>bold", 34: "two words"}
@@ -78,7 +78,7 @@ def test_a_red_picture_is_the_same_by_every_way_in(color, value):
         open_source(Path("set"), aligned=True)[0],
         open_source(Path("set"), write("list.txt", ["a/red.png 0"]), aligned=True)[0],
         open_source(write_recordio("rec", [path.read_bytes()], [0]))[0],
-        pack.read(Place(protocol=Path("set.bin"))).faces[0],
+        pack.read(Location(protocol=Path("set.bin"))).faces[0],
     ]
     for crop in Aligner(CropSettings(color=color)).crops(faces):
         np.testing.assert_array_equal(crop.pixels, np.full((112, 96, len(value)), value))

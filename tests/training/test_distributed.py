@@ -10,16 +10,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import records, tiny_run, wait_for_step, weights, write
+from helpers import PLUGIN, records, tiny_run, wait_for_step, weights, write
 
 PLAIN = ["model.backbone.batch_norm=none", "optim.lr=0.01", "loss.learn_kappa=true", "data.held_out=0.2"]
 VALIDATED = ["validation={every_steps: 2, benchmarks: [{benchmark: folder}]}"]
 VARIANTS = {
     "replicated": ["optim.accumulate=2"],
-    "sharded": ["loss.shard=true", "loss.margin=arcface"],
+    "sharded": ["loss.shard=true", "loss.margin=arcface", "optim.clip=1", "optim.ema=0.5"],
     "accumulated": ["loss.shard=true", "loss.margin=adaface", "optim.accumulate=2"],
     "sampled": ["loss.sample_rate=0.99"],  # every class, but by the sparse path
     "ensemble": ["model.members=2"],
+    "plugin": ["model.backbone={name: plain}", "loss={name: proxy}", "optim.accumulate=2"],
 }
 
 
@@ -50,7 +51,9 @@ def assert_close(first, second):
     torch.testing.assert_close(weights(first), weights(second), atol=2e-4, rtol=1e-3)
 
 
-def test_any_number_of_ranks_gives_the_gradients_of_one_and_resumes_on_any_other(cli, crops):
+def test_any_number_of_ranks_gives_the_gradients_of_one_and_resumes_on_any_other(cli, crops, monkeypatch):
+    monkeypatch.setenv("VMFFL_PLUGINS", str(PLUGIN))
+
     def run(variant, output, steps):
         return tiny_run(
             crops, *PLAIN, *VALIDATED, *VARIANTS[variant], f"output={output}", f"optim.max_steps={steps}"

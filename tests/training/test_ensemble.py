@@ -1,5 +1,6 @@
 import copy
 
+import helpers
 import pytest
 import torch
 from helpers import pattern, records, tiny_run
@@ -7,11 +8,6 @@ from helpers import pattern, records, tiny_run
 from vmffl import FaceModel, VMFMixtureLoss
 from vmffl.backbones import Ensemble, Res27
 from vmffl.losses import EnsembleLoss
-from vmffl.training.batches import Part
-from vmffl.training.config import OptimSettings, RunSettings
-from vmffl.training.objective import Objective
-from vmffl.training.step import Stepper
-from vmffl.training.world import World
 
 
 def network(dim=8):
@@ -20,12 +16,12 @@ def network(dim=8):
 
 @pytest.mark.parametrize("optimizer", ["sgd", "muon"])
 def test_each_member_learns_as_it_would_alone(optimizer, device):
-    alone = [Objective(network(), VMFMixtureLoss(8, 6)) for _ in range(3)]
+    alone = [torch.nn.ModuleList([network(), VMFMixtureLoss(8, 6)]) for _ in range(3)]
     copies = copy.deepcopy(alone)
-    together = Objective(Ensemble([c.network for c in copies]), EnsembleLoss(c.loss for c in copies))
-    settings = OptimSettings(name=optimizer, lr=0.01), RunSettings(precision="fp32")
-    steppers = [Stepper(o, *settings, World.from_environment(device)) for o in (together, *alone)]
-    part = Part(torch.randn(6, 1, 112, 96).to(device), torch.arange(6, device=device), [6])
+    together = Ensemble([member for member, _ in copies]), EnsembleLoss(loss for _, loss in copies)
+    sections = {"optim": {"name": optimizer, "lr": 0.01}, "run": {"precision": "fp32"}}
+    steppers = [helpers.stepper(*parts, device, **sections) for parts in (together, *alone)]
+    part = helpers.micro_batch(device)
     for _ in range(2):
         whole, *each = (stepper([part], 1.0).item() for stepper in steppers)
         assert whole == pytest.approx(sum(each) / 3, abs=1e-3)

@@ -1,4 +1,5 @@
 import math
+import os
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from helpers import pattern, records, save, tiny_run, wait_for_step, weights, wr
 from layouts import write_recordio
 
 from vmffl import FaceModel
-from vmffl.align.images import encode_png
+from vmffl.images.reading import encode_png
 from vmffl.training import load_config
 from vmffl.training.config import OptimSettings
 from vmffl.training.optimizer import rate_factor
@@ -64,6 +65,13 @@ def test_a_run_learns_validates_and_reports(cli, crops, device):
         ["optim.name=muon", "model.members=2", "model.backbone.dropout=0.3"],
         ["loss.sample_rate=0.5", "optim.batch_size=4", "optim.accumulate=2"],
         ["loss.margin=adaface", "run.precision=fp16"],
+        [
+            "optim.ema=0.9",
+            "optim.clip=0.5",
+            "optim.freeze=[body.1]",
+            "optim.freeze_batch_norm=true",
+            "data.workers=2",
+        ],
     ],
 )
 def test_resuming_in_mid_epoch_gives_the_same_weights(cli, crops, options):
@@ -77,11 +85,11 @@ def test_resuming_in_mid_epoch_gives_the_same_weights(cli, crops, options):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_run_resumes_to_the_same_weights(cli, crops, number):
     arguments = tiny_run(crops, "optim.epochs=25", "run.log_every=1")
-    with subprocess.Popen(
-        [sys.executable, "-m", "vmffl", *arguments, "--output", "broken"], stderr=subprocess.PIPE, text=True
-    ) as process:
+    workers = f"data.workers={int(number != signal.SIGKILL)}"  # an orphaned one lingers for some seconds
+    command = [sys.executable, "-m", "vmffl", *arguments, workers, "--output", "broken"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         wait_for_step(process, "broken", 5)
-        process.send_signal(number)
+        os.killpg(process.pid, number)  # as a terminal does
         message = process.communicate()[1]
     assert (process.returncode, "go on with --resume" in message) == (
         (-9, False) if number == signal.SIGKILL else (1, True)
@@ -160,8 +168,8 @@ def test_starting_from_a_model_on_new_people(cli, crops, trained):
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(cli, crops, monkeypatch):
     arguments = tiny_run(crops, "optim.epochs=20", "model.backbone.batch_norm=none")
     cli(*arguments, "--output", "run", "optim.max_steps=3")
-    before, forward = Path("run/checkpoint.safetensors").read_bytes(), Stepper._forward
-    monkeypatch.setattr(Stepper, "_forward", lambda self, part: forward(self, part) * math.nan)
+    before, forward = Path("run/checkpoint.safetensors").read_bytes(), Stepper._summed_loss
+    monkeypatch.setattr(Stepper, "_summed_loss", lambda self, part: forward(self, part) * math.nan)
     assert (
         "not finite at step 24. The checkpoint of step 3 is kept"
         in cli(*arguments, "--output", "run", "--resume", code=1).err
@@ -170,8 +178,8 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(cli,
 
 
 def test_one_bad_step_is_skipped(cli, crops, monkeypatch):
-    factors, forward = iter([math.inf]), Stepper._forward
-    monkeypatch.setattr(Stepper, "_forward", lambda self, part: forward(self, part) * next(factors, 1))
+    factors, forward = iter([math.inf]), Stepper._summed_loss
+    monkeypatch.setattr(Stepper, "_summed_loss", lambda self, part: forward(self, part) * next(factors, 1))
     cli(*tiny_run(crops), "--output", "run")
     assert weights("run")["counters/good_steps"] == 8
 
@@ -213,7 +221,13 @@ def test_a_run_folder_is_never_overwritten_unasked(cli, crops):
         ("data.root=nowhere", "does not exist"),
         ("data.include=nobody.txt", "no file 'nobody.txt'"),
         ("data.aligned=null", "size of aligned crops"),
-        ("loss.name=softmax", "add loss.margin=null loss.m=null"),
+        ("loss={name: softmax, margin: cosface}", "the loss softmax has no such option"),
+        ("loss={m: 0.3}", "the loss vmf without a margin has no such option"),
+        ("loss={margin: multiplier}", "loss.m: the loss vmf with the margin multiplier needs this option"),
+        ("optim.freeze=stem", "'stem' matches no parameter. They are in: body.1"),
+        ("optim.freeze=*", "nothing to train"),
+        ("validation.best=eer", "this run validates nothing"),
+        ("model.crop.size=[64,64]", "size is for template: resize"),
         ("stage=confidence", "needs a trained model"),
         ("validation.benchmarks=[{benchmark: lfw}]", "found no pairs.txt"),
         ("validation.benchmarks=[{benchmark: folder, score: mls}]", "needs each face's κ"),

@@ -1,13 +1,10 @@
+import helpers
 import pytest
 import torch
 
 from vmffl.backbones import Res27
-from vmffl.data.augment import AugmentSettings, augment, random_draws
-from vmffl.training.batches import Part
-from vmffl.training.config import LossSettings, OptimSettings, RunSettings
-from vmffl.training.objective import Objective, create_loss
-from vmffl.training.step import Stepper
-from vmffl.training.world import World
+from vmffl.losses.factory import LossSettings, create_loss
+from vmffl.model.preprocessing import to_input
 
 LOSSES = [
     {},
@@ -18,22 +15,22 @@ LOSSES = [
 ]
 
 
-def make(device, loss, precision, optimizer="sgd"):
+def make(device, loss, precision, optimizer="sgd", augment=None, **optim):
     torch.manual_seed(0)
-    objective = Objective(
-        Res27(dim=8, width=2, blocks=(1, 1), downsample=4), create_loss(LossSettings(**loss), 8, 30)
-    )
-    stepper = Stepper(
-        objective,
-        OptimSettings(name=optimizer, lr=0.01),
-        RunSettings(precision=precision),
-        World.from_environment(device),
-    )
-    return stepper, Part(torch.randn(6, 1, 112, 96).to(device), torch.arange(6, device=device), [6])
+    network = Res27(dim=8, width=2, blocks=(1, 1), downsample=4)
+    sections = {
+        "optim": {"name": optimizer, "lr": 0.01, **optim},
+        "run": {"precision": precision},
+        "augment": augment or {"mirror": False},
+    }
+    return helpers.stepper(
+        network, create_loss(LossSettings(**loss), 8, 30), device, **sections
+    ), helpers.micro_batch(device)
 
 
-def test_a_step_equals_plain_pytorch(device):
-    (stepper, part), (plain, _) = (make(device, {"learn_kappa": True}, "fp32") for _ in range(2))
+@pytest.mark.parametrize("clip", [None, 0.5, 1e6])
+def test_a_step_equals_plain_pytorch(device, clip):
+    (stepper, part), (plain, _) = (make(device, {"learn_kappa": True}, "fp32", clip=clip) for _ in range(2))
     network, loss = plain.objective.network.eval(), plain.objective.loss  # eval: torch's own PReLU
     loss.fused = False
     groups = [
@@ -44,7 +41,8 @@ def test_a_step_equals_plain_pytorch(device):
     for _ in range(3):
         stepper([part], 1.0)
         optimizer.zero_grad()
-        loss(network(part.images), part.labels).backward()
+        loss(network(to_input(part.pixels)), part.labels).backward()
+        torch.nn.utils.clip_grad_norm_(plain.objective.parameters(), clip or 1e9)
         optimizer.step()
     torch.testing.assert_close(
         stepper.objective.state_dict(), plain.objective.state_dict(), atol=1e-4, rtol=1e-4
@@ -61,8 +59,8 @@ def test_16_bit_steps_stay_close_to_fp32(precision, device):
 
 @pytest.mark.parametrize(("loss", "optimizer"), [*((loss, "sgd") for loss in LOSSES), ({}, "muon")])
 def test_no_value_is_read_on_the_host_in_a_step(loss, optimizer, device, monkeypatch):
-    stepper, part = make(device, loss, "fp16", optimizer)
-    draws = torch.from_numpy(random_draws(0, 0, 6)).to(device)
+    augment = {"shift": 0.1, "lighting": 0.1, "erase": 0.5, "degrade": 0.5}
+    stepper, part = make(device, loss, "fp16", optimizer, augment, clip=1)
     stepper([part], 1.0)
     with monkeypatch.context() as patch:
         for method in "item", "tolist", "__bool__", "__float__", "__int__", "nonzero", "cpu":
@@ -72,10 +70,7 @@ def test_no_value_is_read_on_the_host_in_a_step(loss, optimizer, device, monkeyp
         if device == "cuda":
             torch.cuda.set_sync_debug_mode("error")
         try:
-            images = augment(
-                part.images, draws, AugmentSettings(shift=0.1, lighting=0.1, erase=0.5, degrade=0.5)
-            )
-            value = stepper([Part(images, part.labels, [6])] * 2, 1.0)
+            value = stepper([part] * 2, 1.0)
         finally:
             if device == "cuda":
                 torch.cuda.set_sync_debug_mode("default")

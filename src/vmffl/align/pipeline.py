@@ -6,16 +6,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 import cv2
 import numpy as np
 import torch
+from pydantic import Field, model_validator
 
-from vmffl.align.images import ImageSource, UnusableImage, image_size, read_image
-from vmffl.align.warp import TEMPLATE_OF_SIZE, TEMPLATES, TemplateName
+from vmffl.align.warp import GEOMETRIES, GEOMETRY_OF_SIZE, TemplateName, resized
 from vmffl.devices import choose_device
 from vmffl.errors import InputError
+from vmffl.images.reading import ImageSource, UnusableImage, image_size, read_image
 from vmffl.settings import Settings
 
 if TYPE_CHECKING:
@@ -28,16 +30,34 @@ _BATCH_IMAGES, _BATCH_PIXELS = 64, 50_000_000
 _BOX_MARGIN = 0.3
 
 
+Side = Annotated[int, Field(ge=8, le=2048)]
+
+
 class CropSettings(Settings):
-    template: TemplateName = "112x96"
+    template: TemplateName | Literal["resize"] = "112x96"
+    size: tuple[Side, Side] | None = None  # height and width, for `resize`
     color: Literal["grey", "rgb"] = "grey"
     face: FaceChoice = "central"
+
+    @model_validator(mode="after")
+    def _size_is_free(self) -> Self:
+        if self.size not in (None, self.shape[:2]):
+            raise ValueError(
+                f"the template {self.template} has a size of its own: size is for template: resize"
+            )
+        return self
+
+    @property
+    def has_faces(self) -> bool:
+        return self.template != "resize"
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """Height, width and channels of a crop."""
-        template = TEMPLATES[self.template]
-        return template.height, template.width, 1 if self.color == "grey" else 3
+        channels = 1 if self.color == "grey" else 3
+        if self.template == "resize":
+            return *(self.size or (112, 112)), channels
+        return GEOMETRIES[self.template].height, GEOMETRIES[self.template].width, channels
 
 
 class Status(StrEnum):
@@ -49,6 +69,7 @@ class Status(StrEnum):
     BOX = "given_box"
     NO_FACE = "no_face"
     UNREADABLE = "unreadable"
+    RESIZED = "resized"
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +81,12 @@ class Face:
     box: Box | None = None  # left, top, right, bottom
     landmarks: np.ndarray | None = None  # (5, 2), NaN where unknown
     aligned_as: Status | None = None  # set if the picture is a crop already: the status to report
+    person: str = ""  # where the folders say
+
+    @property
+    def place(self) -> str:
+        """What to call it in a message."""
+        return str(self.source) if isinstance(self.source, Path) else self.name
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,15 +98,17 @@ class Crop:
     problem: str = ""
 
 
-def refuse_aligned_crops(faces: Sequence[Face]) -> None:
+def refuse_aligned_crops(faces: Sequence[Face], settings: CropSettings | None = None) -> None:
     """Stop if a sample of supposed photographs all have the size of a crop."""
+    if settings is not None and not settings.has_faces:
+        return
     sizes = set()
     for index in range(0, len(faces), len(faces) // 16 + 1):
         face = faces[index]
         if face.aligned_as is None and face.source is not None:
             with suppress(UnusableImage):
                 sizes.add(image_size(face.source))
-    if sizes and sizes <= TEMPLATE_OF_SIZE.keys():
+    if sizes and sizes <= GEOMETRY_OF_SIZE.keys():
         height, width = sizes.pop()
         raise InputError(
             f"{faces[0].name}: these pictures are {height}×{width}, the size of aligned crops. Say which "
@@ -90,7 +119,6 @@ def refuse_aligned_crops(faces: Sequence[Face]) -> None:
 class Aligner:
     def __init__(self, settings: CropSettings, device: str | torch.device = "auto") -> None:
         self._settings = settings
-        self._template = TEMPLATES[settings.template]
         self._device = choose_device(device)
 
     @cached_property
@@ -104,7 +132,7 @@ class Aligner:
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:
             for batch in _batches(faces):
                 images = list(threads.map(_read, batch))
-                detected = self._detect(batch, images)
+                detected = self._detect(batch, images) if self._settings.has_faces else {}
                 for index, (face, image) in enumerate(zip(batch, images, strict=True)):
                     yield self._crop(face, image, detected.get(index))
 
@@ -135,21 +163,23 @@ class Aligner:
     def _crop(self, face: Face, image: np.ndarray | UnusableImage, detected: np.ndarray | None) -> Crop:
         if isinstance(image, UnusableImage):
             return Crop(face, Status.UNREADABLE, problem=str(image))
-        template, (height, width) = self._template, image.shape[:2]
+        if self._settings.template == "resize":
+            return Crop(face, Status.RESIZED, self._in_color(resized(image, *self._settings.shape[:2])))
+        geometry, (height, width) = GEOMETRIES[self._settings.template], image.shape[:2]
         if face.aligned_as:
-            if (height, width) not in TEMPLATE_OF_SIZE:
+            if (height, width) not in GEOMETRY_OF_SIZE:
                 raise InputError(
                     f"{face.name} is {height}×{width}, but an aligned crop is 112×96 or 112×112: "
                     "pass raw photographs without --aligned (in a config or in Python, leave `aligned` out)"
                 )
-            pixels = template.from_crop(image, TEMPLATE_OF_SIZE[height, width])
+            pixels = geometry.from_crop(image, GEOMETRY_OF_SIZE[height, width])
             return Crop(face, face.aligned_as, self._in_color(pixels))
         for status, landmarks in (Status.DETECTED, detected), (Status.LANDMARKS, face.landmarks):
-            if landmarks is not None and (matrix := template.from_landmarks(landmarks)) is not None:
-                return Crop(face, status, self._in_color(template.warp(image, matrix)), landmarks)
+            if landmarks is not None and (matrix := geometry.from_landmarks(landmarks)) is not None:
+                return Crop(face, status, self._in_color(geometry.warp(image, matrix)), landmarks)
         if face.box and face.box[2] > face.box[0] and face.box[3] > face.box[1]:
-            return Crop(face, Status.BOX, self._in_color(template.warp(image, template.from_box(face.box))))
-        pixels = self._in_color(template.warp(image, template.from_centre(height, width)))
+            return Crop(face, Status.BOX, self._in_color(geometry.warp(image, geometry.from_box(face.box))))
+        pixels = self._in_color(geometry.warp(image, geometry.from_centre(height, width)))
         return Crop(face, Status.NO_FACE, pixels, problem="no face found")
 
     def _in_color(self, rgb: np.ndarray) -> np.ndarray:

@@ -28,7 +28,9 @@ def _fit_similarity(source: np.ndarray, target: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Template:
+class Geometry:
+    """Where a crop template puts the five points."""
+
     height: int
     width: int
     offset: tuple[int, int]  # from the published points
@@ -70,7 +72,7 @@ class Template:
             matrix = matrix @ np.array([[step, 0, (step - 1) / 2], [0, step, (step - 1) / 2], [0, 0, 1]])
         return cv2.warpAffine(image, matrix, (self.width, self.height), flags=cv2.INTER_LINEAR)
 
-    def from_crop(self, crop: np.ndarray, source: "Template") -> np.ndarray:
+    def from_crop(self, crop: np.ndarray, source: "Geometry") -> np.ndarray:
         """Move a crop of another template onto this one. They differ by whole pixels, so none is scaled."""
         if source == self:
             return crop
@@ -79,8 +81,14 @@ class Template:
         return crop.take(rows, axis=0, mode="clip").take(columns, axis=1, mode="clip")
 
 
-TEMPLATES: dict[TemplateName, Template] = {
-    "112x96": Template(112, 96, offset=(-1, -1), fits_backwards=True),
-    "arcface": Template(112, 112, offset=(8, 0), fits_backwards=False),
+GEOMETRIES: dict[TemplateName, Geometry] = {
+    "112x96": Geometry(112, 96, offset=(-1, -1), fits_backwards=True),
+    "arcface": Geometry(112, 112, offset=(8, 0), fits_backwards=False),
 }
-TEMPLATE_OF_SIZE = {(template.height, template.width): template for template in TEMPLATES.values()}
+GEOMETRY_OF_SIZE = {(geometry.height, geometry.width): geometry for geometry in GEOMETRIES.values()}
+
+
+def resized(image: np.ndarray, height: int, width: int) -> np.ndarray:
+    """The whole picture at this size, whatever its proportions."""
+    shrinks = image.shape[0] > height or image.shape[1] > width
+    return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)

@@ -1,19 +1,24 @@
-"""Networks from a crop to a feature. Each gives its last feature map too, for the confidence head."""
+"""Networks from a crop to a feature: built in, from timm, or registered by you."""
 
-from vmffl.backbones.base import Backbone
+from vmffl.backbones.base import Backbone, Output
 from vmffl.backbones.casianet import CasiaNet
 from vmffl.backbones.ensemble import Ensemble
-from vmffl.backbones.factory import BackboneSettings, create_backbone
+from vmffl.backbones.factory import BACKBONES, BackboneSettings, create_backbone, register_backbone
 from vmffl.backbones.iresnet import IRESNET_BLOCKS, IResNet
+from vmffl.backbones.mobilefacenet import MobileFaceNet
 from vmffl.backbones.res27 import Res27
 
 __all__ = [
+    "BACKBONES",
     "IRESNET_BLOCKS",
     "Backbone",
     "BackboneSettings",
     "CasiaNet",
     "Ensemble",
     "IResNet",
+    "MobileFaceNet",
+    "Output",
     "Res27",
     "create_backbone",
+    "register_backbone",
 ]

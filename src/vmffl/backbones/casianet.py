@@ -5,7 +5,17 @@ import math
 from torch import nn
 
 from vmffl.backbones.base import Backbone
-from vmffl.backbones.layers import Activation, BatchNorm, activated, caffe_init, shrink
+from vmffl.backbones.layers import (
+    Activation,
+    BatchNorm,
+    Dim,
+    Downsample,
+    Dropout,
+    Width,
+    activated,
+    caffe_init,
+    shrink,
+)
 
 _STAGES = 5
 
@@ -16,12 +26,12 @@ class CasiaNet(Backbone):
     def __init__(
         self,
         input_shape: tuple[int, int, int] = (1, 112, 96),
-        dim: int = 320,
-        width: int = 32,
+        dim: Dim = 320,
+        width: Width = 32,
         activation: Activation = "relu",
         batch_norm: BatchNorm = "none",
-        downsample: int = 1,
-        dropout: float = 0.4,
+        downsample: Downsample = 1,
+        dropout: Dropout = 0.4,
     ) -> None:
         def convolution(inputs: int, outputs: int) -> nn.Conv2d:
             layer = nn.Conv2d(inputs, outputs, 3, padding=1, bias=batch_norm != "all")

@@ -1,54 +1,89 @@
-from collections.abc import Callable
+"""Backbones by name."""
+
+from collections.abc import Callable, Mapping
 from functools import partial
-from inspect import signature
-from typing import Annotated, Any, Literal, Self
+from typing import Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from torch import nn
 
-from vmffl.backbones.base import Backbone
+from vmffl.backbones import from_timm
 from vmffl.backbones.casianet import CasiaNet
 from vmffl.backbones.iresnet import IRESNET_BLOCKS, IResNet
-from vmffl.backbones.layers import Activation, BatchNorm
-from vmffl.backbones.res27 import Padding, Res27
+from vmffl.backbones.mobilefacenet import MobileFaceNet
+from vmffl.backbones.res27 import Res27
 from vmffl.errors import InputError
-from vmffl.settings import Settings
+from vmffl.registry import Function, PartSettings, Registry
 
-_NETWORKS: dict[str, Callable[..., Backbone]] = {
-    "res27": Res27,
-    "casianet": CasiaNet,
-    **{name: partial(IResNet, blocks=blocks) for name, blocks in IRESNET_BLOCKS.items()},
-}
+ModelKeys = Mapping[str, Any]
+
+BACKBONES: Registry[nn.Module] = Registry("backbone", supplied=1)
+_USUAL: dict[str, ModelKeys | Callable[[str], ModelKeys]] = {}
 
 
-class BackboneSettings(Settings):
+def register_backbone(
+    name: str, preprocessing: ModelKeys | Callable[[str], ModelKeys] | None = None
+) -> Callable[[Function], Function]:
+    """Register `create(input_shape, **options)`, whose module takes (N, *input_shape) to (N, dim).
+
+    `preprocessing` holds the keys of the `model` section that this network wants by default, as in
+    `{"crop": {"color": "rgb"}, "mean": 0, "std": 255}`.
+    """
+    register = BACKBONES.register(name)
+
+    def decorator(function: Function) -> Function:
+        register(function)
+        _USUAL[name] = preprocessing or {}
+        return function
+
+    return decorator
+
+
+def usual_preprocessing(name: str) -> ModelKeys:
+    BACKBONES.find(name)
+    family, slash, member = name.partition("/")
+    usual = _USUAL.get(name) or _USUAL.get(family + slash, {})
+    return usual(member) if callable(usual) else usual
+
+
+_ARCFACE = {"crop": {"template": "arcface", "color": "rgb"}}
+register_backbone("res27")(Res27)
+register_backbone("casianet")(CasiaNet)
+for _name, _blocks in IRESNET_BLOCKS.items():
+    register_backbone(_name, _ARCFACE)(partial(IResNet, blocks=_blocks))
+register_backbone("mobilefacenet", _ARCFACE)(MobileFaceNet)
+register_backbone("timm/", lambda model: _ARCFACE | from_timm.normalisation(model))(from_timm.create)
+
+
+class BackboneSettings(PartSettings):
     """An option that is None is as the network was published."""
 
-    name: Literal["res27", "casianet", "iresnet18", "iresnet50", "iresnet100"] = "res27"
-    dim: Annotated[int, Field(ge=2, le=4096)] | None = None
-    width: PositiveInt | None = None
-    blocks: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1, max_length=6)] | None = None
-    activation: Activation | None = None
-    padding: Padding | None = None
-    batch_norm: BatchNorm | None = None
-    downsample: Annotated[int, Field(ge=1, le=8)] | None = None
-    strided: NonNegativeInt | None = None
-    dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    registry = BACKBONES
 
-    def options(self) -> dict[str, Any]:
-        """Every option that this network has, with its value."""
-        _, *known = signature(_NETWORKS[self.name]).parameters.values()
-        return {p.name: p.default if getattr(self, p.name) is None else getattr(self, p.name) for p in known}
-
-    @model_validator(mode="after")
-    def _options_exist(self) -> Self:
-        if foreign := sorted(self.model_dump(exclude={"name"}, exclude_none=True).keys() - self.options()):
-            raise ValueError(f"{self.name} has no option {' or '.join(foreign)}: leave out or set to null")
-        return self
+    name: str = "res27"
+    dim: Any = None
+    width: Any = None
+    blocks: Any = None
+    activation: Any = None
+    padding: Any = None
+    batch_norm: Any = None
+    downsample: Any = None
+    strided: Any = None
+    dropout: Any = None
 
 
-def create_backbone(settings: BackboneSettings, input_shape: tuple[int, int, int] = (1, 112, 96)) -> Backbone:
-    """`input_shape` is channels, height and width."""
-    try:
-        return _NETWORKS[settings.name](input_shape, **settings.options())
-    except ValueError as error:
-        raise InputError(f"backbone: {error}") from None
+def create_backbone(
+    settings: BackboneSettings, input_shape: tuple[int, int, int] = (1, 112, 96), pretrained: bool = True
+) -> Any:
+    """`input_shape` is channels, height and width.
+
+    `pretrained=False` turns off an option of that name, for a network whose weights will come from a file.
+    """
+    options = settings.options()
+    if not pretrained and "pretrained" in options:
+        options["pretrained"] = False
+    network = BACKBONES.create(settings.name, input_shape, **options)
+    if not isinstance(network, nn.Module):
+        raise InputError(
+            f"the backbone '{settings.name}' gave a {type(network).__name__}, not a torch.nn.Module"
+        )
+    return network

@@ -1,15 +1,20 @@
 """IResNet: the residual network of ArcFace (Deng et al., 2019)."""
 
 import math
-from collections.abc import Sequence
 
 from torch import Tensor, nn
 
 from vmffl.backbones.base import Backbone
-from vmffl.backbones.layers import shrink
+from vmffl.backbones.layers import Dim, Downsample, Dropout, SomeBlocks, Width, shrink
 from vmffl.backbones.prelu import PReLU
 
-IRESNET_BLOCKS = {"iresnet18": (2, 2, 2, 2), "iresnet50": (3, 4, 14, 3), "iresnet100": (3, 13, 30, 3)}
+IRESNET_BLOCKS = {
+    "iresnet18": (2, 2, 2, 2),
+    "iresnet34": (3, 4, 6, 3),
+    "iresnet50": (3, 4, 14, 3),
+    "iresnet100": (3, 13, 30, 3),
+    "iresnet200": (6, 26, 60, 6),
+}
 
 
 def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> list[nn.Module]:
@@ -39,11 +44,11 @@ class IResNet(Backbone):
     def __init__(
         self,
         input_shape: tuple[int, int, int] = (3, 112, 112),
-        dim: int = 512,
-        width: int = 64,
-        blocks: Sequence[int] = IRESNET_BLOCKS["iresnet50"],
-        downsample: int = 1,
-        dropout: float = 0,
+        dim: Dim = 512,
+        width: Width = 64,
+        blocks: SomeBlocks = IRESNET_BLOCKS["iresnet50"],
+        downsample: Downsample = 1,
+        dropout: Dropout = 0,
     ) -> None:
         if min(blocks) < 1:
             raise ValueError("every stage of an IResNet needs at least one block")

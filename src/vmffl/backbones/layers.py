@@ -1,14 +1,21 @@
-"""The options and layers that the Caffe-style networks share."""
+"""The options and layers that the built-in networks share."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
+from pydantic import Field
 from torch import nn
 
 from vmffl.backbones.prelu import PReLU
 
 Activation = Literal["prelu", "relu"]
 BatchNorm = Literal["none", "feature", "all"]
+Dim = Annotated[int, Field(ge=2, le=4096)]
+Width = Annotated[int, Field(ge=1, le=4096)]
+Downsample = Annotated[int, Field(ge=1, le=8)]
+Dropout = Annotated[float, Field(ge=0, lt=1)]
+Blocks = Annotated[tuple[Annotated[int, Field(ge=0, le=200)], ...], Field(min_length=1, max_length=6)]
+SomeBlocks = Annotated[tuple[Annotated[int, Field(ge=1, le=200)], ...], Field(min_length=1, max_length=6)]
 
 
 def activated(convolution: nn.Conv2d, activation: Activation, batch_norm: BatchNorm) -> list[nn.Module]:

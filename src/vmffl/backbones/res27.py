@@ -1,13 +1,24 @@
 """Res-27: Fig. 4 of Hasnat et al. (2017), after the center-loss network of Wen et al. (2016)."""
 
 import math
-from collections.abc import Sequence
 from typing import Literal
 
+from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
 from vmffl.backbones.base import Backbone
-from vmffl.backbones.layers import Activation, BatchNorm, activated, caffe_init, shrink
+from vmffl.backbones.layers import (
+    Activation,
+    BatchNorm,
+    Blocks,
+    Dim,
+    Downsample,
+    Dropout,
+    Width,
+    activated,
+    caffe_init,
+    shrink,
+)
 
 Padding = Literal["same", "caffe"]
 
@@ -29,15 +40,15 @@ class Res27(Backbone):
     def __init__(
         self,
         input_shape: tuple[int, int, int] = (1, 112, 96),
-        dim: int = 512,
-        width: int = 32,
-        blocks: Sequence[int] = (1, 2, 5, 3),
+        dim: Dim = 512,
+        width: Width = 32,
+        blocks: Blocks = (1, 2, 5, 3),
         activation: Activation = "prelu",
         padding: Padding = "same",
         batch_norm: BatchNorm = "none",
-        downsample: int = 1,
-        strided: int = 0,
-        dropout: float = 0.0,
+        downsample: Downsample = 1,
+        strided: NonNegativeInt = 0,
+        dropout: Dropout = 0.0,
     ) -> None:
         def convolution(inputs: int, outputs: int, in_block: bool, stride: int = 1) -> list[nn.Module]:
             bias = batch_norm != "all" and not (in_block and padding == "caffe")

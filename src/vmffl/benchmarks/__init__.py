@@ -1,31 +1,51 @@
 """One module a benchmark. Each turns its list files into faces, templates, comparisons and folds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from vmffl.align import Face
 from vmffl.benchmarks import blufr, cacd, cfp, folder, ijb, ijba, lfw, lfw_variants, pack, pairs, ytf
 from vmffl.benchmarks.description import AllPairs, Benchmark, Pairs, Search, all_pairs_of
-from vmffl.benchmarks.place import Place
+from vmffl.benchmarks.location import Location
+from vmffl.registry import Function, Registry
 
-__all__ = ["READERS", "SUBSETS", "AllPairs", "Benchmark", "Pairs", "Place", "Search", "all_pairs_of"]
+__all__ = [
+    "READERS",
+    "SUBSETS",
+    "AllPairs",
+    "Benchmark",
+    "Face",
+    "Location",
+    "Pairs",
+    "Place",
+    "Search",
+    "all_pairs_of",
+    "register_benchmark",
+]
 
-READERS: dict[str, Callable[[Place], Benchmark]] = {
-    "lfw": lfw.read,
-    "blufr": blufr.read,
-    "ytf": ytf.read,
-    "cacd": cacd.read,
-    "calfw": lfw_variants.read_calfw,
-    "cplfw": lfw_variants.read_cplfw,
-    "ijba": ijba.read,
-    "ijbb": ijb.read_ijbb,
-    "ijbc": ijb.read_ijbc,
-    "cfp": cfp.read,
-    "bin": pack.read,
-    "pairs": pairs.read,
-    "folder": folder.read,
-}
-SUBSETS = {
-    "lfw": ("view2", "view1"),
-    "ytf": ("original", "corrected"),
-    "cfp": ("fp", "ff"),
-    **dict.fromkeys(("ijba", "ijbb", "ijbc"), ("verification", "identification")),
-}
+Place = Location  # its name in the first release
+READERS: Registry[Benchmark] = Registry("benchmark", supplied=1)
+SUBSETS: dict[str, tuple[str, ...]] = {}
+
+
+def register_benchmark(name: str, subsets: Sequence[str] = ()) -> Callable[[Function], Function]:
+    """Register `read(location: Location, **options) -> Benchmark`. `subsets` are what `--subset` may be."""
+    decorator = READERS.register(name)
+    if subsets:
+        SUBSETS[name] = tuple(subsets)
+    return decorator
+
+
+_IJB_SUBSETS = ("verification", "identification")
+register_benchmark("lfw", ("view2", "view1"))(lfw.read)
+register_benchmark("blufr")(blufr.read)
+register_benchmark("ytf", ("original", "corrected"))(ytf.read)
+register_benchmark("cacd")(cacd.read)
+register_benchmark("calfw")(lfw_variants.read_calfw)
+register_benchmark("cplfw")(lfw_variants.read_cplfw)
+register_benchmark("ijba", _IJB_SUBSETS)(ijba.read)
+register_benchmark("ijbb", _IJB_SUBSETS)(ijb.read_ijbb)
+register_benchmark("ijbc", _IJB_SUBSETS)(ijb.read_ijbc)
+register_benchmark("cfp", ("fp", "ff"))(cfp.read)
+register_benchmark("bin")(pack.read)
+register_benchmark("pairs")(pairs.read)
+register_benchmark("folder")(folder.read)

@@ -9,12 +9,12 @@ from scipy.io.matlab import MatReadError
 from vmffl.align import Face
 from vmffl.benchmarks.description import AllPairs, Benchmark, Search
 from vmffl.benchmarks.lfw import FOLDERS
-from vmffl.benchmarks.place import Place
+from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 
 
-def read(place: Place) -> Benchmark:
-    path = place.list_file("blufr_lfw_config.mat", "BLUFR/config/lfw/blufr_lfw_config.mat")
+def read(location: Location) -> Benchmark:
+    path = location.list_file("blufr_lfw_config.mat", "BLUFR/config/lfw/blufr_lfw_config.mat")
     try:
         config = loadmat(path)
         files = [str(cell[0]) for cell in config["imageList"].ravel()]
@@ -30,7 +30,7 @@ def read(place: Place) -> Benchmark:
     return Benchmark(
         "BLUFR",
         faces,
-        place.image_root(faces[0].name, *FOLDERS),
+        location.image_root(faces[0].name, *FOLDERS),
         subjects=subjects,
         trials=[AllPairs(test) for test in tests],
         searches=[Search(*sides) for sides in zip(galleries, probes, strict=True)],

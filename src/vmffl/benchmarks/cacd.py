@@ -4,15 +4,15 @@ import numpy as np
 
 from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Pairs, into_folds
-from vmffl.benchmarks.place import Place
+from vmffl.benchmarks.location import Location
 
 _PAIRS, _FOLD = 4000, 400
 
 
-def read(place: Place) -> Benchmark:
+def read(location: Location) -> Benchmark:
     number = np.arange(_PAIRS)
     faces = [Face(f"{pair:04d}_{side}.jpg") for pair in number for side in (0, 1)]
     pairs = Pairs(2 * number, 2 * number + 1, number % _FOLD < _FOLD // 2)
     folds = into_folds(pairs, number // _FOLD + 1, "CACD-VS")
-    root = place.image_root(faces[0].name, "CACD_VS")
+    root = location.image_root(faces[0].name, "CACD_VS")
     return Benchmark("CACD-VS", faces, root, folds=folds, paper={"accuracy": 0.9920})

@@ -7,17 +7,17 @@ import numpy as np
 from vmffl.align import Face
 from vmffl.align.pipeline import Box
 from vmffl.benchmarks.description import Benchmark, Numbering, require_both_classes
-from vmffl.benchmarks.place import Place
+from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.lists import fields, read_rows
 
 _TOPS = ("", "Protocol/", "cfp-dataset/Protocol/", "../")
 
 
-def read(place: Place) -> Benchmark:
-    protocol = place.need(*(f"{top}Pair_list_F.txt" for top in _TOPS)).parent
-    named = place.protocol.name.upper() if place.protocol else ""
-    subset = (place.subset or (named if named in ("FP", "FF") else "FP")).upper()
+def read(location: Location) -> Benchmark:
+    protocol = location.need(*(f"{top}Pair_list_F.txt" for top in _TOPS)).parent
+    named = location.protocol.name.upper() if location.protocol else ""
+    subset = (location.subset or (named if named in ("FP", "FF") else "FP")).upper()
     first, second = (_read_names(protocol / f"Pair_list_{pose}.txt") for pose in subset)
 
     def parse(line: str) -> tuple[str, str]:
@@ -35,8 +35,8 @@ def read(place: Place) -> Benchmark:
         folds.append(require_both_classes(pairs, str(folder)))
     if not folds:
         raise InputError(f"{protocol / 'Split' / subset}: no folds here")
-    root = place.image_root(next(iter(names)), "Data/Images", "Images", "cfp-dataset/Data/Images")
-    fiducials = root.parent / "Fiducials" if root and place.names is None else None
+    root = location.image_root(next(iter(names)), "Data/Images", "Images", "cfp-dataset/Data/Images")
+    fiducials = root.parent / "Fiducials" if root and location.names is None else None
     faces = [Face(name, box=_box(fiducials / name) if fiducials else None) for name in names]
     return Benchmark(f"CFP-{subset}", faces, root, folds=folds)
 

@@ -6,17 +6,17 @@ import numpy as np
 
 from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, Search, require_both_classes
-from vmffl.benchmarks.place import Place
+from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.lists import cells, fields, read_integers, read_rows
 
 
-def read_ijbb(place: Place) -> Benchmark:
-    return _read(place, "ijbb", "IJB-B", ("S1", "S2"))
+def read_ijbb(location: Location) -> Benchmark:
+    return _read(location, "ijbb", "IJB-B", ("S1", "S2"))
 
 
-def read_ijbc(place: Place) -> Benchmark:
-    return _read(place, "ijbc", "IJB-C", ("G1", "G2"))
+def read_ijbc(location: Location) -> Benchmark:
+    return _read(location, "ijbc", "IJB-C", ("G1", "G2"))
 
 
 def _parse_membership(line: str) -> tuple[str, int, int]:
@@ -34,8 +34,8 @@ def _parse_subject(line: str) -> tuple[int, int]:
     return int(template), int(subject)
 
 
-def _read(place: Place, prefix: str, title: str, galleries: tuple[str, ...]) -> Benchmark:
-    listed = place.need(
+def _read(location: Location, prefix: str, title: str, galleries: tuple[str, ...]) -> Benchmark:
+    listed = location.need(
         *(f"{top}{prefix}_face_tid_mid.txt" for top in ("", "meta/", f"{prefix.upper()}/meta/"))
     )
     meta = listed.parent
@@ -53,7 +53,7 @@ def _read(place: Place, prefix: str, title: str, galleries: tuple[str, ...]) -> 
         return places
 
     trials = []
-    if place.subset != "identification":
+    if location.subset != "identification":
         path = meta / f"{prefix}_template_pair_label.txt"
         left, right, label = read_integers(path, 3, "'template template same'").T
         if label.min() < 0 or label.max() > 1:
@@ -70,19 +70,19 @@ def _read(place: Place, prefix: str, title: str, galleries: tuple[str, ...]) -> 
         subjects[templates := numbered(ids, path)] = people
         return templates
 
-    has_search = place.subset is None and (meta / f"{prefix}_1N_probe_mixed.csv").exists()
-    if has_search or place.subset == "identification":
+    has_search = location.subset is None and (meta / f"{prefix}_1N_probe_mixed.csv").exists()
+    if has_search or location.subset == "identification":
         probes = read_side("probe_mixed")
         searches = [Search(read_side(f"gallery_{name}"), probes) for name in galleries]
 
     points = meta / f"{prefix}_name_5pts_score.txt"
     landmarks = (
-        {} if place.names else dict(read_rows(points, _parse_landmarks, "'image x1 y1 … x5 y5 score'"))
+        {} if location.names else dict(read_rows(points, _parse_landmarks, "'image x1 y1 … x5 y5 score'"))
     )
     return Benchmark(
         title,
         [Face(name, landmarks=landmarks.get(name)) for name in names],
-        place.image_root(next(iter(names)), "loose_crop", f"{prefix.upper()}/loose_crop"),
+        location.image_root(next(iter(names)), "loose_crop", f"{prefix.upper()}/loose_crop"),
         owners=owners,
         members=members,
         media=media,

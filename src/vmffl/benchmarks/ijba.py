@@ -6,7 +6,7 @@ import numpy as np
 
 from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, Search, require_both_classes
-from vmffl.benchmarks.place import Place
+from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.lists import cells, fields, read_rows
 
@@ -44,19 +44,19 @@ class _Templates:
         return *ids, self.faces[name][0], medium
 
 
-def _splits(place: Place, sets: str, subset: str) -> list[tuple[Path, str]]:
-    if place.subset not in (None, subset):
+def _splits(location: Location, sets: str, subset: str) -> list[tuple[Path, str]]:
+    if location.subset not in (None, subset):
         return []
-    folder = place.find(sets, f"IJB-A/{sets}")
+    folder = location.find(sets, f"IJB-A/{sets}")
     splits = (
         [(path, path.name.removeprefix("split")) for path in folder.glob("split[0-9]*")] if folder else []
     )
     return sorted(splits, key=lambda split: split[1].zfill(3))
 
 
-def read(place: Place) -> Benchmark:
+def read(location: Location) -> Benchmark:
     templates = _Templates()
-    trials = [_read_trial(templates, *split) for split in _splits(place, "IJB-A_11_sets", "verification")]
+    trials = [_read_trial(templates, *split) for split in _splits(location, "IJB-A_11_sets", "verification")]
     searches = [
         Search(
             *(
@@ -64,12 +64,12 @@ def read(place: Place) -> Benchmark:
                 for side in ("gallery", "probe")
             )
         )
-        for folder, n in _splits(place, "IJB-A_1N_sets", "identification")
+        for folder, n in _splits(location, "IJB-A_1N_sets", "identification")
     ]
     if not trials and not searches:
         raise InputError(
-            f"found no splits of IJB-A_11_sets or IJB-A_1N_sets in or beside {place.protocol or place.root}: "
-            "name the folder that holds them with --protocol"
+            f"found no splits of IJB-A_11_sets or IJB-A_1N_sets in or beside "
+            f"{location.protocol or location.root}: name the folder that holds them with --protocol"
         )
     faces = [face for _, face in templates.faces.values()]
     files = [face.name.rpartition("#")[0] for face in faces]
@@ -77,7 +77,7 @@ def read(place: Place) -> Benchmark:
     return Benchmark(
         "IJB-A",
         faces,
-        place.image_root(files[0], "images", "IJB-A/images"),
+        location.image_root(files[0], "images", "IJB-A/images"),
         files,
         owners,
         members,

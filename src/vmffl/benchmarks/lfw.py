@@ -6,7 +6,7 @@ import numpy as np
 
 from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, into_folds
-from vmffl.benchmarks.place import Place
+from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.lists import fields, read_rows
 
@@ -14,18 +14,18 @@ FOLDERS = ("lfw", "lfw_funneled", "lfw-deepfunneled")
 _Row = tuple[str, str, bool]
 
 
-def read(place: Place) -> Benchmark:
+def read(location: Location) -> Benchmark:
     faces: Numbering[str] = Numbering()
-    is_view1 = place.subset == "view1"
-    path = place.list_file("pairsDevTest.txt" if is_view1 else "pairs.txt")
+    is_view1 = location.subset == "view1"
+    path = location.list_file("pairsDevTest.txt" if is_view1 else "pairs.txt")
     folds = _read_folds(path, faces)
     people = sorted({name.partition("/")[0] for name in faces})
-    fit = Pairs.join(_read_folds(place.need("pairsDevTrain.txt"), faces)) if is_view1 else None
+    fit = Pairs.join(_read_folds(location.need("pairsDevTrain.txt"), faces)) if is_view1 else None
     is_view2 = [len(fold) for fold in folds] == [600] * 10
     return Benchmark(
         "LFW View 1" if is_view1 else "LFW" if is_view2 else f"LFW ({path.name})",
         [Face(name) for name in faces],
-        place.image_root(next(iter(faces)), *FOLDERS),
+        location.image_root(next(iter(faces)), *FOLDERS),
         folds=folds,
         fit=fit,
         people=people,

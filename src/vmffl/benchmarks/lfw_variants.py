@@ -6,7 +6,7 @@ import numpy as np
 
 from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
-from vmffl.benchmarks.place import Place
+from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.lists import fields, find_list, read_rows
 
@@ -14,12 +14,12 @@ _FOLDS = 10
 _FOLDERS = ("images&landmarks/images&landmarks/images", "images&landmarks/images", "images", "aligned images")
 
 
-def read_calfw(place: Place) -> Benchmark:
-    return _read(place, "CALFW", "CA_landmarks", {"accuracy": 0.9420})
+def read_calfw(location: Location) -> Benchmark:
+    return _read(location, "CALFW", "CA_landmarks", {"accuracy": 0.9420})
 
 
-def read_cplfw(place: Place) -> Benchmark:
-    return _read(place, "CPLFW", "CP_landmarks", {})
+def read_cplfw(location: Location) -> Benchmark:
+    return _read(location, "CPLFW", "CP_landmarks", {})
 
 
 def _parse(line: str) -> tuple[str, int]:
@@ -29,8 +29,8 @@ def _parse(line: str) -> tuple[str, int]:
     return name, int(tag)
 
 
-def _read(place: Place, title: str, landmark_folder: str, paper: dict[str, float]) -> Benchmark:
-    path = place.list_file(f"pairs_{title}.txt")
+def _read(location: Location, title: str, landmark_folder: str, paper: dict[str, float]) -> Benchmark:
+    path = location.list_file(f"pairs_{title}.txt")
     rows = list(read_rows(path, _parse, "'file tag'"))
     if len(rows) % 2:
         raise InputError(f"{path}: {len(rows)} images, but every two lines make a pair")
@@ -47,9 +47,9 @@ def _read(place: Place, title: str, landmark_folder: str, paper: dict[str, float
     for kind, size in zip((pairs.same, ~pairs.same), counts, strict=True):
         folds[kind] = np.arange(size) * count // max(size, 1) + 1
 
-    root = place.image_root(rows[0][0], *_FOLDERS, *(f"{title.lower()}/{folder}" for folder in _FOLDERS))
+    root = location.image_root(rows[0][0], *_FOLDERS, *(f"{title.lower()}/{folder}" for folder in _FOLDERS))
     # The landmarks are those of the original images, not of the authors' own aligned ones.
-    has_landmarks = root and place.names is None and "aligned" not in root.name.lower()
+    has_landmarks = root and location.names is None and "aligned" not in root.name.lower()
     places = [root.parent / landmark_folder, root / landmark_folder, root] if root and has_landmarks else []
     return Benchmark(
         title,

@@ -7,7 +7,7 @@ import numpy as np
 
 from vmffl.align import Face, Status
 from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
-from vmffl.benchmarks.place import Place
+from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.files import existing_file
 
@@ -43,8 +43,8 @@ class _Unpickler(pickle.Unpickler):
         return _STAND_INS[key]
 
 
-def read(place: Place) -> Benchmark:
-    path = place.protocol or place.root
+def read(location: Location) -> Benchmark:
+    path = location.protocol or location.root
     if path is None:
         raise InputError("give the .bin file with --protocol")
     with existing_file(path).open("rb") as file:
@@ -60,7 +60,7 @@ def read(place: Place) -> Benchmark:
         raise InputError(f"{path}: {len(images)} images cannot make {len(same)} pairs")
 
     # A pack repeats a picture for every pair that it is in. With embeddings, each place has its own row.
-    keys: list[bytes | int] = list(range(len(images))) if place.names else list(images)
+    keys: list[bytes | int] = list(range(len(images))) if location.names else list(images)
     distinct: Numbering[bytes | int] = Numbering()
     pairs = distinct.pairs(zip(keys[::2], keys[1::2], same, strict=True))
     places = dict(zip(reversed(keys), range(len(keys) - 1, -1, -1), strict=True))

@@ -5,17 +5,17 @@ from itertools import islice
 from pathlib import Path
 
 from vmffl.align import Face
-from vmffl.align.folders import is_image_name
 from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
-from vmffl.benchmarks.place import Place
+from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
+from vmffl.images.folders import is_image_name
 from vmffl.lists import cells, flag, from_cell, read_lines, read_rows
 
 _SAME_HEADINGS = ("same", "is_same", "issame", "same_person", "label", "match", "target", "genuine")
 
 
-def read(place: Place) -> Benchmark:
-    path = place.list_file("pairs.csv")
+def read(location: Location) -> Benchmark:
+    path = location.list_file("pairs.csv")
     header = _header(path)
 
     def parse(line: str) -> tuple[tuple[str, str, bool], str]:
@@ -39,7 +39,7 @@ def read(place: Place) -> Benchmark:
     numbers = [int(label) for label in labels] if all(map(str.isdecimal, labels)) else labels
     names: Numbering[str] = Numbering()
     folds = into_folds(names.pairs(pair for pair, _ in rows), numbers, path)
-    root = replace(place, root=place.root or path.parent).image_root(next(iter(names)))
+    root = replace(location, root=location.root or path.parent).image_root(next(iter(names)))
     people = sorted({Path(name).parent.name for name in names} - {""})
     return Benchmark(path.name, [Face(name) for name in names], root, folds=folds, people=people)
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from vmffl.align import Face
-from vmffl.align.folders import NO_FACE_FOLDER, loose, walk_images
 from vmffl.align.pipeline import Box
 from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
-from vmffl.benchmarks.place import Place
+from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
+from vmffl.images.folders import NO_FACE_FOLDER, loose, walk_images
 from vmffl.lists import fields, flag, read_rows
 
 _FOLDERS = [
@@ -21,9 +21,9 @@ _FOLDERS = [
 ]
 
 
-def read(place: Place) -> Benchmark:
-    corrected = place.subset == "corrected"
-    path = place.list_file("splits_corrected.txt" if corrected else "splits.txt", "meta_data/splits.txt")
+def read(location: Location) -> Benchmark:
+    corrected = location.subset == "corrected"
+    path = location.list_file("splits_corrected.txt" if corrected else "splits.txt", "meta_data/splits.txt")
 
     def parse(line: str) -> tuple[int, tuple[str, str, bool]]:
         fold, _, first, second, *flags = fields(line)
@@ -32,8 +32,8 @@ def read(place: Place) -> Benchmark:
     rows = list(read_rows(path, parse, f"'fold, pair, video, video, same{', corrected' * corrected}'"))
     videos: Numbering[str] = Numbering()
     folds = into_folds(videos.pairs(pair for _, pair in rows), [fold for fold, _ in rows], path)
-    root = place.image_root(next(iter(videos)), *_FOLDERS)
-    embedded = None if place.names is None else _by_video(place.names)
+    root = location.image_root(next(iter(videos)), *_FOLDERS)
+    embedded = None if location.names is None else _by_video(location.names)
 
     faces, owners = [], []
     boxes_of = lru_cache(16)(_read_boxes)
@@ -43,8 +43,10 @@ def read(place: Place) -> Benchmark:
             where = "the embeddings file" if embedded is not None else root
             raise InputError(f"{where}: no frames of the video {video}")
         frames.sort(key=lambda name: [int(digits) for digits in re.findall(r"\d+", name)])
-        if place.frames and place.frames < len(frames):
-            frames = [frames[(2 * i + 1) * len(frames) // (2 * place.frames)] for i in range(place.frames)]
+        if location.frames and location.frames < len(frames):
+            frames = [
+                frames[(2 * i + 1) * len(frames) // (2 * location.frames)] for i in range(location.frames)
+            ]
         boxes = boxes_of(root / f"{video.partition('/')[0]}.labeled_faces.txt") if root else {}
         faces += [Face(name, box=boxes.get(loose(name))) for name in frames]
         owners += [number] * len(frames)

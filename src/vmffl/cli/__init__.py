@@ -10,6 +10,7 @@ import typer
 from vmffl import __version__
 from vmffl.cli import align, download, embed, evaluate, export, identify, mnist, study, train, verify
 from vmffl.errors import InputError, RunStopped
+from vmffl.plugins import load_plugins
 
 app = typer.Typer(
     help="Train, evaluate and use face verification models with the von Mises-Fisher mixture loss.",
@@ -41,8 +42,14 @@ def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
+    plugin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE_OR_MODULE", help="Code that registers parts of your own. May be repeated."
+        ),
+    ] = None,
 ) -> None:
-    pass
+    load_plugins(plugin or [])
 
 
 class _Messages(logging.Handler):

@@ -17,9 +17,9 @@ def align(
     aligned: Aligned = None,
     device: Device = "auto",
 ) -> None:
-    """Mirror a folder of photographs as aligned crops. Run it again to go on where it stopped."""
+    """Write an aligned crop of each photograph in a folder. Run it again to go on where it stopped."""
     from vmffl.align import CropSettings
-    from vmffl.align.mirror import MANIFEST, align_folder
+    from vmffl.align.crop_folder import MANIFEST, align_folder
     from vmffl.devices import reuse_freed_memory
 
     reuse_freed_memory()

@@ -13,6 +13,9 @@ _SUBSETS = "lfw: view2, view1. cfp: fp, ff. ytf: original, corrected. ijb*: veri
 
 def evaluate(
     benchmark: Annotated[str | None, typer.Argument(help=_NAMES)] = None,
+    options: Annotated[
+        list[str] | None, typer.Argument(metavar="[OPTION=VALUE]...", help="Of a benchmark of your own.")
+    ] = None,
     config: Annotated[
         Path | None, typer.Option(help="YAML with these options, or several benchmarks.")
     ] = None,
@@ -40,13 +43,17 @@ def evaluate(
 ) -> None:
     """Evaluate a model or an embeddings file on a benchmark."""
     flags = {
-        key: value for key, value in locals().items() if key not in ("config", "json_file", "store_threshold")
+        key: value
+        for key, value in locals().items()
+        if key not in ("config", "json_file", "store_threshold", "options")
     }
     from vmffl.devices import reuse_freed_memory
     from vmffl.evaluation import load_settings, run_benchmark
     from vmffl.evaluation.result import PAPER, summary_table
     from vmffl.files import write_text
+    from vmffl.settings import apply_overrides
 
+    apply_overrides(flags, options or [])
     settings = load_settings(config, flags | {"json": json_file})
     jobs = settings.benchmarks
     if store_threshold is not None and len(jobs) > 1:
@@ -63,7 +70,7 @@ def evaluate(
         several: dict[str, object] = {}
         for job, result in zip(jobs, results, strict=True):
             key = f"{job.label}-{len(several) + 1}" if job.label in several else job.label
-            several[key] = result.figures | {"notes": result.notes}
+            several[key] = {**result.figures, "notes": result.notes}
         write_text(
             settings.json_file, json.dumps(several if len(jobs) > 1 else several[key], indent=2) + "\n"
         )

@@ -17,7 +17,7 @@ def mnist(
 ) -> None:
     """Embed MNIST on the 3-D sphere, and draw digits with the vMF auto-encoder."""
     from vmffl.devices import reuse_freed_memory
-    from vmffl.digits import make_pictures
+    from vmffl.experiments.mnist import make_pictures
 
     reuse_freed_memory()
     accuracies, pictures = make_pictures(data, output, steps, device)

@@ -14,9 +14,11 @@ def study(
     ] = None,
 ) -> None:
     """Train variants of a recipe over seeds, and compare them. Finished runs are skipped."""
-    from vmffl.training.study import load_study, run_study, study_table
+    from vmffl.devices import reuse_freed_memory
+    from vmffl.experiments.study import load_study, run_study, study_table
 
     trials = load_study(config, output, overrides or [])
+    reuse_freed_memory()
     run_study(trials)
     print_table(*study_table(trials))
     print("Figures are in %, as mean ± sample deviation over the seeds.")

@@ -18,11 +18,13 @@ def train(
 ) -> None:
     """Train a model, or a confidence head for one."""
     from vmffl import training
+    from vmffl.devices import reuse_freed_memory
     from vmffl.training.report import results_table
 
     settings = training.load_config(
         config, [*(overrides or []), *([f"output={output.absolute()}"] if output else [])]
     )
+    reuse_freed_memory()
     folder = training.train(settings, resume, overwrite)
     if os.environ.get("RANK", "0") == "0":
         header, rows = results_table(folder.records())

@@ -13,9 +13,10 @@ from tqdm import tqdm
 
 from vmffl.align import Aligner, CropSettings, Face, Status
 from vmffl.errors import InputError
-from vmffl.files import cache_folder, identity
+from vmffl.files import cache_folder
+from vmffl.images.reading import content_identity
 
-# Part of every key. Raise it with any change to detection, warping or the cache's layout.
+# MicroBatch of every key. Raise it with any change to detection, warping or the cache's layout.
 _CACHE_VERSION = 1
 STATUSES = list(Status)
 
@@ -31,9 +32,7 @@ def fingerprint(faces: Sequence[Face]) -> str:
     """Changes whenever a picture, or what is given about it, does."""
     digest = hashlib.sha256()
     for face in faces:
-        if not isinstance(face.source, Path | bytes):
-            raise TypeError("only files and encoded pictures can be cached")
-        digest.update(identity(face.source).encode() if isinstance(face.source, Path) else face.source)
+        digest.update(content_identity(face.source).encode())
         digest.update(f"{face.name!a}:{face.box}:{face.aligned_as}".encode())
         digest.update(b"" if face.landmarks is None else face.landmarks.tobytes())
     return digest.hexdigest()
@@ -87,7 +86,7 @@ class DecodedCrops:
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         pixels = []
-        for crop in self._aligner.crops(self._faces[index] for index in indices):
+        for crop in self._aligner.crops(self._faces[index] for index in indices.tolist()):
             if crop.pixels is None:
                 raise InputError(f"{crop.face.name}: {crop.problem}")
             pixels.append(crop.pixels)

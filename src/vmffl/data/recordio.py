@@ -2,10 +2,11 @@
 
 import os
 import struct
-import weakref
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
-from threading import Lock
+from threading import get_ident
+from typing import BinaryIO
 
 import numpy as np
 
@@ -21,14 +22,19 @@ _WHOLE, _LAST = 0, 3
 _LABEL_BYTES = _HEADER.size + 4
 
 
+@lru_cache(16)
+def _opened(path: str, version: str, process: int, thread: int) -> BinaryIO:
+    """A handle for each reader, since a shared one has a shared position."""
+    return Path(path).open("rb", buffering=0)
+
+
 class RecordFile:
     """The images of a `.rec` file, in key order, through the `.idx` beside it."""
 
     def __init__(self, path: Path, aligned: bool = True) -> None:
         self._path, self._status = path, Status.ALIGNED if aligned else None
-        self._file, self._lock = existing_file(path).open("rb", buffering=0), Lock()
-        weakref.finalize(self, self._file.close)
-        self._size = os.fstat(self._file.fileno()).st_size
+        self._absolute = str(path.absolute())
+        self._size, self._identity = existing_file(path).stat().st_size, identity(path)
         index = read_integers(path.with_suffix(".idx"), 2, "'key offset'", np.int64)
         self._keys, self._offsets = index[np.argsort(index[:, 0], kind="stable")].T
         self.record(int(self._offsets.argmax()))  # finds a truncated file now, not in mid-training
@@ -93,9 +99,9 @@ class RecordFile:
     def _read(self, row: int, offset: int, length: int) -> bytes:
         if not 0 <= offset <= self._size - length:
             raise self._damaged(row)
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.read(length)
+        file = _opened(self._absolute, self._identity, os.getpid(), get_ident())
+        file.seek(offset)
+        return file.read(length)
 
     def _damaged(self, row: int) -> InputError:
         return InputError(

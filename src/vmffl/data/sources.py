@@ -14,10 +14,11 @@ from typing import Protocol
 import numpy as np
 
 from vmffl.align import Face, Status
-from vmffl.align.folders import NO_FACE_FOLDER, Locator, is_image_name, people_root, walk_images
 from vmffl.data.recordio import RecordFile
 from vmffl.errors import InputError
 from vmffl.files import existing_folder, identity
+from vmffl.images.folders import NO_FACE_FOLDER, Locator, is_image_name, people_root, walk_images
+from vmffl.images.people import person_in
 from vmffl.lists import cells, read_rows
 
 logger = logging.getLogger(__name__)
@@ -30,10 +31,9 @@ class Store(Protocol):
         """Bytes that change whenever one of these pictures does. Raises if one is missing."""
 
 
-def file_face(name: str, path: Path, aligned: bool | None) -> Face:
-    if not aligned:
-        return Face(name, path)
-    return Face(name, path, aligned_as=Status.NO_FACE if NO_FACE_FOLDER in path.parts else Status.ALIGNED)
+def file_face(name: str, path: Path, aligned: bool | None, person: str = "") -> Face:
+    status = Status.NO_FACE if NO_FACE_FOLDER in path.parts else Status.ALIGNED
+    return Face(name, path, aligned_as=status if aligned else None, person=person)
 
 
 class _Files:
@@ -103,11 +103,11 @@ def open_source(root: Path, list_file: Path | None = None, aligned: bool | None 
     if root.suffix.lower() == ".rec" or (root / "train.rec").is_file():
         records = RecordFile(root / "train.rec" if root.is_dir() else root, aligned is not False)
         classes, labels = np.unique(records.labels, return_inverse=True)
-        return _indexed(records, labels, [str(number) for number in classes.tolist()])
+        return indexed(records, labels, [str(number) for number in classes.tolist()])
     return _from_folders(people_root(root), aligned)
 
 
-def _indexed(store: Store, labels: Sequence[int] | np.ndarray, people: list[str]) -> LabelledFaces:
+def indexed(store: Store, labels: Sequence[int] | np.ndarray, people: list[str]) -> LabelledFaces:
     return LabelledFaces(store, np.arange(len(labels), dtype=np.int32), np.asarray(labels, np.int32), people)
 
 
@@ -116,8 +116,7 @@ def _from_folders(root: Path, aligned: bool | None) -> LabelledFaces:
     people: dict[str, int] = {}
     loose = []
     for name in walk_images(root):
-        person, slash, _ = name.partition("/")
-        if slash:
+        if person := person_in(name):
             files.append(name)
             labels.append(people.setdefault(person, len(people)))
         else:
@@ -130,7 +129,7 @@ def _from_folders(root: Path, aligned: bool | None) -> LabelledFaces:
         logger.warning(
             f"{root}: left out {len(loose)} pictures that are in no person's folder, as {loose[0]}"
         )
-    return _indexed(files, labels, list(people))
+    return indexed(files, labels, list(people))
 
 
 _PATH_AND_LABEL = re.compile(r"(.*\.\w{3,4})[\s,;]+([^,;\t]+)")
@@ -162,4 +161,4 @@ def _from_list(root: Path, list_file: Path, aligned: bool | None) -> LabelledFac
         folder if label.isdigit() and folder and uses[folder] == 1 else label
         for label, folder in zip(numbers, folders, strict=True)
     ]
-    return _indexed(files, labels, people)
+    return indexed(files, labels, people)

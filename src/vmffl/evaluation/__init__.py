@@ -3,12 +3,14 @@
 from vmffl.evaluation.config import BenchmarkSettings, EvaluationSettings, load_settings
 from vmffl.evaluation.evaluate import evaluate
 from vmffl.evaluation.faces import open_benchmark
+from vmffl.evaluation.figures import Figures
 from vmffl.evaluation.result import Result
 from vmffl.evaluation.run import run_benchmark
 
 __all__ = [
     "BenchmarkSettings",
     "EvaluationSettings",
+    "Figures",
     "Result",
     "evaluate",
     "load_settings",

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from vmffl.benchmarks import AllPairs, Benchmark, Pairs, Search
+from vmffl.embeddings.scoring import Score
+from vmffl.embeddings.templates import Templates, row_blocks, score_pairs, score_table
 from vmffl.errors import InputError
 from vmffl.metrics import ScoreCollector, Scores, SearchScores
-from vmffl.model.spec import Score
-from vmffl.model.templates import Templates, row_blocks, score_pairs, score_table
 
 
 @dataclass(frozen=True)

@@ -4,25 +4,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, PositiveInt, StringConstraints, model_validator
+from pydantic import Field, PositiveInt, StringConstraints, model_validator
 
 from vmffl.benchmarks import READERS, SUBSETS
 from vmffl.data.demo import DataPath
+from vmffl.embeddings.scoring import Pooling, Score
 from vmffl.errors import InputError, suggestion
-from vmffl.model.spec import Pooling, Score
+from vmffl.registry import PartSettings
 from vmffl.settings import AbsolutePath, Settings, read_yaml
 
 Lower = Annotated[str, StringConstraints(to_lower=True)]
 
 
-def _known_benchmark(name: str) -> str:
-    if name.replace("-", "") not in READERS:
-        raise ValueError(f"there is no benchmark '{name}'. {suggestion(name, READERS)}")
-    return name.replace("-", "")
+class BenchmarkSettings(PartSettings):
+    registry = READERS
+    name_key = "benchmark"
 
-
-class BenchmarkSettings(Settings):
-    benchmark: Annotated[Lower, AfterValidator(_known_benchmark)]
+    benchmark: str
     root: DataPath | None = None
     protocol: Path | None = None
     subset: Lower | None = None
@@ -30,6 +28,12 @@ class BenchmarkSettings(Settings):
     score: Score = "cosine"
     pool: Pooling | None = None
     frames: PositiveInt | None = None
+
+    @classmethod
+    def _spelled(cls, name: str) -> str:
+        """`IJB-A` is `ijba`."""
+        plain = name.lower().replace("-", "")
+        return plain if plain in READERS and name not in READERS else name
 
     @model_validator(mode="after")
     def _subset_exists(self) -> Self:

@@ -1,19 +1,20 @@
 """Every metric of every benchmark, from the embeddings of its faces."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from vmffl.benchmarks import Benchmark, Pairs
+from vmffl.embeddings import Embeddings
+from vmffl.embeddings.scoring import Pooling, Score, default_pooling
+from vmffl.embeddings.templates import pool, require_kappa
 from vmffl.evaluation import details
 from vmffl.evaluation.comparisons import Scorer
+from vmffl.evaluation.figures import Figures, Identification, Verification
 from vmffl.evaluation.result import Details, Result, far_key
 from vmffl.metrics import FoldResult, Scores, best_threshold, error_against_rejection, k_fold_accuracy
-from vmffl.model import Embeddings
-from vmffl.model.spec import Pooling, Score
-from vmffl.model.templates import default_pooling, pool, require_kappa
 
 FARS = (0.1, 0.01, 0.001, 0.0001, 0.00001, 0.000001)
 _SEARCH_FARS, _RANKS = (0.1, 0.01), (1, 5, 10)
@@ -36,11 +37,10 @@ def evaluate(
     with_details: bool = False,
 ) -> Result:
     """`faces` has one row for each of the benchmark's faces, in its order."""
+    pooling = pooling or default_pooling(score)
     scorer = make_scorer(benchmark, faces, score, pooling)
-    figures = {"benchmark": benchmark.title, "score": score, "pool": pooling or default_pooling(score)}
-    result = Result(
-        benchmark, {**figures, "faces": len(faces)}, [*benchmark.notes], Details() if with_details else None
-    )
+    figures = Figures(benchmark=benchmark.title, score=score, pool=pooling, faces=len(faces))
+    result = Result(benchmark, figures, [*benchmark.notes], Details() if with_details else None)
     if benchmark.folds:
         _add_folds(result, scorer)
     if benchmark.trials:
@@ -48,16 +48,20 @@ def evaluate(
     if benchmark.searches:
         _add_searches(result, scorer)
     if benchmark.less_deviation:
-        for name, key, far in ("vr", "tar_at_far", "0.001"), ("dir", "dir_at_far", "0.01"):
-            mean, deviation = result.figures[key][far], result.figures["deviation"][key][far]
-            result.figures[name] = None if mean is None else mean - (deviation or 0)
+        figures["vr"] = _less_deviation(figures, "tar_at_far", "0.001")
+        figures["dir"] = _less_deviation(figures, "dir_at_far", "0.01")
     if len(benchmark.trials) > 1 or len(benchmark.searches) > 1:
         result.notes.append("Figures are means over the trials, ± their sample deviation; counts are totals.")
     result.notes = list(dict.fromkeys(result.notes))
     return result
 
 
-def _roc_figures(scores: Scores, result: Result) -> dict[str, Any]:
+def _less_deviation(figures: Mapping[str, Any], key: str, far: str) -> float | None:
+    mean, deviation = figures[key][far], figures["deviation"][key][far]
+    return None if mean is None else mean - (deviation or 0)
+
+
+def _roc_figures(scores: Scores, result: Result) -> Verification:
     for far in FARS:
         threshold = scores.threshold_at_far(far)
         if threshold is not None and scores.false_accepts(threshold) > 2 * far * scores.impostors + 1:
@@ -105,7 +109,7 @@ def _add_folds(result: Result, scorer: Scorer) -> None:
         "false_accepts": sum(fold.false_accepts for fold in folds),
         "false_rejects": sum(fold.false_rejects for fold in folds),
         **_roc_figures(Scores.of(scores[pairs.same], scores[~pairs.same]), result),
-        "folds": [{"accuracy": fold.accuracy, **asdict(fold)} for fold in folds],
+        "folds": [cast(Verification, {"accuracy": fold.accuracy, **asdict(fold)}) for fold in folds],
     }
     errors = (scores >= thresholds) != pairs.same
     result.figures["rejection"] = {"rejected": _REJECTED, "chance": [float(errors.mean())] * len(_REJECTED)}
@@ -142,7 +146,7 @@ def _add_trials(result: Result, scorer: Scorer) -> None:
 
 def _add_searches(result: Result, scorer: Scorer) -> None:
     searches = [scorer.search(search) for search in result.benchmark.searches]
-    figures = [
+    figures: list[Identification] = [
         {
             "rank": {str(rank): search.rank_accuracy(rank) for rank in _RANKS},
             "dir_at_far": {far_key(far): search.dir_at_far(far) for far in _SEARCH_FARS},
@@ -159,18 +163,23 @@ def _add_searches(result: Result, scorer: Scorer) -> None:
         )
 
 
-def _add_means(result: Result, name: str, parts: list[dict[str, Any]]) -> None:
+def _add_means(result: Result, name: str, parts: Sequence[Mapping[str, Any]]) -> None:
     """Counts add up over the parts; everything else is averaged."""
-    result.figures[name] = parts
-    deviations = result.figures.setdefault("deviation", {})
+    figures = cast(dict[str, Any], result.figures)  # the keys are the parts', which are typed
+    figures[name] = parts
+    deviations = figures.setdefault("deviation", {})
     for key, first in parts[0].items():
+        values = [part[key] for part in parts]
         if isinstance(first, dict):
-            both = {inner: _mean_and_deviation([part[key][inner] for part in parts]) for inner in first}
-            result.figures[key], deviations[key] = ({k: pair[i] for k, pair in both.items()} for i in (0, 1))
+            figures[key], deviations[key] = {}, {}
+            for level in first:
+                figures[key][level], deviations[key][level] = _mean_and_deviation(
+                    [value[level] for value in values]
+                )
         elif isinstance(first, int):
-            result.figures[key] = sum(part[key] for part in parts)
+            figures[key] = sum(values)
         else:
-            result.figures[key], deviations[key] = _mean_and_deviation([part[key] for part in parts])
+            figures[key], deviations[key] = _mean_and_deviation(values)
 
 
 def _mean_and_deviation(values: Sequence[Any]) -> tuple[float | None, float | None]:

@@ -7,33 +7,45 @@ from pathlib import Path
 
 import numpy as np
 
-from vmffl.align import Aligner, Face, Status, refuse_aligned_crops
-from vmffl.align.folders import Locator, loose
-from vmffl.benchmarks import READERS, Benchmark, Place
+from vmffl.align import Aligner, CropSettings, Face, Status, refuse_aligned_crops
+from vmffl.benchmarks import READERS, Benchmark, Location
 from vmffl.data.crops import STATUSES, CachedCrops, fingerprint
-from vmffl.data.people import shared_people
 from vmffl.data.sources import file_face
+from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
 from vmffl.evaluation.config import BenchmarkSettings
+from vmffl.images.folders import Locator, loose
+from vmffl.images.people import shared_people
 from vmffl.lists import find_list
-from vmffl.model import Embeddings, FaceModel
+from vmffl.model import FaceModel
 
 
-def open_benchmark(settings: BenchmarkSettings, names: Sequence[str] | None = None) -> Benchmark:
+def open_benchmark(
+    settings: BenchmarkSettings,
+    names: Sequence[str] | None = None,
+    *,
+    people: Sequence[str] | None = None,
+    crop: CropSettings | None = None,
+) -> Benchmark:
     """Read its lists and, unless the `names` of an embeddings file stand in, find every picture."""
     root, protocol = settings.root, settings.protocol and settings.protocol.expanduser()
     if protocol and root:
         protocol = find_list([str(protocol)], [Path(), root, root.parent]) or protocol
-    benchmark = READERS[settings.benchmark](Place(root, protocol, settings.subset, settings.frames, names))
-    if names is not None or benchmark.root is None:
+    location = Location(root, protocol, settings.subset, settings.frames, names, people)
+    benchmark = READERS.create(settings.benchmark, location, **settings.options())
+    if not isinstance(benchmark, Benchmark):
+        raise InputError(
+            f"the benchmark '{settings.benchmark}' gave a {type(benchmark).__name__}, not a Benchmark"
+        )
+    if names is not None or not benchmark.faces:
         return benchmark
     faces = locate(benchmark, range(len(benchmark.faces)), settings.aligned)
     missing = [index for index, face in enumerate(faces) if face.source is None]
     if missing:
         others = f" (nor {len(missing) - 1} more of {len(faces)} pictures)" if len(missing) > 1 else ""
-        raise InputError(f"{benchmark.root / _file(benchmark, missing[0])}: no such file{others}")
+        raise InputError(f"{(benchmark.root or Path()) / _file(benchmark, missing[0])}: no such file{others}")
     if settings.aligned is None:
-        refuse_aligned_crops(faces)
+        refuse_aligned_crops(faces, crop)
     return replace(benchmark, faces=faces)
 
 

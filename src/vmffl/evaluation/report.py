@@ -1,14 +1,16 @@
 """The self-contained HTML page of an evaluation."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from vmffl.align import Aligner, CropSettings, Face
-from vmffl.align.images import encode_png
 from vmffl.errors import InputError
 from vmffl.evaluation.result import PAPER, Details, Result, percent, summary_table
+from vmffl.images.reading import encode_png
 from vmffl.page import Page
 
 _SAME, _DIFFERENT = "#1f77b4", "#d9622b"
@@ -65,7 +67,7 @@ def _add_plots(page: Page, result: Result, details: Details) -> None:
 def _add_parts(page: Page, result: Result) -> None:
     counts = ["threshold", "pairs", "false accepts", "false rejects"]
 
-    def counted(part: dict[str, float]) -> list[str]:
+    def counted(part: Mapping[str, Any]) -> list[str]:
         return [f"{part['threshold']:.4f}", *(f"{part[key.replace(' ', '_')]:,}" for key in counts[1:])]
 
     if folds := result.figures.get("folds"):

@@ -1,5 +1,6 @@
 """An evaluation's figures, and their wording."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from vmffl.align import Face
 from vmffl.benchmarks import Benchmark
+from vmffl.evaluation.figures import Figures
 
 NOT_MEASURABLE = "not measurable"
 PAPER = "The paper's figures are those of Hasnat et al. (2017), for Res-27 trained on MS-Celeb-1M."
@@ -44,22 +46,32 @@ class Details:
     faces: dict[int, Face] = field(default_factory=dict)  # of the mistakes, with their files if any
 
 
+def headline_keys(benchmark: Benchmark) -> list[str]:
+    """The keys that `Result.headline` will have."""
+    has_roc = bool(benchmark.folds or benchmark.trials)
+    present = {
+        "accuracy": bool(benchmark.folds) or (has_roc and benchmark.operating_far is None),
+        "eer": has_roc,
+        **dict.fromkeys(("vr", "dir"), benchmark.less_deviation),
+        **dict.fromkeys(("tar@0.01", "tar@0.001"), has_roc),
+        "rank1": bool(benchmark.searches),
+    }
+    return [key for key in present if present[key]]
+
+
 @dataclass
 class Result:
     benchmark: Benchmark
-    figures: dict[str, Any]  # as written by --json
+    figures: Figures
     notes: list[str]
     details: Details | None = None
 
     def headline(self) -> dict[str, float | None]:
         """The few figures worth a curve during training."""
-        figures: dict[str, float | None] = {
-            key: self.figures[key] for key in ("accuracy", "eer", "vr", "dir") if key in self.figures
-        }
-        figures |= {
-            f"tar@{far}": self.figures["tar_at_far"][far] for far in ("0.01", "0.001") if "eer" in figures
-        }
-        return figures | ({"rank1": self.figures["rank"]["1"]} if "rank" in self.figures else {})
+        figures: Mapping[str, Any] = self.figures
+        tars = {f"tar@{far}": value for far, value in figures.get("tar_at_far", {}).items()}
+        flat = {**figures, **tars, "rank1": figures.get("rank", {}).get("1")}
+        return {key: flat[key] for key in headline_keys(self.benchmark)}
 
     def rows(self) -> list[tuple[str, str, str]]:
         """Each figure's name, its value, and the paper's value if there is one."""
@@ -69,7 +81,8 @@ class Result:
         ]
 
     def _lines(self) -> list[tuple[str, str, str]]:
-        figures, lines = self.figures, []
+        figures: Mapping[str, Any] = self.figures
+        lines = []
         spread = figures.get("deviation", {})
 
         def shown(value: float | None, deviation: float | None) -> str:

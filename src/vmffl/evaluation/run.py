@@ -7,15 +7,16 @@ import numpy as np
 from vmffl.align import Status
 from vmffl.benchmarks import Benchmark
 from vmffl.data.crops import STATUSES
+from vmffl.embeddings import Embeddings
+from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError
 from vmffl.evaluation.config import JobSettings
 from vmffl.evaluation.evaluate import evaluate, make_scorer
 from vmffl.evaluation.faces import crops_of, locate, open_benchmark, overlap_note, rows_for
 from vmffl.evaluation.result import Result
 from vmffl.evaluation.threshold import fit_threshold, parse_target
-from vmffl.model import Embeddings, FaceModel
-from vmffl.model.decisions import is_unsure
-from vmffl.model.templates import require_kappa
+from vmffl.model import FaceModel
+from vmffl.model.file import model_file
 
 _WAYS = {
     Status.DETECTED: "detected",
@@ -23,6 +24,7 @@ _WAYS = {
     Status.LANDMARKS: "given landmarks",
     Status.BOX: "given box",
     Status.NO_FACE: "no face",
+    Status.RESIZED: "resized",
 }
 
 
@@ -35,7 +37,7 @@ def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold:
     if job.model is None:
         assert job.embeddings is not None
         stored = Embeddings.load(job.embeddings)
-        benchmark = open_benchmark(job, stored.names)
+        benchmark = open_benchmark(job, stored.names, people=stored.people)
         result = evaluate(
             benchmark, rows_for(benchmark, stored, job.embeddings), job.score, job.pool, with_details
         )
@@ -50,7 +52,7 @@ def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold:
 def _run_model(job: JobSettings, path: Path, with_details: bool, store_threshold: str | None) -> Result:
     model = FaceModel.load(path, job.device, job.preprocessing)
     require_kappa(model.card.has_head, job.score, job.pool)
-    benchmark = open_benchmark(job)
+    benchmark = open_benchmark(job, crop=model.card.model.crop)
     crops = crops_of(benchmark, model)
     faces = model.embed_cached(crops)
     result = evaluate(benchmark, faces, job.score, job.pool, with_details)
@@ -63,14 +65,7 @@ def _run_model(job: JobSettings, path: Path, with_details: bool, store_threshold
     if note := overlap_note(model, benchmark):
         result.notes.append(note)
     if store_threshold is not None:
-        _store(
-            model,
-            path / "model.safetensors" if path.is_dir() else path,
-            benchmark,
-            faces,
-            result,
-            store_threshold,
-        )
+        _store(model, model_file(path), benchmark, faces, result, store_threshold)
     return result
 
 
@@ -86,7 +81,7 @@ def _store(
         f"Stored in {path}: the threshold {threshold.value:.4f} ({threshold.origin}), which makes "
         f"{counted['false_accepts']:,} false accepts and {counted['false_rejects']:,} false rejects there."
     )
-    if (unsure := is_unsure(model.card, scorer.templates.kappa)) is not None and unsure.any():
+    if (unsure := model.card.rule().is_unsure(scorer.templates.kappa, len(scorer.templates))).any():
         result.notes.append(
             f"{unsure.sum():,} of {len(unsure):,} faces have a low κ: `verify` calls their pairs unsure, "
             "and gives the decision counted here as `same`."

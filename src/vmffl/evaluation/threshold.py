@@ -4,11 +4,11 @@ from datetime import date
 from typing import Any
 
 from vmffl.benchmarks import Pairs
+from vmffl.embeddings import Threshold
+from vmffl.embeddings.scoring import Pooling
 from vmffl.errors import InputError
 from vmffl.evaluation.comparisons import Scorer
 from vmffl.metrics import best_threshold
-from vmffl.model import Threshold
-from vmffl.model.spec import Pooling
 
 
 def parse_target(text: str) -> float | None:

@@ -4,12 +4,11 @@ from vmffl.losses.center import SoftmaxCenterLoss
 from vmffl.losses.confidence import confidence_loss
 from vmffl.losses.ensemble import EnsembleLoss
 from vmffl.losses.margins import AdaFace, ArcFace, CosFace, Margin, TrueClassMultiplier
-from vmffl.losses.muon import Muon
 from vmffl.losses.sharded import ShardedVMFMixtureLoss
 from vmffl.losses.softmax import L2SoftmaxLoss, SoftmaxLoss
-from vmffl.losses.sparse_sgd import SparseRowSGD
 from vmffl.losses.triplet import TripletLoss
 from vmffl.losses.vmf_mixture import VMFMixtureLoss, parameter_groups
+from vmffl.optim import Muon, SparseRowSGD
 
 __all__ = [
     "AdaFace",

@@ -25,7 +25,7 @@ def inverse_norms(weight: Tensor) -> Tensor:
     return norms.masked_fill(norms < 1e-18, 1).reciprocal()
 
 
-def own_and_others(
+def true_cosine_and_rivals(
     directions: Tensor, weight: Tensor, kappa: Tensor, labels: Tensor, chunk_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
     """μ_yᵀx and log Σ_{j≠y} exp(κ μ_jᵀx), each (N,). A label outside `weight` gives a cosine of 0."""
@@ -38,7 +38,7 @@ def own_and_others(
         faces, dim = directions.shape
         chunk_size = max(1024, (_CPU_CHUNK if in_cache else _GPU_CHUNK) // max(faces, dim // 4, 1))
     with torch.autocast(device, enabled=False):
-        return _OwnAndOthers.apply(directions, weight, kappa, labels, chunk_size, product_dtype)
+        return _TrueCosineAndRivals.apply(directions, weight, kappa, labels, chunk_size, product_dtype)
 
 
 def _chunks(labels: Tensor, classes: int, size: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -58,7 +58,7 @@ def _set_own(table: Tensor, rows: Tensor, is_own: Tensor, values: Tensor | float
     return table.scatter_(0, rows, torch.where(is_own, values, table.gather(0, rows)))
 
 
-class _OwnAndOthers(torch.autograd.Function):
+class _TrueCosineAndRivals(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from vmffl.losses.fused import own_and_others
+from vmffl.losses.fused import true_cosine_and_rivals
 from vmffl.losses.vmf_mixture import VMFMixtureLoss
 
 _SEED_BLOCK = 4096
@@ -97,13 +97,15 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
         winner = self._by_rank(best).argmax(0, keepdim=True)
         return self._by_rank(index + self.classes.start).gather(0, winner)[0, mine]
 
-    def _own_and_others(self, directions: Tensor, kappa: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def _true_cosine_and_rivals(
+        self, directions: Tensor, kappa: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
         weight, labels = self.weight, labels - self.classes.start
         if self.training and self.sample_rate < 1:
             rows, labels = self._sample(labels)
             weight = F.embedding(rows, self.weight, sparse=True)  # type: ignore[assignment]
         kappa = _Exchange.apply(kappa, False, 1) if self.learn_kappa else kappa
-        parts = torch.stack(own_and_others(directions, weight, kappa, labels, self.chunk_size))
+        parts = torch.stack(true_cosine_and_rivals(directions, weight, kappa, labels, self.chunk_size))
         own, others = self._by_rank(parts).unbind(1)
         return own.sum(0), others.logsumexp(0)
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vmffl.losses.fused import inverse_norms, own_and_others
+from vmffl.losses.fused import inverse_norms, true_cosine_and_rivals
 from vmffl.losses.margins import Margin
 from vmffl.vmf import split_direction
 
@@ -99,7 +99,7 @@ class VMFMixtureLoss(nn.Module):
     def _loss(self, directions: Tensor, norms: Tensor, labels: Tensor) -> Tensor:
         counted = labels != self.ignore_index
         kappa = self.kappa.to(directions.dtype)
-        own, others = self._own_and_others(directions, kappa, labels)
+        own, others = self._true_cosine_and_rivals(directions, kappa, labels)
         if self.margin is not None:
             own = self.margin(own, norms, counted)
         losses = torch.where(counted, -F.logsigmoid(kappa * own - others), 0)
@@ -107,9 +107,11 @@ class VMFMixtureLoss(nn.Module):
             return losses
         return losses.sum() if self.reduction == "sum" else losses.sum() / counted.sum()
 
-    def _own_and_others(self, directions: Tensor, kappa: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def _true_cosine_and_rivals(
+        self, directions: Tensor, kappa: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
         if self.fused:
-            return own_and_others(directions, self.weight, kappa, labels, self.chunk_size)
+            return true_cosine_and_rivals(directions, self.weight, kappa, labels, self.chunk_size)
         cosines = self._cosines(directions)
         is_own = labels[:, None] == torch.arange(self.num_classes, device=labels.device)
         return (cosines * is_own).sum(1), (kappa * cosines).masked_fill(is_own, -1e30).logsumexp(1)

@@ -9,12 +9,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from vmffl.align import Crop, Face, refuse_aligned_crops
-from vmffl.align.folders import walk_images
 from vmffl.data.sources import file_face
+from vmffl.embeddings.file import write_embeddings
 from vmffl.errors import InputError
 from vmffl.files import replacing
+from vmffl.images.folders import people_root, walk_images
+from vmffl.images.people import person_in
 from vmffl.lists import as_cell
-from vmffl.model.embeddings import write_embeddings
 from vmffl.model.face_model import FaceModel
 
 logger = logging.getLogger(__name__)
@@ -27,17 +28,14 @@ def embed_folder(
     """Returns how many were embedded, how many were skipped, and the CSV file that lists the latter."""
     if output.suffix.lower() != ".npz":
         raise InputError(f"{output}: the name of an embeddings file must end in .npz")
-    named = (
-        [(source.name, source)]
-        if source.is_file()
-        else ((name, source / name) for name in walk_images(source))
+    faces = (
+        iter([file_face(source.name, source, aligned)]) if source.is_file() else _faces_in(source, aligned)
     )
-    faces: Iterator[Face] = (file_face(name, path, aligned) for name, path in named)
     first = list(islice(faces, 1000))
     if not first:
         raise InputError(f"{source}: no pictures in this folder")
     if aligned is None:
-        refuse_aligned_crops(first)
+        refuse_aligned_crops(first, model.card.model.crop)
 
     listing, skipped = output.with_suffix(".skipped.csv"), 0
     with (
@@ -59,3 +57,10 @@ def embed_folder(
     if not skipped:
         listing.unlink()
     return count, skipped, listing
+
+
+def _faces_in(folder: Path, aligned: bool | None) -> Iterator[Face]:
+    wrappers = "".join(f"{part}/" for part in people_root(folder).relative_to(folder).parts)
+    for name in walk_images(folder):
+        person = person_in(name.removeprefix(wrappers)) if name.startswith(wrappers) else ""
+        yield file_face(name, folder / name, aligned, person)

@@ -1,4 +1,4 @@
-"""What turns crops into embeddings: a torch encoder here, an ONNX session in `onnx.py`."""
+"""What turns crops into embeddings: a torch encoder here, an ONNX session in `onnx_runner.py`."""
 
 import hashlib
 from typing import Protocol
@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from vmffl.align import CropSettings
-from vmffl.devices import exact_inference
-from vmffl.model.encoder import Encoder, to_input
+from vmffl.devices import evaluating, exact_inference
+from vmffl.model.encoder import Encoder
+from vmffl.model.preprocessing import to_input
 
 
 def trial_pixels(count: int, crop: CropSettings) -> np.ndarray:
@@ -30,11 +31,14 @@ class TorchRunner:
 
     @exact_inference()
     def __call__(self, pixels: np.ndarray) -> list[np.ndarray]:
-        images = to_input(torch.from_numpy(pixels).to(next(self.encoder.parameters()).device))
-        return [output.cpu().numpy() for output in self.encoder.eval()(images)]
+        images = to_input(torch.from_numpy(pixels).to(self.encoder.normalise.scale.device))
+        with evaluating(self.encoder):
+            return [output.cpu().numpy() for output in self.encoder(images)]
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for tensor in self.encoder.state_dict().values():
-            digest.update(tensor.cpu().numpy().tobytes())
+            digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy())
+        # A plugin's code may change while its weights do not; its answer to a fixed picture covers that.
+        digest.update(self(trial_pixels(1, self.encoder.crop))[0].tobytes())
         return digest.hexdigest()

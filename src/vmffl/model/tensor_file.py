@@ -10,22 +10,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from vmffl.errors import InputError
-from vmffl.files import existing_file, replacing
-
-VERSIONS = {"model": 2, "checkpoint": 2, "embeddings": 1, "onnx": 2}
-
-
-def check_version(path: Path, kind: str, version: object) -> None:
-    if version not in range(1, VERSIONS[kind] + 1):
-        raise InputError(
-            f"{path}: {kind} format {version} is newer than this vmffl, which reads up to "
-            f"{VERSIONS[kind]}: upgrade vmffl"
-        )
+from vmffl.files import VERSIONS, check_version, existing_file, replacing
 
 
 def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], contents: Any) -> None:
     header = json.dumps({"kind": kind, "version": VERSIONS[kind], "contents": contents})
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    plain, storages = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        plain[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses tied weights
+        storages.add(storage)
     with replacing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode

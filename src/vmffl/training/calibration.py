@@ -10,9 +10,10 @@ import torch
 from vmffl.benchmarks import Benchmark, all_pairs_of
 from vmffl.data.crops import Crops
 from vmffl.data.degrade import KINDS, degrade
+from vmffl.embeddings import Embeddings
 from vmffl.evaluation import evaluate
-from vmffl.model import Embeddings, FaceModel
-from vmffl.model.encoder import PIXEL_MEAN, PIXEL_SCALE, to_input
+from vmffl.model import FaceModel
+from vmffl.model.preprocessing import to_input, to_pixels
 from vmffl.training.dataset import Split, TrainingData
 
 logger = logging.getLogger(__name__)
@@ -34,14 +35,9 @@ def embed_degraded(
     parts = []
     for start in range(0, len(indices), _BATCH):
         rows = slice(start, start + _BATCH)
-        images = degrade(
-            to_input(torch.from_numpy(crops.take(indices[rows]))),
-            kinds[rows],
-            severity[rows],
-            draws[rows, 3:],
-        )
-        pixels = (images * PIXEL_SCALE + PIXEL_MEAN).round().byte().permute(0, 2, 3, 1)
-        parts.append(model.embed_crops(pixels.contiguous().numpy()))
+        images = to_input(torch.from_numpy(crops.take(indices[rows])))
+        images = degrade(images, kinds[rows], severity[rows], draws[rows, 3:])
+        parts.append(model.embed_crops(to_pixels(images).numpy()))
     return Embeddings.join(parts), kinds.numpy(), severity.numpy()
 
 
@@ -63,7 +59,7 @@ def calibrate(model: FaceModel, data: TrainingData) -> None:
     if data.unseen.has_both_kinds_of_pair:
         degraded = embed_degraded(model, data.crops, faces.indices, seed=0)[0]
         pairs = all_pairs_of("held-out people", faces.labels)
-        scales = [level * model.encoder.backbone.dim / (typical / 2) for level in _LEVELS]
+        scales = [level * model.encoder.traits.dim / (typical / 2) for level in _LEVELS]
         scale = max(scales, key=lambda scale: sum(_merit(pairs, part, scale) for part in (clean, degraded)))
     else:
         logger.warning("κ is not scaled, since too few people are held out: raise data.held_out_people")

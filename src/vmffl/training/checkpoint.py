@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vmffl.errors import InputError
 from vmffl.model.tensor_file import read_tensors, write_tensors
+from vmffl.optim.average import WeightAverage
 from vmffl.training.config import TrainConfig
 from vmffl.training.step import Stepper
 from vmffl.training.world import World
@@ -17,7 +18,7 @@ _CLASS_ROWS = ("objective/loss.weight", "optimizer/loss.weight/")
 _FREE_KEYS = (
     *("output", "init", "run", "validation", "loss.shard"),
     *("optim.accumulate", "optim.epochs", "optim.max_steps"),
-    *("data.root", "data.list", "data.include", "data.exclude", "data.cache"),
+    *("data.root", "data.list", "data.include", "data.exclude", "data.cache", "data.workers"),
 )
 
 
@@ -25,10 +26,14 @@ def _is_sharded(stepper: Stepper, name: str, tensor: Tensor) -> bool:
     return stepper.objective.shard is not None and name.startswith(_CLASS_ROWS) and tensor.dim() == 2
 
 
-def save_checkpoint(path: Path, stepper: Stepper, world: World, progress: dict[str, Any]) -> bool:
+def save_checkpoint(
+    path: Path, stepper: Stepper, average: WeightAverage | None, world: World, progress: dict[str, Any]
+) -> bool:
     """Write it, unless a number in it is not finite. Every process must call this."""
     tensors = {f"objective/{name}": tensor for name, tensor in stepper.objective.state_dict().items()}
     tensors |= {f"counters/{name}": tensor for name, tensor in stepper.optimizer.counters.items()}
+    if average is not None:
+        tensors |= {f"average/{name}": tensor for name, tensor in average.network.state_dict().items()}
     for name, _, state in stepper.optimizer.states():
         tensors |= {f"optimizer/{name}/{key}": tensor for key, tensor in state.items()}
     if world.any(not torch.stack([tensor.sum().float() for tensor in tensors.values()]).isfinite().all()):
@@ -43,7 +48,7 @@ def save_checkpoint(path: Path, stepper: Stepper, world: World, progress: dict[s
 
 
 def load_checkpoint(
-    path: Path, stepper: Stepper, config: TrainConfig, data_fingerprint: str
+    path: Path, stepper: Stepper, average: WeightAverage | None, config: TrainConfig, data_fingerprint: str
 ) -> dict[str, Any]:
     """Restore the state, after checking that it is this run's, and return the saved progress."""
     tensors, progress = read_tensors(path, "checkpoint")
@@ -56,7 +61,14 @@ def load_checkpoint(
     def under(prefix: str) -> dict[str, Tensor]:
         return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
 
-    stepper.objective.load_state_dict(under("objective/"))
+    try:
+        stepper.objective.load_state_dict(under("objective/"))
+    except RuntimeError:
+        raise InputError(
+            f"cannot resume {path}: its weights do not fit; has a plugin's network or loss changed?"
+        ) from None
+    if average is not None:
+        average.network.load_state_dict(under("average/"))
     for name, value in under("counters/").items():
         stepper.optimizer.counters[name].copy_(value)
     for name, parameter, state in stepper.optimizer.states():

@@ -1,24 +1,35 @@
 """Every key of a training config. docs/configuration.md describes them."""
 
-import json
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+import torch
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from vmffl.data.augment import AugmentSettings
 from vmffl.data.demo import DataPath
 from vmffl.devices import Precision
 from vmffl.evaluation.config import BenchmarkSettings
+from vmffl.losses.factory import LOSSES, LossSettings
 from vmffl.model import ModelSettings
+from vmffl.model.encoder import is_described
 from vmffl.settings import AbsolutePath, Settings
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 
 class DataSettings(Settings):
-    root: DataPath
+    root: DataPath | None = None
     list: Path | None = None
     aligned: bool | None = None
     include: Path | None = None
@@ -29,32 +40,21 @@ class DataSettings(Settings):
     balance: Annotated[float, Field(ge=0, le=1)] = 0
     per_person: PositiveInt = 1
     cache: bool = True
+    workers: Annotated[int, Field(ge=0, le=256)] | None = None
+
+    @property
+    def origin(self) -> str:
+        return str(self.root or "the dataset")
+
+    def workers_on(self, device: torch.device) -> int:
+        """A CPU that trains has no core to spare."""
+        if self.workers is not None or device.type == "cpu":
+            return self.workers or 0
+        return min(4, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-class LossSettings(Settings):
-    name: Literal["vmf", "softmax", "l2_softmax", "unit_softmax", "center", "triplet"] = "vmf"
-    kappa: PositiveFloat | None = None
-    learn_kappa: bool = False
-    margin: Literal["cosface", "arcface", "adaface", "multiplier"] | None = None
-    m: NonNegativeFloat | None = None
-    shard: bool = False
-    sample_rate: Annotated[float, Field(gt=0, le=1)] = 1
-    center_weight: NonNegativeFloat = 0.008
-    triplet_margin: NonNegativeFloat = 0.2
-
-    @model_validator(mode="after")
-    def _options_fit(self) -> Self:
-        unset = {"learn_kappa": False, "margin": None, "m": None, "shard": False, "sample_rate": 1}
-        foreign = [f"loss.{key}={json.dumps(off)}" for key, off in unset.items() if getattr(self, key) != off]
-        if foreign and self.name != "vmf":
-            raise ValueError(
-                f"{self.name} lacks options of the vmf loss that are set: add {' '.join(foreign)}"
-            )
-        if self.margin == "multiplier" and self.m is None:
-            raise ValueError("the multiplier margin needs its size, m")
-        if self.margin is None and self.m is not None:
-            raise ValueError("m is the size of a margin, but no margin is chosen: set both, or m to null")
-        return self
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value or ()
 
 
 class OptimSettings(Settings):
@@ -69,6 +69,10 @@ class OptimSettings(Settings):
     schedule: Literal["steps", "cosine"] = "steps"
     milestones: tuple[PositiveFloat, ...] = (2, 3, 4)
     warmup_epochs: NonNegativeFloat = 0
+    clip: PositiveFloat | None = None
+    freeze: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    freeze_batch_norm: bool = False
+    ema: BelowOne | None = None
 
 
 class RunSettings(Settings):
@@ -86,6 +90,7 @@ class ValidationSettings(Settings):
     every_epochs: PositiveInt = 1
     every_steps: PositiveInt | None = None
     untrained: bool = False
+    best: str | None = None
 
 
 class TrainConfig(Settings):
@@ -93,7 +98,7 @@ class TrainConfig(Settings):
     output: AbsolutePath
     seed: NonNegativeInt = 0
     init: AbsolutePath | None = None
-    data: DataSettings
+    data: DataSettings = DataSettings()
     augment: AugmentSettings = AugmentSettings()
     model: ModelSettings = ModelSettings()
     loss: LossSettings = LossSettings()
@@ -105,25 +110,37 @@ class TrainConfig(Settings):
     def _stage_is_possible(self) -> Self:
         if self.stage == "confidence" and self.init is None:
             raise ValueError("the confidence stage needs a trained model: add init=RUN/model.safetensors")
+        if self.stage == "confidence" and self.validation.best:
+            raise ValueError(
+                "validation.best is for the backbone stage: a head is calibrated only at the end"
+            )
         if self.loss.name == "triplet" and self.data.per_person < 2:
             raise ValueError(
                 "the triplet loss needs several faces of a person together: add data.per_person=4"
             )
-        if self.loss.sample_rate < 1 and self.optim.name == "adamw":
+        samples = self.loss.name == "vmf" and self.loss.sample_rate < 1
+        if samples and self.optim.name == "adamw":
             raise ValueError("loss.sample_rate below 1 needs optim.name: sgd or muon")
-        if self.model.members > 1 and (self.loss.shard or self.loss.sample_rate < 1):
+        if self.model.members > 1 and (samples or self.loss.shard):
             raise ValueError("loss.shard and loss.sample_rate are for a single network: add model.members=1")
         return self
+
+    @property
+    def has_only_built_in_parts(self) -> bool:
+        return is_described(self.model) and LOSSES.is_built_in(self.loss.name)
 
     def changes_since(self, earlier: dict[str, Any], ignored: Collection[str]) -> list[str]:
         """How this differs from a stored config, apart from the `ignored` keys and sections."""
         now = dict(_flattened(self.model_dump(mode="json")))
         # Parsed, so that a key which is newer than the stored config has its default.
-        earlier = self.parse(earlier, "the stored config").model_dump(mode="json")
+        earlier = {
+            key: value for key, value in earlier.items() if key not in ignored or key in ("output", "init")
+        }
+        before = dict(_flattened(self.parse(earlier, "the stored config").model_dump(mode="json")))
         return [
-            f"{key} was {value}, and is now {now[key]}"
-            for key, value in _flattened(earlier)
-            if now[key] != value and key not in ignored and key.split(".")[0] not in ignored
+            f"{key} was {before.get(key)}, and is now {now.get(key)}"
+            for key in before | now
+            if now.get(key) != before.get(key) and key not in ignored and key.split(".")[0] not in ignored
         ]
 
 

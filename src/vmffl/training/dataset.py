@@ -5,14 +5,16 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from vmffl.align import CropSettings, Status, refuse_aligned_crops
 from vmffl.data.crops import STATUSES, CachedCrops, Crops, DecodedCrops
-from vmffl.data.people import draw_for, person_key, read_people
+from vmffl.data.datasets import open_dataset
 from vmffl.data.sources import LabelledFaces, open_source
 from vmffl.errors import InputError
+from vmffl.images.people import draw_for, person_key, read_people
 from vmffl.lists import find_list
 from vmffl.training.config import DataSettings
 
@@ -53,34 +55,30 @@ class TrainingData:
 def with_lists_found(settings: DataSettings) -> DataSettings:
     """Each list as an absolute path: it may be given from here, from the root, or from beside the root."""
     found = {}
+    folders = [Path.cwd(), *([settings.root, settings.root.parent] if settings.root else [])]
     for key in ("list", "include", "exclude"):
         if (path := getattr(settings, key)) is not None:
-            found[key] = find_list(
-                [str(path.expanduser())], [Path.cwd(), settings.root, settings.root.parent]
-            )
+            found[key] = find_list([str(path.expanduser())], folders)
             if found[key] is None:
-                raise InputError(f"data.{key}: no file '{path}' here, in {settings.root} or beside it")
+                elsewhere = f", in {settings.root} or beside it" if settings.root else ""
+                raise InputError(f"data.{key}: no file '{path}' here{elsewhere}")
     return settings.model_copy(update=found)
 
 
 def load_data(
-    settings: DataSettings, crop: CropSettings, device: str, seen: Sequence[str] | None = None
+    settings: DataSettings,
+    crop: CropSettings,
+    device: str,
+    seen: Sequence[str] | None = None,
+    dataset: Any = None,
 ) -> TrainingData:
     """If `seen` names a frozen model's people and leaves out some here, those are the held-out people."""
-    faces = _selected(open_source(settings.root, settings.list, settings.aligned), settings)
-    if settings.aligned is None:
-        refuse_aligned_crops(faces)
-    crops: Crops
-    if settings.cache:
-        crops = CachedCrops(faces, faces.fingerprint(), crop, device)
-    elif faces[0].aligned_as:
-        faces.fingerprint()  # finds missing files before training does
-        crops = DecodedCrops(faces, crop)
+    if settings.root is None:
+        source = open_dataset(dataset, settings.aligned, settings.workers or 0)
     else:
-        raise InputError(
-            "data.cache: false needs aligned crops, or every epoch would detect every face again"
-        )
-
+        source = open_source(settings.root, settings.list, settings.aligned)
+    faces = _selected(source, settings)
+    crops = _crops(faces, settings, crop, device)
     everything = Split(np.arange(len(faces), dtype=np.int32), faces.labels).where(_usable(faces, crops))
     counts = np.bincount(everything.labels, minlength=len(faces.people))
     enough = counts >= settings.min_images
@@ -88,8 +86,8 @@ def load_data(
     trained = enough & ~withheld
     if trained.sum() < 2:
         raise InputError(
-            f"{settings.root}: training needs two people with at least data.min_images={settings.min_images} "
-            f"usable photographs each, and found {trained.sum()}"
+            f"{settings.origin}: training needs two people with at least "
+            f"data.min_images={settings.min_images} usable photographs each, and found {trained.sum()}"
         )
     known = everything.where(trained[everything.labels])
     known = Split(known.indices, (np.cumsum(trained, dtype=np.int32) - 1)[known.labels])
@@ -103,6 +101,24 @@ def load_data(
     )
 
 
+def _crops(faces: LabelledFaces, settings: DataSettings, crop: CropSettings, device: str) -> Crops:
+    if settings.aligned is None:
+        refuse_aligned_crops(faces, crop)
+    needs_detector = crop.has_faces and not faces[0].aligned_as
+    if needs_detector and not settings.cache:
+        raise InputError(
+            "data.cache: false needs aligned crops, or every epoch would detect every face again"
+        )
+    is_dataset = settings.root is None  # read at each step, so that its transforms stay random
+    if needs_detector or (settings.cache and not is_dataset):
+        return CachedCrops(faces, faces.fingerprint(), crop, device)
+    if not is_dataset:
+        faces.fingerprint()  # finds missing files before training does
+    crops = DecodedCrops(faces, crop)
+    crops.take(np.arange(1))  # and pictures of the wrong kind
+    return crops
+
+
 def _selected(faces: LabelledFaces, settings: DataSettings) -> LabelledFaces:
     counts = np.bincount(faces.labels)
     wanted = np.ones(len(counts), bool)
@@ -111,7 +127,7 @@ def _selected(faces: LabelledFaces, settings: DataSettings) -> LabelledFaces:
             named = read_people(path, faces.people)
             if not named and keep:
                 raise InputError(
-                    f"{path}: names none of the people in {settings.root}, such as {faces.people[0]}"
+                    f"{path}: names none of the people in {settings.origin}, such as {faces.people[0]}"
                 )
             if not named:
                 logger.warning(

@@ -5,7 +5,8 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from tqdm import tqdm
 
 from vmffl.errors import Diverged, RunStopped
 from vmffl.losses import VMFMixtureLoss
+from vmffl.optim.average import WeightAverage
 from vmffl.training.batches import Batches
+from vmffl.training.best import Best
 from vmffl.training.checkpoint import load_checkpoint, save_checkpoint
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
@@ -55,11 +58,13 @@ class Loop:
         data: TrainingData,
         batches: Batches,
         stepper: Stepper,
+        average: WeightAverage | None,
         validator: Validator,
         folder: RunFolder,
         world: World,
     ) -> None:
-        self._config, self._batches, self._stepper = config, batches, stepper
+        self._config, self._data, self._batches = config, data, batches
+        self._stepper, self._average = stepper, average
         self._validator, self._folder, self._world = validator, folder, world
         self._data_fingerprint, self._chance = data.fingerprint(), chance_loss(data.train.labels)
         self._epoch_steps = batches.sampler.steps_per_epoch
@@ -67,54 +72,77 @@ class Loop:
         self.last_step = min(planned, config.optim.max_steps or planned)
         self.step = self._saved_step = 0
         self.warnings: list[str] = []
+        self.best = Best(validator.best_key) if validator.best_key else None
         self._losses: list[Tensor] = []
         self._seconds = 0.0  # spent on steps, over every start of this run
         self._since = self._last_line = time.monotonic()
 
     def resume(self) -> None:
         progress = load_checkpoint(
-            self._folder.checkpoint, self._stepper, self._config, self._data_fingerprint
+            self._folder.checkpoint, self._stepper, self._average, self._config, self._data_fingerprint
         )
         self.step = self._saved_step = progress["step"]
         self._seconds, self.warnings = progress["seconds"], progress["warnings"]
+        if (
+            self.best
+            and (kept := progress.get("best"))
+            and kept["key"] == self.best.key
+            and self._folder.best.exists()
+        ):
+            self.best = Best(**kept)
 
     def run(self) -> None:
-        run, validation = self._config.run, self._config.validation
-        if validation.untrained and self.step == 0:
+        world = self._world
+        logger.info(
+            f"Training on {len(self._data.train):,} images of {len(self._data.people):,} people: "
+            f"steps {self.step:,} to {self.last_step:,}, "
+            f"on {world.size} × {world.device.type} in {str(self._stepper.dtype)[6:]}"
+        )
+        if self._config.validation.untrained and self.step == 0:
             self._validate()
-        hidden = None if self._world.is_first else True
+        hidden = None if world.is_first else True
         self._bar = tqdm(
             desc="Training", total=self.last_step, initial=self.step, unit="step", disable=hidden
         )
-        with _stop_requests() as stop_requested, self._bar:
+        with (
+            _stop_requests() as stop_requested,
+            self._bar,
+            closing(self._batches.steps(self.step, self.last_step)) as steps,
+        ):
             self._since = time.monotonic()
-            for parts in self._batches.steps(self.step, self.last_step):
+            for passes in steps:
                 # Seeded by step, so that sampled classes do not depend on where a run was resumed.
-                torch.manual_seed(hash((self._config.seed, self.step, self._world.rank)))
-                self._losses.append(self._stepper(parts, self._rate_factor(self.step)))
+                torch.manual_seed(hash((self._config.seed, self.step, world.rank)))
+                self._losses.append(self._stepper(passes, self._rate_factor(self.step)))
+                if self._average is not None:
+                    self._average.update(is_first=self.step == 0)
                 self.step += 1
                 self._bar.update()
+                self._between_steps(world.any(stop_requested.is_set()))
 
-                is_last = self.step == self.last_step
-                stopping = self._world.any(stop_requested.is_set()) and not is_last
-                validating = is_last or self._every(
-                    validation.every_steps or validation.every_epochs * self._epoch_steps
-                )
-                saving = (
-                    is_last or stopping or self._every(self._epoch_steps) or self._every(run.checkpoint_every)
-                )
-                if not (validating or saving or self._every(run.log_every)):
-                    continue
-                healthy = self._log()
-                if not healthy and (is_last or stopping):
-                    raise self._diverged()
-                if healthy and validating:
-                    self._validate()
-                if healthy and saving:
-                    self._save()
-                if stopping:
-                    raise RunStopped(f"stopped at step {self.step} of {self.last_step}; go on with --resume")
-                self._since = time.monotonic()
+    def _between_steps(self, asked_to_stop: bool) -> None:
+        run, validation = self._config.run, self._config.validation
+        is_last = self.step == self.last_step
+        validating = is_last or self._every(
+            validation.every_steps or validation.every_epochs * self._epoch_steps
+        )
+        ending = is_last or asked_to_stop
+        # The best model's file must never be ahead of the checkpoint that says how good it is.
+        is_due = (
+            self._every(self._epoch_steps) or self._every(run.checkpoint_every) or (validating and self.best)
+        )
+        if not (validating or ending or is_due or self._every(run.log_every)):
+            return
+        healthy = self._log()
+        if ending and not healthy:
+            raise self._diverged()
+        if healthy and validating:
+            self._validate()
+        if healthy and (ending or is_due):
+            self._save()
+        if ending and not is_last:
+            raise RunStopped(f"stopped at step {self.step} of {self.last_step}; go on with --resume")
+        self._since = time.monotonic()
 
     def _every(self, steps: int) -> bool:
         return self.step % steps == 0
@@ -158,16 +186,20 @@ class Loop:
     def _validate(self) -> None:
         if figures := self._validator(self._stepper.objective):
             self._record(figures)
+        if self.best and self._world.is_first and (best := self.best.after(figures, self.step)) != self.best:
+            self.best = best
+            self._validator.model.save(self._folder.best)
 
     def _save(self) -> None:
         progress = {
             "step": self.step,
             "seconds": self._seconds,
             "warnings": self.warnings,
+            "best": asdict(self.best) if self.best else None,
             "config": self._config.model_dump(mode="json"),
             "data": self._data_fingerprint,
         }
-        if not save_checkpoint(self._folder.checkpoint, self._stepper, self._world, progress):
+        if not save_checkpoint(self._folder.checkpoint, self._stepper, self._average, self._world, progress):
             raise self._diverged()
         self._saved_step = self.step
 

@@ -1,6 +1,5 @@
 """The schedule, and an optimiser step that skips bad gradients without asking the host."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vmffl.losses import Muon, SparseRowSGD, parameter_groups
+from vmffl.losses import parameter_groups
+from vmffl.optim import Muon, SparseRowSGD, schedules
 from vmffl.training.config import OptimSettings
 from vmffl.training.objective import Objective
 from vmffl.training.world import World
@@ -19,23 +19,26 @@ _ADAMW_SHARE = 1 / 6  # of Muon's rate
 
 def rate_factor(settings: OptimSettings, step: int, steps_per_epoch: int) -> float:
     """The share of the learning rate at a step, counted from 0."""
-    warmup, total = settings.warmup_epochs * steps_per_epoch, settings.epochs * steps_per_epoch
+    warmup = settings.warmup_epochs * steps_per_epoch
     if step < warmup:
-        return min(1, (step + 1) / warmup)
+        return schedules.warming_up(step, warmup)
     if settings.schedule == "cosine":
-        return 0.5 * (1 + math.cos(math.pi * (step - warmup) / (total - warmup)))
-    return 0.1 ** sum(step >= epoch * steps_per_epoch for epoch in settings.milestones)
+        return schedules.cosine(step, warmup, settings.epochs * steps_per_epoch)
+    return schedules.stepped(step, (epoch * steps_per_epoch for epoch in settings.milestones))
 
 
 def _create_optimizers(objective: Objective, settings: OptimSettings) -> list[torch.optim.Optimizer]:
     """Muon takes the network's layers alone, and leaves the rest to AdamW. Sampled classes learn by SGD."""
     rate, momentum, decay = settings.lr, settings.momentum, settings.weight_decay
     shard = objective.shard
-    sampled = [shard.weight] if shard is not None and shard.sample_rate < 1 else []
+    sampled = (
+        [shard.weight] if shard is not None and shard.sample_rate < 1 and shard.weight.requires_grad else []
+    )
 
     def groups_without(others: list[nn.Parameter], lr: float) -> list[dict[str, Any]]:
         groups, taken = parameter_groups(objective, lr=lr), {*others, *sampled}
-        groups[0]["params"] = [p for p in groups[0]["params"] if p.requires_grad and p not in taken]
+        for group in groups:
+            group["params"] = [p for p in group["params"] if p.requires_grad and p not in taken]
         return groups
 
     adamw = partial(torch.optim.AdamW, betas=(momentum, 0.999), weight_decay=decay, fused=True)
@@ -48,9 +51,9 @@ def _create_optimizers(objective: Objective, settings: OptimSettings) -> list[to
         optimizers = [adamw(groups_without([], rate), rate)]
     else:
         network = [p for p in objective.network.parameters() if p.requires_grad]
-        vectors = {"params": [p for p in network if p.dim() == 1], "weight_decay": 0.0}
+        vectors = {"params": [p for p in network if p.dim() <= 1], "weight_decay": 0.0}
         optimizers = [
-            Muon([p for p in network if p.dim() > 1], rate, momentum, decay),
+            Muon([{"params": [p for p in network if p.dim() > 1]}], rate, momentum, decay),
             adamw([*groups_without(network, _ADAMW_SHARE * rate), vectors], _ADAMW_SHARE * rate),
         ]
     if sampled:
@@ -65,7 +68,7 @@ class Optimizer:
     def __init__(
         self, objective: Objective, settings: OptimSettings, world: World, dtype: torch.dtype
     ) -> None:
-        self._objective, self._world = objective, world
+        self._objective, self._world, self._clip = objective, world, settings.clip
         self._optimizers = _create_optimizers(objective, settings)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
@@ -92,18 +95,34 @@ class Optimizer:
 
     def step(self, factor: float, loss: Tensor) -> None:
         """Update at `factor` times the rate, unless the loss or a gradient is anywhere not finite."""
-        grads = [p.grad for p in self._objective.parameters() if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm([g._values() if g.is_sparse else g for g in grads])
-        is_bad = ~self._world.sum(norm + loss).isfinite()
+        norm, loss = self._over_all_processes(loss)
+        is_bad = ~(norm + loss).isfinite()
         scale, good, bad = self.counters.values()
+        divisor = scale if self._scales_loss else None
+        if self._clip is not None:  # the optimisers divide by this anyway, so clipping costs no pass
+            divisor = torch.maximum(scale, norm.nan_to_num(0, 0) / self._clip)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = group["initial_lr"] * factor
             optimizer.found_inf = is_bad.float()  # type: ignore[attr-defined]
-            optimizer.grad_scale = scale if self._scales_loss else None  # type: ignore[attr-defined]
+            optimizer.grad_scale = divisor  # type: ignore[attr-defined]
             optimizer.step()
             optimizer.zero_grad()
         bad.add_(1).mul_(is_bad)
         good.add_(1).mul_(~is_bad)
         if self._scales_loss:
             scale.mul_(torch.where(is_bad, 0.5, torch.where(good % _GROWTH_INTERVAL == 0, 2.0, 1.0)))
+
+    def _over_all_processes(self, loss: Tensor) -> tuple[Tensor, Tensor]:
+        """The whole gradient's norm, which counts every class shard once, and the sum of the losses."""
+        shard = self._objective.shard
+        own_rows = [] if shard is None else [shard.weight]
+        shared = [p for p in self._objective.parameters() if all(p is not rows for rows in own_rows)]
+        shared_norm, own_norm = (_gradient_norm(parameters, loss) for parameters in (shared, own_rows))
+        own_squares, loss = self._world.sum(torch.stack([own_norm.square(), loss.float()]))
+        return torch.hypot(shared_norm, own_squares.sqrt()), loss
+
+
+def _gradient_norm(parameters: list[nn.Parameter], like: Tensor) -> Tensor:
+    grads = [p.grad._values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
+    return torch.nn.utils.get_total_norm(grads).float() if grads else like.new_zeros((), dtype=torch.float32)

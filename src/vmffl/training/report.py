@@ -44,7 +44,7 @@ def write_report(folder: RunFolder, config: TrainConfig, data: TrainingData, war
     page = Page(f"Training run: {folder.path.name}")
     page.add(
         "p",
-        f"{len(data.train):,} images of {len(data.people):,} people from {config.data.root}, who are "
+        f"{len(data.train):,} images of {len(data.people):,} people from {config.data.origin}, who are "
         f"listed in people.txt. Held out: {len(data.held_out):,} images of theirs and "
         f"{len(data.unseen):,} of other people.",
     )

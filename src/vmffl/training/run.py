@@ -1,27 +1,29 @@
 """A whole run: check everything, train, and write the model and its report."""
 
 import logging
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from vmffl.devices import reuse_freed_memory
+from vmffl.data.loading import keeping_random_state
 from vmffl.errors import InputError, require_extra
 from vmffl.model import FaceModel
-from vmffl.model.encoder import Encoder
 from vmffl.model.runners import TorchRunner
-from vmffl.model.spec import ModelCard
+from vmffl.optim.average import WeightAverage
 from vmffl.training.batches import Batches
 from vmffl.training.calibration import calibrate
 from vmffl.training.config import TrainConfig
-from vmffl.training.dataset import TrainingData, load_data, with_lists_found
+from vmffl.training.dataset import TrainingData, load_data
 from vmffl.training.loop import Loop
 from vmffl.training.objective import create_objective
 from vmffl.training.report import write_report
-from vmffl.training.run_folder import RunFolder
+from vmffl.training.run_folder import Record, RunFolder
 from vmffl.training.stall import brevity_warning
+from vmffl.training.start import resolved, starting_model
 from vmffl.training.step import Stepper
 from vmffl.training.validation import Validator, open_benchmarks
 from vmffl.training.world import World
@@ -29,90 +31,74 @@ from vmffl.training.world import World
 logger = logging.getLogger(__name__)
 
 
-def train(config: TrainConfig, resume: bool = False, overwrite: bool = False) -> RunFolder:
-    """Run `config`, alone or as one of `torchrun`'s processes. Raises RunStopped if it ends early."""
+def train(
+    config: TrainConfig,
+    resume: bool = False,
+    overwrite: bool = False,
+    *,
+    dataset: Any = None,
+    on_record: Callable[[Record], object] | None = None,
+) -> RunFolder:
+    """Run `config`, alone or as one of `torchrun`'s processes. Raises RunStopped if it ends early.
+
+    `dataset` is any map-style dataset of (picture, label), in place of `data.root`. `on_record` is called,
+    in the first process, with each line of `metrics.jsonl` as a dict.
+    """
     if resume and overwrite:
         raise InputError("choose one of --resume and --overwrite")
     if config.run.tensorboard:
         require_extra("tensorboard", "tensorboard")
-    if not config.data.root.exists():
-        raise InputError(
-            f"data.root: {config.data.root} does not exist; name your photographs with data.root=DIR"
-        )
-    reuse_freed_memory()
-    world, folder = World.from_environment(config.run.device), RunFolder(config.output)
-    if not world.is_first:
-        logging.getLogger("vmffl").setLevel(logging.ERROR)
-    config, start = _resolved(config)
-    with folder.claimed(resume, overwrite) if world.is_first else nullcontext():
-        benchmarks = open_benchmarks(config)
-        seen = start.trained_on if start and config.stage == "confidence" else None
-        data = load_data(config.data, config.model.crop, str(world.device), seen)
+    world, folder = World.from_environment(config.run.device), RunFolder(config.output, on_record)
+    with ExitStack() as stack:
+        stack.enter_context(world.configured())
+        stack.enter_context(keeping_random_state([world.device.index] if world.device.type == "cuda" else []))
+        config, start = resolved(config, has_dataset=dataset is not None)
+        if world.is_first:
+            stack.enter_context(folder.claimed(resume, overwrite))
         torch.manual_seed(config.seed)
-        model = _starting_model(config, start, data, world)
-        validator = Validator(config, benchmarks, model, data, world)
+        model = starting_model(config, start, world, resumes=resume and folder.checkpoint.exists())
+        with keeping_random_state():  # a dataset's transforms must not change the loss's first weights
+            benchmarks = open_benchmarks(config)
+            seen = model.trained_on if config.stage == "confidence" else None
+            data = load_data(config.data, config.model.crop, str(world.device), seen, dataset)
+        model.trained_on = list(dict.fromkeys(model.trained_on + data.people))
+
+        average = WeightAverage(model.encoder, config.optim.ema) if config.optim.ema else None
+        result = (
+            FaceModel(model.card, TorchRunner(average.network), model.trained_on, world.device)
+            if average
+            else model
+        )
+        validator = Validator(config, benchmarks, result, data, world)
         batches = Batches(data, config, world)
-        with world.joined():
-            objective = create_objective(config, model, data)
-            _check_parts(batches, objective)
-            stepper = Stepper(objective, config.optim, config.run, world)
-            loop = Loop(config, data, batches, stepper, validator, folder, world)
-            if world.any(resume and folder.checkpoint.exists()):
-                loop.resume()
-            elif resume:
-                logger.warning(f"{folder.path} has no checkpoint yet: starting from the first step")
-            logger.info(
-                f"Training on {len(data.train):,} images of {len(data.people):,} people: "
-                f"steps {loop.step:,} to {loop.last_step:,}, "
-                f"on {world.size} × {world.device.type} in {str(stepper.dtype)[6:]}"
-            )
-            if warning := brevity_warning(config, batches.sampler.steps_per_epoch):
-                logger.warning(warning)
-            if world.is_first:
-                folder.begin(config, data.people, loop.step)
-            try:
-                loop.run()
-                if world.is_first:
-                    _finish(config, model, data, validator, folder, loop.step)
-            finally:
-                if world.is_first:
-                    write_report(folder, config, data, validator.warnings + loop.warnings)
+        stack.enter_context(world.joined())
+        objective = create_objective(config, model, data)
+        _check_passes(batches, objective)
+        loop = Loop(
+            config, data, batches, Stepper(objective, config, world), average, validator, folder, world
+        )
+        if world.any(resume and folder.checkpoint.exists()):
+            loop.resume()
+        elif resume:
+            logger.warning(f"{folder.path} has no checkpoint yet: starting from the first step")
+        if warning := brevity_warning(config, batches.sampler.steps_per_epoch):
+            logger.warning(warning)
+        if not world.is_first:
+            loop.run()
+            return folder
+        folder.begin(config, data.people, loop.step)
+        try:
+            loop.run()
+            _finish(config, data, validator, folder, loop)
+        finally:
+            write_report(folder, config, data, validator.warnings + loop.warnings)
     return folder
 
 
-def _resolved(config: TrainConfig) -> tuple[TrainConfig, FaceModel | None]:
-    """The config with its lists found and, if it starts from a model, that model's network and crops."""
-    config = config.model_copy(update={"data": with_lists_found(config.data)})
-    if config.init is None:
-        return config, None
-    if config.output.resolve() in (config.init.resolve(), config.init.resolve().parent):
-        raise InputError(
-            f"init is the model of this run's own folder, {config.output}: give another --output"
-        )
-    start = FaceModel.load(config.init, "cpu")
-    if "model" in config.model_fields_set and config.model != start.card.model:
-        logger.warning(f"the network and crops are those of {config.init}, not of the config's model section")
-    # Parsed again, since the loss must fit that network too.
-    return TrainConfig.parse({**dict(config), "model": start.card.model}, config.init), start
-
-
-def _starting_model(
-    config: TrainConfig, start: FaceModel | None, data: TrainingData, world: World
-) -> FaceModel:
-    card = ModelCard(model=config.model, has_head=config.stage == "confidence")
-    encoder, people = Encoder(card.model, card.has_head), data.people
-    if start is not None:
-        encoder.backbone.load_state_dict(start.encoder.backbone.state_dict())
-        people = list(dict.fromkeys(start.trained_on + people))
-        threshold = start.card.threshold
-        if card.has_head and threshold and threshold.score == "cosine" and threshold.pool != "kappa":
-            card = card.model_copy(update={"threshold": threshold})  # the embeddings stay as they were
-    return FaceModel(card, TorchRunner(encoder.to(world.device)), people, world.device)
-
-
-def _check_parts(batches: Batches, objective: nn.Module) -> None:
-    needed = 2 if any(isinstance(module, _BatchNorm) for module in objective.modules()) else 1
-    if batches.smallest_part < needed:
+def _check_passes(batches: Batches, objective: nn.Module) -> None:
+    layers = objective.train().modules()
+    needed = 2 if any(isinstance(layer, _BatchNorm) and layer.training for layer in layers) else 1
+    if batches.smallest_pass < needed:
         raise InputError(
             f"a batch of {batches.sampler.batch_size} leaves a pass fewer than {needed} images when divided "
             "among the processes and optim.accumulate: raise optim.batch_size"
@@ -120,14 +106,13 @@ def _check_parts(batches: Batches, objective: nn.Module) -> None:
 
 
 def _finish(
-    config: TrainConfig,
-    model: FaceModel,
-    data: TrainingData,
-    validator: Validator,
-    folder: RunFolder,
-    step: int,
+    config: TrainConfig, data: TrainingData, validator: Validator, folder: RunFolder, loop: Loop
 ) -> None:
     if config.stage == "confidence":
-        calibrate(model, data)
-        folder.log({"step": step, **validator.verification_figures()})
-    model.save(folder.model)
+        calibrate(validator.model, data)
+        folder.log({"step": loop.step, **validator.verification_figures()})
+    validator.model.save(folder.model)
+    if (best := loop.best) is not None and best.value is None:
+        logger.warning(f"{best.key} was never measurable, so there is no {folder.best.name}")
+    elif best is not None:
+        logger.info(f"{folder.best} is the model of step {best.step}, with {best.key} {best.value:.4f}")

@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,8 @@ class FolderInUse(InputError):
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, on_record: Callable[[Record], object] | None = None) -> None:
+        self.path, self.best, self._on_record = path, path / "best.safetensors", on_record
         self.config, self.metrics = path / "config.yaml", path / "metrics.jsonl"
         self.model, self.checkpoint = path / "model.safetensors", path / "checkpoint.safetensors"
         self.people, self.report, self._events = (
@@ -67,7 +67,7 @@ class RunFolder:
         """Drop what came after `step`, and record the run. Called only once every check has passed."""
         kept = [record for record in self.records() if record["step"] <= step] if step else []
         if not step:
-            for path in self.checkpoint, self.model, self.report:
+            for path in self.checkpoint, self.model, self.best, self.report:
                 path.unlink(missing_ok=True)
             shutil.rmtree(self._events, ignore_errors=True)
         for leftover in self.path.glob(".*.partial.*"):
@@ -82,8 +82,11 @@ class RunFolder:
 
     def log(self, record: Record) -> None:
         numbers = {key: value for key, value in record.items() if value is not None and math.isfinite(value)}
+        written = dict.fromkeys(record) | numbers
         with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(dict.fromkeys(record) | numbers) + "\n")
+            file.write(json.dumps(written) + "\n")
+        if self._on_record is not None:
+            self._on_record(written)
         for key in numbers.keys() - {"step"} if self._board is not None else ():
             self._board.add_scalar(key, numbers[key], record["step"])
 

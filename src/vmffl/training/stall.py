@@ -19,10 +19,9 @@ def chance_loss(labels: np.ndarray) -> float:
 
 def brevity_warning(config: TrainConfig, epoch_steps: int) -> str | None:
     """A recipe's epochs are too few steps on a very small set."""
-    steps, starts_afresh = (
-        config.optim.epochs * epoch_steps,
-        config.init is None or config.stage == "confidence",
-    )
+    steps = config.optim.epochs * epoch_steps
+    has_weights = config.init is not None or config.model.backbone.options().get("pretrained")
+    starts_afresh = config.stage == "confidence" or not has_weights
     if steps >= _FEWEST_STEPS or config.optim.max_steps or not starts_afresh:
         return None
     factor = math.ceil(_FEWEST_STEPS / steps)

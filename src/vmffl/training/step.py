@@ -1,66 +1,79 @@
 """One training step. Nothing in it waits for the device."""
 
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from vmffl.data.augment import augment
 from vmffl.devices import choose_dtype
-from vmffl.training.batches import Part
-from vmffl.training.config import OptimSettings, RunSettings
+from vmffl.model.preprocessing import to_input
+from vmffl.training.batches import MicroBatch
+from vmffl.training.config import TrainConfig
 from vmffl.training.objective import Objective
 from vmffl.training.optimizer import Optimizer
 from vmffl.training.world import World
 from vmffl.vmf import split_direction
 
 
-class Stepper:
-    def __init__(self, objective: Objective, optim: OptimSettings, run: RunSettings, world: World) -> None:
-        self.objective, self._world = objective, world
-        self.dtype = choose_dtype(run.precision, world.device)
-        self._layout = torch.channels_last if run.channels_last else torch.contiguous_format
-        if world.device.type == "cuda":
-            torch.backends.cudnn.benchmark = True
-        objective.to(world.device, memory_format=self._layout)  # type: ignore[call-overload]
-        self.optimizer = Optimizer(objective, optim, world, self.dtype)
-        network = world.replicate(objective.network)
-        self._loss = objective.loss if objective.shard is not None else world.replicate(objective.loss)
-        self._replicas = [
-            module for module in (network, self._loss) if isinstance(module, DistributedDataParallel)
-        ]
-        self._network: nn.Module = torch.compile(network, mode=run.compile) if run.compile else network  # type: ignore[assignment]
-        self._outputs = torch.zeros(1, 1)
+class _Shared(nn.ModuleList):
+    """The modules that every process holds whole, as one for DDP, which must see the forward pass."""
 
-    def __call__(self, parts: list[Part], rate_factor: float) -> Tensor:
+    def forward(self, run: Callable[..., tuple[Tensor, Tensor]], *arguments: object) -> tuple[Tensor, Tensor]:
+        return run(*arguments)
+
+
+class Stepper:
+    def __init__(self, objective: Objective, config: TrainConfig, world: World) -> None:
+        self.objective, self._augment, self._world = objective, config.augment, world
+        self.dtype = choose_dtype(config.run.precision, world.device)
+        self._layout = objective.layout if config.run.channels_last else torch.contiguous_format
+        objective.to(world.device, memory_format=self._layout)  # type: ignore[call-overload]
+        self.optimizer = Optimizer(objective, config.optim, world, self.dtype)
+        shared = [objective.network] if objective.shard is not None else [objective.network, objective.loss]
+        self._shared = world.replicate(_Shared(shared), find_unused=not config.has_only_built_in_parts)
+        self._run = (
+            torch.compile(self.forward, mode=config.run.compile) if config.run.compile else self.forward
+        )
+        self._features = torch.zeros(1, 1)
+
+    def __call__(self, passes: list[MicroBatch], rate_factor: float) -> Tensor:
         """Train on one batch. The result's mean over the processes is the batch's mean loss."""
-        loss = self.accumulate(parts)
+        loss = self.accumulate(passes)
         self.optimizer.step(rate_factor, loss)
         return loss
 
-    def accumulate(self, parts: list[Part]) -> Tensor:
+    def accumulate(self, passes: list[MicroBatch]) -> Tensor:
         """Leave the gradient of the whole batch's mean loss on every parameter."""
         self.objective.train()
-        batch_size = sum(sum(part.sizes) for part in parts)
+        batch_size = sum(sum(batch.sizes) for batch in passes)
         losses = []
-        for part in parts:
-            with ExitStack() as stack:
-                for replica in self._replicas if part is not parts[-1] else []:
-                    stack.enter_context(replica.no_sync())
-                loss = self._forward(part) / batch_size
+        for batch in passes:
+            can_wait = isinstance(self._shared, DistributedDataParallel) and batch is not passes[-1]
+            with self._shared.no_sync() if can_wait else nullcontext():  # type: ignore[operator]
+                loss = self._summed_loss(batch) / batch_size
                 self.optimizer.backward(loss)
             losses.append(loss.detach())
         return torch.stack(losses).sum()
 
-    def _forward(self, part: Part) -> Tensor:
-        """The part's summed loss, weighted so that DDP's average counts every face once."""
+    def _summed_loss(self, batch: MicroBatch) -> Tensor:
+        """Weighted so that DDP's average counts every face once."""
+        loss, self._features = self._shared(self._run, batch.pixels, batch.labels, batch.draws, batch.sizes)
+        if self.objective.shard is not None:
+            return loss * sum(batch.sizes)
+        return loss * (len(batch.labels) * self._world.size)
+
+    def forward(
+        self, pixels: Tensor, labels: Tensor, draws: Tensor, sizes: list[int]
+    ) -> tuple[Tensor, Tensor]:
+        """Augmentation, network and loss: what `run.compile` makes one graph of."""
+        images = augment(to_input(pixels), draws, self._augment).contiguous(memory_format=self._layout)
         with torch.autocast(self._world.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            outputs = self._network(part.images.contiguous(memory_format=self._layout))
-            self._outputs = outputs.detach()
-            if self.objective.shard is not None:
-                return self._loss(outputs, part.labels, part.sizes) * sum(part.sizes)
-            return self._loss(outputs, part.labels) * (len(part.labels) * self._world.size)
+            loss, features = self.objective(images, labels, sizes)
+        return loss, features.detach()
 
     def resultant_length(self) -> float:
         """How alike the last batch's features point: near 0 when spread over the sphere, 1 when collapsed."""
-        return float(split_direction(self._outputs)[0].mean(0).norm())
+        return float(split_direction(self._features)[0].mean(0).norm())

@@ -1,8 +1,9 @@
 """This process's place among those that `torchrun` started. Alone, it is a world of one."""
 
+import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -29,12 +30,25 @@ class World:
         if device.type == "cuda":
             index = os.environ.get("LOCAL_RANK", 0) if device.index is None else device.index
             device = choose_device(f"cuda:{index}")
-            torch.cuda.set_device(device)
         return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), device)
 
     @property
     def is_first(self) -> bool:
         return self.rank == 0
+
+    @contextmanager
+    def configured(self) -> Iterator[None]:
+        """The process-wide settings that training wants, for as long as it lasts."""
+        log = logging.getLogger("vmffl")
+        with ExitStack() as stack:
+            if not self.is_first:
+                stack.callback(log.setLevel, log.level)
+                log.setLevel(logging.ERROR)
+            if self.device.type == "cuda":
+                stack.enter_context(torch.cuda.device(self.device))
+                stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+                torch.backends.cudnn.benchmark = True
+            yield
 
     @contextmanager
     def joined(self) -> Iterator[None]:
@@ -48,11 +62,11 @@ class World:
             self.sum(torch.zeros(()))
             dist.destroy_process_group()
 
-    def replicate(self, module: nn.Module) -> nn.Module:
+    def replicate(self, module: nn.Module, find_unused: bool) -> nn.Module:
         if self.size == 1 or not any(parameter.requires_grad for parameter in module.parameters()):
             return module
         # Without broadcast buffers, a forward pass on one process alone waits for no other.
-        return DistributedDataParallel(module, broadcast_buffers=False)
+        return DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=find_unused)
 
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:

@@ -1,0 +1,1 @@
+"""Experiments made of many runs: studies, and the paper's MNIST pictures."""

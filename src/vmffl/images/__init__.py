@@ -1,0 +1,1 @@
+"""Reading pictures, walking folders, and saying whose a picture is."""

@@ -1,0 +1,45 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vmffl.losses import Muon
+from vmffl.optim.muon import orthogonalised
+
+
+@given(st.integers(1, 24), st.integers(1, 24), st.integers(-8, 8), st.integers(0, 99))
+def test_singular_vectors_are_kept_and_the_values_levelled(rows, columns, exponent, seed):
+    torch.manual_seed(seed)
+    left, _, right = torch.linalg.svd(torch.randn(rows, columns, dtype=torch.float64), full_matrices=False)
+    values = torch.logspace(exponent, exponent - 1, len(right), dtype=torch.float64)
+    found = left.T @ orthogonalised(left * values @ right) @ right.T
+    torch.testing.assert_close(found, found.diag().diag())
+    assert 0.65 < found.diag().min() <= found.diag().max() < 1.25
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_convolution_moves_as_its_matrix_does_under_torchs_muon(layout, device):
+    start = torch.randn(6, 4, 3, 3, device=device)
+    kernel = torch.nn.Parameter(start.clone(memory_format=layout))
+    matrix = torch.nn.Parameter(start.flatten(1).clone())
+    settings = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.2}
+    ours, theirs = Muon([kernel], **settings), torch.optim.Muon([matrix], ns_steps=4, **settings)
+    for grad in torch.randn(5, *start.shape, device=device):
+        kernel.grad, matrix.grad = grad.clone(memory_format=layout), grad.flatten(1)
+        ours.step()
+        theirs.step()
+    torch.testing.assert_close(kernel.flatten(1), matrix, atol=5e-3, rtol=0)  # torch's works in bf16
+
+
+def test_an_overflowed_step_changes_nothing_and_a_zero_gradient_only_decays():
+    weight = torch.nn.Parameter(torch.ones(3, 4))
+    optimizer = Muon([weight], lr=0.5, weight_decay=0.5)
+    for grad, overflowed, expected in (torch.nan, 1.0, 1.0), (0.0, 0.0, 0.75):
+        weight.grad, optimizer.found_inf = torch.full((3, 4), grad), torch.tensor(overflowed)
+        optimizer.step()
+        assert (weight == expected).all()
+
+
+def test_a_bias_is_refused():
+    with pytest.raises(ValueError, match="another optimiser"):
+        Muon(torch.nn.Linear(2, 2).parameters(), lr=0.1)
