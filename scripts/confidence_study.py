@@ -78,7 +78,7 @@ def main() -> None:
         parser.error(f"the model was trained on {len(shared)} of the test people")
     source = source.of_people(np.array([person_key(name) in named for name in source.people]))
     crops, names = (
-        CachedCrops(source, source.fingerprint(), model.card.model.crop),
+        CachedCrops(source, model.card.model.crop),
         [face.name for face in source],
     )
 

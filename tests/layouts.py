@@ -258,15 +258,15 @@ def _record(labels, image):
     )
 
 
-def write_recordio(root, images, labels, form="header_last", array_labels=False):
-    first = int(form != "no_header")
+def write_recordio(root, images, labels, form="header_last", array_labels=False, first_key=1):
+    first = 0 if form == "no_header" else first_key
     numbered = enumerate(zip(images, labels, strict=True), first)
     records = {
         key: _record([label, 77] if array_labels else label, image) for key, (image, label) in numbered
     }
     if first:
-        end = len(images) + 1
-        starts = [key for key in range(1, end) if key == 1 or labels[key - 1] != labels[key - 2]]
+        end = len(images) + first
+        starts = [first + n for n in range(len(images)) if n == 0 or labels[n] != labels[n - 1]]
         header = {0: _record([end, end + len(starts)], b"")}
         records |= {key: _record(list(keys), b"") for key, keys in enumerate(pairwise([*starts, end]), end)}
         records = header | records if form == "header_first" else records | header

@@ -2,9 +2,10 @@
 
 import ctypes
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -18,9 +19,11 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        device = torch.device(name)
+        device = torch.device(name.lower() if isinstance(name, str) else name)
     except RuntimeError:
-        raise InputError(f"device '{name}': expected auto, cpu, cuda or cuda:N") from None
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"device '{name}': expected auto, cpu, cuda or cuda:N; no other is supported")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device '{name}': torch sees {torch.cuda.device_count()} CUDA GPUs here")
     return device
@@ -37,16 +40,43 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     return torch.float32
 
 
+class _FullPrecision:
+    """Turns off TF32 and bf16 products. That is global, so the last thread to leave restores them."""
+
+    def __init__(self, *settings: Any) -> None:
+        self._settings, self._lock, self._users = settings, threading.Lock(), 0
+        self._changed: list[tuple[Any, str]] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            for setting in self._settings:
+                if setting.fp32_precision in ("tf32", "bf16"):
+                    self._changed.append((setting, setting.fp32_precision))
+                    setting.fp32_precision = "ieee"
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            while self._changed and not self._users:
+                setting, precision = self._changed.pop()
+                setting.fp32_precision = "none"  # as it was, if it only followed a wider setting
+                if setting.fp32_precision != precision:
+                    setting.fp32_precision = precision
+
+
+_backends: Any = torch.backends
+_FULL_PRECISION = {
+    "cpu": _FullPrecision(_backends.mkldnn.conv, _backends.mkldnn.matmul),
+    "cuda": _FullPrecision(_backends.cudnn.conv, _backends.cuda.matmul),
+}
+
+
 @contextmanager
-def exact_inference() -> Iterator[None]:
-    """No gradients and no TF32 convolutions, so that a GPU scores a face as a CPU or ONNX does."""
-    allowed = torch.backends.cudnn.allow_tf32
-    torch.backends.cudnn.allow_tf32 = False
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.backends.cudnn.allow_tf32 = allowed
+def exact_inference(device_type: str = "cpu") -> Iterator[None]:
+    """No gradients, and float32 whatever the program has chosen, so that a face scores alike everywhere."""
+    with torch.no_grad(), torch.autocast(device_type, enabled=False), _FULL_PRECISION[device_type]:
+        yield
 
 
 @contextmanager

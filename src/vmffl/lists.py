@@ -15,6 +15,27 @@ from vmffl.files import existing_file
 T = TypeVar("T")
 Line = tuple[int, str]
 
+FLAGS = {
+    **dict.fromkeys(("1", "1.0", "1,0", "+1", "true", "t", "yes", "y", "same", "match", "genuine"), True),
+    **dict.fromkeys(
+        (
+            "0",
+            "0.0",
+            "0,0",
+            "-1",
+            "-1.0",
+            "false",
+            "f",
+            "no",
+            "n",
+            "different",
+            "diff",
+            "mismatch",
+            "impostor",
+        ),
+        False,
+    ),
+}
 _MAX_HEADING_LINES = 5
 _PADDING = " \t\r\n,;"
 _FIELD = re.compile(r'[^\s,;"]+')
@@ -90,8 +111,7 @@ def read_integers(path: Path, columns: int, expected: str, dtype: type = np.int3
 
 def flag(text: str) -> bool:
     """A cell saying whether two faces are one person's."""
-    yes, no = ("1", "1.0", "true", "yes", "same"), ("0", "0.0", "-1", "false", "no", "different", "diff")
-    return (yes + no).index(text.lower()) < len(yes)
+    return FLAGS[text.lower()]
 
 
 def find_list(names: Sequence[str], folders: Iterable[Path]) -> Path | None:

@@ -6,12 +6,17 @@ from pathlib import Path
 from typing import Annotated, Any, Self, get_args
 
 import yaml
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from vmffl.errors import InputError, suggestion
 from vmffl.files import existing_file
 
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Count = Annotated[int, Field(ge=1, le=10**12)]
+Seed = Annotated[int, Field(ge=0, lt=2**64)]
+Positive = Annotated[float, Field(gt=0, le=1e30)]  # well inside float32
+NonNegative = Annotated[float, Field(ge=0, le=1e30)]
+_MOST_BYTES, _MOST_VALUES, _DEEPEST = 1_000_000, 20_000, 20
 
 
 class OptionError(ValueError):
@@ -89,18 +94,45 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+# 2026-01-31 is a folder's name here, never a date.
+_UniqueKeyLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
+def _check_size(text: str | bytes, origin: object) -> None:
+    """From the parser's events, before anything is built: aliases of aliases can stand for billions."""
+    count, anchored = 0, {}
+    open_collections: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, count))
+            anchored[event.anchor] = _MOST_VALUES  # while it is open, an alias of it has no end
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = open_collections.pop()
+            anchored[anchor] = count - start
+        count += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if count > _MOST_VALUES or len(open_collections) > _DEEPEST:
+            raise InputError(f"{origin}: past the limit of {_MOST_VALUES:,} values, nested {_DEEPEST} deep")
+
+
 def parse_yaml(text: str | bytes, origin: object) -> Any:
     try:
+        _check_size(text, origin)
         return yaml.load(text, _UniqueKeyLoader)
+    except InputError:
+        raise
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise InputError(f"{origin}, line {line}: {error.problem}") from None
     except yaml.YAMLError:
         raise InputError(f"{origin}: not a YAML text file in UTF-8") from None
+    except (ValueError, LookupError, RecursionError) as error:  # from a number or a tag that cannot be built
+        raise InputError(f"{origin}: {error!s:.100}") from None
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    values = parse_yaml(existing_file(path).read_bytes(), path)
+    if existing_file(path).stat().st_size > _MOST_BYTES:
+        raise InputError(f"{path}: larger than the limit of {_MOST_BYTES:,} bytes for a config")
+    values = parse_yaml(path.read_bytes(), path)
     if not isinstance(values, dict):
         raise InputError(f"{path}: expected lines of 'key: value'")
     return values
@@ -119,7 +151,7 @@ def apply_overrides(values: dict[str, Any], overrides: Sequence[str]) -> None:
     """Set each `section.key=value` in place. A number in the key picks an item of a list."""
     for override in overrides:
         key, equals, text = override.partition("=")
-        if not equals:
+        if not equals or key.count(".") > _DEEPEST:
             raise InputError(f"'{override}': expected section.key=value")
         # Scalars stay text for pydantic to convert, so that a folder named 2024 is still a path.
         structured = text.startswith(("[", "{")) or text in ("", "null")

@@ -1,4 +1,5 @@
 import csv
+import os
 from pathlib import Path
 
 import numpy as np
@@ -61,3 +62,28 @@ def test_refusals(cli, photos, crops):
     assert "no such folder" in cli("align", "nowhere", "out", code=2).err
     cli("align", photos, "out")
     assert "use another folder" in cli("align", photos, "out", "--face", "largest", code=2).err
+
+
+def test_crops_follow_their_photographs_and_nothing_else_is_removed(cli, photos):
+    cli("align", photos, "out")
+    save("out/b/mine.png", pattern(0))
+    Path("in/b/2.png").rename(f"in/=Zoë 李/{'顔' * 83}é.png")
+    Path("in/b/wall.png").unlink()
+    Path("in/b/1.JPG").unlink()
+    assert "Removed the crops of 3 photographs" in cli("align", photos, "out").err
+    found = sorted(path.relative_to("out").as_posix()[:9] for path in Path("out").rglob("*.png"))
+    assert found == ["=Zoë 李/a.", "=Zoë 李/顔顔", "b/1.png", "b/mine.pn"]
+    save("others/c/1.png", pattern(1, size=(200, 200)))
+    assert "crops of other photographs" in cli("align", "others", "out", code=2).err
+
+
+def test_an_earlier_releases_folder_gets_a_second_look_where_it_had_no_face(cli, photos):
+    cli("align", photos, "out")
+    Path("out/.alignment.json").write_text(
+        '{"version":1,"crop":{"template":"112x96","color":"grey","face":"central"}}'
+    )
+    files = Path("out/b/2.png"), Path("out/.no-face/b/wall.png")
+    for path in files:
+        os.utime(path, (0, 0))
+    cli("align", photos, "out")
+    assert [path.stat().st_mtime > 0 for path in files] == [False, True]

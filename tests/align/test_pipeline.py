@@ -1,3 +1,4 @@
+import io
 import struct
 import zlib
 from pathlib import Path
@@ -6,9 +7,11 @@ import numpy as np
 import pytest
 from helpers import pattern, photograph, save
 from PIL import Image
+from pillow_heif import from_pillow
 
 from vmffl.align import Aligner, CropSettings, Face, Status, UnusableImage, read_image
 from vmffl.errors import InputError
+from vmffl.images.reading import as_source
 
 INVERSE_OF_ORIENTATION = {2: 0, 3: 3, 4: 1, 5: 5, 6: 2, 7: 6, 8: 4}
 
@@ -50,20 +53,26 @@ def test_one_face_in_every_format_gives_one_crop(orl):
     }
     for name, picture in exact.items():
         picture.save(name, lossless=True)
-    lossy = ["upper.JPG", "cmyk.jpg"]
+    lossy = ["upper.JPG", "cmyk.jpg", "turned.avif", "phone.heic"]
+    sideways = Image.Exif()
+    sideways[274] = 6
+    image.transpose(Image.Transpose.ROTATE_90).save(lossy[2], exif=sideways, quality=100)
+    from_pillow(image).save(lossy[3], quality=100)
+    image.save("damaged.png", exif=b"Exif\0\0no table here")
+    exact["damaged.png"] = None
     image.save(lossy[0], quality=100)
     image.convert("CMYK").save(lossy[1], quality=100)
     for orientation, inverse in INVERSE_OF_ORIENTATION.items():
         exif = Image.Exif()
         exif[274] = orientation
-        for suffix in "png", "webp", "jpg":
+        for suffix in "png", "webp", "tif", "jpg":
             image.transpose(inverse).save(
                 name := f"turned{orientation}.{suffix}", exif=exif, lossless=True, quality=100
             )
             lossy.append(name) if suffix == "jpg" else exact.update({name: None})
     (reference,) = crops([rgb])
     for names, limit in (exact, 0), (lossy, 3):
-        for opened in Path, Image.open:
+        for opened in Path, Image.open, lambda name: as_source(io.BytesIO(Path(name).read_bytes()), name):
             for name, crop in zip(names, crops(map(opened, names)), strict=True):
                 assert difference(crop, reference) <= limit, name
 
@@ -150,3 +159,26 @@ def test_arrays_are_converted_or_refused():
     ):
         with pytest.raises(InputError, match="an array of"):
             read_image(array)
+
+
+@pytest.mark.parametrize("turns", [1, 2, 3])
+def test_a_turned_photograph_gives_the_upright_ones_crop(orl, turns):
+    pictures = [photograph(orl, person, size=(240, 300), centre=(130, 110)) for person in range(31, 39)]
+    turned = crops([np.rot90(picture, turns) for picture in pictures])
+    assert np.mean([difference(*both) < 12 for both in zip(crops(pictures), turned, strict=True)]) >= 7 / 8
+
+
+def test_a_close_up_is_found_at_the_second_look(orl):
+    pictures = [photograph(orl, person, size=(104, 84)) for person in range(31, 41)]
+    found = crops(pictures)
+    assert [crop.status for crop in found].count(Status.NO_FACE) <= 1
+    assert any(crop.needed_second_look for crop in found)
+
+
+def test_taking_one_face_of_several_is_said(cli, trained, orl):
+    save("two.png", np.hstack([photograph(orl, 31), photograph(orl, 32)]))
+    save("one.png", photograph(orl, 31))
+    assert (
+        cli("verify", "--model", trained, "one.png", "two.png").err
+        == "warning: two.png (2 faces): the central face was taken, of several\n"
+    )

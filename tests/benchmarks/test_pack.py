@@ -38,6 +38,8 @@ FORMS = {"python 2": python2(IMAGES, SAME)} | {
     for kind, contents in {
         "bytes": (IMAGES, SAME),
         "arrays": (ARRAYS, np.array(SAME)),
+        "int64": (ARRAYS, np.array(SAME, ">i8")),
+        "signs": (IMAGES, np.where(SAME, 1.0, -1.0)),
         "scalars": (ARRAYS, list(np.array(SAME))),
     }.items()
 }

@@ -58,6 +58,7 @@ def test_metrics_equal_a_naive_computation(cli, name, how):
     layout = LAYOUTS[name](ROOT)
     faces = make_embeddings(layout)
     found = figures(cli, name, "--score" if how == "mls" else "--pool", how)
+    assert figures(cli, name)["pool"] == ("media" if name in ("ijbb", "ijbc") else "mean")
     scores = np.array([naive_score(faces, first, second, how) for first, second, _, _ in layout.pairs])
     same, folds = (np.array([pair[column] for pair in layout.pairs]) for column in (2, 3))
     if "folds" in found:

@@ -23,7 +23,7 @@ def described(faces):
 
 
 def cached(faces):
-    return CachedCrops(faces, faces.fingerprint(), CropSettings())
+    return CachedCrops(faces, CropSettings())
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,8 @@ def cached(faces):
         "My list 2024\npath;label\na b/1.png;7;\n;;\nc/1.png;3;\n",
         '"a b/1.png", 007\n"c/1.png", 3\n',
         "a b/1.png   7  \nc/1.png,c\n",
+        "0\t7.000000\ta b/1.png\n1\t3.000000\tc/1.png\n",
+        "a b/1.png 7.0\nc/1.png 3.0\n",
     ],
 )
 def test_lists_as_people_save_them(text):
@@ -53,7 +55,7 @@ def test_a_broken_line_is_named(lines, number):
 
 def test_a_missing_file_is_named():
     with pytest.raises(InputError, match=r"gone\.png: no such file"):
-        open_source(Path(), write("list.txt", ["gone.png 0"])).fingerprint()
+        list(open_source(Path(), write("list.txt", ["gone.png 0"])).stamps())
 
 
 def test_a_wrapping_folder_and_a_link_loop():
@@ -105,7 +107,7 @@ def test_the_cache_resumes_and_is_never_stale(monkeypatch):
         save(f"photos/p{number}/0.bmp", pattern(number))
     faces, everything = open_source(Path("photos"), aligned=True), np.arange(4)
     before = cached(faces).take(everything)
-    os.truncate(next(Path("cache").rglob("*.pixels")), 20_000)
+    os.truncate(next(Path("cache").rglob("*.records")), 20_000)
     np.testing.assert_array_equal(cached(faces).take(everything), before)
 
     status = Path("photos/p1/0.bmp").stat()
@@ -113,3 +115,21 @@ def test_the_cache_resumes_and_is_never_stale(monkeypatch):
         save("photos/p1/0.bmp", pattern(9)), ns=(status.st_atime_ns, status.st_mtime_ns)
     )  # same size and date
     np.testing.assert_array_equal(cached(faces).take(everything)[1], pattern(9)[..., :1])
+
+
+@pytest.mark.parametrize("form", ["header_last", "header_first", "no_header"])
+@pytest.mark.parametrize("lost", [1, 4])
+@pytest.mark.parametrize("by_key", [False, True])
+def test_an_index_that_is_cut_short_is_refused(form, lost, by_key):
+    index = write_recordio("set", [b"x" * 40] * 6, [0, 0, 1, 1, 2, 2], form) / "train.idx"
+    lines = index.read_text().splitlines()
+    write(index, (sorted(lines, key=lambda line: int(line.split()[0])) if by_key else lines)[:-lost])
+    with pytest.raises(InputError, match=r"train\.idx is cut short"):
+        open_source(Path("set"))
+
+
+@pytest.mark.parametrize("count", [6, 7, 8, 9])
+def test_keys_past_float32s_whole_numbers_lose_no_image(count):
+    labels = [0, 0, 1, 1, 1, 2, 3, 3, 4][:count]
+    faces = open_source(write_recordio("set", [b"x"] * count, labels, first_key=2**24 - 3))
+    assert faces.labels.tolist() == labels

@@ -9,7 +9,6 @@ from helpers import pattern, photograph, read_json, save, write
 from vmffl import FaceModel
 from vmffl.align import Aligner
 from vmffl.embeddings import templates
-from vmffl.model.runners import TorchRunner
 
 
 @pytest.fixture
@@ -58,7 +57,7 @@ def test_a_second_run_is_cached_but_never_stale(cli, photos, trained, monkeypatc
     first = evaluate(cli, *options)
     with monkeypatch.context() as patch:
         patch.delattr(Aligner, "crops")
-        patch.delattr(TorchRunner, "__call__")
+        patch.setattr(FaceModel, "embed_stored", None)
         assert evaluate(cli, *options) == first
     save("data/lfw/P_1/P_1_0001.jpg", pattern(1, size=(250, 250)))
     second = evaluate(cli, *options)

@@ -31,6 +31,23 @@ def test_a_convolution_moves_as_its_matrix_does_under_torchs_muon(layout, device
     torch.testing.assert_close(kernel.flatten(1), matrix, atol=5e-3, rtol=0)  # torch's works in bf16
 
 
+@pytest.mark.parametrize("shape", [(4, 9), (9, 4)])
+def test_a_step_is_the_polynomial_on_the_singular_values(shape):
+    weight = torch.nn.Parameter(torch.randn(shape, dtype=torch.float64))
+    optimizer, wanted, velocity = Muon([weight], 0.1, 0.8, 0.2), weight.detach().clone(), 0
+    optimizer.grad_scale = torch.tensor(1.0)
+    for grad in torch.randn(3, *shape, dtype=torch.float64):
+        weight.grad = grad * optimizer.grad_scale.mul_(4)
+        optimizer.step()
+        velocity = 0.8 * velocity + grad
+        left, values, right = torch.linalg.svd(grad + 0.8 * velocity, full_matrices=False)
+        values = values / values.norm()
+        for _ in range(4):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        wanted = (1 - 0.1 * 0.2) * wanted - 0.1 * left * values @ right
+    torch.testing.assert_close(weight.detach(), wanted)
+
+
 def test_an_overflowed_step_changes_nothing_and_a_zero_gradient_only_decays():
     weight = torch.nn.Parameter(torch.ones(3, 4))
     optimizer = Muon([weight], lr=0.5, weight_decay=0.5)

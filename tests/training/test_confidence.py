@@ -43,3 +43,11 @@ def test_without_held_out_people_kappa_is_not_scaled(cli, trained):
     assert "κ is not scaled" in cli("train", "--config", "confidence", *options).err
     model = FaceModel.load("runs/confidence")
     assert (model.encoder.head.offset, model.card.unsure_below > 0) == (0, True)
+
+
+def test_calibrating_on_people_whom_the_network_saw_is_warned_of(cli, trained):
+    options = f"init={trained}", "data.root=demo:train", "optim.max_steps=2"
+    assert (
+        "calibrated on people whom the network was trained on"
+        in cli("train", "--config", "confidence", *options).err
+    )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import PLUGIN, records, tiny_run, wait_for_step, weights, write
+from helpers import PLUGIN, REPOSITORY, records, tiny_run, wait_for_step, weights, write
 
 PLAIN = ["model.backbone.batch_norm=none", "optim.lr=0.01", "loss.learn_kappa=true", "data.held_out=0.2"]
 VALIDATED = ["validation={every_steps: 2, benchmarks: [{benchmark: folder}]}"]
@@ -74,6 +74,12 @@ def test_any_number_of_ranks_gives_the_gradients_of_one_and_resumes_on_any_other
         for alone, together in zip(records(f"{variant}-1"), records(f"{variant}-3"), strict=True):
             for key in alone.keys() & {"loss", "held_out/loss", "held_out/accuracy"}:
                 assert together[key] == pytest.approx(alone[key], abs=1e-3)
+
+
+def test_sampled_classes_on_several_ranks(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests"), prepend=os.pathsep)
+    with torchrun(2, REPOSITORY / "tests/losses/sampled_ranks.py") as process:
+        assert process.wait(120) == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")

@@ -1,19 +1,24 @@
+import copy
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import helpers
 import numpy as np
 import pytest
 import torch
 from filelock import FileLock
-from helpers import pattern, records, save, tiny_run, wait_for_step, weights, write, write_people
+from helpers import pattern, photograph, records, save, tiny_run, wait_for_step, weights, write, write_people
 from layouts import write_recordio
 
-from vmffl import FaceModel
+from vmffl import FaceModel, VMFMixtureLoss
+from vmffl.backbones import Res27
 from vmffl.images.reading import encode_png
+from vmffl.model.tensor_file import read_tensors, write_tensors
 from vmffl.training import load_config
 from vmffl.training.config import OptimSettings
 from vmffl.training.optimizer import rate_factor
@@ -177,11 +182,43 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(cli,
     assert Path("run/checkpoint.safetensors").read_bytes() == before
 
 
-def test_one_bad_step_is_skipped(cli, crops, monkeypatch):
-    factors, forward = iter([math.inf]), Stepper._summed_loss
-    monkeypatch.setattr(Stepper, "_summed_loss", lambda self, part: forward(self, part) * next(factors, 1))
-    cli(*tiny_run(crops), "--output", "run")
-    assert weights("run")["counters/good_steps"] == 8
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
+def test_a_bad_step_changes_no_weight_momentum_or_statistic(optimizer, device):
+    network = Res27(dim=8, width=2, blocks=(1,), downsample=4, batch_norm="all")
+    step = helpers.stepper(
+        network, VMFMixtureLoss(8, 6), device, optim={"name": optimizer}, run={"precision": "fp32"}
+    )
+
+    def state():
+        tensors = {k: v for k, v in step.objective.state_dict().items() if "tracked" not in k}
+        return copy.deepcopy([tensors, [state for _, _, state in step.optimizer.states()]])
+
+    step([helpers.micro_batch(device)], 1.0)
+    before = state()
+    with network.body[1].register_forward_hook(lambda layer, inputs, output: output * math.inf):
+        step([helpers.micro_batch(device)], 1.0)
+    torch.testing.assert_close(state(), before, atol=0, rtol=0)
+    assert step([helpers.micro_batch(device)], 1.0).isfinite()
+    assert not torch.equal(state()[0]["network.body.1.weight"], before[0]["network.body.1.weight"])
+
+
+def test_a_run_of_the_first_release_resumes_although_more_faces_are_now_found(cli, orl, monkeypatch):
+    for person in range(31, 41):
+        for number in 1, 2, 3:
+            save(
+                f"set/s{person}/{number}.png",
+                photograph(orl, person, number, (104, 84) if number == 1 else (200, 200)),
+            )
+    arguments = tiny_run("set", "data.aligned=null", "output=run")
+    with monkeypatch.context() as patch:
+        patch.setenv("VMFFL_CACHE", "earlier")
+        patch.setattr("vmffl.align.search._second_look", lambda *given: given[-1])
+        before = re.search(r"Training on \d+ images", cli(*arguments, "optim.max_steps=1").err)[0]
+    tensors, progress = read_tensors(Path("run/checkpoint.safetensors"), "checkpoint")
+    assert progress.pop("left_out")
+    write_tensors(Path("run/checkpoint.safetensors"), "checkpoint", tensors, progress)
+    assert before in cli(*arguments, "--resume").err
+    assert before not in cli(*arguments, "--overwrite").err
 
 
 def test_a_stalled_run_is_told_what_to_change(cli):
@@ -228,6 +265,20 @@ def test_a_run_folder_is_never_overwritten_unasked(cli, crops):
         ("optim.freeze=*", "nothing to train"),
         ("validation.best=eer", "this run validates nothing"),
         ("model.crop.size=[64,64]", "size is for template: resize"),
+        ("model.backbone={width: 4096}", "parameters, and the limit is 2,000,000,000"),
+        ("model.backbone.blocks=[100000000]", "less than or equal to 200"),
+        (f"seed={2**64}", "seed: Input should be less than"),
+        ("optim.accumulate=1000000000000", "less than or equal to 65536"),
+        ("loss.kappa=1e300", "loss.kappa: Input should be less than"),
+        ("seed=" + "[" * 30 + "]" * 30, "nested 20 deep"),
+        ("seed=[&a [*a]]", "past the limit"),
+        (
+            "seed=[&a [1,1,1,1,1,1,1,1,1,1,1,1]"
+            + "".join(f", &{b} [{f'*{a},' * 12}]" for a, b in ("ab", "bc", "cd"))
+            + "]",
+            "past the limit",
+        ),
+        ("seed=[2026-13-45]", "seed: Input should be a valid integer"),
         ("stage=confidence", "needs a trained model"),
         ("validation.benchmarks=[{benchmark: lfw}]", "found no pairs.txt"),
         ("validation.benchmarks=[{benchmark: folder, score: mls}]", "needs each face's κ"),

@@ -1,6 +1,7 @@
 import helpers
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from vmffl.backbones import Res27
 from vmffl.losses.factory import LossSettings, create_loss
@@ -53,17 +54,31 @@ def test_a_step_equals_plain_pytorch(device, clip):
 def test_16_bit_steps_stay_close_to_fp32(precision, device):
     results = []
     for stepper, part in (make(device, {}, kind) for kind in (precision, "fp32")):
-        results.append([stepper([part], 1.0).item() for _ in range(4)])
+        with torch.autocast(device, enabled=False):  # as a caller's block would, this keeps autocast's cache
+            results.append([stepper([part], 1.0).item() for _ in range(4)])
     assert results[0] == pytest.approx(results[1], abs=0.05)
 
 
-@pytest.mark.parametrize(("loss", "optimizer"), [*((loss, "sgd") for loss in LOSSES), ({}, "muon")])
+class NoReading(TorchDispatchMode):
+    """Fails on an operator whose result, or its shape, the host would have to wait for."""
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
+        if operator.overloadpacket in (torch.ops.aten.index, torch.ops.aten.index_put_):
+            waits = any(index is not None and index.dtype == torch.bool for index in arguments[1])
+        assert not waits, f"{operator} waits for the device"
+        return operator(*arguments, **options or {})
+
+
+@pytest.mark.parametrize(
+    ("loss", "optimizer"), [*((loss, "sgd") for loss in LOSSES), ({}, "muon"), ({}, "adamw")]
+)
 def test_no_value_is_read_on_the_host_in_a_step(loss, optimizer, device, monkeypatch):
     augment = {"shift": 0.1, "lighting": 0.1, "erase": 0.5, "degrade": 0.5}
     stepper, part = make(device, loss, "fp16", optimizer, augment, clip=1)
     stepper([part], 1.0)
-    with monkeypatch.context() as patch:
-        for method in "item", "tolist", "__bool__", "__float__", "__int__", "nonzero", "cpu":
+    with monkeypatch.context() as patch, NoReading():
+        for method in "tolist", "numpy", "cpu":  # on a CPU these dispatch nothing
             patch.setattr(
                 torch.Tensor, method, lambda *_, name=method: pytest.fail(f"{name} waits for the device")
             )

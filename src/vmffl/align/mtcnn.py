@@ -41,10 +41,10 @@ class MTCNN:
         with torch.random.fork_rng(devices=[]):  # a seeded run must not depend on whether faces were cached
             networks = PNet(), RNet(), ONet()
         self._propose, self._refine, self._output = (
-            network.to(device, memory_format=torch.channels_last).eval() for network in networks
+            network.to(device, torch.float32, memory_format=torch.channels_last).eval()
+            for network in networks
         )
 
-    @exact_inference()
     def detect(
         self, images: Sequence[np.ndarray], face_sizes: Sequence[list[float]]
     ) -> list[list[Detection]]:
@@ -77,7 +77,8 @@ class MTCNN:
         outputs = []
         for start in range(0, len(pictures), count):
             pixels = torch.from_numpy(np.stack(pictures[start : start + count])).to(self._device)
-            outputs.append(network(pixels.permute(0, 3, 1, 2).float().sub_(127.5).div_(128)))
+            with exact_inference(self._device.type):
+                outputs.append(network(pixels.permute(0, 3, 1, 2).float().sub_(127.5).div_(128)))
         return [torch.cat(parts).cpu() for parts in zip(*outputs, strict=True)]
 
     def _proposals(
@@ -93,13 +94,14 @@ class MTCNN:
                 if size == sizes[0] and min(shape) > 200:
                     image = level  # large enough to shrink further, at a fraction of the cost
 
-        all_boxes, all_shifts = [torch.empty(0, 4)], [torch.empty(0, 4)]
-        all_scores, all_owners = [torch.empty(0)], [torch.empty(0, dtype=torch.long)]
+        nothing = torch.empty(0, dtype=torch.float32)
+        all_boxes, all_shifts = [nothing.view(0, 4)], [nothing.view(0, 4)]
+        all_scores, all_owners = [nothing], [nothing.long()]
         for (_, size), members in levels.items():
             shifts, scores = self._run(self._propose, [level for _, level in members])
             member, row, column = torch.nonzero(scores[:, 1] >= _THRESHOLDS[0], as_tuple=True)
             corner = torch.stack([column, row], dim=1) * _STRIDE
-            boxes = (torch.cat([corner + 1, corner + _WINDOW], dim=1) * (size / _WINDOW)).floor()
+            boxes = (torch.cat([corner + 1, corner + _WINDOW], dim=1).float() * (size / _WINDOW)).floor()
             kept = batched_nms(boxes, scores[member, 1, row, column], member, 0.5)
             member, row, column = member[kept], row[kept], column[kept]
             all_boxes.append(boxes[kept])

@@ -1,9 +1,11 @@
 """The one way from any described face to its crop."""
 
+import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
@@ -17,17 +19,20 @@ from pydantic import Field, model_validator
 from vmffl.align.warp import GEOMETRIES, GEOMETRY_OF_SIZE, TemplateName, resized
 from vmffl.devices import choose_device
 from vmffl.errors import InputError
-from vmffl.images.reading import ImageSource, UnusableImage, image_size, read_image
+from vmffl.images.reading import ImageSource, UnusableImage, content_identity, image_size, read_image
 from vmffl.settings import Settings
 
 if TYPE_CHECKING:
     from vmffl.align.mtcnn import MTCNN
+    from vmffl.align.search import Found
 
+logger = logging.getLogger(__name__)
 FaceChoice = Literal["central", "largest", "confident"]
 Box = tuple[float, float, float, float]
 
 _BATCH_IMAGES, _BATCH_PIXELS = 64, 50_000_000
 _BOX_MARGIN = 0.3
+_UNLIKELY = 0.9  # a detector's confidence
 
 
 Side = Annotated[int, Field(ge=8, le=2048)]
@@ -83,6 +88,13 @@ class Face:
     aligned_as: Status | None = None  # set if the picture is a crop already: the status to report
     person: str = ""  # where the folders say
 
+    def stamp(self) -> str:
+        """Changes whenever the picture, or what is given about it, does."""
+        stamp = f"{content_identity(self.source)}:{bool(self.aligned_as)}"
+        if self.box is None and self.landmarks is None:
+            return stamp
+        return f"{stamp}:{self.box}:{None if self.landmarks is None else self.landmarks.tolist()}"
+
     @property
     def place(self) -> str:
         """What to call it in a message."""
@@ -96,6 +108,14 @@ class Crop:
     pixels: np.ndarray | None = None  # uint8, of CropSettings.shape; None if unreadable
     landmarks: np.ndarray | None = None
     problem: str = ""
+    faces_seen: int = 0  # by the search, which may stop before it has seen them all
+    confidence: float | None = None  # the detector's
+    needed_second_look: bool = False
+
+
+def report_several_faces(count: int, example: str, settings: CropSettings) -> None:
+    others = f", as in {count - 1:,} more pictures with several" if count > 1 else ""
+    logger.warning(f"{example}: the {settings.face} face was taken{others or ', of several'}")
 
 
 def refuse_aligned_crops(faces: Sequence[Face], settings: CropSettings | None = None) -> None:
@@ -136,7 +156,26 @@ class Aligner:
                 for index, (face, image) in enumerate(zip(batch, images, strict=True)):
                     yield self._crop(face, image, detected.get(index))
 
-    def _detect(self, faces: list[Face], images: list[np.ndarray | UnusableImage]) -> dict[int, np.ndarray]:
+    def undetected_crop(self, face: Face) -> Crop:
+        """The crop of a picture that is aligned already, or is to be resized."""
+        return self._crop(face, _read(face), None)
+
+    def noted(self, crops: Iterable[Crop]) -> Iterator[Crop]:
+        """These crops, and then a warning if one face was taken of several, or a face was doubtful."""
+        several, doubtful = Counter[str](), Counter[str]()
+        for crop in crops:
+            if crop.faces_seen > 1:
+                several[next(iter(several), f"{crop.face.place} ({crop.faces_seen} faces)")] += 1
+            if crop.confidence is not None and crop.confidence < _UNLIKELY:
+                doubtful[next(iter(doubtful), crop.face.place)] += 1
+            yield crop
+        for example, count in several.items():
+            report_several_faces(count, example, self._settings)
+        for example, count in doubtful.items():
+            others = f", as in {count - 1:,} more pictures" if count > 1 else ""
+            logger.warning(f"{example}: what was found may be no face{others}")
+
+    def _detect(self, faces: list[Face], images: list[np.ndarray | UnusableImage]) -> dict[int, "Found"]:
         regions = {
             index: _search_region(image, face.box)
             for index, (face, image) in enumerate(zip(faces, images, strict=True))
@@ -147,20 +186,25 @@ class Aligner:
         from vmffl.align.search import find_faces
 
         detected = {}
-        # In a given box the face is the central one, whatever is preferred in whole photographs.
-        choices = {index: "central" if faces[index].box else self._settings.face for index in regions}
-        for choice in set(choices.values()):
-            indices = [index for index in regions if choices[index] == choice]
-            found = find_faces(self._detector, [regions[index][0] for index in indices], choice)
-            for index, detection in zip(indices, found, strict=True):
-                if detection is not None:
+        for has_box in False, True:
+            indices = [index for index in regions if bool(faces[index].box) == has_box]
+            # In a given box the face is the central one, and the box or landmarks stand in for a second look.
+            choice = "central" if has_box else self._settings.face
+            results = find_faces(
+                self._detector, [regions[index][0] for index in indices], choice, not has_box
+            )
+            for index, found in zip(indices, results, strict=True):
+                if found is not None:
                     # Rounded as in the manifest, so that the manifest reproduces the crop.
-                    landmarks = (detection.landmarks + regions[index][1]).round(2)
+                    landmarks = (found.face.landmarks + regions[index][1]).round(2)
                     if _in_box(landmarks.mean(axis=0), faces[index].box):
-                        detected[index] = landmarks
+                        face = replace(found.face, landmarks=landmarks)
+                        detected[index] = replace(
+                            found, face=face, faces_seen=1 if has_box else found.faces_seen
+                        )
         return detected
 
-    def _crop(self, face: Face, image: np.ndarray | UnusableImage, detected: np.ndarray | None) -> Crop:
+    def _crop(self, face: Face, image: np.ndarray | UnusableImage, found: "Found | None") -> Crop:
         if isinstance(image, UnusableImage):
             return Crop(face, Status.UNREADABLE, problem=str(image))
         if self._settings.template == "resize":
@@ -174,9 +218,12 @@ class Aligner:
                 )
             pixels = geometry.from_crop(image, GEOMETRY_OF_SIZE[height, width])
             return Crop(face, face.aligned_as, self._in_color(pixels))
-        for status, landmarks in (Status.DETECTED, detected), (Status.LANDMARKS, face.landmarks):
-            if landmarks is not None and (matrix := geometry.from_landmarks(landmarks)) is not None:
-                return Crop(face, status, self._in_color(geometry.warp(image, matrix)), landmarks)
+        if found is not None and (matrix := geometry.from_landmarks(found.face.landmarks)) is not None:
+            pixels = self._in_color(geometry.warp(image, matrix))
+            how = found.faces_seen, found.face.confidence, found.needed_second_look
+            return Crop(face, Status.DETECTED, pixels, found.face.landmarks, "", *how)
+        if face.landmarks is not None and (matrix := geometry.from_landmarks(face.landmarks)) is not None:
+            return Crop(face, Status.LANDMARKS, self._in_color(geometry.warp(image, matrix)), face.landmarks)
         if face.box and face.box[2] > face.box[0] and face.box[3] > face.box[1]:
             return Crop(face, Status.BOX, self._in_color(geometry.warp(image, geometry.from_box(face.box))))
         pixels = self._in_color(geometry.warp(image, geometry.from_centre(height, width)))

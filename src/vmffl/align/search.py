@@ -1,6 +1,7 @@
 """Choosing one face per picture, looking for large faces first and for small ones only when needed."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import cv2
@@ -12,29 +13,83 @@ _SMALLEST_FACE = 20
 _LONGEST_SIDE = 1600  # larger pictures are searched at this size, which bounds the time one can take
 _PASSES = (0.28, 0.14, 0.0)  # the smallest face of each pass, as a share of the shorter side
 _SURE = 0.98
+_DOUBTFUL = 0.99  # upright faces are seldom below this, and turned ones seldom above
+_FAR_MORE = 10  # times less doubt
+_PADDING = 0.25
 
 Choice = Literal["central", "largest", "confident"]
 
 
-def find_faces(detector: MTCNN, images: Sequence[np.ndarray], choice: Choice) -> list[Detection | None]:
+@dataclass(frozen=True)
+class Found:
+    face: Detection
+    faces_seen: int
+    needed_second_look: bool = False  # the picture as it is showed no face at all
+
+
+def find_faces(
+    detector: MTCNN, images: Sequence[np.ndarray], choice: Choice, twice: bool = True
+) -> list[Found | None]:
+    """With `twice`, a picture with no face or a doubtful one is searched again, padded and turned."""
     reduced = [_reduce(image) for image in images]
-    pyramids = [pyramid(min(image.shape[:2]), _SMALLEST_FACE) for image, _ in reduced]
-    chosen: list[Detection | None] = [None] * len(images)
+    results = _search(detector, [picture for picture, _ in reduced], choice)
+    for index, (picture, step) in enumerate(reduced):
+        found = results[index]
+        if twice and (found is None or found.face.confidence < _DOUBTFUL):
+            found = _second_look(detector, picture, choice, found)
+        results[index] = found and replace(found, face=_enlarge(found.face, step))
+    return results
+
+
+def _search(detector: MTCNN, images: Sequence[np.ndarray], choice: Choice) -> list[Found | None]:
+    pyramids = [pyramid(min(image.shape[:2]), _SMALLEST_FACE) for image in images]
+    results: list[Found | None] = [None] * len(images)
     pending = list(range(len(images)))
     # A smaller face can always be the more confident one, so that choice has no shortcut.
     for share in _PASSES[-1:] if choice == "confident" else _PASSES:
-        pictures = [reduced[index][0] for index in pending]
+        pictures = [images[index] for index in pending]
         sizes = [
-            [size for size in pyramids[index] if size >= share * min(picture.shape[:2])]
-            for index, picture in zip(pending, pictures, strict=True)
+            [size for size in pyramids[index] if size >= share * min(images[index].shape[:2])]
+            for index in pending
         ]
         unsettled = []
-        for index, picture, faces in zip(pending, pictures, detector.detect(pictures, sizes), strict=True):
-            face = chosen[index] = _choose(faces, picture, choice)
-            if face is None or not _settles(face, picture, choice):
+        for index, faces in zip(pending, detector.detect(pictures, sizes), strict=True):
+            face = _choose(faces, images[index], choice)
+            seen = sum(other is face or other.confidence >= _SURE for other in faces)
+            results[index] = None if face is None else Found(face, seen)
+            if face is None or not _settles(face, images[index], choice):
                 unsettled.append(index)
         pending = unsettled
-    return [face and _enlarge(face, step) for face, (_, step) in zip(chosen, reduced, strict=True)]
+    return results
+
+
+def _second_look(detector: MTCNN, image: np.ndarray, choice: Choice, first: Found | None) -> Found | None:
+    """Padding finds close-ups. An upright face stays unless one in another rotation is far more certain."""
+    margin = 0 if first else int(_PADDING * min(image.shape[:2]))
+    padded = cv2.copyMakeBorder(image, margin, margin, margin, margin, cv2.BORDER_CONSTANT)
+    turns = [1, 2, 3] if first else [0, 1, 2, 3]
+    found = dict(
+        zip(turns, _search(detector, [np.rot90(padded, n).copy() for n in turns], choice), strict=True)
+    )
+    best, best_turn = found.pop(0, first), 0
+    needed = max(_DOUBTFUL, 1 - (1 - best.face.confidence) / _FAR_MORE if best else 0)
+    for turn, other in found.items():
+        if other and other.face.confidence >= needed:
+            best, best_turn, needed = other, turn, other.face.confidence
+    if best is None or best is first:
+        return best
+    corners, landmarks = (
+        _turned_back(points, best_turn, padded.shape) - margin
+        for points in (best.face.box.reshape(2, 2), best.face.landmarks)
+    )
+    face = Detection(np.sort(corners, axis=0).ravel(), landmarks, best.face.confidence)
+    return Found(face, best.faces_seen, needed_second_look=first is None)
+
+
+def _turned_back(points: np.ndarray, turns: int, shape: tuple[int, ...]) -> np.ndarray:
+    """Points of `np.rot90(picture, turns)`, in the picture of this shape."""
+    (x, y), right, bottom = points.T, shape[1] - 1, shape[0] - 1
+    return np.stack([(x, y), (right - y, x), (right - x, bottom - y), (y, bottom - x)][turns], axis=1)
 
 
 def _reduce(image: np.ndarray) -> tuple[np.ndarray, int]:

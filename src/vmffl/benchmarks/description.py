@@ -71,6 +71,7 @@ class Benchmark:
     people: Sequence[str] = ()
     paper: Mapping[str, float] = field(default_factory=dict)  # Hasnat et al.'s figures, by headline key
     notes: Sequence[str] = ()
+    pools_by_media: bool = False  # by default, as its published figures do
 
 
 class Numbering(dict[Key, int]):

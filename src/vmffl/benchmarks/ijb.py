@@ -90,4 +90,5 @@ def _read(location: Location, prefix: str, title: str, galleries: tuple[str, ...
         trials=trials,
         searches=searches,
         operating_far=0.0001,
+        pools_by_media=True,
     )

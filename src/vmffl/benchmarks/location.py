@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vmffl.errors import InputError
 from vmffl.files import existing_folder
-from vmffl.images.folders import Locator, people_root
+from vmffl.images.folders import Locator, wrappers
 from vmffl.lists import find_list
 
 
@@ -31,7 +31,7 @@ class Location:
         if not start.exists():
             raise InputError(f"{start}: no such file or folder")
         folder = start.absolute() if start.is_dir() else start.absolute().parent
-        return find_list(names, [folder, people_root(folder), *folder.parents[: 1 if self.protocol else 3]])
+        return find_list(names, [*wrappers(folder), *folder.parents[: 1 if self.protocol else 3]])
 
     def need(self, *names: str) -> Path:
         found = self.find(*names)
@@ -52,7 +52,7 @@ class Location:
                 raise InputError("give --root, the folder of the benchmark's images")
             return None
         existing_folder(self.root)
-        folders = [base / sub for base in (self.root, people_root(self.root)) for sub in ("", *subfolders)]
+        folders = [base / sub for base in wrappers(self.root) for sub in ("", *subfolders)]
         holding = (folder for folder in folders if (folder / sample).is_dir() or Locator(folder).find(sample))
         return next(
             holding, next((self.root / sub for sub in subfolders if (self.root / sub).is_dir()), self.root)

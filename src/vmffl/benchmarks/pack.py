@@ -1,6 +1,8 @@
 """InsightFace `.bin` packs: a pickle of encoded 112×112 crops and same-person flags."""
 
+import os
 import pickle
+import re
 from typing import Any
 
 import numpy as np
@@ -14,23 +16,39 @@ from vmffl.files import existing_file
 _FOLDS = 10
 
 
-class _Array(bytearray):
-    """Stands in for NumPy's classes and keeps only an array's bytes, so a pack reaches no library code."""
+class _Dtype:
+    """With `_Array`, stands in for NumPy's classes, so that a pack can build only arrays of numbers."""
 
-    def __init__(self, *_: Any) -> None:
-        super().__init__()
+    def __init__(self, code: str | bytes, *_: Any) -> None:
+        self.code, self.order = os.fsdecode(code), "="
+        if not re.fullmatch("[biuf][1248]", self.code):
+            raise pickle.UnpicklingError(f"it holds an array of {self.code}, not of numbers")
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        if isinstance(state[-1], bytes):
-            self[:] = state[-1]
+        self.order = os.fsdecode(state[1])
+
+    def read(self, data: bytes, *_: Any) -> np.ndarray:
+        return np.frombuffer(data, self.order + self.code)
+
+
+class _Array:
+    def __init__(self, *_: Any) -> None:
+        self.values = np.empty(0)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.values = state[2].read(state[4])
+
+
+def _plain(value: Any) -> Any:
+    return value.values if isinstance(value, _Array) else value
 
 
 _STAND_INS = {
     ("numpy", "ndarray"): _Array,
-    ("numpy", "dtype"): _Array,
+    ("numpy", "dtype"): _Dtype,
     ("numpy.core.multiarray", "_reconstruct"): _Array,
-    ("numpy.core.multiarray", "scalar"): lambda _, data: any(data),
-    ("numpy.core.numeric", "_frombuffer"): lambda data, *_: memoryview(data).tobytes(),
+    ("numpy.core.multiarray", "scalar"): lambda dtype, data: dtype.read(data)[0],
+    ("numpy.core.numeric", "_frombuffer"): lambda data, dtype, *_: dtype.read(data),
     ("_codecs", "encode"): lambda text, _: str.encode(text, "latin-1"),
 }
 
@@ -50,10 +68,8 @@ def read(location: Location) -> Benchmark:
     with existing_file(path).open("rb") as file:
         try:
             pictures, flags = _Unpickler(file, encoding="bytes").load()
-            images, same = (
-                [memoryview(picture).tobytes() for picture in pictures],
-                [bool(flag) for flag in flags],
-            )
+            images = [memoryview(_plain(picture)).tobytes() for picture in pictures]
+            same = [bool(_plain(flag) > 0) for flag in _plain(flags)]
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise InputError(f"{path}: truncated, or not an InsightFace pack: {error}") from None
     if len(images) != 2 * len(same) or not same:

@@ -1,5 +1,6 @@
 """The `vmffl` command. Each command imports what it needs when it runs, so that --help is instant."""
 
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -66,6 +67,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logger = logging.getLogger("vmffl")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(
+            stream, io.TextIOWrapper
+        ):  # a name or a κ that it cannot spell must not end the command
+            stream.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="vmffl")
     except (InputError, RunStopped, OSError) as error:

@@ -50,7 +50,8 @@ def evaluate(
     from vmffl.devices import reuse_freed_memory
     from vmffl.evaluation import load_settings, run_benchmark
     from vmffl.evaluation.result import PAPER, summary_table
-    from vmffl.files import write_text
+    from vmffl.files import check_outputs, write_text
+    from vmffl.model.file import model_file
     from vmffl.settings import apply_overrides
 
     apply_overrides(flags, options or [])
@@ -58,6 +59,12 @@ def evaluate(
     jobs = settings.benchmarks
     if store_threshold is not None and len(jobs) > 1:
         raise InputError("--store-threshold needs one benchmark: name it after `eval`")
+    sources = [
+        source
+        for job in jobs
+        for source in (job.model and model_file(job.model), job.embeddings, job.protocol)
+    ]
+    check_outputs({".json": settings.json_file, ".html": settings.report}, [config, *sources])
     if any(job.model for job in jobs):
         reuse_freed_memory()
     results = [run_benchmark(job, settings.report is not None, store_threshold) for job in jobs]
@@ -77,6 +84,6 @@ def evaluate(
     if settings.report:
         from vmffl.evaluation.report import write_report
 
-        sources = dict.fromkeys("/".join((job.model or job.embeddings or Path()).parts[-2:]) for job in jobs)
-        write_report(settings.report, results, " and ".join(sources))
+        subjects = dict.fromkeys("/".join((job.model or job.embeddings or Path()).parts[-2:]) for job in jobs)
+        write_report(settings.report, results, " and ".join(subjects))
         print(f"report: {settings.report}")

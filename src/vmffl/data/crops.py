@@ -1,24 +1,24 @@
-"""Crops by number: from a memory-mapped cache, or decoded as they are asked for."""
+"""Crops by number: from the cache, or decoded as they are asked for."""
 
-import hashlib
+import logging
 import math
-import os
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
-from filelock import FileLock
-from tqdm import tqdm
 
 from vmffl.align import Aligner, CropSettings, Face, Status
+from vmffl.align.pipeline import report_several_faces
+from vmffl.data.cache import PASSING, RecordCache, keys_of
+from vmffl.data.sources import LabelledFaces
 from vmffl.errors import InputError
-from vmffl.files import cache_folder
-from vmffl.images.reading import content_identity
 
-# MicroBatch of every key. Raise it with any change to detection, warping or the cache's layout.
-_CACHE_VERSION = 1
+logger = logging.getLogger(__name__)
+# Part of every key. Raise it with any change to reading, detection or warping.
+_CACHE_VERSION = 2
 STATUSES = list(Status)
+# A tag is a position in STATUSES, and these flags.
+_SECOND_LOOK, _SEVERAL, _STATUS_BITS = 32, 64, 31
 
 
 class Crops(Protocol):
@@ -28,66 +28,73 @@ class Crops(Protocol):
         """(N, height, width, channels) uint8."""
 
 
-def fingerprint(faces: Sequence[Face]) -> str:
-    """Changes whenever a picture, or what is given about it, does."""
-    digest = hashlib.sha256()
-    for face in faces:
-        digest.update(content_identity(face.source).encode())
-        digest.update(f"{face.name!a}:{face.box}:{face.aligned_as}".encode())
-        digest.update(b"" if face.landmarks is None else face.landmarks.tobytes())
-    return digest.hexdigest()
+class _Cropper:
+    def __init__(self, faces: Sequence[Face], settings: CropSettings, device: str) -> None:
+        self._faces, self._settings, self.aligner = faces, settings, Aligner(settings, device)
+
+    def __call__(self, indices: np.ndarray) -> Iterator[tuple[int, bytes]]:
+        for crop in self.aligner.crops(self._faces[index] for index in indices.tolist()):
+            tag = (
+                STATUSES.index(crop.status)
+                + _SECOND_LOOK * crop.needed_second_look
+                + _SEVERAL * (crop.faces_seen > 1)
+            )
+            if crop.pixels is None:
+                yield tag + PASSING, bytes(math.prod(self._settings.shape))
+            else:
+                yield tag, crop.pixels.tobytes()
 
 
 class CachedCrops:
-    """Aligns `faces` once for each `content` fingerprint and settings; an interrupted job goes on later."""
+    """Each picture is cropped once for these settings, whichever set it is in."""
 
-    def __init__(
-        self, faces: Sequence[Face], content: str, settings: CropSettings, device: str = "auto"
-    ) -> None:
-        self.key = hashlib.sha256(f"{_CACHE_VERSION}:{settings}:{content}".encode()).hexdigest()[:32]
-        base = cache_folder("crops") / self.key
-        pixels, statuses = base.with_suffix(".pixels"), base.with_suffix(".statuses")
-        with FileLock(base.with_suffix(".lock")):
-            _complete(pixels, statuses, faces, settings, device)
-        self.statuses = np.fromfile(statuses, np.uint8)
-        self._pixels = np.memmap(pixels, np.uint8, "r", shape=(len(faces), *settings.shape))
+    def __init__(self, faces: Sequence[Face], settings: CropSettings, device: str = "auto") -> None:
+        self.keys = keys_of(
+            faces.stamps() if isinstance(faces, LabelledFaces) else (face.stamp() for face in faces)
+        )
+        self.recipe, self._shape = f"{_CACHE_VERSION}:{settings}", settings.shape
+        cropper = _Cropper(faces, settings, device)
+        self._cache = RecordCache("crops", self.recipe, self.keys, math.prod(settings.shape), cropper)
+        self._cache.fill("Cropping")
+        cropper.aligner = Aligner(settings, "cpu")  # a loading process may have to mend a record
+        tags = self._cache.tags
+        self.statuses, self.needed_second_look = tags & _STATUS_BITS, tags & _SECOND_LOOK > 0
+        if len(several := np.flatnonzero(tags & _SEVERAL)):
+            report_several_faces(len(several), faces[int(several[0])].place, settings)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        return np.asarray(self._pixels[indices])
-
-
-def _complete(
-    pixels: Path, statuses: Path, faces: Sequence[Face], settings: CropSettings, device: str
-) -> None:
-    size = math.prod(settings.shape)
-    # Appended, not mapped: on a full disk a write fails, where a mapping would kill the process.
-    with pixels.open("ab") as pixel_file, statuses.open("ab") as status_file:
-        done = min(pixel_file.tell() // size, status_file.tell())
-        if done == len(faces):
-            return
-        pixel_file.truncate(done * size)
-        status_file.truncate(done)
-        crops = Aligner(settings, device).crops(faces[index] for index in range(done, len(faces)))
-        for crop in tqdm(
-            crops, "Cropping", len(faces), initial=done, unit="photo", disable=None, leave=False
-        ):
-            pixel_file.write(bytes(size) if crop.pixels is None else crop.pixels.tobytes())
-            status_file.write(bytes([STATUSES.index(crop.status)]))
-        pixel_file.flush()
-        os.fsync(pixel_file.fileno())
+        return self._cache.take(indices).reshape(len(indices), *self._shape)
 
 
 class DecodedCrops:
-    """For aligned sets too large to copy into the cache."""
+    """For sets that need no detector, and are too large to copy into the cache or change at every reading."""
 
-    def __init__(self, faces: Sequence[Face], settings: CropSettings) -> None:
-        self._faces, self._aligner = faces, Aligner(settings, "cpu")
+    def __init__(self, faces: LabelledFaces, settings: CropSettings) -> None:
+        self._faces, self._shape, self._aligner = faces, settings.shape, Aligner(settings, "cpu")
+        self._aligner.undetected_crop(faces[0])  # pictures of the wrong kind are refused now
         self.statuses = np.full(len(faces), STATUSES.index(Status.ALIGNED), np.uint8)
+        self._damaged: set[int] = set()
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        pixels = []
-        for crop in self._aligner.crops(self._faces[index] for index in indices.tolist()):
-            if crop.pixels is None:
-                raise InputError(f"{crop.face.name}: {crop.problem}")
-            pixels.append(crop.pixels)
-        return np.stack(pixels)
+        """A picture that cannot be read gives way to a neighbour of the same person, or else to black."""
+        pixels, labels = np.zeros((len(indices), *self._shape), np.uint8), self._faces.labels
+        for row, index in enumerate(indices.tolist()):
+            for candidate in index, index + 1, index - 1:
+                is_same_person = 0 <= candidate < len(labels) and labels[candidate] == labels[index]
+                if is_same_person and (crop := self._decode(candidate)) is not None:
+                    pixels[row] = crop
+                    break
+        return pixels
+
+    def _decode(self, index: int) -> np.ndarray | None:
+        try:
+            crop = self._aligner.undetected_crop(self._faces[index])
+            if crop.pixels is not None:
+                return crop.pixels
+            problem = f"{crop.face.name}: {crop.problem}"
+        except InputError as error:
+            problem = str(error)
+        if index not in self._damaged:
+            self._damaged.add(index)
+            logger.warning(f"passed over {problem}")
+        return None

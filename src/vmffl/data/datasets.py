@@ -10,7 +10,7 @@ from tqdm import tqdm
 from vmffl.align import Face, Status
 from vmffl.data.sources import LabelledFaces, indexed
 from vmffl.errors import InputError
-from vmffl.images.reading import as_source, content_identity
+from vmffl.images.reading import as_source
 
 _CHECKED_TARGETS = 32
 
@@ -29,9 +29,9 @@ class _Items:
         name = f"dataset[{row}]"
         return Face(name, as_source(self._item(row)[0], name), aligned_as=self._status)
 
-    def identities(self, rows: np.ndarray) -> Iterable[bytes]:
+    def stamps(self, rows: np.ndarray) -> Iterable[str]:
         for row in tqdm(rows.tolist(), "Reading", unit="picture", disable=None, leave=False, delay=2):
-            yield f"{content_identity(self.face(row).source)}:{self._status}\n".encode()
+            yield self.face(row).stamp()
 
     def __len__(self) -> int:
         return len(self._dataset)

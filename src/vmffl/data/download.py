@@ -22,7 +22,10 @@ class Remote:
 
 
 _FIGSHARE = "https://ndownloader.figshare.com/files"  # the copies that scikit-learn uses
-_AUTHORS = "http://vis-www.cs.umass.edu/lfw"
+_AUTHORS = (
+    "https://raw.githubusercontent.com/umass-vis-lfw/umass-vis-lfw.github.io"
+    "/2a620cd8cceb10430f8c7012fe9fa5f0837759e9"
+)
 ARCHIVE = "lfw.tgz"
 FILES = {
     "pairs.txt": Remote(
@@ -37,7 +40,7 @@ FILES = {
     ARCHIVE: Remote(
         f"{_FIGSHARE}/5976018", "055f7d9c632d7370e6fb4afc7468d40f970c34a80d4c6f50ffec63f5a8d536c0"
     ),
-    # Only the authors' site has these, and evaluation can do without them.
+    # Only the authors' repository has these, and evaluation can do without them.
     "peopleDevTrain.txt": Remote(
         f"{_AUTHORS}/peopleDevTrain.txt", "md5:54eaac34beb6d042ed3a7d883e247a21", False
     ),

@@ -1,31 +1,23 @@
 """InsightFace's MXNet RecordIO files, read without MXNet."""
 
-import os
 import struct
+from bisect import bisect_left
 from collections.abc import Iterable
-from functools import lru_cache
 from pathlib import Path
-from threading import get_ident
-from typing import BinaryIO
 
 import numpy as np
 
 from vmffl.align import Face, Status
 from vmffl.errors import InputError
-from vmffl.files import existing_file, identity
+from vmffl.files import existing_file, identity, opened
 from vmffl.lists import read_integers
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
 _CHUNK = struct.Struct("<4sI")  # magic; part flag in the top 3 bits and length in the rest
 _HEADER = struct.Struct("<IfQQ")  # number of extra labels, label, two ids
 _WHOLE, _LAST = 0, 3
+_EXACT_KEYS = 2**24
 _LABEL_BYTES = _HEADER.size + 4
-
-
-@lru_cache(16)
-def _opened(path: str, version: str, process: int, thread: int) -> BinaryIO:
-    """A handle for each reader, since a shared one has a shared position."""
-    return Path(path).open("rb", buffering=0)
 
 
 class RecordFile:
@@ -37,29 +29,49 @@ class RecordFile:
         self._size, self._identity = existing_file(path).stat().st_size, identity(path)
         index = read_integers(path.with_suffix(".idx"), 2, "'key offset'", np.int64)
         self._keys, self._offsets = index[np.argsort(index[:, 0], kind="stable")].T
-        self.record(int(self._offsets.argmax()))  # finds a truncated file now, not in mid-training
+        is_whole = self._record(int(self._offsets.argmax()))[2] >= self._size  # or raises, if the file is cut
         header, image = self.record(0)
+        has_header = (
+            self._keys[0] == 0 and len(header) > 1 and not image
+        )  # it says where images and people end
+        # Its numbers are float32, and so rounded past 2²⁴.
+        if not is_whole or (has_header and np.float32(self._keys[-1] + 1) < header[1]):
+            raise InputError(
+                f"{path.with_suffix('.idx')} is cut short: it does not list all the records of {path.name}"
+            )
         ranges = []
-        if self._keys[0] == 0 and len(header) > 1 and not image:  # key 0 says where the images and people end
-            end, last = np.searchsorted(self._keys, header[:2])
-            ranges = [self.record(row)[0][:2] for row in range(end, last)]
+        if has_header:
+            rows = range(len(self._keys))
+            end = bisect_left(rows, True, lo=1, key=lambda row: not self.record(row)[1])
+            end = (
+                end
+                if np.float32(self._keys[end - 1] + 1) == header[0]
+                else int(np.searchsorted(self._keys, header[0]))
+            )
+            ranges = [self.record(row)[0][:2] for row in rows[end:]]
             self._keys, self._offsets = self._keys[1:end], self._offsets[1:end]
         if not len(self._keys):
             raise InputError(f"{path}: holds no images")
-        self.labels = self._labels(ranges)
+        known = self._labels_in([keys for keys in ranges if len(keys) == 2 and keys[1] < _EXACT_KEYS])
+        rest = np.fromiter(map(self._label, range(len(known), len(self._keys))), np.int64)
+        self.labels = np.concatenate([known, rest])
 
-    def _labels(self, ranges: list[tuple[float, ...]]) -> np.ndarray:
-        """From the people's ranges of keys where those hold: reading every label reads the whole file."""
-        if ranges and all(len(keys) == 2 for keys in ranges):
+    def _labels_in(self, ranges: list[tuple[float, ...]]) -> np.ndarray:
+        """The first labels, by the people's ranges of keys if those hold: reading each one is slow."""
+        if ranges:
             starts, stops = np.searchsorted(self._keys, np.array(ranges)).T
-            if [0, *stops] == [*starts, len(self._keys)] and (stops > starts).all():
+            if [0, *stops[:-1]] == [*starts] and (stops > starts).all():
                 firsts = [self._label(row) for row in starts]
                 if firsts == [self._label(row - 1) for row in stops]:
                     return np.repeat(firsts, stops - starts)
-        return np.fromiter(map(self._label, range(len(self._keys))), np.int64, len(self._keys))
+        return np.empty(0, np.int64)
 
     def record(self, row: int) -> tuple[tuple[float, ...], bytes]:
         """A record's labels and its encoded image."""
+        return self._record(row)[:2]
+
+    def _record(self, row: int) -> tuple[tuple[float, ...], bytes, int]:
+        """Also where it ends."""
         offset, parts = int(self._offsets[row]), []
         while True:
             magic, word = _CHUNK.unpack(self._read(row, offset, _CHUNK.size))
@@ -76,13 +88,15 @@ class RecordFile:
             labels = struct.unpack_from(f"<{count}f", payload, _HEADER.size) if count else (label,)
         except struct.error:
             raise self._damaged(row) from None
-        return labels, payload[_HEADER.size + 4 * count :]
+        return labels, payload[_HEADER.size + 4 * count :], offset
 
     def face(self, row: int) -> Face:
         return Face(f"{self._path.name}#{self._keys[row]}", self.record(row)[1], aligned_as=self._status)
 
-    def identities(self, rows: np.ndarray) -> Iterable[bytes]:
-        return f"{identity(self._path)}:{self._status}".encode(), self._offsets[rows].tobytes()
+    def stamps(self, rows: np.ndarray) -> Iterable[str]:
+        return (
+            f"{self._absolute}:{self._identity}:{self._status}:{offset}" for offset in self._offsets[rows]
+        )
 
     def _label(self, row: int) -> int:
         start = self._read(row, int(self._offsets[row]), _CHUNK.size + _LABEL_BYTES)
@@ -99,7 +113,7 @@ class RecordFile:
     def _read(self, row: int, offset: int, length: int) -> bytes:
         if not 0 <= offset <= self._size - length:
             raise self._damaged(row)
-        file = _opened(self._absolute, self._identity, os.getpid(), get_ident())
+        file = opened(self._absolute, self._identity)
         file.seek(offset)
         return file.read(length)
 

@@ -1,6 +1,5 @@
 """An index of labelled faces. It holds arrays, not objects, so that millions take little memory."""
 
-import hashlib
 import logging
 import os
 import re
@@ -27,8 +26,8 @@ logger = logging.getLogger(__name__)
 class Store(Protocol):
     def face(self, row: int) -> Face: ...
 
-    def identities(self, rows: np.ndarray) -> Iterable[bytes]:
-        """Bytes that change whenever one of these pictures does. Raises if one is missing."""
+    def stamps(self, rows: np.ndarray) -> Iterable[str]:
+        """For each, text that changes whenever the picture does. Raises if one is missing."""
 
 
 def file_face(name: str, path: Path, aligned: bool | None, person: str = "") -> Face:
@@ -60,15 +59,15 @@ class _Files:
         name = self._name(row)
         return file_face(name, self._path(name), self._aligned)
 
-    def identities(self, rows: np.ndarray) -> Iterable[bytes]:
-        prefix = f"{self._locator.root}{os.sep}"
-        for row in rows:
-            name = self._name(row)
+    def stamps(self, rows: np.ndarray) -> Iterable[str]:
+        """As `Face.stamp`, in a fraction of its time."""
+        prefix = f"{self._locator.root.absolute()}{os.sep}"
+        for row in rows.tolist():
+            path = prefix + self._name(row)
             try:
-                stamp = identity(prefix + name)
+                yield f"{path}:{identity(path)}:{bool(self._aligned)}"
             except OSError:
-                stamp = identity(self._path(name))
-            yield f"{name}:{stamp}:{bool(self._aligned)}\n".encode(errors="surrogateescape")
+                yield self.face(row).stamp()
 
 
 @dataclass(frozen=True)
@@ -89,11 +88,8 @@ class LabelledFaces(Sequence[Face]):
         kept = wanted[self.labels]
         return self if kept.all() else replace(self, rows=self.rows[kept], labels=self.labels[kept])
 
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for stamp in self.store.identities(self.rows):
-            digest.update(stamp)
-        return digest.hexdigest()
+    def stamps(self) -> Iterable[str]:
+        return self.store.stamps(self.rows)
 
 
 def open_source(root: Path, list_file: Path | None = None, aligned: bool | None = None) -> LabelledFaces:
@@ -132,17 +128,25 @@ def _from_folders(root: Path, aligned: bool | None) -> LabelledFaces:
     return indexed(files, labels, list(people))
 
 
+_IM2REC = re.compile(
+    r'"?\d+"?[\t,; ]+"?(\d+)(?:[.,]0*)?"?[\t,; ]+"?([^\t"]+\.[A-Za-z]\w{2,3})"?'
+)  # index, label, path
 _PATH_AND_LABEL = re.compile(r"(.*\.\w{3,4})[\s,;]+([^,;\t]+)")
 
 
 def _path_and_label(line: str) -> tuple[str, str]:
     path, _, label = line.rpartition(" ")
-    if not (label.isdigit() and is_image_name(path)):
+    if not (label.isdigit() and is_image_name(path)) or "\t" in path:
+        if listed := _IM2REC.fullmatch(line.strip(" \t,;")):
+            line = f'"{listed[2]}" {listed[1]}'
         match = None if '"' in line else _PATH_AND_LABEL.fullmatch(line.strip(" \t,;"))
         path, label = match.groups() if match else filter(None, cells(line))
         if not is_image_name(path):
             raise ValueError(path)
-    return path.strip().replace("\\", "/"), (label.lstrip("0") or "0") if label.isdigit() else label.strip()
+    label = label.strip()
+    if number := re.fullmatch(r"0*(\d+)(\.0*)?", label) if not label.isdigit() or label[0] == "0" else None:
+        label = number[1]  # 007 and 7.0 are 7
+    return path.strip().replace("\\", "/"), label
 
 
 def _from_list(root: Path, list_file: Path, aligned: bool | None) -> LabelledFaces:

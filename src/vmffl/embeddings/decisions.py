@@ -1,5 +1,6 @@
 """From scores to answers: is this the same person, and who is this."""
 
+import logging
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +10,8 @@ from vmffl.embeddings.file import Embeddings
 from vmffl.embeddings.scoring import Rule, Score
 from vmffl.embeddings.templates import pool, score_pairs
 from vmffl.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,11 @@ def identify(probes: Embeddings, gallery: Embeddings, top: int, rule: Rule) -> l
     if not gallery.is_comparable_with(probes):
         raise InputError("the gallery's embeddings are not this model's: make them again with `vmffl embed`")
     people, owners = np.unique(gallery.owners(), return_inverse=True)
+    if len(people) == 1 and len(gallery) > 1:
+        logger.warning(
+            f"all {len(gallery):,} faces of the gallery are taken as one person, {people[0]}: give each "
+            "person a folder"
+        )
     owners = np.concatenate([owners, len(people) + np.arange(len(probes))])
     templates = pool(Embeddings.join([gallery, probes]), owners, pooling=rule.pooling)
     unsure = rule.is_unsure(templates.kappa, len(templates))

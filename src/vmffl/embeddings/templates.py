@@ -1,5 +1,6 @@
 """Pooling faces into templates, and scoring templates against each other. A face is a template of one."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,11 +9,13 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
+from vmffl.devices import exact_inference
 from vmffl.embeddings.file import Embeddings
 from vmffl.embeddings.scoring import Pooling, Score
 from vmffl.errors import InputError
 from vmffl.vmf import mutual_likelihood_from_cosine, split_direction
 
+logger = logging.getLogger(__name__)
 _BLOCK = 1 << 22  # numbers held at a time
 _EXACT_UP_TO = 1 << 22  # templates this small in all are kept in float64
 _DENSE = 64  # a matrix product beats gathering rows while one in this many of its results is wanted
@@ -71,6 +74,9 @@ def pool(
         units, lengths[rows] = _split(faces.embeddings[rows])
         sums += matrix[:, rows] @ units
     directions, fused = _split(sums)
+    if len(zeros := np.flatnonzero(lengths == 0)):
+        examples = ", ".join(faces.names[row] or f"row {row}" for row in zeros[:3])
+        logger.warning(f"{len(zeros):,} embeddings are all zeros, and so match nothing: {examples}")
 
     def mean(values: np.ndarray) -> np.ndarray:
         return np.bincount(owners, weights * values[members])
@@ -82,6 +88,7 @@ def pool(
     )
 
 
+@exact_inference()
 def score_pairs(templates: Templates, left: np.ndarray, right: np.ndarray, score: Score) -> np.ndarray:
     """The float64 score of each (left[i], right[i])."""
     vectors, scores = templates.directions, np.empty(len(left))
@@ -100,6 +107,7 @@ def score_pairs(templates: Templates, left: np.ndarray, right: np.ndarray, score
     return scores
 
 
+@exact_inference()
 def score_table(templates: Templates, rows: np.ndarray, columns: np.ndarray, score: Score) -> np.ndarray:
     """Every row against every column: float32 cosines, or float64 for `mls`, whose close scores would tie."""
     first, second = (templates.in_float32[torch.from_numpy(side)] for side in (rows, columns))

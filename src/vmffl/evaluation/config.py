@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveInt, StringConstraints, model_validator
+from pydantic import Field, StringConstraints, model_validator
 
 from vmffl.benchmarks import READERS, SUBSETS
 from vmffl.data.demo import DataPath
 from vmffl.embeddings.scoring import Pooling, Score
 from vmffl.errors import InputError, suggestion
 from vmffl.registry import PartSettings
-from vmffl.settings import AbsolutePath, Settings, read_yaml
+from vmffl.settings import AbsolutePath, Count, Settings, read_yaml
 
 Lower = Annotated[str, StringConstraints(to_lower=True)]
 
@@ -27,7 +27,7 @@ class BenchmarkSettings(PartSettings):
     aligned: bool | None = None
     score: Score = "cosine"
     pool: Pooling | None = None
-    frames: PositiveInt | None = None
+    frames: Count | None = None
 
     @classmethod
     def _spelled(cls, name: str) -> str:

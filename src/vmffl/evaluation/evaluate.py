@@ -37,7 +37,9 @@ def evaluate(
     with_details: bool = False,
 ) -> Result:
     """`faces` has one row for each of the benchmark's faces, in its order."""
-    pooling = pooling or default_pooling(score)
+    pooling = pooling or (
+        "media" if benchmark.pools_by_media and score == "cosine" else default_pooling(score)
+    )
     scorer = make_scorer(benchmark, faces, score, pooling)
     figures = Figures(benchmark=benchmark.title, score=score, pool=pooling, faces=len(faces))
     result = Result(benchmark, figures, [*benchmark.notes], Details() if with_details else None)

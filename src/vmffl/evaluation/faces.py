@@ -9,7 +9,7 @@ import numpy as np
 
 from vmffl.align import Aligner, CropSettings, Face, Status, refuse_aligned_crops
 from vmffl.benchmarks import READERS, Benchmark, Location
-from vmffl.data.crops import STATUSES, CachedCrops, fingerprint
+from vmffl.data.crops import STATUSES, CachedCrops
 from vmffl.data.sources import file_face
 from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
@@ -68,7 +68,7 @@ def locate(benchmark: Benchmark, indices: Sequence[int], aligned: bool | None) -
 def crops_of(benchmark: Benchmark, model: FaceModel) -> CachedCrops:
     """No face is dropped, so a picture that cannot be read is an error."""
     settings = model.card.model.crop
-    crops = CachedCrops(benchmark.faces, fingerprint(benchmark.faces), settings, str(model.device))
+    crops = CachedCrops(benchmark.faces, settings, str(model.device))
     unreadable = np.flatnonzero(crops.statuses == STATUSES.index(Status.UNREADABLE))
     if len(unreadable):
         face = benchmark.faces[unreadable[0]]

@@ -1,5 +1,6 @@
 """One benchmark, from its settings to its result."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +55,7 @@ def _run_model(job: JobSettings, path: Path, with_details: bool, store_threshold
     require_kappa(model.card.has_head, job.score, job.pool)
     benchmark = open_benchmark(job, crop=model.card.model.crop)
     crops = crops_of(benchmark, model)
-    faces = model.embed_cached(crops)
+    faces = replace(model.embed_cached(crops), names=[face.name for face in benchmark.faces])
     result = evaluate(benchmark, faces, job.score, job.pool, with_details)
     counts = np.bincount(crops.statuses)
     result.figures["crops"] = {_WAYS[STATUSES[index]]: int(counts[index]) for index in counts.nonzero()[0]}

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from vmffl.errors import Diverged, InputError
 from vmffl.files import write_text
-from vmffl.settings import Settings, read_yaml
+from vmffl.settings import Seed, Settings, read_yaml
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import with_lists_found
 from vmffl.training.recipes import extended, find_config, overlaid, overridden
@@ -35,7 +35,7 @@ class StudySettings(Settings):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     base: dict[str, Any] = Field(default_factory=dict)
-    seeds: Annotated[tuple[NonNegativeInt, ...], Field(min_length=1)] = (0,)
+    seeds: Annotated[tuple[Seed, ...], Field(min_length=1, max_length=1000)] = (0,)
     variants: Annotated[dict[FolderName, Stages], Field(min_length=1)]
 
 

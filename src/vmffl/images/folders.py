@@ -1,15 +1,18 @@
 """Finding the pictures in a folder, and the file that a list's name stands for."""
 
+import logging
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from vmffl.errors import InputError
 from vmffl.files import existing_folder
 from vmffl.images.people import is_wrapper
 
-# Formats that cannot be decoded (HEIC) are listed too, so that they are reported rather than passed over.
+logger = logging.getLogger(__name__)
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"),
     *(".pgm", ".ppm", ".pnm", ".jp2", ".gif", ".avif", ".heic", ".heif"),
@@ -23,21 +26,44 @@ def is_image_name(name: str) -> bool:
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    os.stat(f"{folder}/.")  # noqa: PTH116 - a folder may allow listing its files, but not reaching them
     with os.scandir(folder) as entries:
         visible = [entry for entry in entries if not entry.name.startswith((".", "__MACOSX", "@eaDir"))]
     return sorted(visible, key=lambda entry: entry.name)
 
 
-def walk_images(root: Path, prefix: str = "", above: frozenset[Path] = frozenset()) -> Iterator[str]:
+def walk_images(
+    root: Path, prefix: str = "", report: Callable[[str], object] = logger.warning
+) -> Iterator[str]:
     """The pictures under `root`, in a fixed order, as relative paths with `/`."""
-    real = existing_folder(root).resolve()
+    return _walk(existing_folder(root), _entries(root), prefix, frozenset(), report)
+
+
+def _walk(
+    folder: Path,
+    entries: list[os.DirEntry[str]],
+    prefix: str,
+    above: frozenset[Path],
+    report: Callable[[str], object],
+) -> Iterator[str]:
+    real = folder.resolve()
     if real in above:  # a link back to a parent folder
         return
-    for entry in _entries(root):
-        if entry.is_dir():
-            yield from walk_images(root / entry.name, f"{prefix}{entry.name}/", above | {real})
-        elif is_image_name(entry.name):
+    for entry in entries:
+        try:
+            if entry.is_symlink():
+                entry.stat()
+            inside = _entries(Path(entry.path)) if entry.is_dir() else None
+        except OSError as error:
+            cause = "a link to nothing" if isinstance(error, FileNotFoundError) else error.strerror
+            report(f"passed over {entry.path}: {cause}")
+            continue
+        if inside is not None:
+            yield from _walk(Path(entry.path), inside, f"{prefix}{entry.name}/", above | {real}, report)
+        elif is_image_name(entry.name) and entry.is_file():
             yield prefix + entry.name
+        elif is_image_name(entry.name):
+            report(f"passed over {entry.path}: not an ordinary file")
 
 
 def list_images(root: Path) -> list[str]:
@@ -47,15 +73,34 @@ def list_images(root: Path) -> list[str]:
     return names
 
 
+def wrappers(root: Path) -> list[Path]:
+    """`root`, then each lone folder in it that only wraps the data, as archives unpack."""
+    levels = [existing_folder(root)]
+    with suppress(OSError):
+        while True:
+            folders = [Path(entry.path) for entry in _entries(levels[-1]) if entry.is_dir()]
+            if len(folders) > 1:
+                folders = list(islice(filter(_has_pictures, folders), 2))
+            if len(folders) != 1 or folders[0].resolve() in [level.resolve() for level in levels]:
+                break
+            inside = _entries(folders[0])
+            if not is_wrapper(
+                sum(entry.is_dir() for entry in inside), sum(is_image_name(entry.name) for entry in inside)
+            ):
+                break
+            levels.append(folders[0])
+    return levels
+
+
 def people_root(root: Path) -> Path:
-    """Step into a lone wrapping folder, as archives unpack: `download/lfw/<person>` from `download`."""
-    entries = _entries(existing_folder(root))
-    folders = [Path(entry.path) for entry in entries if entry.is_dir()]
-    if len(folders) != 1:
-        return root
-    inside = _entries(folders[0])
-    pictures = sum(is_image_name(entry.name) for entry in inside)
-    return people_root(folders[0]) if is_wrapper(sum(entry.is_dir() for entry in inside), pictures) else root
+    """Where the people's folders are: `download/lfw` from `download`."""
+    return wrappers(root)[-1]
+
+
+def _has_pictures(folder: Path) -> bool:
+    with suppress(OSError):
+        return any(walk_images(folder, report=len))
+    return False
 
 
 def loose(name: str) -> str:
@@ -73,13 +118,13 @@ class Locator:
 
     def find(self, name: str) -> Path | None:
         exact = self.root / name
-        if exact.is_file():
+        if os.path.isfile(exact):  # noqa: PTH113 - a Path raises on a name that is too long
             return exact
         return self._find_loosely(self.root, name) or self._find_loosely(self.root / NO_FACE_FOLDER, name)
 
     def _find_loosely(self, path: Path, name: str) -> Path | None:
         for part in Path(name).parts:
-            if (path / part).is_dir():
+            if os.path.isdir(path / part):  # noqa: PTH112
                 path /= part
                 continue
             listing = self._listing(path)

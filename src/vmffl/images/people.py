@@ -1,6 +1,7 @@
 """Whose a picture is, and lists of people to train on or to leave out."""
 
 import hashlib
+import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from vmffl.errors import InputError
 from vmffl.lists import read_lines
 
+logger = logging.getLogger(__name__)
 _NAME_AND_COUNT = re.compile(r'(.*?[^\s,;"])"?\s*[\s,;]\s*"?\d+')
 
 
@@ -54,12 +56,18 @@ def read_people(path: Path, known: Iterable[str]) -> set[str]:
     lines = [line.strip(' \t,;"') for _, line in read_lines(path)]
     if not lines:
         raise InputError(f"{path}: names nobody")
-    whole = {person_key(line) for line in lines}
-    counted = [_NAME_AND_COUNT.fullmatch(line) for line in lines if person_key(line) not in keys]
-    names = {person_key(match[1]) for match in counted if match} & keys
-    if names:  # as in LFW's files, where a lone number is the size of a fold and nobody's name
-        whole = {key for key in whole if not key.isdigit()}
-    return names | (whole & keys)
+    counted = {line: person_key(match[1]) for line in lines if (match := _NAME_AND_COUNT.fullmatch(line))}
+    counted = {line: key for line, key in counted.items() if key in keys and person_key(line) not in keys}
+    if counted:  # as in LFW's files, where a lone number is the size of a fold and nobody's name
+        lines = [line for line in lines if not line.isdigit()]
+    named = {line: counted.get(line) or person_key(line) for line in lines}
+    if unmatched := [line for line in lines if named[line] not in keys]:
+        logger.warning(
+            f"{path}: {len(unmatched):,} of {len(lines):,} lines match nobody here, such as "
+            f"{', '.join(f'{line!r:.60}' for line in unmatched[:3])}; people are spelled like "
+            f"{min(keys, default='')!r}"
+        )
+    return keys & set(named.values())
 
 
 def shared_people(first: Iterable[str], second: Iterable[str]) -> list[str]:

@@ -3,12 +3,14 @@
 import hashlib
 import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
-from PIL import Image, ImageOps
+from pi_heif import register_heif_opener
+from PIL import ExifTags, Image
 
 from vmffl.errors import InputError
 from vmffl.files import identity
@@ -16,7 +18,19 @@ from vmffl.files import identity
 MAX_PIXELS = 80_000_000
 ImageSource = Path | bytes | np.ndarray | Image.Image
 
+register_heif_opener()
+# Not all that Pillow knows: for EPS it would start another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "JPEG2000", "AVIF", "HEIF")
 _TOO_LARGE = f"more than the limit of {MAX_PIXELS // 1_000_000} megapixels"
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class UnusableImage(InputError):
@@ -28,59 +42,93 @@ def as_source(picture: Any, name: str) -> ImageSource:
     if isinstance(picture, str | os.PathLike):
         return Path(picture)
     if hasattr(picture, "numpy"):  # a tensor
-        return picture.numpy(force=True)
+        return (picture.float() if picture.is_floating_point() else picture).numpy(force=True)
+    if hasattr(picture, "read") and not isinstance(picture, io.TextIOBase):
+        if getattr(picture, "seekable", bool)():
+            picture.seek(0)
+        picture = picture.read()
+    if isinstance(picture, bytearray | memoryview):
+        return bytes(picture)
     if not isinstance(picture, np.ndarray | bytes | Image.Image):
-        raise InputError(f"{name} is a {type(picture).__name__}, not a path, PIL image or array")
+        raise InputError(f"{name} is a {type(picture).__name__}, not a path, binary file, PIL image or array")
     return picture
+
+
+@contextmanager
+def _opened(source: Path | bytes | Image.Image) -> Iterator[Image.Image]:
+    try:
+        if isinstance(source, Image.Image):
+            yield source
+        else:
+            with Image.open(
+                io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS
+            ) as image:
+                yield image
+    except InputError as error:
+        raise (error if isinstance(source, Image.Image) else UnusableImage(error)) from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise UnusableImage(_TOO_LARGE) from None
+    except Image.UnidentifiedImageError:
+        raise UnusableImage("empty, or not a picture") from None
+    except Exception as error:  # each decoder has errors of its own
+        raise UnusableImage(getattr(error, "strerror", None) or "truncated or damaged") from None
 
 
 def image_size(source: ImageSource) -> tuple[int, int]:
     """Height and width as stored, from the header alone."""
     if isinstance(source, np.ndarray):
         return _from_array(source).shape[:2]
-    if isinstance(source, Image.Image):
-        return source.height, source.width
-    try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as image:
-            return image.height, image.width
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise UnusableImage(_TOO_LARGE) from None
-    except (OSError, ValueError) as error:
-        raise UnusableImage(getattr(error, "strerror", None) or "empty, or not a picture") from None
+    with _opened(source) as image:
+        return image.height, image.width
 
 
 def read_image(source: ImageSource) -> np.ndarray:
     """An upright (height, width, 3) RGB array of uint8."""
-    height, width = image_size(source)
+    if isinstance(source, np.ndarray):
+        _check_size(*image_size(source))
+        return _from_array(source)
+    with _opened(source) as image:
+        _check_size(image.height, image.width)
+        image.load()
+        image = _upright(image)
+        if not image.mode.startswith(("I", "F")):
+            return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+        deep = np.asarray(image)  # Pillow's own conversion would clip it to white or black
+        is_16_bits = image.mode == "I" and deep.min() >= 0 and 255 < deep.max() < 1 << 16
+        return _from_array(deep.astype(np.uint16) if is_16_bits else deep)
+
+
+def _check_size(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
         raise UnusableImage(f"{width}×{height} is {_TOO_LARGE}")
-    if isinstance(source, np.ndarray):
-        return _from_array(source)
-    if isinstance(source, Image.Image):
-        return _from_pillow(source)
-    encoded = np.frombuffer(source, np.uint8) if isinstance(source, bytes) else np.fromfile(source, np.uint8)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` copies every picture, and fails on damaged EXIF."""
     try:
-        image = cv2.imdecode(encoded, cv2.IMREAD_COLOR)
-    except cv2.error:
-        image = None
-    if image is None:
-        raise UnusableImage("truncated or damaged")
-    return cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image)
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        return image
+    return image if turn is None else image.transpose(turn)
 
 
 def encode_png(pixels: np.ndarray) -> bytes:
     """A (height, width, 1 or 3) grey or RGB array as a PNG file's bytes."""
-    return cv2.imencode(".png", np.ascontiguousarray(pixels[..., ::-1]))[1].tobytes()
+    encoded = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(encoded, "PNG", compress_level=1)
+    return encoded.getvalue()
 
 
-def _from_pillow(image: Image.Image) -> np.ndarray:
-    try:
-        image = ImageOps.exif_transpose(image)
-    except OSError:
-        raise UnusableImage("truncated or damaged") from None
-    # Pillow's own conversion clips 16-bit and float pictures to white or black.
-    deep = image.mode.startswith(("I", "F"))
-    return _from_array(np.asarray(image if deep else image.convert("RGB")))
+def content_identity(source: ImageSource | None) -> str:
+    """Changes whenever the picture does. A file is not read for it."""
+    if source is None:
+        return ""
+    if isinstance(source, Path):
+        return f"{source.absolute()}:{identity(source)}"
+    if isinstance(source, bytes):
+        return hashlib.sha256(source).hexdigest()
+    pixels = read_image(source)
+    return f"{pixels.shape}:{hashlib.sha256(pixels.data).hexdigest()}"
 
 
 def _from_array(array: np.ndarray) -> np.ndarray:
@@ -112,13 +160,3 @@ def _to_eight_bits(array: np.ndarray) -> np.ndarray:
         f"cannot tell white in an array of {array.dtype} that runs from {low:.4g} to {high:.4g}: "
         "pass uint8, uint16 over its whole range, or floats from 0 to 1"
     )
-
-
-def content_identity(source: ImageSource | None) -> str:
-    """Changes whenever the picture does. A file is not read for it."""
-    if source is None or isinstance(source, Path):
-        return "" if source is None else identity(source)
-    if isinstance(source, bytes):
-        return hashlib.sha256(source).hexdigest()
-    pixels = read_image(source)
-    return f"{pixels.shape}:{hashlib.sha256(pixels.data).hexdigest()}"

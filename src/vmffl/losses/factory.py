@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, get_args
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field
 from torch import nn
 
 from vmffl import losses
 from vmffl.errors import InputError
 from vmffl.losses import Margin
 from vmffl.registry import Option, PartSettings, Registry
+from vmffl.settings import NonNegative, Positive
 
 LOSSES: Registry[nn.Module] = Registry("loss", supplied=2)
 MARGINS: Registry[Margin] = Registry("margin", supplied=0)
@@ -24,7 +25,7 @@ register_margin = MARGINS.register
 def _vmf(
     in_features: int,
     num_classes: int,
-    kappa: PositiveFloat | None = None,
+    kappa: Positive | None = None,
     learn_kappa: bool = False,
     margin: Margin | None = None,
     shard: bool = False,
@@ -42,7 +43,7 @@ register_loss("softmax")(losses.SoftmaxLoss)
 
 
 @register_loss("l2_softmax")
-def _l2_softmax(in_features: int, num_classes: int, kappa: PositiveFloat | None = None) -> nn.Module:
+def _l2_softmax(in_features: int, num_classes: int, kappa: Positive | None = None) -> nn.Module:
     return losses.L2SoftmaxLoss(in_features, num_classes, kappa)
 
 
@@ -52,32 +53,32 @@ def _unit_softmax(in_features: int, num_classes: int) -> nn.Module:
 
 
 @register_loss("center")
-def _center(in_features: int, num_classes: int, center_weight: NonNegativeFloat = 0.008) -> nn.Module:
+def _center(in_features: int, num_classes: int, center_weight: NonNegative = 0.008) -> nn.Module:
     return losses.SoftmaxCenterLoss(in_features, num_classes, center_weight)
 
 
 @register_loss("triplet")
-def _triplet(in_features: int, num_classes: int, triplet_margin: NonNegativeFloat = 0.2) -> nn.Module:
+def _triplet(in_features: int, num_classes: int, triplet_margin: NonNegative = 0.2) -> nn.Module:
     return losses.TripletLoss(triplet_margin)
 
 
 @register_margin("cosface")
-def _cosface(m: NonNegativeFloat = 0.35) -> Margin:
+def _cosface(m: NonNegative = 0.35) -> Margin:
     return losses.CosFace(m)
 
 
 @register_margin("arcface")
-def _arcface(m: NonNegativeFloat = 0.5) -> Margin:
+def _arcface(m: NonNegative = 0.5) -> Margin:
     return losses.ArcFace(m)
 
 
 @register_margin("adaface")
-def _adaface(m: NonNegativeFloat = 0.4) -> Margin:
+def _adaface(m: NonNegative = 0.4) -> Margin:
     return losses.AdaFace(m)
 
 
 @register_margin("multiplier")
-def _multiplier(m: NonNegativeFloat) -> Margin:
+def _multiplier(m: NonNegative) -> Margin:
     return losses.TrueClassMultiplier(m)
 
 

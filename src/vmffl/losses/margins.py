@@ -69,7 +69,7 @@ class AdaFace(Margin):
             deviation = (((norm - mean) * counted).square().sum() / (count - 1)).sqrt()
             for running, now in (self.norm_mean, mean), (self.norm_deviation, deviation):
                 updated = running.lerp(now.to(running.dtype), self.momentum)
-                running.copy_(torch.where(deviation.isfinite(), updated, running))
+                running.copy_(torch.where((count > 1) & deviation.isfinite(), updated, running))
         quality = (self.h * (norm - self.norm_mean) / (self.norm_deviation + 1e-3)).clamp(-1, 1)
         return (_angle(cosine) - self.m * quality).clamp(0, math.pi).cos() - self.m * (1 + quality)
 

@@ -159,6 +159,8 @@ class VMFMixtureLoss(nn.Module):
 def parameter_groups(*modules: nn.Module, lr: float, kappa_rate: float = KAPPA_RATE) -> list[dict[str, Any]]:
     """Optimiser groups for these modules, with any learned κ apart: at `kappa_rate` × lr, without decay.
 
+    A scheduler that sets every group's rate, as `OneCycleLR` does, cancels that: give it a rate a group.
+
     >>> optimizer = torch.optim.SGD(parameter_groups(network, loss, lr=0.1), weight_decay=5e-4)
     """
     together = nn.ModuleList(modules)

@@ -12,7 +12,7 @@ from vmffl.align import Crop, Face, refuse_aligned_crops
 from vmffl.data.sources import file_face
 from vmffl.embeddings.file import write_embeddings
 from vmffl.errors import InputError
-from vmffl.files import replacing
+from vmffl.files import check_outputs, replacing
 from vmffl.images.folders import people_root, walk_images
 from vmffl.images.people import person_in
 from vmffl.lists import as_cell
@@ -28,6 +28,7 @@ def embed_folder(
     """Returns how many were embedded, how many were skipped, and the CSV file that lists the latter."""
     if output.suffix.lower() != ".npz":
         raise InputError(f"{output}: the name of an embeddings file must end in .npz")
+    check_outputs({".npz": output}, [])
     faces = (
         iter([file_face(source.name, source, aligned)]) if source.is_file() else _faces_in(source, aligned)
     )

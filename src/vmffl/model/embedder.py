@@ -1,6 +1,5 @@
 """From faces or finished crops to embeddings, in batches."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -10,11 +9,11 @@ import torch
 from tqdm import tqdm
 
 from vmffl.align import Aligner, Crop, Face
+from vmffl.data.cache import RecordCache
 from vmffl.data.crops import CachedCrops, Crops
 from vmffl.devices import choose_device
-from vmffl.embeddings.file import Embeddings, write_embeddings
+from vmffl.embeddings.file import Embeddings
 from vmffl.errors import InputError
-from vmffl.files import cache_folder
 from vmffl.model.runners import Runner, trial_pixels
 from vmffl.model.spec import ModelCard
 
@@ -31,7 +30,7 @@ class Embedder:
 
     def embed_faces(self, faces: Iterable[Face], unusable: Callable[[Crop], None]) -> Iterator[Embeddings]:
         """Embed in batches, in bounded memory, handing each picture without a usable face to `unusable`."""
-        crops = self._aligner.crops(faces)
+        crops = self._aligner.noted(self._aligner.crops(faces))
         while batch := list(islice(crops, self._batch_size)):
             for crop in batch:
                 if crop.problem:
@@ -43,6 +42,8 @@ class Embedder:
 
     def embed_crops(self, pixels: np.ndarray, names: Sequence[str] | None = None) -> Embeddings:
         """Embed one batch of finished crops: (N, height, width, channels) uint8."""
+        if not len(pixels):  # which not every network takes
+            return self.embed_crops(trial_pixels(1, self.card.model.crop)).take(np.arange(0))
         vectors, norms, *kappa = self.runner(pixels)
         if not np.isfinite(vectors).all():
             raise InputError(
@@ -57,8 +58,20 @@ class Embedder:
 
     def embed_cached(self, crops: CachedCrops) -> Embeddings:
         """The embeddings of all these crops, computed once for each model."""
-        key = f"{self.runner.fingerprint()}:{self.card.model}:{self.device.type}:{crops.key}"
-        path = cache_folder("embeddings") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
-        if not path.exists():
-            write_embeddings(path, self.embed_stored(crops, np.arange(len(crops.statuses))))
-        return Embeddings.load(path)
+        trial = self.runner(trial_pixels(1, self.card.model.crop))
+        dim, extras = trial[0].shape[1], len(trial) - 1
+
+        def produce(indices: np.ndarray) -> Iterator[tuple[int, bytes]]:
+            for batch in self.embed_stored(crops, indices):
+                columns = [
+                    values for values in (batch.embeddings, batch.norms, batch.kappa) if values is not None
+                ]
+                yield from ((0, row.tobytes()) for row in np.column_stack(columns).astype(np.float32))
+
+        recipe = f"{self.runner.fingerprint()}:{self.card.model}:{self.device.type}:{crops.recipe}"
+        cache = RecordCache("embeddings", recipe, crops.keys, 4 * (dim + extras), produce)
+        cache.fill("Embedding")
+        table = cache.take(np.arange(len(crops.keys))).view(np.float32)
+        return Embeddings(
+            [""] * len(table), table[:, :dim], table[:, -1] if extras > 1 else None, table[:, dim]
+        )

@@ -12,14 +12,20 @@ from vmffl.errors import InputError
 from vmffl.model.preprocessing import MirrorMerge, Normalise
 from vmffl.model.spec import ModelSettings
 
+MAX_PARAMETERS = 2_000_000_000
+
 
 def with_mirror(images: Tensor, mirror: MirrorMerge) -> Tensor:
     return images if mirror == "none" else torch.cat([images, images.flip(-1)])
 
 
+def _views(outputs: Tensor, mirror: MirrorMerge) -> Tensor:
+    return outputs[None] if mirror == "none" else outputs.unflatten(0, (2, outputs.shape[0] // 2))
+
+
 def merge_mirror(features: Tensor, mirror: MirrorMerge) -> tuple[Tensor, Tensor]:
     """Unit embeddings and mean feature norms, from the features of `with_mirror`'s images."""
-    views = features.reshape(1 if mirror == "none" else 2, -1, features.shape[-1])
+    views = _views(features, mirror)
     units = F.normalize(views, dim=-1)
     merged = units.amax(0) if mirror == "max" else units.sum(0)
     return F.normalize(merged, dim=-1), torch.linalg.vector_norm(views, dim=-1).mean(0)
@@ -64,6 +70,15 @@ def is_described(settings: ModelSettings) -> bool:
 
 
 def _create_member(settings: ModelSettings, pretrained: bool) -> tuple[nn.Module, Traits]:
+    if is_described(settings) and torch.get_default_device().type != "meta":
+        with torch.device("meta"):
+            count = settings.members * sum(
+                p.numel() for p in _create_member(settings, pretrained)[0].parameters()
+            )
+        if count > MAX_PARAMETERS:
+            raise InputError(
+                f"model: this network has {count:,} parameters, and the limit is {MAX_PARAMETERS:,}"
+            )
     network = create_backbone(settings.backbone, settings.input_shape, pretrained)
     if is_described(settings):
         return network, Traits(network.dim, network.map_shape)
@@ -128,4 +143,4 @@ class Encoder(nn.Module):
         merged = merge_mirror(output.feature.float(), self.mirror)
         if output.log_kappa is None:
             return merged
-        return *merged, output.log_kappa.reshape(1 if self.mirror == "none" else 2, -1).mean(0).exp()
+        return *merged, _views(output.log_kappa, self.mirror).mean(0).exp()

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from vmffl.errors import InputError, require_extra
-from vmffl.files import VERSIONS, replacing
+from vmffl.files import VERSIONS, check_outputs, replacing
 from vmffl.model.encoder import Encoder
 from vmffl.model.onnx_runner import open_onnx
 from vmffl.model.preprocessing import Preprocessing
@@ -25,6 +25,7 @@ def export_onnx(encoder: Encoder, card: ModelCard, path: Path) -> float:
         require_extra(module, "onnx")
     if path.suffix.lower() != ".onnx":
         raise InputError(f"{path}: the name of an ONNX file must end in .onnx")
+    check_outputs({".onnx": path}, [])
     encoder = copy.deepcopy(encoder).to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
     program = _traced(encoder, card)
     # The graph itself mirrors, and normalises for its backbone.

@@ -18,9 +18,20 @@ from vmffl.registry import UNCHECKED
 
 
 class OnnxRunner:
-    def __init__(self, path: Path, session: Any, preprocessing: Preprocessing, is_ours: bool) -> None:
-        self._path, self._session, self._preprocessing, self._is_ours = path, session, preprocessing, is_ours
-        self._input = session.get_inputs()[0]
+    def __init__(
+        self, path: Path, device: torch.device, session: Any, preprocessing: Preprocessing, is_ours: bool
+    ) -> None:
+        self._path, self._session, self._preprocessing, self._is_ours = (
+            path.absolute(),
+            session,
+            preprocessing,
+            is_ours,
+        )
+        self._device, self._input = device, session.get_inputs()[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A session cannot be pickled, so the other process opens the file again."""
+        return _reopened, (self._path, self._device, None if self._is_ours else self._preprocessing)
 
     def __call__(self, pixels: np.ndarray) -> list[np.ndarray]:
         images, mirror = to_input(torch.from_numpy(pixels)), self._preprocessing.mirror
@@ -45,7 +56,13 @@ class OnnxRunner:
         return digest.hexdigest()
 
 
-def open_onnx(path: Path, device: torch.device, preprocessing: str | None) -> tuple[ModelCard, OnnxRunner]:
+def _reopened(path: Path, device: torch.device, preprocessing: Preprocessing | None) -> OnnxRunner:
+    return open_onnx(path, device, preprocessing)[1]
+
+
+def open_onnx(
+    path: Path, device: torch.device, preprocessing: str | Preprocessing | None
+) -> tuple[ModelCard, OnnxRunner]:
     require_extra("onnxruntime", "onnx")
     import onnxruntime
 
@@ -70,7 +87,7 @@ def open_onnx(path: Path, device: torch.device, preprocessing: str | None) -> tu
         header = json.loads(metadata["vmffl"])
         check_version(path, "onnx", header["version"])
         card = ModelCard.parse(header["contents"], path, UNCHECKED)  # the graph needs no plugin
-        return card, OnnxRunner(path, session, card.model, is_ours=True)
+        return card, OnnxRunner(path, device, session, card.model, is_ours=True)
 
     if preprocessing is None:
         raise InputError(
@@ -85,5 +102,5 @@ def open_onnx(path: Path, device: torch.device, preprocessing: str | None) -> tu
             f"{path} takes input of shape {found}, but this preprocessing gives {['N', *wanted]}"
         )
     return ModelCard(model=ModelSettings.without_backbone(steps)), OnnxRunner(
-        path, session, steps, is_ours=False
+        path, device, session, steps, is_ours=False
     )

@@ -29,10 +29,10 @@ class TorchRunner:
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
 
-    @exact_inference()
     def __call__(self, pixels: np.ndarray) -> list[np.ndarray]:
-        images = to_input(torch.from_numpy(pixels).to(self.encoder.normalise.scale.device))
-        with evaluating(self.encoder):
+        device = self.encoder.normalise.scale.device
+        images = to_input(torch.from_numpy(pixels).to(device))
+        with exact_inference(device.type), evaluating(self.encoder):
             return [output.cpu().numpy() for output in self.encoder(images)]
 
     def fingerprint(self) -> str:

@@ -22,21 +22,18 @@ def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], contents
         plain[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses tied weights
         storages.add(storage)
     with replacing(path) as partial:
-        partial.touch()
-        mode = partial.stat().st_mode
         try:
             save_file(plain, partial, {"vmffl": header})
         except SafetensorError as error:
             raise OSError(f"could not write {path}: {error}") from None
-        partial.chmod(mode)  # safetensors would leave it readable by its owner alone
 
 
-def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], Any]:
+def read_tensors(path: Path, kind: str, header_only: bool = False) -> tuple[dict[str, Tensor], Any]:
     try:
         with safe_open(existing_file(path), "pt") as file:
             header = json.loads((file.metadata() or {})["vmffl"])
             found, version, contents = header["kind"], header["version"], header["contents"]
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 - no dict
+            tensors = {name: file.get_tensor(name) for name in ([] if header_only else file.keys())}
     except SafetensorError:
         raise InputError(f"{path}: truncated, or not a vmffl {kind} (a .safetensors file)") from None
     except (KeyError, TypeError, json.JSONDecodeError):

@@ -27,7 +27,8 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 class Muon(MomentumOptimizer):
     """For the weights of linear layers and convolutions, with Nesterov momentum and decoupled decay.
 
-    `torch.optim.Muon` refuses convolutions, and works in bf16, which most CPUs only emulate.
+    Unlike the published one, it takes four Newton-Schulz steps, not five, and does not scale an update by
+    its matrix's shape. `torch.optim.Muon` refuses convolutions, and works in bf16, which most CPUs emulate.
     """
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -62,7 +62,10 @@ def calibrate(model: FaceModel, data: TrainingData) -> None:
         scales = [level * model.encoder.traits.dim / (typical / 2) for level in _LEVELS]
         scale = max(scales, key=lambda scale: sum(_merit(pairs, part, scale) for part in (clean, degraded)))
     else:
-        logger.warning("κ is not scaled, since too few people are held out: raise data.held_out_people")
+        logger.warning(
+            "κ is not scaled, and its limit comes from people whom the network has seen, since too few "
+            "are held out: add two or more people whom it has not seen to the data"
+        )
     head.offset += math.log(scale)
     limit = scale * float(np.quantile(kappa, _UNSURE_SHARE))
     model.card = model.card.model_copy(update={"unsure_below": limit})

@@ -48,11 +48,15 @@ def save_checkpoint(
 
 
 def load_checkpoint(
-    path: Path, stepper: Stepper, average: WeightAverage | None, config: TrainConfig, data_fingerprint: str
+    path: Path, stepper: Stepper, average: WeightAverage | None, data_fingerprint: str
 ) -> dict[str, Any]:
     """Restore the state, after checking that it is this run's, and return the saved progress."""
     tensors, progress = read_tensors(path, "checkpoint")
-    _check_same_run(path, progress, config, data_fingerprint)
+    if progress["data"] != data_fingerprint:
+        raise InputError(
+            f"cannot resume {path}: the people or their photographs have changed. Put back those of "
+            f"{path.parent / 'people.txt'}, or start a new run with another --output"
+        )
     if (shard := stepper.objective.shard) is not None:
         tensors = {
             name: t[shard.classes] if _is_sharded(stepper, name, t) else t for name, t in tensors.items()
@@ -79,13 +83,13 @@ def load_checkpoint(
     return progress
 
 
-def _check_same_run(path: Path, progress: dict[str, Any], config: TrainConfig, data_fingerprint: str) -> None:
-    changed = config.changes_since(progress["config"], _FREE_KEYS)
-    if not changed and progress["data"] != data_fingerprint:
-        changed = ["the people or their photographs have changed"]
-    if changed:
+def read_progress(path: Path, config: TrainConfig) -> dict[str, Any]:
+    """A checkpoint's header, once it is seen to be of a run with this config."""
+    progress = read_tensors(path, "checkpoint", header_only=True)[1]
+    if changed := config.changes_since(progress["config"], _FREE_KEYS):
         raise InputError(
-            f"cannot resume {path}: {'; '.join(changed)}. "
-            f"Resume with --config {path.parent / 'config.yaml'}, "
-            "or start a new run from a model's weights with init=FILE"
+            f"cannot resume {path}: {'; '.join(changed)}. Resume with --config "
+            f"{path.parent / 'config.yaml'} and without those changes, or start a new run with another "
+            "--output"
         )
+    return progress

@@ -9,10 +9,6 @@ import torch
 from pydantic import (
     BeforeValidator,
     Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
     model_validator,
 )
 
@@ -23,7 +19,7 @@ from vmffl.evaluation.config import BenchmarkSettings
 from vmffl.losses.factory import LOSSES, LossSettings
 from vmffl.model import ModelSettings
 from vmffl.model.encoder import is_described
-from vmffl.settings import AbsolutePath, Settings
+from vmffl.settings import AbsolutePath, Count, NonNegative, Positive, Seed, Settings
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
@@ -34,11 +30,11 @@ class DataSettings(Settings):
     aligned: bool | None = None
     include: Path | None = None
     exclude: Path | None = None
-    min_images: PositiveInt = 1
+    min_images: Count = 1
     held_out: BelowOne = 0
     held_out_people: BelowOne = 0
     balance: Annotated[float, Field(ge=0, le=1)] = 0
-    per_person: PositiveInt = 1
+    per_person: Count = 1
     cache: bool = True
     workers: Annotated[int, Field(ge=0, le=256)] | None = None
 
@@ -59,17 +55,17 @@ def _listed(value: object) -> object:
 
 class OptimSettings(Settings):
     name: Literal["sgd", "adamw", "muon"] = "sgd"
-    lr: PositiveFloat = 0.1
+    lr: Positive = 0.1
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
-    weight_decay: NonNegativeFloat = 5e-4
+    weight_decay: NonNegative = 5e-4
     batch_size: Annotated[int, Field(ge=2)] = 120
-    accumulate: PositiveInt = 1
-    epochs: PositiveInt = 5
-    max_steps: PositiveInt | None = None
+    accumulate: Annotated[int, Field(ge=1, le=65_536)] = 1
+    epochs: Annotated[int, Field(ge=1, le=10**9)] = 5
+    max_steps: Count | None = None
     schedule: Literal["steps", "cosine"] = "steps"
-    milestones: tuple[PositiveFloat, ...] = (2, 3, 4)
-    warmup_epochs: NonNegativeFloat = 0
-    clip: PositiveFloat | None = None
+    milestones: tuple[Positive, ...] = (2, 3, 4)
+    warmup_epochs: NonNegative = 0
+    clip: Positive | None = None
     freeze: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     freeze_batch_norm: bool = False
     ema: BelowOne | None = None
@@ -80,15 +76,15 @@ class RunSettings(Settings):
     precision: Precision = "auto"
     channels_last: bool = True
     compile: Literal[False, "default", "reduce-overhead", "max-autotune"] = False
-    log_every: PositiveInt = 20
-    checkpoint_every: PositiveInt = 2000
+    log_every: Count = 20
+    checkpoint_every: Count = 2000
     tensorboard: bool = False
 
 
 class ValidationSettings(Settings):
     benchmarks: tuple[BenchmarkSettings, ...] = ()
-    every_epochs: PositiveInt = 1
-    every_steps: PositiveInt | None = None
+    every_epochs: Count = 1
+    every_steps: Count | None = None
     untrained: bool = False
     best: str | None = None
 
@@ -96,7 +92,7 @@ class ValidationSettings(Settings):
 class TrainConfig(Settings):
     stage: Literal["backbone", "confidence"] = "backbone"
     output: AbsolutePath
-    seed: NonNegativeInt = 0
+    seed: Seed = 0
     init: AbsolutePath | None = None
     data: DataSettings = DataSettings()
     augment: AugmentSettings = AugmentSettings()
@@ -122,7 +118,8 @@ class TrainConfig(Settings):
         if samples and self.optim.name == "adamw":
             raise ValueError("loss.sample_rate below 1 needs optim.name: sgd or muon")
         if self.model.members > 1 and (samples or self.loss.shard):
-            raise ValueError("loss.shard and loss.sample_rate are for a single network: add model.members=1")
+            fewer = "" if self.init else ", or add model.members=1"
+            raise ValueError(f"loss.shard and loss.sample_rate are for a single network: unset them{fewer}")
         return self
 
     @property

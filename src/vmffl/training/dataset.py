@@ -2,8 +2,10 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from vmffl.data.crops import STATUSES, CachedCrops, Crops, DecodedCrops
 from vmffl.data.datasets import open_dataset
 from vmffl.data.sources import LabelledFaces, open_source
 from vmffl.errors import InputError
-from vmffl.images.people import draw_for, person_key, read_people
+from vmffl.images.people import draw_for, person_key, read_people, shared_people
 from vmffl.lists import find_list
 from vmffl.training.config import DataSettings
 
@@ -46,6 +48,7 @@ class TrainingData:
     train: Split
     held_out: Split  # other images of the same people
     unseen: Split  # images of other people, with labels of their own
+    left_out: np.ndarray  # indices of the pictures that could not be used
 
     def fingerprint(self) -> str:
         """Who is trained on, with how many faces in which order. It survives moving the files."""
@@ -71,19 +74,34 @@ def load_data(
     device: str,
     seen: Sequence[str] | None = None,
     dataset: Any = None,
+    resumed: Mapping[str, Any] | None = None,
 ) -> TrainingData:
-    """If `seen` names a frozen model's people and leaves out some here, those are the held-out people."""
+    """If `seen` names a frozen model's people and leaves out some here, those are the held-out people.
+
+    `resumed` is a checkpoint's progress: what that run left out stays out, even if it could now be used.
+    """
     if settings.root is None:
         source = open_dataset(dataset, settings.aligned, settings.workers or 0)
     else:
         source = open_source(settings.root, settings.list, settings.aligned)
     faces = _selected(source, settings)
     crops = _crops(faces, settings, crop, device)
-    everything = Split(np.arange(len(faces), dtype=np.int32), faces.labels).where(_usable(faces, crops))
+    usable = _usable(faces, crops)
+    if resumed is not None and "left_out" in resumed:
+        usable[[index for index in resumed["left_out"] if index < len(faces)]] = False
+    elif resumed is not None and isinstance(crops, CachedCrops):  # before format 3: one look, and no HEIC
+        usable &= ~crops.needed_second_look
+        usable &= [not faces[index].name.lower().endswith((".heic", ".heif")) for index in range(len(faces))]
+    everything = Split(np.arange(len(faces), dtype=np.int32), faces.labels).where(usable)
     counts = np.bincount(everything.labels, minlength=len(faces.people))
     enough = counts >= settings.min_images
     withheld = _withheld(faces.people, enough, settings.held_out_people, seen)
     trained = enough & ~withheld
+    if seen and (memorised := shared_people(seen, compress(faces.people, enough & withheld))):
+        logger.warning(
+            f"κ will be calibrated on people whom the network was trained on, such as {memorised[0]}, and so "
+            "overrates new people: add two or more people whom it has not seen to the data"
+        )
     if trained.sum() < 2:
         raise InputError(
             f"{settings.origin}: training needs two people with at least "
@@ -98,6 +116,7 @@ def load_data(
         known.where(~is_held),
         known.where(is_held),
         everything.where((enough & withheld)[everything.labels]).where(slice(_MOST_UNSEEN_FACES)),
+        np.flatnonzero(~usable),
     )
 
 
@@ -111,12 +130,10 @@ def _crops(faces: LabelledFaces, settings: DataSettings, crop: CropSettings, dev
         )
     is_dataset = settings.root is None  # read at each step, so that its transforms stay random
     if needs_detector or (settings.cache and not is_dataset):
-        return CachedCrops(faces, faces.fingerprint(), crop, device)
+        return CachedCrops(faces, crop, device)
     if not is_dataset:
-        faces.fingerprint()  # finds missing files before training does
-    crops = DecodedCrops(faces, crop)
-    crops.take(np.arange(1))  # and pictures of the wrong kind
-    return crops
+        deque(faces.stamps(), 0)  # finds missing files before training does
+    return DecodedCrops(faces, crop)
 
 
 def _selected(faces: LabelledFaces, settings: DataSettings) -> LabelledFaces:
@@ -128,10 +145,6 @@ def _selected(faces: LabelledFaces, settings: DataSettings) -> LabelledFaces:
             if not named and keep:
                 raise InputError(
                     f"{path}: names none of the people in {settings.origin}, such as {faces.people[0]}"
-                )
-            if not named:
-                logger.warning(
-                    f"{path} excludes nobody: it names none of the people here, such as {faces.people[0]}"
                 )
             wanted &= np.array([person_key(name) in named for name in faces.people]) == keep
     if not (wanted & (counts >= settings.min_images)).any():

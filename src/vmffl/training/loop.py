@@ -79,7 +79,7 @@ class Loop:
 
     def resume(self) -> None:
         progress = load_checkpoint(
-            self._folder.checkpoint, self._stepper, self._average, self._config, self._data_fingerprint
+            self._folder.checkpoint, self._stepper, self._average, self._data_fingerprint
         )
         self.step = self._saved_step = progress["step"]
         self._seconds, self.warnings = progress["seconds"], progress["warnings"]
@@ -198,6 +198,7 @@ class Loop:
             "best": asdict(self.best) if self.best else None,
             "config": self._config.model_dump(mode="json"),
             "data": self._data_fingerprint,
+            "left_out": self._data.left_out.tolist(),
         }
         if not save_checkpoint(self._folder.checkpoint, self._stepper, self._average, self._world, progress):
             raise self._diverged()

@@ -93,8 +93,8 @@ class Optimizer:
     def backward(self, loss: Tensor) -> None:
         (loss * self.counters["loss_scale"] if self._scales_loss else loss).backward()
 
-    def step(self, factor: float, loss: Tensor) -> None:
-        """Update at `factor` times the rate, unless the loss or a gradient is anywhere not finite."""
+    def step(self, factor: float, loss: Tensor) -> Tensor:
+        """Update at `factor` times the rate, unless the loss or a gradient is not finite: then say so."""
         norm, loss = self._over_all_processes(loss)
         is_bad = ~(norm + loss).isfinite()
         scale, good, bad = self.counters.values()
@@ -112,6 +112,7 @@ class Optimizer:
         good.add_(1).mul_(~is_bad)
         if self._scales_loss:
             scale.mul_(torch.where(is_bad, 0.5, torch.where(good % _GROWTH_INTERVAL == 0, 2.0, 1.0)))
+        return is_bad
 
     def _over_all_processes(self, loss: Tensor) -> tuple[Tensor, Tensor]:
         """The whole gradient's norm, which counts every class shard once, and the sum of the losses."""

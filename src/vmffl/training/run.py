@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +14,11 @@ from vmffl.data.loading import keeping_random_state
 from vmffl.errors import InputError, require_extra
 from vmffl.model import FaceModel
 from vmffl.model.runners import TorchRunner
+from vmffl.model.tensor_file import read_tensors
 from vmffl.optim.average import WeightAverage
 from vmffl.training.batches import Batches
 from vmffl.training.calibration import calibrate
+from vmffl.training.checkpoint import read_progress
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData, load_data
 from vmffl.training.loop import Loop
@@ -55,12 +58,14 @@ def train(
         config, start = resolved(config, has_dataset=dataset is not None)
         if world.is_first:
             stack.enter_context(folder.claimed(resume, overwrite))
+            folder.refuse_as_input(config.data.list, config.data.include, config.data.exclude)
         torch.manual_seed(config.seed)
-        model = starting_model(config, start, world, resumes=resume and folder.checkpoint.exists())
+        progress = read_progress(folder.checkpoint, config) if resume and folder.checkpoint.exists() else None
+        model = starting_model(config, start, world, resumes=progress is not None)
         with keeping_random_state():  # a dataset's transforms must not change the loss's first weights
             benchmarks = open_benchmarks(config)
             seen = model.trained_on if config.stage == "confidence" else None
-            data = load_data(config.data, config.model.crop, str(world.device), seen, dataset)
+            data = load_data(config.data, config.model.crop, str(world.device), seen, dataset, progress)
         model.trained_on = list(dict.fromkeys(model.trained_on + data.people))
 
         average = WeightAverage(model.encoder, config.optim.ema) if config.optim.ema else None
@@ -77,7 +82,7 @@ def train(
         loop = Loop(
             config, data, batches, Stepper(objective, config, world), average, validator, folder, world
         )
-        if world.any(resume and folder.checkpoint.exists()):
+        if world.any(progress is not None):
             loop.resume()
         elif resume:
             logger.warning(f"{folder.path} has no checkpoint yet: starting from the first step")
@@ -86,13 +91,25 @@ def train(
         if not world.is_first:
             loop.run()
             return folder
+        is_finished = loop.step >= loop.last_step and _holds(folder.model, result)
         folder.begin(config, data.people, loop.step)
+        if is_finished:
+            logger.info(f"This run had finished: {folder.model} stays as it is")
+            return folder
         try:
             loop.run()
             _finish(config, data, validator, folder, loop)
         finally:
             write_report(folder, config, data, validator.warnings + loop.warnings)
     return folder
+
+
+def _holds(path: Path, model: FaceModel) -> bool:
+    """Whether the file has these weights. It may since have been given a threshold."""
+    if not path.exists():
+        return False
+    stored = read_tensors(path, "model")[0]
+    return all(name in stored and stored[name].equal(p.cpu()) for name, p in model.encoder.named_parameters())
 
 
 def _check_passes(batches: Batches, objective: nn.Module) -> None:
@@ -111,7 +128,10 @@ def _finish(
     if config.stage == "confidence":
         calibrate(validator.model, data)
         folder.log({"step": loop.step, **validator.verification_figures()})
+    if folder.model.exists() and read_tensors(folder.model, "model", header_only=True)[1].get("threshold"):
+        logger.warning(f"the threshold in {folder.model} was for its earlier weights: store one again")
     validator.model.save(folder.model)
+    folder.forget_previous()
     if (best := loop.best) is not None and best.value is None:
         logger.warning(f"{best.key} was never measurable, so there is no {folder.best.name}")
     elif best is not None:

@@ -1,6 +1,7 @@
 """A run's folder: who may write to it, and its log of metrics."""
 
 import json
+import logging
 import math
 import shutil
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from vmffl.errors import InputError
 from vmffl.files import write_text
 from vmffl.training.config import TrainConfig
 
+logger = logging.getLogger(__name__)
 Record = dict[str, Any]
 
 
@@ -55,19 +57,24 @@ class RunFolder:
     def _check_free(self, resume: bool, overwrite: bool) -> None:
         occupied = any(not entry.name.startswith(".") for entry in self.path.iterdir())
         stopped_early = self.config.exists() and not self.model.exists()
-        if resume and occupied and not (self.checkpoint.exists() or stopped_early):
+        can_resume = self.checkpoint.exists() or stopped_early
+        if resume and occupied and not can_resume:
             raise InputError(f"cannot resume: {self.checkpoint} does not exist")
         if occupied and not (resume or overwrite):
             raise InputError(
-                f"{self.path} is not empty: go on with --resume, start again with --overwrite, "
-                "or give another --output"
+                f"{self.path} is not empty: {'go on with --resume, ' if can_resume else ''}"
+                "start again with --overwrite, or give another --output"
             )
 
     def begin(self, config: TrainConfig, people: list[str], step: int) -> None:
         """Drop what came after `step`, and record the run. Called only once every check has passed."""
         kept = [record for record in self.records() if record["step"] <= step] if step else []
         if not step:
-            for path in self.checkpoint, self.model, self.best, self.report:
+            for path in self.model, self.best:  # kept until there is a new model
+                if path.exists():
+                    path.replace(self._previous(path))
+                    logger.info(f"Until this run ends, the earlier model is {self._previous(path)}")
+            for path in self.checkpoint, self.report:
                 path.unlink(missing_ok=True)
             shutil.rmtree(self._events, ignore_errors=True)
         for leftover in self.path.glob(".*.partial.*"):
@@ -79,6 +86,19 @@ class RunFolder:
             from torch.utils.tensorboard import SummaryWriter
 
             self._board = SummaryWriter(str(self._events), purge_step=step + 1 if step else None)
+
+    def _previous(self, model: Path) -> Path:
+        return model.with_name(f"previous-{model.name}")
+
+    def forget_previous(self) -> None:
+        for path in self.model, self.best:
+            self._previous(path).unlink(missing_ok=True)
+
+    def refuse_as_input(self, *lists: Path | None) -> None:
+        if self.people.resolve() in [path.resolve() for path in lists if path]:
+            raise InputError(
+                f"{self.people} is a list of this run, which would overwrite it: copy it elsewhere"
+            )
 
     def log(self, record: Record) -> None:
         numbers = {key: value for key, value in record.items() if value is not None and math.isfinite(value)}

@@ -41,7 +41,7 @@ def stall_warning(
     changes = [f"a lower rate (optim.lr={config.optim.lr / 10:g})"]
     if not config.optim.warmup_epochs:
         changes[0] += " with warm-up (optim.warmup_epochs=1)"
-    if config.model.backbone.options().get("batch_norm") == "none":
+    if config.model.backbone.options().get("batch_norm") == "none" and config.init is None:
         changes.insert(0, "batch norm on the feature (model.backbone.batch_norm=feature)")
     return (
         f"training has stalled: at step {step} the loss is {loss:.2f}, where guessing gives "

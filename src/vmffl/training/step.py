@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 
 from vmffl.data.augment import augment
@@ -25,6 +26,23 @@ class _Shared(nn.ModuleList):
         return run(*arguments)
 
 
+class _Statistics:
+    """Batch norm's running statistics, which a skipped step would otherwise leave overflowed."""
+
+    def __init__(self, module: nn.Module) -> None:
+        layers = [layer for layer in module.modules() if isinstance(layer, _NormBase)]
+        self._live = [b for layer in layers for b in (layer.running_mean, layer.running_var) if b is not None]
+
+    def remember(self) -> None:
+        if self._live:
+            self._before = torch.cat(self._live)
+
+    def restore_if(self, skipped: Tensor) -> None:
+        if self._live:
+            kept = torch.where(skipped, self._before, torch.cat(self._live))
+            torch._foreach_copy_(self._live, kept.split([len(buffer) for buffer in self._live]))
+
+
 class Stepper:
     def __init__(self, objective: Objective, config: TrainConfig, world: World) -> None:
         self.objective, self._augment, self._world = objective, config.augment, world
@@ -37,12 +55,13 @@ class Stepper:
         self._run = (
             torch.compile(self.forward, mode=config.run.compile) if config.run.compile else self.forward
         )
-        self._features = torch.zeros(1, 1)
+        self._features, self._statistics = torch.zeros(1, 1), _Statistics(objective)
 
     def __call__(self, passes: list[MicroBatch], rate_factor: float) -> Tensor:
         """Train on one batch. The result's mean over the processes is the batch's mean loss."""
+        self._statistics.remember()
         loss = self.accumulate(passes)
-        self.optimizer.step(rate_factor, loss)
+        self._statistics.restore_if(self.optimizer.step(rate_factor, loss))
         return loss
 
     def accumulate(self, passes: list[MicroBatch]) -> Tensor:
@@ -70,7 +89,10 @@ class Stepper:
     ) -> tuple[Tensor, Tensor]:
         """Augmentation, network and loss: what `run.compile` makes one graph of."""
         images = augment(to_input(pixels), draws, self._augment).contiguous(memory_format=self._layout)
-        with torch.autocast(self._world.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        # Inside another autocast block, the cache would keep the first step's weights for ever.
+        with torch.autocast(
+            self._world.device.type, self.dtype, self.dtype != torch.float32, cache_enabled=False
+        ):
             loss, features = self.objective(images, labels, sizes)
         return loss, features.detach()
 

@@ -1,6 +1,7 @@
 """Measuring a run as it goes: on held-out images, on held-out people, and on benchmarks."""
 
 import logging
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from vmffl.data.loading import seed_host
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.scoring import Pooling, Score
 from vmffl.embeddings.templates import require_kappa
+from vmffl.errors import InputError
 from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
 from vmffl.evaluation.faces import crops_of, overlap_note
 from vmffl.evaluation.result import headline_keys
@@ -35,7 +37,11 @@ def open_benchmarks(config: TrainConfig) -> list[tuple[BenchmarkSettings, Benchm
         require_kappa(config.stage == "confidence", settings.score, settings.pool)
         if settings.root is None and settings.benchmark != "bin" and config.data.root is not None:
             settings = settings.model_copy(update={"root": config.data.root, "aligned": config.data.aligned})
-        opened.append((settings, open_benchmark(settings, crop=config.model.crop)))
+        try:
+            opened.append((settings, open_benchmark(settings, crop=config.model.crop)))
+        except InputError as error:  # here `vmffl eval`'s flags are keys
+            message = re.sub(r"--(root|protocol)\b", r"the key '\1'", str(error))
+            raise InputError(f"validation.benchmarks, {settings.label}: {message}") from None
     return opened
 
 

@@ -41,6 +41,10 @@ class World:
         """The process-wide settings that training wants, for as long as it lasts."""
         log = logging.getLogger("vmffl")
         with ExitStack() as stack:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.autocast(self.device.type, enabled=False))
             if not self.is_first:
                 stack.callback(log.setLevel, log.level)
                 log.setLevel(logging.ERROR)

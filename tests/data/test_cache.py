@@ -1,0 +1,136 @@
+import gc
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Barrier
+
+import numpy as np
+import pytest
+from helpers import pattern, read_json, save, tiny_run, write, write_people
+
+from vmffl import FaceModel, InputError
+from vmffl.align import pipeline
+from vmffl.data.cache import RecordCache, keys_of
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(monkeypatch):
+    monkeypatch.setenv("VMFFL_CACHE", "cache")
+
+
+class Numbers:
+    """Record n is 1,000 bytes of n."""
+
+    def __init__(self, numbers, before_each=lambda: None):
+        self.numbers, self.made, self.before_each = list(numbers), [], before_each
+        self.cache = RecordCache("crops", "test", keys_of(map(str, self.numbers)), 1000, self.produce)
+        self.cache.fill("")
+
+    def produce(self, positions):
+        self.before_each()
+        self.made += [self.numbers[position] for position in positions]
+        return [(1, bytes([self.numbers[position] % 256]) * 1000) for position in positions]
+
+    def check(self):
+        found = self.cache.take(np.arange(len(self.numbers)))
+        np.testing.assert_array_equal(found, np.array(self.numbers, int)[:, None].repeat(1000, 1) % 256)
+        return sorted(set(self.made))
+
+
+def test_only_what_is_new_is_made():
+    assert Numbers([3, 1, 3, 2]).check() == [1, 2, 3]
+    assert Numbers([9, 2, 1]).check() == [9]
+
+
+@pytest.mark.parametrize("suffix", ["records", "keys"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: bytes(len(b)), lambda b: b[:-5], lambda b: b[:16] + b"\x07" + b[17:], None],
+    ids=["zeros", "cut", "a byte", "gone"],
+)
+def test_damage_is_noticed_and_mended_for_good(suffix, damage):
+    Numbers(range(1, 20))
+    path = next(Path("cache/crops").glob(f"*.{suffix}"))
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    again = Numbers(range(1, 20))
+    assert set(again.cache.tags) == {1}
+    assert again.check()
+    assert Numbers(range(1, 20)).check() == []
+
+
+def test_jobs_share_the_filling():
+    together = Barrier(2, timeout=20)  # passed only while both are making a block
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(lambda _: Numbers(range(256), together.wait), range(2))
+    assert sorted([first.check(), second.check()]) == [list(range(128)), list(range(128, 256))]
+
+
+def test_the_limit_evicts_the_least_recently_used_and_never_what_is_in_use(monkeypatch):
+    for start in 0, 100, 200:
+        Numbers(range(start, start + 10))
+    running, mine = Numbers(range(10)), write("cache/crops/notes.txt", ["not the cache's"])
+    gc.collect()
+    for path in Path("cache/crops").iterdir():  # the one in use is the oldest
+        os.utime(path, (0, int(path.name.split("-")[1], 16) / 1e9 - 100 if "-" in path.name else 0))
+    monkeypatch.setenv("VMFFL_CACHE_LIMIT", "35kB")
+    Numbers(range(300, 310))
+    monkeypatch.delenv("VMFFL_CACHE_LIMIT")
+    assert (running.check(), mine.exists()) == ([], True)
+    assert [bool(Numbers(range(start, start + 10)).check()) for start in (100, 200, 300)] == [
+        True,
+        False,
+        False,
+    ]
+    monkeypatch.setenv("VMFFL_CACHE_LIMIT", "lots")
+    with pytest.raises(InputError, match="VMFFL_CACHE_LIMIT=lots: expected a size"):
+        Numbers([1])
+
+
+def test_one_more_photograph_costs_one_crop_and_one_embedding(cli, trained, monkeypatch):
+    arguments = (
+        "eval",
+        "folder",
+        "--root",
+        write_people("set", 3, 3),
+        "--aligned",
+        "--model",
+        trained,
+        "--json",
+        "out.json",
+    )
+    cli(*arguments)
+    save("set/p0/new.png", pattern(0, 9))
+    read, embedded, reading, embedding = [], [], pipeline.read_image, FaceModel.embed_crops
+    monkeypatch.setattr(pipeline, "read_image", lambda path: read.append(path.name) or reading(path))
+    monkeypatch.setattr(
+        FaceModel, "embed_crops", lambda self, x: embedded.append(len(x)) or embedding(self, x)
+    )
+    cli(*arguments)
+    cli(*tiny_run("set", f"data.exclude={write('out.txt', ['p1'])}", "optim.max_steps=1"))
+    assert (read, embedded, read_json("out.json")["faces"]) == (["new.png"], [1], 10)
+
+
+def test_a_read_error_is_not_kept_and_a_run_resumes_without_that_picture(cli, crops, monkeypatch):
+    def failing(path):
+        if path.match("p1/2.png"):
+            raise pipeline.UnusableImage("Input/output error")
+        return reading(path)
+
+    reading = pipeline.read_image
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "read_image", failing)
+        assert "p1/2.png" in cli(*tiny_run(crops, "optim.max_steps=1")).err
+    assert "Training on 41 images of 7 people: steps 1 to" in cli(*tiny_run(crops), "--resume").err
+    assert "Training on 42 images" in cli(*tiny_run(crops), "--overwrite").err
+
+
+def test_crops_reach_a_spawned_process_without_their_pixels(crops):
+    from vmffl.align import CropSettings
+    from vmffl.data.crops import CachedCrops
+    from vmffl.data.sources import open_source
+
+    cached = CachedCrops(open_source(crops, aligned=True), CropSettings())
+    sent = pickle.dumps(cached)
+    assert len(sent) < 112 * 96
+    np.testing.assert_array_equal(pickle.loads(sent).take(np.array([7])), pattern(1, 1)[None, ..., :1])
