@@ -1,7 +1,7 @@
 """What κ is worth on people whom a model never saw: LFW's peopleDevTest, clean and half degraded.
 
 Each degraded image is blurred, shrunk or occluded with a severity from 0.2 to 1. Degraded figures are
-means over five draws.
+means over the draws.
 """
 
 import argparse
@@ -19,13 +19,13 @@ from vmffl.data.degrade import KINDS
 from vmffl.data.sources import open_source
 from vmffl.devices import reuse_freed_memory
 from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
+from vmffl.evaluation.calibration import embed_degraded
 from vmffl.evaluation.faces import rows_for
 from vmffl.images.people import person_key, read_people, shared_people
 from vmffl.lists import find_list
 from vmffl.model import Embeddings
-from vmffl.training.calibration import embed_degraded
 
-DRAWS, TEMPLATE_SIZE = 5, 3
+TEMPLATE_SIZE = 3
 
 
 def templates_of(labels: np.ndarray) -> Benchmark:
@@ -62,8 +62,9 @@ def measure(faces: Embeddings, labels: np.ndarray, pairs: Benchmark) -> dict[str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a model with a confidence head")
+    parser.add_argument("model", type=Path, help="a model with a κ")
     parser.add_argument("lfw", type=Path, help="LFW's photographs, with its lists beside them")
+    parser.add_argument("--draws", type=int, default=5)
     arguments = parser.parse_args()
     reuse_freed_memory()
     model, source = FaceModel.load(arguments.model), open_source(arguments.lfw)
@@ -84,7 +85,7 @@ def main() -> None:
 
     clean = measure(replace(model.embed_cached(crops), names=names), source.labels, pairs)
     degraded, correlations = [], defaultdict(list)
-    for seed in range(DRAWS):
+    for seed in range(arguments.draws):
         faces, kinds, severity = embed_degraded(model, crops, np.arange(len(source)), seed)
         degraded.append(measure(replace(faces, names=names), source.labels, pairs))
         groups = {"all images": severity >= 0, "degraded images": severity > 0}

@@ -40,6 +40,7 @@ MODELS = {
 def test_every_built_in_backbone_is_covered():
     covered = {model["backbone"].get("name", "res27") for model in MODELS.values()} | {
         "timm/",
+        "graph",  # in model/test_importing.py
         *IRESNET_BLOCKS,
     }
     assert {

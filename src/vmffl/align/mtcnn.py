@@ -2,15 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import cv2
 import numpy as np
 import torch
-from facenet_pytorch.models.mtcnn import ONet, PNet, RNet
-from torch import Tensor, nn
-from torchvision.ops import batched_nms
+from torch import Tensor
 
+from vmffl.align.cascade import Stage
+from vmffl.align.detector import Confidences, Detection, distinct
 from vmffl.devices import exact_inference
 
 _THRESHOLDS = (0.6, 0.7, 0.7)
@@ -19,11 +18,7 @@ _PYRAMID_STEP = 0.709
 _PIXELS_PER_PASS = 1 << 19  # keeps a network's activations small
 
 
-@dataclass(frozen=True)
-class Detection:
-    box: np.ndarray  # left, top, right, bottom
-    landmarks: np.ndarray  # (5, 2)
-    confidence: float
+_SMALLEST_FACE = 20
 
 
 def pyramid(shorter_side: int, smallest_face: float) -> list[float]:
@@ -36,19 +31,17 @@ def pyramid(shorter_side: int, smallest_face: float) -> list[float]:
 
 
 class MTCNN:
+    confidences = Confidences(unlikely=0.9, sure=0.98, upright=0.99, far_more=10)
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        with torch.random.fork_rng(devices=[]):  # a seeded run must not depend on whether faces were cached
-            networks = PNet(), RNet(), ONet()
-        self._propose, self._refine, self._output = (
-            network.to(device, torch.float32, memory_format=torch.channels_last).eval()
-            for network in networks
-        )
+        self._propose, self._refine, self._output = (Stage(name, device) for name in ("pnet", "rnet", "onet"))
 
-    def detect(
-        self, images: Sequence[np.ndarray], face_sizes: Sequence[list[float]]
-    ) -> list[list[Detection]]:
-        """The faces in each RGB image, searched for at that image's own ascending `face_sizes`."""
+    def detect(self, images: Sequence[np.ndarray], smallest: float) -> list[list[Detection]]:
+        shorter = [min(image.shape[:2]) for image in images]
+        face_sizes = [
+            [size for size in pyramid(side, _SMALLEST_FACE) if size >= smallest * side] for side in shorter
+        ]
         found: list[list[Detection]] = [[] for _ in images]
         boxes, owners = self._proposals(images, face_sizes)
 
@@ -66,13 +59,11 @@ class MTCNN:
         corners, sides = boxes[:, None, :2] - 2, boxes[:, None, 2:] - boxes[:, None, :2] + 1
         landmarks = (points.view(-1, 2, 5).transpose(1, 2) * sides + corners).numpy()
         final, confidences = _shifted(boxes, shifts).numpy(), scores[:, 1].numpy()
-        for index in np.argsort(-confidences, kind="stable"):
-            others = found[owners[index]]
-            if confidences[index] > _THRESHOLDS[2] and not any(_inside(final[index], o.box) for o in others):
-                others.append(Detection(final[index], landmarks[index], float(confidences[index])))
-        return found
+        for index in np.flatnonzero(confidences > _THRESHOLDS[2]):
+            found[owners[index]].append(Detection(final[index], landmarks[index], float(confidences[index])))
+        return [distinct(faces) for faces in found]
 
-    def _run(self, network: nn.Module, pictures: Sequence[np.ndarray]) -> list[Tensor]:
+    def _run(self, network: Stage, pictures: Sequence[np.ndarray]) -> list[Tensor]:
         count = max(1, _PIXELS_PER_PASS // (pictures[0].size // 3))
         outputs = []
         for start in range(0, len(pictures), count):
@@ -102,7 +93,7 @@ class MTCNN:
             member, row, column = torch.nonzero(scores[:, 1] >= _THRESHOLDS[0], as_tuple=True)
             corner = torch.stack([column, row], dim=1) * _STRIDE
             boxes = (torch.cat([corner + 1, corner + _WINDOW], dim=1).float() * (size / _WINDOW)).floor()
-            kept = batched_nms(boxes, scores[member, 1, row, column], member, 0.5)
+            kept = _suppressed(boxes, scores[member, 1, row, column], member, 0.5)
             member, row, column = member[kept], row[kept], column[kept]
             all_boxes.append(boxes[kept])
             all_shifts.append(shifts[member, :, row, column])
@@ -115,8 +106,19 @@ class MTCNN:
 
 def _best(boxes: Tensor, scores: Tensor, owners: Tensor, threshold: float) -> Tensor:
     passed = torch.nonzero(scores > threshold).flatten()
-    # Boxes are offset by picture inside batched_nms: in float32 that would tie results to the batch.
-    return passed[batched_nms(boxes[passed].double(), scores[passed].double(), owners[passed], 0.7)]
+    return passed[_suppressed(boxes[passed], scores[passed], owners[passed], 0.7)]
+
+
+def _suppressed(boxes: Tensor, scores: Tensor, owners: Tensor, overlap: float) -> Tensor:
+    """Non-maximum suppression within each picture: the rows kept, the best first."""
+    rectangles = torch.cat([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], dim=1).double().numpy()
+    values, pictures = scores.numpy(), owners.numpy()
+    kept = np.zeros(len(values), bool)
+    for rows in (np.flatnonzero(pictures == picture) for picture in np.unique(pictures)):
+        best = cv2.dnn.NMSBoxes(rectangles[rows].tolist(), values[rows].tolist(), 0, overlap)
+        kept[rows[list(best)]] = True
+    order = np.argsort(-values, kind="stable")
+    return torch.from_numpy(order[kept[order]])
 
 
 def _shifted(boxes: Tensor, shifts: Tensor, margin: int = 1) -> Tensor:
@@ -127,12 +129,6 @@ def _squared(boxes: Tensor) -> Tensor:
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2
     half = (boxes[:, 2:] - boxes[:, :2]).amax(dim=1, keepdim=True) / 2
     return torch.cat([centres - half, centres + half], dim=1)
-
-
-def _inside(box: np.ndarray, other: np.ndarray) -> bool:
-    """Whether most of the smaller box lies in the larger."""
-    overlap = (np.minimum(box[2:], other[2:]) - np.maximum(box[:2], other[:2]) + 1).clip(0).prod()
-    return overlap > 0.7 * min((box[2:] - box[:2] + 1).prod(), (other[2:] - other[:2] + 1).prod())
 
 
 def _patches(

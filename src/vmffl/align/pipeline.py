@@ -9,30 +9,30 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import Annotated, Literal, Self
 
 import cv2
 import numpy as np
 import torch
 from pydantic import Field, model_validator
 
+from vmffl.align.detector import Detector
+from vmffl.align.mtcnn import MTCNN
+from vmffl.align.search import Found, find_faces
 from vmffl.align.warp import GEOMETRIES, GEOMETRY_OF_SIZE, TemplateName, resized
+from vmffl.align.yunet import YuNet
 from vmffl.devices import choose_device
 from vmffl.errors import InputError
 from vmffl.images.reading import ImageSource, UnusableImage, content_identity, image_size, read_image
 from vmffl.settings import Settings
 
-if TYPE_CHECKING:
-    from vmffl.align.mtcnn import MTCNN
-    from vmffl.align.search import Found
-
 logger = logging.getLogger(__name__)
 FaceChoice = Literal["central", "largest", "confident"]
+DetectorName = Literal["mtcnn", "yunet"]
 Box = tuple[float, float, float, float]
 
 _BATCH_IMAGES, _BATCH_PIXELS = 64, 50_000_000
 _BOX_MARGIN = 0.3
-_UNLIKELY = 0.9  # a detector's confidence
 
 
 Side = Annotated[int, Field(ge=8, le=2048)]
@@ -43,6 +43,7 @@ class CropSettings(Settings):
     size: tuple[Side, Side] | None = None  # height and width, for `resize`
     color: Literal["grey", "rgb"] = "grey"
     face: FaceChoice = "central"
+    detector: DetectorName = "mtcnn"
 
     @model_validator(mode="after")
     def _size_is_free(self) -> Self:
@@ -142,10 +143,8 @@ class Aligner:
         self._device = choose_device(device)
 
     @cached_property
-    def _detector(self) -> "MTCNN":
-        from vmffl.align.mtcnn import MTCNN  # slow to import, and aligned crops never need it
-
-        return MTCNN(self._device)
+    def _detector(self) -> Detector:
+        return YuNet() if self._settings.detector == "yunet" else MTCNN(self._device)
 
     def crops(self, faces: Iterable[Face]) -> Iterator[Crop]:
         """One crop a face, in order and in bounded memory."""
@@ -166,7 +165,7 @@ class Aligner:
         for crop in crops:
             if crop.faces_seen > 1:
                 several[next(iter(several), f"{crop.face.place} ({crop.faces_seen} faces)")] += 1
-            if crop.confidence is not None and crop.confidence < _UNLIKELY:
+            if crop.confidence is not None and crop.confidence < self._detector.confidences.unlikely:
                 doubtful[next(iter(doubtful), crop.face.place)] += 1
             yield crop
         for example, count in several.items():
@@ -175,7 +174,7 @@ class Aligner:
             others = f", as in {count - 1:,} more pictures" if count > 1 else ""
             logger.warning(f"{example}: what was found may be no face{others}")
 
-    def _detect(self, faces: list[Face], images: list[np.ndarray | UnusableImage]) -> dict[int, "Found"]:
+    def _detect(self, faces: list[Face], images: list[np.ndarray | UnusableImage]) -> dict[int, Found]:
         regions = {
             index: _search_region(image, face.box)
             for index, (face, image) in enumerate(zip(faces, images, strict=True))
@@ -183,8 +182,6 @@ class Aligner:
         }
         if not regions:
             return {}
-        from vmffl.align.search import find_faces
-
         detected = {}
         for has_box in False, True:
             indices = [index for index in regions if bool(faces[index].box) == has_box]
@@ -204,7 +201,7 @@ class Aligner:
                         )
         return detected
 
-    def _crop(self, face: Face, image: np.ndarray | UnusableImage, found: "Found | None") -> Crop:
+    def _crop(self, face: Face, image: np.ndarray | UnusableImage, found: Found | None) -> Crop:
         if isinstance(image, UnusableImage):
             return Crop(face, Status.UNREADABLE, problem=str(image))
         if self._settings.template == "resize":

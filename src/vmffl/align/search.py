@@ -7,14 +7,10 @@ from typing import Literal
 import cv2
 import numpy as np
 
-from vmffl.align.mtcnn import MTCNN, Detection, pyramid
+from vmffl.align.detector import Detection, Detector
 
-_SMALLEST_FACE = 20
 _LONGEST_SIDE = 1600  # larger pictures are searched at this size, which bounds the time one can take
 _PASSES = (0.28, 0.14, 0.0)  # the smallest face of each pass, as a share of the shorter side
-_SURE = 0.98
-_DOUBTFUL = 0.99  # upright faces are seldom below this, and turned ones seldom above
-_FAR_MORE = 10  # times less doubt
 _PADDING = 0.25
 
 Choice = Literal["central", "largest", "confident"]
@@ -28,42 +24,38 @@ class Found:
 
 
 def find_faces(
-    detector: MTCNN, images: Sequence[np.ndarray], choice: Choice, twice: bool = True
+    detector: Detector, images: Sequence[np.ndarray], choice: Choice, twice: bool = True
 ) -> list[Found | None]:
     """With `twice`, a picture with no face or a doubtful one is searched again, padded and turned."""
     reduced = [_reduce(image) for image in images]
     results = _search(detector, [picture for picture, _ in reduced], choice)
     for index, (picture, step) in enumerate(reduced):
         found = results[index]
-        if twice and (found is None or found.face.confidence < _DOUBTFUL):
+        if twice and (found is None or found.face.confidence < detector.confidences.upright):
             found = _second_look(detector, picture, choice, found)
         results[index] = found and replace(found, face=_enlarge(found.face, step))
     return results
 
 
-def _search(detector: MTCNN, images: Sequence[np.ndarray], choice: Choice) -> list[Found | None]:
-    pyramids = [pyramid(min(image.shape[:2]), _SMALLEST_FACE) for image in images]
+def _search(detector: Detector, images: Sequence[np.ndarray], choice: Choice) -> list[Found | None]:
+    sure = detector.confidences.sure
     results: list[Found | None] = [None] * len(images)
     pending = list(range(len(images)))
     # A smaller face can always be the more confident one, so that choice has no shortcut.
     for share in _PASSES[-1:] if choice == "confident" else _PASSES:
         pictures = [images[index] for index in pending]
-        sizes = [
-            [size for size in pyramids[index] if size >= share * min(images[index].shape[:2])]
-            for index in pending
-        ]
         unsettled = []
-        for index, faces in zip(pending, detector.detect(pictures, sizes), strict=True):
+        for index, faces in zip(pending, detector.detect(pictures, share), strict=True):
             face = _choose(faces, images[index], choice)
-            seen = sum(other is face or other.confidence >= _SURE for other in faces)
+            seen = sum(other is face or other.confidence >= sure for other in faces)
             results[index] = None if face is None else Found(face, seen)
-            if face is None or not _settles(face, images[index], choice):
+            if face is None or face.confidence < sure or not _settles(face, images[index], choice):
                 unsettled.append(index)
         pending = unsettled
     return results
 
 
-def _second_look(detector: MTCNN, image: np.ndarray, choice: Choice, first: Found | None) -> Found | None:
+def _second_look(detector: Detector, image: np.ndarray, choice: Choice, first: Found | None) -> Found | None:
     """Padding finds close-ups. An upright face stays unless one in another rotation is far more certain."""
     margin = 0 if first else int(_PADDING * min(image.shape[:2]))
     padded = cv2.copyMakeBorder(image, margin, margin, margin, margin, cv2.BORDER_CONSTANT)
@@ -72,7 +64,8 @@ def _second_look(detector: MTCNN, image: np.ndarray, choice: Choice, first: Foun
         zip(turns, _search(detector, [np.rot90(padded, n).copy() for n in turns], choice), strict=True)
     )
     best, best_turn = found.pop(0, first), 0
-    needed = max(_DOUBTFUL, 1 - (1 - best.face.confidence) / _FAR_MORE if best else 0)
+    doubt = 1 - best.face.confidence if best else 1
+    needed = max(detector.confidences.upright, 1 - doubt / detector.confidences.far_more)
     for turn, other in found.items():
         if other and other.face.confidence >= needed:
             best, best_turn, needed = other, turn, other.face.confidence
@@ -119,4 +112,4 @@ def _choose(faces: list[Detection], image: np.ndarray, choice: Choice) -> Detect
 def _settles(face: Detection, image: np.ndarray, choice: Choice) -> bool:
     """Whether no smaller face could be chosen instead: none can lie nearer a centre that this one covers."""
     covers_centre = _off_centre(face, image) < 0.5 * (face.box[2:] - face.box[:2]).min()
-    return face.confidence >= _SURE and (choice == "largest" or covers_centre)
+    return choice == "largest" or covers_centre

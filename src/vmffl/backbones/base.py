@@ -54,14 +54,13 @@ class Traits:
     dim: int
     map_shape: tuple[int, ...]
     takes_channels_last: bool = True
+    dtype: torch.dtype = torch.float32
 
 
 def traits_of(network: nn.Module, input_shape: tuple[int, int, int], name: str) -> Traits:
     """Try a network on three pictures, leaving it as it was. `name` is for any error message."""
-    device = next(network.parameters(), torch.empty(0)).device
-    images = torch.linspace(-1, 1, 3 * math.prod(input_shape), dtype=torch.float32, device=device).view(
-        3, *input_shape
-    )
+    like = next(network.parameters(), torch.empty(0, dtype=torch.float32))
+    images = torch.linspace(-1, 1, 3 * math.prod(input_shape)).view(3, *input_shape).to(like)
     with torch.no_grad(), evaluating(network), torch.random.fork_rng([]):
         try:
             feature = network(images)
@@ -80,7 +79,9 @@ def traits_of(network: nn.Module, input_shape: tuple[int, int, int], name: str) 
         assert output.map is not None
         if output.feature.shape != feature.shape:
             raise InputError(f"{name}: forward_head(forward_features(images)) must equal forward(images)")
-        return Traits(feature.shape[1], tuple(output.map.shape[1:]), _takes_channels_last(network, images))
+        return Traits(
+            feature.shape[1], tuple(output.map.shape[1:]), _takes_channels_last(network, images), like.dtype
+        )
 
 
 def _takes_channels_last(network: nn.Module, images: Tensor) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 
 from vmffl.backbones import from_timm
 from vmffl.backbones.casianet import CasiaNet
+from vmffl.backbones.graph import graph
 from vmffl.backbones.iresnet import IRESNET_BLOCKS, IResNet
 from vmffl.backbones.mobilefacenet import MobileFaceNet
 from vmffl.backbones.res27 import Res27
@@ -51,6 +52,7 @@ register_backbone("casianet")(CasiaNet)
 for _name, _blocks in IRESNET_BLOCKS.items():
     register_backbone(_name, _ARCFACE)(partial(IResNet, blocks=_blocks))
 register_backbone("mobilefacenet", _ARCFACE)(MobileFaceNet)
+register_backbone("graph", _ARCFACE)(graph)
 register_backbone("timm/", lambda model: _ARCFACE | from_timm.normalisation(model))(from_timm.create)
 
 

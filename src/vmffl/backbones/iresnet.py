@@ -1,6 +1,7 @@
 """IResNet: the residual network of ArcFace (Deng et al., 2019)."""
 
 import math
+from typing import Literal
 
 from torch import Tensor, nn
 
@@ -24,7 +25,7 @@ def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> l
 
 
 class _Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, subsamples: bool = False) -> None:
         super().__init__()
         self.branch = nn.Sequential(
             nn.BatchNorm2d(inputs),
@@ -32,14 +33,19 @@ class _Block(nn.Module):
             PReLU(outputs),
             *_convolution(outputs, outputs, stride=stride),
         )
-        self.shortcut = nn.Sequential(*_convolution(inputs, outputs, 1, stride) if stride > 1 else [])
+        self.shortcut: nn.Module = nn.MaxPool2d(1, stride)
+        if not subsamples:
+            self.shortcut = nn.Sequential(*_convolution(inputs, outputs, 1, stride) if stride > 1 else [])
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.branch(inputs) + self.shortcut(inputs)
 
 
 class IResNet(Backbone):
-    """`blocks` counts each stage's blocks: `IRESNET_BLOCKS` has those of the usual depths."""
+    """`blocks` counts each stage's blocks: `IRESNET_BLOCKS` has those of the usual depths.
+
+    AdaFace's IResNets have a `first_shortcut` that only subsamples.
+    """
 
     def __init__(
         self,
@@ -49,12 +55,20 @@ class IResNet(Backbone):
         blocks: SomeBlocks = IRESNET_BLOCKS["iresnet50"],
         downsample: Downsample = 1,
         dropout: Dropout = 0,
+        first_shortcut: Literal["convolution", "subsample"] = "convolution",
     ) -> None:
         if min(blocks) < 1:
             raise ValueError("every stage of an IResNet needs at least one block")
         layers, channels = [shrink(downsample), *_convolution(input_shape[0], width), PReLU(width)], width
         for stage, count in enumerate(blocks):
-            layers.append(_Block(channels, width << stage, stride=2))
+            layers.append(
+                _Block(
+                    channels,
+                    width << stage,
+                    stride=2,
+                    subsamples=stage == 0 and first_shortcut == "subsample",
+                )
+            )
             channels = width << stage
             layers += [_Block(channels, channels, stride=1) for _ in range(count - 1)]
         layers.append(nn.BatchNorm2d(channels))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -21,10 +22,15 @@ class _PReLUFunction(torch.autograd.Function):
         return passed, leaked.mul_(inputs).sum((2, 3)).sum(0, dtype=slopes.dtype)
 
 
+def prelu(inputs: Tensor, slopes: Tensor) -> Tensor:
+    """`torch.prelu` for (N, C, H, W) inputs. First derivatives only on a CPU."""
+    if inputs.is_cpu and inputs.requires_grad and not torch.compiler.is_compiling():
+        return _PReLUFunction.apply(inputs, slopes)
+    return F.prelu(inputs, slopes)
+
+
 class PReLU(nn.PReLU):
-    """`torch.nn.PReLU` for (N, C, H, W) inputs. First derivatives only while training on a CPU."""
+    """`torch.nn.PReLU`, by `prelu` while training."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self.training and inputs.is_cpu and not torch.compiler.is_compiling():
-            return _PReLUFunction.apply(inputs, self.weight)
-        return super().forward(inputs)
+        return prelu(inputs, self.weight) if self.training else super().forward(inputs)

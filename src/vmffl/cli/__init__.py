@@ -9,7 +9,20 @@ from typing import Annotated
 import typer
 
 from vmffl import __version__
-from vmffl.cli import align, download, embed, evaluate, export, identify, mnist, study, train, verify
+from vmffl.cli import (
+    align,
+    calibrate,
+    download,
+    embed,
+    evaluate,
+    export,
+    identify,
+    import_,
+    mnist,
+    study,
+    train,
+    verify,
+)
 from vmffl.errors import InputError, RunStopped
 from vmffl.plugins import load_plugins
 
@@ -27,6 +40,8 @@ app.command("embed")(embed.embed)
 app.command("verify")(verify.verify)
 app.command("identify")(identify.identify)
 app.command("export")(export.export)
+app.command("import")(import_.import_)
+app.command("calibrate")(calibrate.calibrate)
 app.command("download")(download.download)
 app.command("study")(study.study)
 app.command("mnist")(mnist.mnist)

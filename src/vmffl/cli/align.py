@@ -16,6 +16,7 @@ def align(
     color: Literal["grey", "rgb"] = "grey",
     aligned: Aligned = None,
     device: Device = "auto",
+    detector: Literal["mtcnn", "yunet"] = "mtcnn",
 ) -> None:
     """Write an aligned crop of each photograph in a folder. Run it again to go on where it stopped."""
     from vmffl.align import CropSettings
@@ -24,7 +25,11 @@ def align(
 
     reuse_freed_memory()
     counts = align_folder(
-        source, target, CropSettings(template=template, color=color, face=face), device, aligned
+        source,
+        target,
+        CropSettings(template=template, color=color, face=face, detector=detector),
+        device,
+        aligned,
     )
     fates = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
     print(f"{fates}: see {target / MANIFEST}")

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from vmffl.cli.shared import Aligned, Preprocessing, Score, print_table
+from vmffl.cli.shared import Aligned, Detector, Preprocessing, Score, print_table
 from vmffl.errors import InputError
 
 _NAMES = "lfw, blufr, ytf, cacd, calfw, cplfw, ijba, ijbb, ijbc, cfp, bin, pairs or folder."
@@ -24,7 +24,7 @@ def evaluate(
         Path | None, typer.Option(help="Its list file or folder, if not by the images.")
     ] = None,
     subset: Annotated[str | None, typer.Option(help=_SUBSETS)] = None,
-    model: Annotated[Path | None, typer.Option(help="A .safetensors or .onnx model.")] = None,
+    model: Annotated[Path | None, typer.Option(help="sface, or a .safetensors or .onnx model.")] = None,
     embeddings: Annotated[Path | None, typer.Option(help="An .npz of names and embeddings, instead.")] = None,
     aligned: Aligned = None,
     score: Score = None,
@@ -40,6 +40,7 @@ def evaluate(
     ] = None,
     preprocessing: Preprocessing = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    detector: Detector = None,
 ) -> None:
     """Evaluate a model or an embeddings file on a benchmark."""
     flags = {

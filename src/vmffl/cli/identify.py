@@ -8,6 +8,7 @@ import typer
 from vmffl.cli.shared import (
     NO_THRESHOLD,
     Aligned,
+    Detector,
     Device,
     Json,
     Model,
@@ -33,9 +34,10 @@ def identify(
     as_json: Json = False,
     preprocessing: Preprocessing = None,
     device: Device = "auto",
+    detector: Detector = None,
 ) -> None:
     """Find each photograph's best matches in a gallery."""
-    results = load_model(model, device, preprocessing).identify(
+    results = load_model(model, device, preprocessing, detector).identify(
         photos, gallery, top, aligned, score, threshold
     )
     if as_json:

@@ -9,15 +9,18 @@ import typer
 if TYPE_CHECKING:
     from vmffl.model import FaceModel
 
-Model = Annotated[Path, typer.Option(help="A .safetensors or .onnx model, or a run's folder.")]
+Model = Annotated[Path, typer.Option(help="sface, a .safetensors or .onnx model, or a run's folder.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Aligned = Annotated[
     bool | None, typer.Option(help="The pictures are 112×96 or 112×112 crops already.", show_default=False)
 ]
-Preprocessing = Annotated[
-    str | None, typer.Option(help="For another project's ONNX model: arcface, or YAML as text or a file.")
+Detector = Annotated[
+    Literal["mtcnn", "yunet"] | None, typer.Option(help="Instead of the model's own face detector.")
 ]
-Score = Annotated[Literal["cosine", "mls"] | None, typer.Option(help="mls needs a confidence head.")]
+Preprocessing = Annotated[
+    str | None, typer.Option(help="For another project's model: arcface, or YAML as text or a file.")
+]
+Score = Annotated[Literal["cosine", "mls"] | None, typer.Option(help="mls needs a model with a κ.")]
 Threshold = Annotated[float | None, typer.Option(help="Use this instead of the model's threshold.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[SECTION.KEY=VALUE]...")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -27,12 +30,14 @@ NO_THRESHOLD = (
 )
 
 
-def load_model(path: Path, device: str, preprocessing: str | None) -> "FaceModel":
+def load_model(
+    path: Path, device: str, preprocessing: str | None, detector: Literal["mtcnn", "yunet"] | None = None
+) -> "FaceModel":
     from vmffl.devices import reuse_freed_memory
     from vmffl.model import FaceModel
 
     reuse_freed_memory()
-    return FaceModel.load(path, device, preprocessing)
+    return FaceModel.load(path, device, preprocessing, detector)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

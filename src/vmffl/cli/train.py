@@ -30,4 +30,6 @@ def train(
         header, rows = results_table(folder.records())
         if rows:
             print_table(header, rows)
+        if settings.validation.best and folder.best.exists():
+            print(f"best:   {folder.best}")
         print(f"model:  {folder.model}\nreport: {folder.report}")

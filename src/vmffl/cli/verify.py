@@ -8,6 +8,7 @@ import typer
 from vmffl.cli.shared import (
     NO_THRESHOLD,
     Aligned,
+    Detector,
     Device,
     Json,
     Model,
@@ -30,9 +31,12 @@ def verify(
     as_json: Json = False,
     preprocessing: Preprocessing = None,
     device: Device = "auto",
+    detector: Detector = None,
 ) -> None:
     """Say whether A and B show the same person."""
-    result = load_model(model, device, preprocessing).verify(first, second, aligned, score, threshold)
+    result = load_model(model, device, preprocessing, detector).verify(
+        first, second, aligned, score, threshold
+    )
     if as_json:
         print(json.dumps(asdict(result), indent=2))
         return

@@ -38,8 +38,9 @@ class Templates:
 def require_kappa(has_kappa: bool, score: Score, pooling: Pooling | None = None) -> None:
     if not has_kappa and (score == "mls" or pooling == "kappa"):
         raise InputError(
-            f"{'the mls score' if score == 'mls' else 'kappa pooling'} needs each face's κ: use a model "
-            "with a confidence head (`vmffl train --config confidence`) or embeddings with a 'kappa' array"
+            f"{'the mls score' if score == 'mls' else 'kappa pooling'} needs each face's κ: give the model "
+            "one with `vmffl calibrate` or `vmffl train --config confidence`, or use embeddings with a "
+            "'kappa' array"
         )
 
 

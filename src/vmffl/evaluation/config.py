@@ -6,10 +6,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
+from vmffl.align.pipeline import DetectorName
 from vmffl.benchmarks import READERS, SUBSETS
 from vmffl.data.demo import DataPath
 from vmffl.embeddings.scoring import Pooling, Score
 from vmffl.errors import InputError, suggestion
+from vmffl.published import ModelPath
 from vmffl.registry import PartSettings
 from vmffl.settings import AbsolutePath, Count, Settings, read_yaml
 
@@ -51,10 +53,11 @@ class BenchmarkSettings(PartSettings):
 class JobSettings(BenchmarkSettings):
     """A benchmark with what is to be measured on it."""
 
-    model: AbsolutePath | None = None
+    model: ModelPath | None = None
     embeddings: AbsolutePath | None = None
     preprocessing: str | None = None
     device: str = "auto"
+    detector: DetectorName | None = None
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

@@ -80,13 +80,15 @@ def crops_of(benchmark: Benchmark, model: FaceModel) -> CachedCrops:
     return crops
 
 
-def overlap_note(model: FaceModel, benchmark: Benchmark) -> str | None:
+def overlap_note(
+    model: FaceModel, benchmark: Benchmark, effect: str = "its figures are too good"
+) -> str | None:
     shared = shared_people(model.trained_on, benchmark.people)
     if not shared:
         return None
     return (
         f"Training and {benchmark.title} share {len(shared):,} of its {len(benchmark.people):,} people, "
-        f"such as {shared[0]}: its figures are too good for people that the model has not seen."
+        f"such as {shared[0]}: {effect} for people that the model has not seen."
     )
 
 

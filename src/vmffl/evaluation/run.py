@@ -1,5 +1,6 @@
 """One benchmark, from its settings to its result."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,17 +8,18 @@ import numpy as np
 
 from vmffl.align import Status
 from vmffl.benchmarks import Benchmark
-from vmffl.data.crops import STATUSES
+from vmffl.data.crops import STATUSES, CachedCrops
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError
-from vmffl.evaluation.config import JobSettings
+from vmffl.evaluation.calibration import calibrate_length
+from vmffl.evaluation.config import BenchmarkSettings, JobSettings
 from vmffl.evaluation.evaluate import evaluate, make_scorer
 from vmffl.evaluation.faces import crops_of, locate, open_benchmark, overlap_note, rows_for
 from vmffl.evaluation.result import Result
 from vmffl.evaluation.threshold import fit_threshold, parse_target
 from vmffl.model import FaceModel
-from vmffl.model.file import model_file
+from vmffl.model.opening import card_file
 
 _WAYS = {
     Status.DETECTED: "detected",
@@ -33,8 +35,9 @@ def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold:
     """`store_threshold` is "accuracy" or a FAR: the threshold for it is written into the model's file."""
     if store_threshold is not None:
         parse_target(store_threshold)
-        if job.model is None or job.model.suffix.lower() == ".onnx":
-            raise InputError("--store-threshold needs a .safetensors --model; export to ONNX afterwards")
+        if job.model is None:
+            raise InputError("--store-threshold needs a --model to store it in")
+        card_file(job.model)
     if job.model is None:
         assert job.embeddings is not None
         stored = Embeddings.load(job.embeddings)
@@ -51,8 +54,8 @@ def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold:
 
 
 def _run_model(job: JobSettings, path: Path, with_details: bool, store_threshold: str | None) -> Result:
-    model = FaceModel.load(path, job.device, job.preprocessing)
-    require_kappa(model.card.has_head, job.score, job.pool)
+    model = FaceModel.load(path, job.device, job.preprocessing, job.detector)
+    require_kappa(model.card.has_kappa, job.score, job.pool)
     benchmark = open_benchmark(job, crop=model.card.model.crop)
     crops = crops_of(benchmark, model)
     faces = replace(model.embed_cached(crops), names=[face.name for face in benchmark.faces])
@@ -65,8 +68,12 @@ def _run_model(job: JobSettings, path: Path, with_details: bool, store_threshold
         )
     if note := overlap_note(model, benchmark):
         result.notes.append(note)
+    if model.card.licence and job.benchmark not in ("folder", "pairs"):
+        result.notes.append(
+            f"{model.card.licence}: its training people are not listed, and may include these."
+        )
     if store_threshold is not None:
-        _store(model, model_file(path), benchmark, faces, result, store_threshold)
+        _store(model, path, benchmark, faces, result, store_threshold)
     return result
 
 
@@ -76,10 +83,10 @@ def _store(
     scorer = make_scorer(benchmark, faces, result.figures["score"], result.figures["pool"])
     threshold, counted = fit_threshold(scorer, result.figures["pool"], parse_target(target))
     model.card = model.card.model_copy(update={"threshold": threshold})
-    model.save(path)
+    model.store_card(path)
     result.figures["stored_threshold"] = counted
     result.notes.append(
-        f"Stored in {path}: the threshold {threshold.value:.4f} ({threshold.origin}), which makes "
+        f"Stored in {card_file(path)}: the threshold {threshold.value:.4f} ({threshold.origin}), which makes "
         f"{counted['false_accepts']:,} false accepts and {counted['false_rejects']:,} false rejects there."
     )
     if (unsure := model.card.rule().is_unsure(scorer.templates.kappa, len(scorer.templates))).any():
@@ -87,3 +94,15 @@ def _store(
             f"{unsure.sum():,} of {len(unsure):,} faces have a low κ: `verify` calls their pairs unsure, "
             "and gives the decision counted here as `same`."
         )
+
+
+def calibrate_on(model: FaceModel, folder: BenchmarkSettings) -> None:
+    benchmark = open_benchmark(folder, crop=model.card.model.crop)
+    if note := overlap_note(model, benchmark, "κ will be too high"):
+        logging.getLogger(__name__).warning(note)
+    assert benchmark.subjects is not None
+    crops = CachedCrops(benchmark.faces, model.card.model.crop, str(model.device))
+    usable = np.flatnonzero(
+        ~np.isin(crops.statuses, [STATUSES.index(s) for s in (Status.NO_FACE, Status.UNREADABLE)])
+    )
+    calibrate_length(model, crops, usable, benchmark.subjects[usable])

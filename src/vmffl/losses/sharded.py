@@ -61,6 +61,7 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
             raise ValueError(f"{num_classes} classes cannot be divided among {self.ranks} processes")
         self.sample_rate = sample_rate
         self.classes = share(num_classes, self.rank, self.ranks)
+        self._first_class = self.classes.start
         super().__init__(in_features, num_classes, *args, **kwargs)
 
     def _initial_weight(self) -> Tensor:

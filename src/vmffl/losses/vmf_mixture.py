@@ -33,6 +33,7 @@ class VMFMixtureLoss(nn.Module):
     """
 
     raw_kappa: Tensor
+    _first_class = 0  # of `weight`
 
     def __init__(
         self,
@@ -90,6 +91,22 @@ class VMFMixtureLoss(nn.Module):
     def predict(self, features: Tensor) -> Tensor:
         """The nearest class of each feature, (N,)."""
         return self.logits(features).argmax(1)
+
+    @torch.no_grad()
+    def fit_directions(self, features: Tensor, labels: Tensor) -> None:
+        """Set each class that occurs to its maximum-likelihood direction: the mean of its unit features."""
+        directions, labels = (
+            self._split(features)[0],
+            self._checked(labels, len(features)) - self._first_class,
+        )
+        counted = (
+            (labels >= 0) & (labels < len(self.weight)) & (labels + self._first_class != self.ignore_index)
+        )
+        sums = torch.zeros_like(self.weight).index_add_(
+            0, labels[counted], directions[counted].to(self.weight.dtype)
+        )
+        means, lengths = split_direction(sums)
+        self.weight.copy_(torch.where(lengths[:, None] > 0, means, self.weight))
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
         """`features` is (N, in_features), of any length; `labels` is (N,), of any integer type."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,11 +23,14 @@ class Embedder:
     def __init__(self, card: ModelCard, runner: Runner, device: str | torch.device = "cpu") -> None:
         self.card, self.runner, self.device = card, runner, choose_device(device)
         self._aligner = Aligner(card.model.crop, self.device)
+        self._signature: np.ndarray | None = None
         self._batch_size = 32 if self.device.type == "cpu" else 256
 
     def signature(self) -> np.ndarray:
         """The embedding of a fixed picture: it tells models apart, and is alike on any device or in ONNX."""
-        return self.embed_crops(trial_pixels(1, self.card.model.crop)).embeddings[0]
+        if self._signature is None or not getattr(self.runner, "is_fixed", False):
+            self._signature = self.runner(trial_pixels(1, self.card.model.crop))[0][0]
+        return self._signature
 
     def embed_faces(self, faces: Iterable[Face], unusable: Callable[[Crop], None]) -> Iterator[Embeddings]:
         """Embed in batches, in bounded memory, handing each picture without a usable face to `unusable`."""
@@ -49,7 +53,13 @@ class Embedder:
             raise InputError(
                 "the model gives embeddings that are not finite: its weights are damaged or diverged"
             )
-        return Embeddings(names or [""] * len(pixels), vectors, kappa[0] if kappa else None, norms)
+        return self._with_kappa(
+            Embeddings(names or [""] * len(pixels), vectors, kappa[0] if kappa else None, norms)
+        )
+
+    def _with_kappa(self, faces: Embeddings) -> Embeddings:
+        rule = self.card.length_kappa
+        return faces if rule is None or faces.norms is None else replace(faces, kappa=rule(faces.norms))
 
     def embed_stored(self, crops: Crops, indices: np.ndarray) -> Iterator[Embeddings]:
         starts = range(0, len(indices), self._batch_size)
@@ -58,20 +68,16 @@ class Embedder:
 
     def embed_cached(self, crops: CachedCrops) -> Embeddings:
         """The embeddings of all these crops, computed once for each model."""
-        trial = self.runner(trial_pixels(1, self.card.model.crop))
-        dim, extras = trial[0].shape[1], len(trial) - 1
+        dim, extras = len(self.signature()), 1 + self.card.has_head
 
         def produce(indices: np.ndarray) -> Iterator[tuple[int, bytes]]:
             for batch in self.embed_stored(crops, indices):
-                columns = [
-                    values for values in (batch.embeddings, batch.norms, batch.kappa) if values is not None
-                ]
+                columns: list[Any] = [batch.embeddings, batch.norms, batch.kappa][: 1 + extras]
                 yield from ((0, row.tobytes()) for row in np.column_stack(columns).astype(np.float32))
 
         recipe = f"{self.runner.fingerprint()}:{self.card.model}:{self.device.type}:{crops.recipe}"
         cache = RecordCache("embeddings", recipe, crops.keys, 4 * (dim + extras), produce)
         cache.fill("Embedding")
         table = cache.take(np.arange(len(crops.keys))).view(np.float32)
-        return Embeddings(
-            [""] * len(table), table[:, :dim], table[:, -1] if extras > 1 else None, table[:, dim]
-        )
+        kappa = table[:, -1] if self.card.has_head else None
+        return self._with_kappa(Embeddings([""] * len(table), table[:, :dim], kappa, table[:, dim]))

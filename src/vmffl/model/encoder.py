@@ -79,7 +79,7 @@ def _create_member(settings: ModelSettings, pretrained: bool) -> tuple[nn.Module
             raise InputError(
                 f"model: this network has {count:,} parameters, and the limit is {MAX_PARAMETERS:,}"
             )
-    network = create_backbone(settings.backbone, settings.input_shape, pretrained)
+    network = create_backbone(settings.backbone, settings.input_shape, pretrained).float()
     if is_described(settings):
         return network, Traits(network.dim, network.map_shape)
     name = f"the backbone '{settings.backbone.name}'"
@@ -124,6 +124,10 @@ class Encoder(nn.Module):
         self.head = ConfidenceHead(self.traits) if has_head else None
 
     @property
+    def device(self) -> torch.device:
+        return next(self.parameters(), self.normalise.scale).device
+
+    @property
     def layout(self) -> torch.memory_format:
         return torch.channels_last if self.traits.takes_channels_last else torch.contiguous_format
 
@@ -132,6 +136,7 @@ class Encoder(nn.Module):
         images = self.normalise(images)
         if not self.traits.takes_channels_last:
             images = images.clone(memory_format=torch.contiguous_format)
+        images = images if self.traits.dtype == torch.float32 else images.to(self.traits.dtype)
         if self.head is None:
             return Output(self.backbone(images))
         output = feature_and_map(self.backbone, images)

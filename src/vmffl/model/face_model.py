@@ -5,23 +5,27 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
 from vmffl.align import Crop, Face
-from vmffl.devices import choose_device
+from vmffl.align.pipeline import DetectorName
+from vmffl.backbones.base import traits_of
 from vmffl.embeddings import Embeddings, decisions
 from vmffl.embeddings.scoring import Score
 from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError
 from vmffl.model.embedder import Embedder
 from vmffl.model.encoder import Encoder
-from vmffl.model.file import model_file, read_model, write_model
+from vmffl.model.file import write_model
 from vmffl.model.onnx_export import export_onnx
-from vmffl.model.onnx_runner import open_onnx
+from vmffl.model.opening import card_file, open_model, write_card
 from vmffl.model.pictures import Pictures, as_faces
+from vmffl.model.preprocessing import Preprocessing, stated
 from vmffl.model.runners import Runner, TorchRunner
-from vmffl.model.spec import ModelCard
+from vmffl.model.spec import EXTERNAL, ModelCard, ModelSettings
 
 logger = logging.getLogger(__name__)
 
@@ -49,28 +53,64 @@ class FaceModel(Embedder):
         path: str | os.PathLike[str],
         device: str | torch.device = "auto",
         preprocessing: str | None = None,
+        detector: DetectorName | None = None,
     ) -> "FaceModel":
-        """Open a `.safetensors` model, a run folder or an `.onnx` file.
+        """Open `sface`, a `.safetensors` model, a run folder or an `.onnx` file.
 
         Another project's ONNX file needs its `preprocessing` stated: "arcface", or YAML text or a file.
+        `detector` replaces the model's own.
         """
-        path, device = Path(path), choose_device(device)
-        if path.suffix.lower() == ".onnx":
-            return cls(*open_onnx(path, device, preprocessing), device=device)
-        if preprocessing is not None:
-            raise InputError(f"{path} carries its own preprocessing: state one only for an ONNX file")
-        card, encoder, people = read_model(model_file(path))
-        return cls(card, TorchRunner(encoder.to(device, memory_format=encoder.layout)), people, device)  # type: ignore[call-overload]
+        card, runner, people, device = open_model(Path(path), device, preprocessing)
+        if detector is not None:
+            card = card.model_copy(update={"model": card.model.with_crop(detector=detector)})
+        return cls(card, runner, people, device)
+
+    @classmethod
+    def from_module(
+        cls,
+        module: nn.Module,
+        preprocessing: str | dict[str, Any] | Preprocessing = "arcface",
+        backbone: str | dict[str, Any] | None = None,
+    ) -> "FaceModel":
+        """Wrap a module from (N, C, H, W) to (N, dim). It is not copied or moved, and keeps its mode.
+
+        To `save` it, `backbone` must be the name, or the config section, of a registered backbone that
+        builds it.
+        """
+        steps = stated(preprocessing)
+        settings = ModelSettings.without_backbone(steps)
+        if backbone is not None:
+            section = {"name": backbone} if isinstance(backbone, str) else backbone
+            settings = ModelSettings.parse({**dict(steps), "backbone": section}, "from_module")
+        encoder = Encoder(
+            settings, built=(module, traits_of(module, steps.input_shape, type(module).__name__))
+        )
+        encoder.training = encoder.normalise.training = False
+        return cls(ModelCard(model=settings), TorchRunner(encoder), device=encoder.device)
 
     @property
     def encoder(self) -> Encoder:
         """The torch module: (N, C, H, W) in [-1, 1] to embeddings, norms and, with a head, κ."""
         if not isinstance(self.runner, TorchRunner):
-            raise InputError("this needs a .safetensors model: an ONNX file can only be run")
+            raise InputError("this needs a .safetensors model: make one of the ONNX file with `vmffl import`")
         return self.runner.encoder
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_model(Path(path), self.card, self.encoder, self.trained_on)
+        encoder = self.encoder
+        if self.card.model.backbone.name == EXTERNAL:
+            raise InputError(
+                "saving needs a registered backbone, to build the network again: use "
+                "`vmffl.register_backbone`, "
+                "and name it in `from_module(..., backbone=NAME)`. Or `export` to ONNX, which needs none"
+            )
+        write_model(Path(path), self.card, encoder, self.trained_on)
+
+    def store_card(self, path: str | os.PathLike[str]) -> None:
+        """Keep a new threshold or calibration with the model that was loaded from `path`."""
+        if Path(path).suffix.lower() == ".onnx":
+            write_card(Path(path), self.card)
+        else:
+            self.save(card_file(Path(path)))
 
     def export(self, path: str | os.PathLike[str]) -> float:
         """Write ONNX, and return the largest difference between its embeddings and torch's on a trial."""
@@ -89,7 +129,7 @@ class FaceModel(Embedder):
         threshold: float | None = None,
     ) -> decisions.Verification:
         """Whether two pictures, or two sets that each show one person, are of the same person."""
-        require_kappa(self.card.has_head, score or "cosine")
+        require_kappa(self.card.has_kappa, score or "cosine")
         sides = [self._embed_usable(side, aligned) for side in (first, second)]
         return decisions.verify(sides[0], sides[1], self.card.rule(score, threshold))
 
@@ -103,7 +143,7 @@ class FaceModel(Embedder):
         threshold: float | None = None,
     ) -> list[decisions.Identification]:
         """Each picture's best matches in a gallery: a folder of people, or this model's embeddings of one."""
-        require_kappa(self.card.has_head, score or "cosine")
+        require_kappa(self.card.has_kappa, score or "cosine")
         probes = self._embed_usable(pictures, aligned)
         if not isinstance(gallery, Embeddings):
             gallery = (

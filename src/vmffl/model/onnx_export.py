@@ -30,7 +30,7 @@ def export_onnx(encoder: Encoder, card: ModelCard, path: Path) -> float:
     program = _traced(encoder, card)
     # The graph itself mirrors, and normalises for its backbone.
     graph_input = Preprocessing(crop=card.model.crop, mirror="none")
-    header = {"version": VERSIONS["onnx"], "contents": card.model_dump(mode="json")}
+    header = {"version": VERSIONS["onnx"], "contents": card.without_program()}
     program.model.metadata_props.update(
         vmffl=json.dumps(header), preprocessing=json.dumps(graph_input.as_stated())
     )

@@ -26,6 +26,7 @@ class Preprocessing(Settings):
     mean: float | tuple[float, float, float] = HALF_WHITE
     std: PositiveFloat | tuple[PositiveFloat, PositiveFloat, PositiveFloat] = HALF_WHITE
     mirror: MirrorMerge = "max"
+    output: str | None = None  # which is the embedding, of an ONNX file with several
 
     @model_validator(mode="after")
     def _is_in_pixels(self) -> Self:
@@ -38,12 +39,17 @@ class Preprocessing(Settings):
         height, width, channels = self.crop.shape
         return channels, height, width
 
+    def with_crop(self, **changes: Any) -> Self:
+        return self.model_copy(update={"crop": CropSettings.parse({**dict(self.crop), **changes}, "crop")})
+
     def as_stated(self) -> dict[str, Any]:
         """The flat form that `stated` reads."""
         is_bgr = self.channel_order == "bgr" and self.crop.color == "rgb"
         crop = self.crop.model_dump(include={"template", "size", "color"}, exclude_none=True)
         return (
-            crop | ({"color": "bgr"} if is_bgr else {}) | self.model_dump(include={"mean", "std", "mirror"})
+            crop
+            | ({"color": "bgr"} if is_bgr else {})
+            | self.model_dump(include={"mean", "std", "mirror", "output"}, exclude_none=True)
         )
 
 
@@ -103,4 +109,6 @@ class Normalise(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         images = images.flip(1) if self.reverses else images
-        return images * self.scale + self.shift if self.rescales else images
+        return (
+            images * self.scale.to(images.device) + self.shift.to(images.device) if self.rescales else images
+        )

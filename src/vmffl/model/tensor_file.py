@@ -35,9 +35,14 @@ def read_tensors(path: Path, kind: str, header_only: bool = False) -> tuple[dict
             found, version, contents = header["kind"], header["version"], header["contents"]
             tensors = {name: file.get_tensor(name) for name in ([] if header_only else file.keys())}
     except SafetensorError:
-        raise InputError(f"{path}: truncated, or not a vmffl {kind} (a .safetensors file)") from None
+        raise InputError(
+            f"{path}: truncated, or not a vmffl {kind} (a .safetensors file); `vmffl import` converts "
+            "other projects' weights"
+        ) from None
     except (KeyError, TypeError, json.JSONDecodeError):
-        raise InputError(f"{path}: a safetensors file, but not one that vmffl wrote") from None
+        raise InputError(
+            f"{path}: a safetensors file, but not one that vmffl wrote: see `vmffl import`"
+        ) from None
     if found != kind:
         raise InputError(f"{path}: a vmffl {found}, where a {kind} is needed")
     check_version(path, kind, version)

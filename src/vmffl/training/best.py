@@ -32,7 +32,8 @@ def best_key(wanted: str, keys: Sequence[str]) -> str:
         return matches[0]
     if not keys:
         raise InputError(
-            "validation.best: this run validates nothing; set data.held_out_people or validation.benchmarks"
+            "validation.best: this run validates nothing; raise data.held_out_people, name "
+            "validation.benchmarks, or set validation.best=null"
         )
     hint = f"Choose from: {', '.join(matches)}." if matches else suggestion(wanted, keys)
     raise InputError(f"validation.best: '{wanted}' is not one figure of this run. {hint}")

@@ -19,6 +19,7 @@ from vmffl.evaluation.config import BenchmarkSettings
 from vmffl.losses.factory import LOSSES, LossSettings
 from vmffl.model import ModelSettings
 from vmffl.model.encoder import is_described
+from vmffl.published import ModelPath
 from vmffl.settings import AbsolutePath, Count, NonNegative, Positive, Seed, Settings
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
@@ -69,6 +70,8 @@ class OptimSettings(Settings):
     freeze: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     freeze_batch_norm: bool = False
     ema: BelowOne | None = None
+    relative: bool = False
+    fit_directions: bool = False
 
 
 class RunSettings(Settings):
@@ -93,7 +96,7 @@ class TrainConfig(Settings):
     stage: Literal["backbone", "confidence"] = "backbone"
     output: AbsolutePath
     seed: Seed = 0
-    init: AbsolutePath | None = None
+    init: ModelPath | None = None
     data: DataSettings = DataSettings()
     augment: AugmentSettings = AugmentSettings()
     model: ModelSettings = ModelSettings()
@@ -110,6 +113,8 @@ class TrainConfig(Settings):
             raise ValueError(
                 "validation.best is for the backbone stage: a head is calibrated only at the end"
             )
+        if self.optim.relative and self.optim.name != "adamw":
+            raise ValueError("optim.relative needs optim.name=adamw, whose steps are all of one size")
         if self.loss.name == "triplet" and self.data.per_person < 2:
             raise ValueError(
                 "the triplet loss needs several faces of a person together: add data.per_person=4"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,7 +11,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from vmffl.backbones import Output
 from vmffl.devices import evaluating
+from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
+from vmffl.evaluation.calibration import few_of_each
 from vmffl.losses import EnsembleLoss, ShardedVMFMixtureLoss, confidence_loss
 from vmffl.losses.factory import create_loss
 from vmffl.model import FaceModel
@@ -57,7 +59,9 @@ class Objective(nn.Module):
         return self.loss if isinstance(self.loss, ShardedVMFMixtureLoss) else None
 
 
-def create_objective(config: TrainConfig, model: FaceModel, data: TrainingData) -> Objective:
+def create_objective(
+    config: TrainConfig, model: FaceModel, data: TrainingData, resumes: bool = False
+) -> Objective:
     encoder, members = model.encoder, config.model.members
     if config.stage == "confidence":
         objective = Objective(encoder, _ConfidenceLoss(_class_directions(model, data)))
@@ -66,6 +70,8 @@ def create_objective(config: TrainConfig, model: FaceModel, data: TrainingData) 
         dim = encoder.traits.dim // members
         losses = [create_loss(config.loss, dim, len(data.people)).to(model.device) for _ in range(members)]
         _try_loss(losses[0], config.loss.name, dim, model.device)
+        if config.optim.fit_directions and not resumes:
+            _fit_directions(losses, config.loss.name, model, data)
         objective = Objective(encoder, EnsembleLoss(losses) if members > 1 else losses[0])
     if config.optim.freeze_batch_norm:
         objective.frozen += [
@@ -92,6 +98,19 @@ def _try_loss(loss: nn.Module, name: str, dim: int, device: torch.device) -> Non
         raise InputError(f"the loss '{name}' must give a scalar tensor, the batch's mean, but gave {found}")
     if not value.requires_grad:
         raise InputError(f"the loss '{name}' gives a value that has no gradient")
+
+
+def _fit_directions(losses: list[Any], name: str, model: FaceModel, data: TrainingData) -> None:
+    """So that random class directions do not pull a good network apart."""
+    if not hasattr(losses[0], "fit_directions"):
+        raise InputError(f"the loss '{name}' has no class directions to fit: add optim.fit_directions=false")
+    faces = data.train.where(few_of_each(data.train.labels, 10, None))
+    features = torch.from_numpy(Embeddings.join(model.embed_stored(data.crops, faces.indices)).embeddings)
+    for loss, own in zip(losses, features.to(model.device).chunk(len(losses), 1), strict=True):
+        try:
+            loss.fit_directions(own, torch.from_numpy(faces.labels).to(model.device))
+        except ValueError as error:
+            raise InputError(f"{error}: add optim.fit_directions=false") from None
 
 
 def _freeze(backbone: nn.Module, loss: nn.Module, patterns: Sequence[str]) -> None:

@@ -14,6 +14,7 @@ from vmffl.training.objective import Objective
 from vmffl.training.world import World
 
 _FIRST_SCALE, _GROWTH_INTERVAL = 2.0**14, 2000
+_SMALLEST_SIZE = 1e-3  # so that a tensor of zeros can learn
 _ADAMW_SHARE = 1 / 6  # of Muon's rate
 
 
@@ -47,6 +48,13 @@ def _create_optimizers(objective: Objective, settings: OptimSettings) -> list[to
         optimizers = [
             torch.optim.SGD(groups_without([], rate), rate, momentum, weight_decay=decay, fused=True)
         ]
+    elif settings.relative:  # a folded graph's tensors differ in size by orders of magnitude
+        network = [p for p in objective.network.parameters() if p.requires_grad]
+        each = [
+            {"params": [p], "lr": rate * max(p.detach().square().mean().sqrt().item(), _SMALLEST_SIZE)}
+            for p in network
+        ]
+        optimizers = [adamw([*groups_without(network, rate), *each], rate)]
     elif settings.name == "adamw":
         optimizers = [adamw(groups_without([], rate), rate)]
     else:

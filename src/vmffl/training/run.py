@@ -17,6 +17,7 @@ from vmffl.model.runners import TorchRunner
 from vmffl.model.tensor_file import read_tensors
 from vmffl.optim.average import WeightAverage
 from vmffl.training.batches import Batches
+from vmffl.training.best import Best
 from vmffl.training.calibration import calibrate
 from vmffl.training.checkpoint import read_progress
 from vmffl.training.config import TrainConfig
@@ -77,7 +78,7 @@ def train(
         validator = Validator(config, benchmarks, result, data, world)
         batches = Batches(data, config, world)
         stack.enter_context(world.joined())
-        objective = create_objective(config, model, data)
+        objective = create_objective(config, model, data, resumes=progress is not None)
         _check_passes(batches, objective)
         loop = Loop(
             config, data, batches, Stepper(objective, config, world), average, validator, folder, world
@@ -135,4 +136,17 @@ def _finish(
     if (best := loop.best) is not None and best.value is None:
         logger.warning(f"{best.key} was never measurable, so there is no {folder.best.name}")
     elif best is not None:
+        start = next((record.get(best.key) for record in folder.records() if record["step"] == 0), None)
+        last = next((r[best.key] for r in reversed(folder.records()) if r.get(best.key) is not None), None)
+        if (
+            start is not None
+            and last is not None
+            and Best(best.key, last).after({best.key: start}, 0).value != last
+        ):
+            loop.warnings.append(
+                f"training made things worse: {best.key} went from {start:.4f} to {last:.4f}. Use "
+                f"{folder.best.name}"
+                f"{', which has the starting weights' if best.step == 0 else ''}, not {folder.model.name}"
+            )
+            logger.warning(loop.warnings[-1])
         logger.info(f"{folder.best} is the model of step {best.step}, with {best.key} {best.value:.4f}")

@@ -7,6 +7,7 @@ from vmffl.model import FaceModel
 from vmffl.model.encoder import Encoder
 from vmffl.model.runners import TorchRunner
 from vmffl.model.spec import ModelCard
+from vmffl.published import name_in
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import with_lists_found
 from vmffl.training.world import World
@@ -23,20 +24,31 @@ def resolved(config: TrainConfig, has_dataset: bool) -> tuple[TrainConfig, FaceM
     config = config.model_copy(update={"data": with_lists_found(data)})
     if config.init is None:
         return config, None
-    if config.output.resolve() in (config.init.resolve(), config.init.resolve().parent):
+    if not name_in(config.init) and config.output.resolve() in (
+        config.init.resolve(),
+        config.init.resolve().parent,
+    ):
         raise InputError(
             f"init is the model of this run's own folder, {config.output}: give another --output"
         )
     start = FaceModel.load(config.init, "cpu")
-    if "model" in config.model_fields_set and config.model != start.card.model:
+    # The detector is no part of the weights.
+    chosen = config.model.crop.model_dump(include={"detector"} & config.model.crop.model_fields_set)
+    model = start.card.model.with_crop(**chosen)
+    asked = config.model.model_dump(exclude_unset=True, exclude={"crop": {"detector"}})
+    if any(asked.values()) and config.model != model:
         logger.warning(f"the network and crops are those of {config.init}, not of the config's model section")
     # Parsed again, since the loss must fit that network too.
-    return TrainConfig.parse({**dict(config), "model": start.card.model}, config.init), start
+    return TrainConfig.parse({**dict(config), "model": model}, config.init), start
 
 
 def starting_model(config: TrainConfig, start: FaceModel | None, world: World, resumes: bool) -> FaceModel:
     weights = start.encoder.backbone.state_dict() if start else None
-    card = ModelCard(model=config.model, has_head=config.stage == "confidence")
+    card = ModelCard(
+        model=config.model,
+        has_head=config.stage == "confidence",
+        licence=start.card.licence if start else None,
+    )
     encoder = Encoder(card.model, card.has_head, pretrained=start is None and not resumes)
     if weights is not None:
         encoder.backbone.load_state_dict(weights)

@@ -1,0 +1,75 @@
+"""Photographs to embeddings with YuNet and SFace, against OpenCV's own pipeline; and a cold `vmffl verify`."""
+
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import cv2
+import numpy as np
+import torch
+from timing import compare, options, print_machine
+
+from vmffl import FaceModel
+from vmffl.devices import reuse_freed_memory
+from vmffl.images.folders import list_images
+from vmffl.model.onnx_graph import open_session, read_graph
+from vmffl.published import published_file
+
+CPU = torch.device("cpu")
+
+
+class OpenCV:
+    def __init__(self) -> None:
+        self.detector = cv2.FaceDetectorYN.create(str(published_file("yunet")), "", (320, 320), 0.6)
+        with (
+            TemporaryDirectory() as folder
+        ):  # folded, as vmffl runs it: faster, and OpenCV 5 needs that of int8bq
+            source, folded = published_file("sface"), Path(folder, "sface.onnx")
+            open_session(source, read_graph(source), CPU, folded_to=folded)
+            self.recogniser = cv2.FaceRecognizerSF.create(str(folded), "")
+
+    def embed(self, path: Path) -> np.ndarray:
+        image = cv2.imread(str(path))
+        self.detector.setInputSize(image.shape[1::-1])
+        faces = self.detector.detect(image)[1]
+        off_centre = np.linalg.norm(2 * faces[:, :2] + faces[:, 2:4] - image.shape[1::-1], axis=1)
+        feature = self.recogniser.feature(self.recogniser.alignCrop(image, faces[off_centre.argmin()]))[0]
+        return feature / np.linalg.norm(feature)
+
+
+def main() -> None:
+    parser = options(__doc__)
+    parser.add_argument("photos", type=Path, help="a folder of photographs of faces, such as LFW")
+    arguments = parser.parse_args()
+    print_machine(CPU)
+    reuse_freed_memory()
+    cv2.setNumThreads(torch.get_num_threads())
+    names = list_images(arguments.photos)
+    paths = [
+        arguments.photos / name for name in names[:: max(len(names) // (4 if arguments.tiny else 192), 1)]
+    ]
+    model, theirs = FaceModel.load("sface", CPU, detector="yunet"), OpenCV()
+    agreement = (model.embed(paths[:20]).embeddings * [theirs.embed(path) for path in paths[:20]]).sum(1)
+    assert np.median(agreement) > 0.99
+    works = {
+        "OpenCV": lambda: [theirs.embed(path) for path in paths],
+        "vmffl, in batches": lambda: model.embed(paths),
+        "vmffl, singly": lambda: [model.embed(path) for path in paths],
+    }
+    times = compare(works, CPU, rounds=3)
+    for name, time in times.items():
+        print(f"{name}: {len(paths) / time:.1f} photographs/s, {times['OpenCV'] / time:.2f} × OpenCV")
+
+    def cold(*words: object) -> None:
+        subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True)
+
+    verify = "-m", "vmffl", "verify", "--model", "sface", *paths[:2]
+    times = compare(
+        {"torch": lambda: cold("-c", "import torch"), "verify": lambda: cold(*verify)}, CPU, rounds=3
+    )
+    print(f"a cold verify: {times['verify']:.2f} s, {times['verify'] / times['torch']:.2f} × importing torch")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""Fine-tune a model on tiny faces of LFW's peopleDevTrain, and test it on pairsDevTest, clean and tiny."""
+
+import argparse
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from vmffl import FaceModel
+from vmffl.benchmarks import Benchmark, Pairs
+from vmffl.data.crops import CachedCrops
+from vmffl.devices import reuse_freed_memory
+from vmffl.embeddings import Embeddings
+from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
+from vmffl.evaluation.calibration import few_of_each
+from vmffl.training import load_config, train
+
+MOST_OF_A_PERSON, SHRUNK_SHARE, TEST_SIDE = 4, 0.65, 12
+
+
+def shrunk(crop: np.ndarray, side: int) -> np.ndarray:
+    small = cv2.resize(crop, (side, side), interpolation=cv2.INTER_AREA)
+    return cv2.resize(small, crop.shape[1::-1]).reshape(crop.shape)
+
+
+def training_set(people: Benchmark, crops: CachedCrops) -> list[tuple[np.ndarray, str]]:
+    labels, random = people.subjects, np.random.default_rng(0)
+    rows = few_of_each(labels, MOST_OF_A_PERSON, None)
+    rows = rows[np.bincount(labels)[labels[rows]] > 1]
+    return [
+        (
+            shrunk(crop, random.integers(10, 17)) if random.random() < SHRUNK_SHARE else crop,
+            people.people[label],
+        )
+        for crop, label in zip(crops.take(rows), labels[rows], strict=True)
+    ]
+
+
+def accuracies(model: FaceModel, pairs: Benchmark, crops: CachedCrops) -> list[float]:
+    """On clean pairs, and with the second of each shrunk; each at the threshold of pairsDevTrain, alike."""
+    clean = model.embed_cached(crops)
+    seconds = np.unique(Pairs.join([*pairs.folds, pairs.fit]).right)
+    batches = np.array_split(seconds, len(seconds) // 16)
+    small = [
+        model.embed_crops(np.stack([shrunk(crop, TEST_SIDE) for crop in crops.take(rows)]))
+        for rows in batches
+    ]
+
+    def with_small_seconds(part: Pairs) -> Pairs:
+        return replace(part, right=len(clean) + np.searchsorted(seconds, part.right))
+
+    mixed = replace(pairs, folds=[*map(with_small_seconds, pairs.folds)], fit=with_small_seconds(pairs.fit))
+    results = evaluate(pairs, clean), evaluate(mixed, Embeddings.join([clean, *small]))
+    return [result.figures["accuracy"] for result in results]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("lfw", type=Path, help="LFW's photographs, with its lists beside them")
+    parser.add_argument("--model", default="sface")
+    parser.add_argument("--output", default="runs/finetune-study")
+    arguments = parser.parse_args()
+    reuse_freed_memory()
+    start = FaceModel.load(arguments.model)
+    people = open_benchmark(
+        BenchmarkSettings(benchmark="folder", root=arguments.lfw, protocol="peopleDevTrain.txt")
+    )
+    dataset = training_set(people, CachedCrops(people.faces, start.card.model.crop))
+    config = load_config(
+        "finetune", [f"init={arguments.model}", "data.aligned=true", f"output={arguments.output}"]
+    )
+    began = time.monotonic()
+    folder = train(config, resume=True, dataset=dataset)
+    print(f"{len(dataset):,} crops; trained and validated in {(time.monotonic() - began) / 60:.1f} min")
+
+    pairs = open_benchmark(BenchmarkSettings(benchmark="lfw", root=arguments.lfw, subset="view1"))
+    crops = CachedCrops(pairs.faces, start.card.model.crop)
+    print(f"| pairsDevTest, accuracy, % | Clean | One side {TEST_SIDE} pixels |\n|---|---|---|")
+    for name, model in (arguments.model, start), ("fine-tuned", FaceModel.load(folder.best)):
+        print(
+            f"| {name} | "
+            + " | ".join(f"{100 * value:.1f}" for value in accuracies(model, pairs, crops))
+            + " |"
+        )
+
+
+if __name__ == "__main__":
+    main()

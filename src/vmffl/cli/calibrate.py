@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vmffl.cli.shared import Aligned, Detector, Device, Model, Preprocessing, load_model
+
+
+def calibrate(
+    root: Annotated[Path, typer.Argument(help="A folder a person, of people whom the model has not seen.")],
+    model: Model,
+    protocol: Annotated[Path | None, typer.Option(help="A list of the people to use.")] = None,
+    aligned: Aligned = None,
+    detector: Detector = None,
+    preprocessing: Preprocessing = None,
+    device: Device = "auto",
+) -> None:
+    """Give a model without a κ head a κ from its feature's length, and store that with it."""
+    from vmffl.evaluation import BenchmarkSettings
+    from vmffl.evaluation.run import calibrate_on
+    from vmffl.model.opening import card_file
+
+    file, loaded = card_file(model), load_model(model, device, preprocessing, detector)
+    folder = {"benchmark": "folder", "root": root, "protocol": protocol, "aligned": aligned}
+    calibrate_on(loaded, BenchmarkSettings.parse(folder, "vmffl calibrate"))
+    loaded.store_card(model)
+    print(f"stored in {file}")

@@ -1,0 +1,27 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vmffl.cli.shared import Preprocessing
+
+
+def import_(
+    source: Annotated[
+        Path, typer.Argument(help="sface, an ONNX file, or weights of arcface_torch, AdaFace or CVLface.")
+    ],
+    output: Annotated[Path, typer.Option(help="The .safetensors model to write.")],
+    preprocessing: Preprocessing = None,
+) -> None:
+    """Make a published model one of vmffl's own, which can be trained and given a threshold or a κ head."""
+    from vmffl.errors import InputError
+    from vmffl.files import check_outputs
+    from vmffl.model.file import model_file, write_model
+    from vmffl.model.opening import import_model
+
+    if output.suffix.lower() != ".safetensors":
+        raise InputError(f"{output}: the name of a model must end in .safetensors")
+    check_outputs({".safetensors": output}, [model_file(source)])
+    card, encoder, recognised = import_model(source, preprocessing)
+    write_model(output, card, encoder, [])
+    print(f"{recognised}\nwrote {output}; the weights stay under their publisher's terms")

@@ -1,0 +1,110 @@
+"""Published model files, known by their checksums: from VMFFL_MODELS, or fetched once from Hugging Face."""
+
+import hashlib
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from vmffl.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Published:
+    repository: str
+    licence: str
+    files: dict[str, tuple[int, str]]  # each variant's size and SHA-256; the first is the one downloaded
+
+
+PUBLISHED = {
+    "sface": Published(
+        "opencv/face_recognition_sface",
+        "SFace (Zhong et al., 2021), from OpenCV Zoo, under Apache-2.0",
+        {
+            "face_recognition_sface_2021dec.onnx": (
+                38_696_353,
+                "0ba9fbfa01b5270c96627c4ef784da859931e02f04419c829e83484087c34e79",
+            ),
+            "face_recognition_sface_2021dec_int8bq.onnx": (
+                10_667_852,
+                "fb143eea07838aa532d1c95df5f69899974ea0140e1fba05e94204be13ed74ee",
+            ),
+        },
+    ),
+    "yunet": Published(
+        "opencv/face_detection_yunet",
+        "YuNet (Wu et al., 2023), from OpenCV Zoo, under MIT",
+        {
+            "face_detection_yunet_2023mar.onnx": (
+                232_589,
+                "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4",
+            ),
+            "face_detection_yunet_2023mar_int8bq.onnx": (
+                122_489,
+                "49f000ec501fef24739071fc7e68267d32209045b6822c0c72dce1da25726f10",
+            ),
+        },
+    ),
+}
+
+
+def name_in(path: Path) -> str | None:
+    """The published model that a `--model` names. A file or folder of that name comes first."""
+    name = str(path).lower()
+    return name if name in PUBLISHED and not path.exists() else None
+
+
+ModelPath = Annotated[
+    Path, AfterValidator(lambda path: path if name_in(path) else path.expanduser().absolute())
+]
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def recognise(path: Path) -> str | None:
+    """Which published model this file is, whatever it is called."""
+    size = path.stat().st_size
+    for name, published in PUBLISHED.items():
+        if any(
+            size == its_size and checksum(path) == its_sum for its_size, its_sum in published.files.values()
+        ):
+            return name
+    return None
+
+
+def published_file(name: str) -> Path:
+    folder = os.environ.get("VMFFL_MODELS")
+    local = [Path(folder, file).expanduser() for file in PUBLISHED[name].files] if folder else []
+    path = next((path for path in local if path.is_file()), None) or _from_the_hub(name)
+    if recognise(path) != name:
+        raise InputError(
+            f"{path}: its checksum is not that of the published {name}; remove it, and get it again"
+        )
+    return path
+
+
+def _from_the_hub(name: str) -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    published = PUBLISHED[name]
+    for file in published.files:
+        if isinstance(cached := try_to_load_from_cache(published.repository, file), str):
+            return Path(cached)
+    logger.info(f"Downloading {published.licence}")
+    for file in published.files:
+        try:
+            return Path(hf_hub_download(published.repository, file))
+        except Exception as error:  # the hub's client and the network each have errors of their own
+            cause = str(error).partition("\n")[0]
+    raise InputError(
+        f"could not download {name} from Hugging Face's {published.repository} ({cause}). "
+        f"Or put {' or '.join(published.files)} in a folder, and name that in VMFFL_MODELS"
+    )
