@@ -1,4 +1,4 @@
-"""Photographs to embeddings with YuNet and SFace, against OpenCV's own pipeline; and a cold `vmffl verify`."""
+"""Photographs to embeddings with YuNet and SFace, against OpenCV's pipeline; and a cold `vmffl verify`."""
 
 import subprocess
 import sys

@@ -1,17 +1,22 @@
 """Choosing the device and the arithmetic that suit this machine."""
 
 import ctypes
+import os
 import platform
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, Literal
+from functools import lru_cache
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 
 from vmffl.errors import InputError
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 
@@ -90,6 +95,17 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for layer in training:
             layer.training = True
+
+
+@lru_cache(4)
+def _threads(process: int, count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, "vmffl")
+
+
+def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`map` on as many lasting threads as torch uses, for work that releases the GIL."""
+    count = torch.get_num_threads()
+    return list((_threads(os.getpid(), count).map if min(count, len(items)) > 1 else map)(work, items))
 
 
 def reuse_freed_memory() -> None:

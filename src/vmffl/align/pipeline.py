@@ -3,11 +3,11 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -21,7 +21,7 @@ from vmffl.align.mtcnn import MTCNN
 from vmffl.align.search import Found, find_faces
 from vmffl.align.warp import GEOMETRIES, GEOMETRY_OF_SIZE, TemplateName, resized
 from vmffl.align.yunet import YuNet
-from vmffl.devices import choose_device
+from vmffl.devices import choose_device, in_threads
 from vmffl.errors import InputError
 from vmffl.images.reading import ImageSource, UnusableImage, content_identity, image_size, read_image
 from vmffl.settings import Settings
@@ -148,12 +148,24 @@ class Aligner:
 
     def crops(self, faces: Iterable[Face]) -> Iterator[Crop]:
         """One crop a face, in order and in bounded memory."""
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            for batch in _batches(faces):
-                images = list(threads.map(_read, batch))
-                detected = self._detect(batch, images) if self._settings.has_faces else {}
-                for index, (face, image) in enumerate(zip(batch, images, strict=True)):
-                    yield self._crop(face, image, detected.get(index))
+        pending: list[tuple[Face, np.ndarray | UnusableImage]] = []
+        faces, pixels = iter(faces), 0
+        while True:  # a few are read at a time, so that a batch of large photographs ends early
+            few = list(islice(faces, min(2 * torch.get_num_threads(), 8)))
+            images = in_threads(_read, few)
+            pending += zip(few, images, strict=True)
+            pixels += sum(image.size // 3 for image in images if isinstance(image, np.ndarray))
+            if pending and (not few or len(pending) >= _BATCH_IMAGES or pixels >= _BATCH_PIXELS):
+                yield from self._batch_of_crops(*zip(*pending, strict=True))
+                pending, pixels = [], 0
+            if not few:
+                return
+
+    def _batch_of_crops(
+        self, faces: Sequence[Face], images: Sequence[np.ndarray | UnusableImage]
+    ) -> list[Crop]:
+        detected = self._detect(faces, images) if self._settings.has_faces else {}
+        return [self._crop(faces[index], images[index], detected.get(index)) for index in range(len(faces))]
 
     def undetected_crop(self, face: Face) -> Crop:
         """The crop of a picture that is aligned already, or is to be resized."""
@@ -174,7 +186,9 @@ class Aligner:
             others = f", as in {count - 1:,} more pictures" if count > 1 else ""
             logger.warning(f"{example}: what was found may be no face{others}")
 
-    def _detect(self, faces: list[Face], images: list[np.ndarray | UnusableImage]) -> dict[int, Found]:
+    def _detect(
+        self, faces: Sequence[Face], images: Sequence[np.ndarray | UnusableImage]
+    ) -> dict[int, Found]:
         regions = {
             index: _search_region(image, face.box)
             for index, (face, image) in enumerate(zip(faces, images, strict=True))
@@ -185,6 +199,8 @@ class Aligner:
         detected = {}
         for has_box in False, True:
             indices = [index for index in regions if bool(faces[index].box) == has_box]
+            if not indices:
+                continue
             # In a given box the face is the central one, and the box or landmarks stand in for a second look.
             choice = "central" if has_box else self._settings.face
             results = find_faces(
@@ -228,21 +244,6 @@ class Aligner:
 
     def _in_color(self, rgb: np.ndarray) -> np.ndarray:
         return cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)[..., None] if self._settings.color == "grey" else rgb
-
-
-def _batches(faces: Iterable[Face]) -> Iterator[list[Face]]:
-    batch: list[Face] = []
-    pixels = 0
-    for face in faces:
-        batch.append(face)
-        if face.source is not None and not face.aligned_as:
-            with suppress(UnusableImage):
-                pixels += int(np.prod(image_size(face.source)))
-        if len(batch) == _BATCH_IMAGES or pixels >= _BATCH_PIXELS:
-            yield batch
-            batch, pixels = [], 0
-    if batch:
-        yield batch
 
 
 def _read(face: Face) -> np.ndarray | UnusableImage:

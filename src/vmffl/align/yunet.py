@@ -1,7 +1,7 @@
 """YuNet (Wu et al., 2023) through OpenCV, on the CPU."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from threading import get_ident
 from typing import Any
 
@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from vmffl.align.detector import Confidences, Detection, distinct
+from vmffl.devices import in_threads
 from vmffl.published import published_file
 
 _THRESHOLD = 0.6
@@ -27,13 +28,13 @@ def _network(path: str, thread: int) -> Any:
 
 
 class YuNet:
-    confidences = Confidences(unlikely=0.7, sure=0.8, upright=0.87, far_more=1.5)
+    confidences = Confidences(unlikely=0.7, sure=0.8, upright=0.9, far_more=1.25)
 
     def __init__(self) -> None:
         self._path = str(published_file("yunet"))
 
     def detect(self, images: Sequence[np.ndarray], smallest: float) -> list[list[Detection]]:
-        return [self._at_all_sizes(image, smallest) for image in images]
+        return in_threads(partial(self._at_all_sizes, smallest=smallest), images)
 
     def _at_all_sizes(self, image: np.ndarray, smallest: float) -> list[Detection]:
         faces: list[Detection] = []

@@ -24,7 +24,9 @@ class Embedder:
         self.card, self.runner, self.device = card, runner, choose_device(device)
         self._aligner = Aligner(card.model.crop, self.device)
         self._signature: np.ndarray | None = None
-        self._batch_size = 32 if self.device.type == "cpu" else 256
+        self._batch_size = (
+            8 if self.device.type == "cpu" else 256
+        )  # on a CPU, larger ones fall out of its cache
 
     def signature(self) -> np.ndarray:
         """The embedding of a fixed picture: it tells models apart, and is alike on any device or in ONNX."""

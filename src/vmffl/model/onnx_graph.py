@@ -21,7 +21,7 @@ _USUAL_SIZES = (128, 192, 256, 384, 512)
 
 
 def read_graph(path: Path) -> Any:
-    """With its weights no longer listed as inputs, which would keep them from being folded."""
+    """Less the inputs that no node uses, and those that are weights, which could then not be folded."""
     require_extra("onnx", "onnx")
     import onnx
 
@@ -31,7 +31,9 @@ def read_graph(path: Path) -> Any:
     except Exception as error:  # protobuf's and onnx's errors share no narrower base
         raise InputError(f"{path}: truncated, or not an ONNX model ({error})") from None
     stored = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in stored]
+    used = {name for node in model.graph.node for name in node.input}
+    has_subgraphs = any(attribute.HasField("g") for node in model.graph.node for attribute in node.attribute)
+    inputs = [v for v in model.graph.input if v.name not in stored and (v.name in used or has_subgraphs)]
     model.graph.ClearField("input")
     model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, 4)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from contextlib import suppress
+import zlib
 from pathlib import Path
 
 import torch
@@ -10,13 +10,14 @@ import torch
 from vmffl.devices import choose_device
 from vmffl.embeddings import Threshold
 from vmffl.errors import InputError
-from vmffl.files import VERSIONS, cache_folder, existing_file, write_text
+from vmffl.files import VERSIONS, cache_folder, existing_file, replacing, write_text
 from vmffl.model.encoder import Encoder
 from vmffl.model.file import model_file, read_model, write_model
+from vmffl.model.onnx_graph import open_session, read_graph
 from vmffl.model.onnx_import import import_onnx
 from vmffl.model.onnx_runner import card_from_json, open_onnx, runs_on_cuda
 from vmffl.model.preprocessing import stated
-from vmffl.model.runners import Runner, TorchRunner
+from vmffl.model.runners import OpenCvRunner, Runner, TorchRunner
 from vmffl.model.spec import EXTERNAL, LengthKappa, ModelCard
 from vmffl.model.torch_import import import_weights
 from vmffl.published import PUBLISHED, checksum, name_in, published_file, recognise
@@ -28,8 +29,8 @@ _SFACE_CARD = {
     "licence": PUBLISHED["sface"].licence,
     "threshold": Threshold(value=0.363, score="cosine", pool="mean", origin="OpenCV's for SFace"),
     # From `vmffl calibrate` on LFW's peopleDevTrain.
-    "length_kappa": LengthKappa(ceiling=256, length=10, power=4),
-    "unsure_below": 0.0,
+    "length_kappa": LengthKappa(ceiling=256, length=10.773, power=4),
+    "unsure_below": 105.2,
 }
 
 
@@ -54,8 +55,9 @@ def open_model(
     )
     runner: Runner
     if steps is None and (is_named or recognise(path) == "sface") and not (kept and kept.licence is None):
-        card, encoder = _sface(path)
+        card, encoder, graph = _sface(path)
         runner = _on(device, encoder)
+        runner = OpenCvRunner(encoder, graph) if device.type == "cpu" else runner
     else:
         if device_name == "auto" and device.type == "cuda" and not runs_on_cuda():
             logger.warning(
@@ -79,7 +81,7 @@ def import_model(path: Path, preprocessing: str | None) -> tuple[ModelCard, Enco
     if path.suffix.lower() != ".onnx":
         return import_weights(path, steps)
     if steps is None and recognise(path) == "sface":
-        return *_sface(path), f"{_SFACE_CARD['licence']}; RGB input"
+        return *_sface(path)[:2], f"{_SFACE_CARD['licence']}; RGB input"
     kept = _kept_card(path)
     card, encoder, difference = import_onnx(path, steps or (kept.model.preprocessing if kept else None))
     if kept is not None and kept.model.as_stated() == card.model.as_stated():
@@ -99,18 +101,24 @@ def _on(device: torch.device, encoder: Encoder) -> TorchRunner:
     return TorchRunner(encoder.to(device, memory_format=encoder.layout), is_fixed=True)  # type: ignore[call-overload]
 
 
-def _sface(path: Path) -> tuple[ModelCard, Encoder]:
-    """Imported once, and then read from the cache."""
-    imported = cache_folder("models") / f"{checksum(path)[:32]}-{VERSIONS['model']}.safetensors"
-    digest = imported.with_suffix(".sha256")
-    with suppress(OSError):
-        if digest.read_text() == checksum(imported):
-            card, encoder, _ = read_model(imported)
-            return card.model_copy(update=_SFACE_CARD), encoder
-    card, encoder, _ = import_onnx(path, stated(_SFACE_INPUT))
-    write_model(imported, card, encoder, [])
-    write_text(digest, checksum(imported))
-    return card.model_copy(update=_SFACE_CARD), encoder
+def _sface(path: Path) -> tuple[ModelCard, Encoder, Path]:
+    """Imported once, and then read from the cache. Also gives its folded graph."""
+    stem = cache_folder("models") / f"{checksum(path)[:32]}-{VERSIONS['model']}"
+    imported, graph, sums = (stem.with_suffix(suffix) for suffix in (".safetensors", ".onnx", ".crc"))
+
+    def checksums() -> str:
+        return str([zlib.crc32(file.read_bytes()) for file in (imported, graph)])
+
+    if (
+        not all(file.exists() for file in (imported, graph, sums))
+        or sums.read_bytes() != checksums().encode()
+    ):
+        write_model(imported, *import_onnx(path, stated(_SFACE_INPUT))[:2], [])
+        with replacing(graph) as partial:
+            open_session(path, read_graph(path), torch.device("cpu"), folded_to=partial)
+        write_text(sums, checksums())
+    card, encoder, _ = read_model(imported)
+    return card.model_copy(update=_SFACE_CARD), encoder, graph
 
 
 def card_file(path: Path) -> Path:

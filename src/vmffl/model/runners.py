@@ -1,14 +1,18 @@
 """What turns crops into embeddings: a torch encoder here, an ONNX session in `onnx_runner.py`."""
 
 import hashlib
-from typing import Protocol
+from functools import lru_cache
+from pathlib import Path
+from threading import get_ident
+from typing import Any, Protocol
 
+import cv2
 import numpy as np
 import torch
 
 from vmffl.align import CropSettings
 from vmffl.devices import evaluating, exact_inference
-from vmffl.model.encoder import Encoder
+from vmffl.model.encoder import Encoder, merge_mirror
 from vmffl.model.preprocessing import to_input
 
 
@@ -49,3 +53,28 @@ class TorchRunner:
         # A plugin's code may change while its weights do not; its answer to a fixed picture covers that.
         digest.update(self(trial_pixels(1, self._encoder.crop))[0].tobytes())
         return digest.hexdigest()
+
+
+class OpenCvRunner(TorchRunner):
+    """Runs the ONNX graph that an encoder was imported from, for as long as that is unchanged.
+
+    On a CPU, OpenCV is as fast on one picture as torch is in batches. The graph takes raw pixels, unmirrored.
+    """
+
+    def __init__(self, encoder: Encoder, graph: Path) -> None:
+        super().__init__(encoder, is_fixed=True)
+        self._graph = str(graph)
+
+    def __call__(self, pixels: np.ndarray) -> list[np.ndarray]:
+        if not self.is_fixed:
+            return super().__call__(pixels)
+        network, features = _opencv_network(self._graph, get_ident()), []
+        for picture in pixels:
+            network.setInput(np.ascontiguousarray(picture.transpose(2, 0, 1)[None], np.float32))
+            features.append(network.forward().copy())
+        return [output.numpy() for output in merge_mirror(torch.from_numpy(np.concatenate(features)), "none")]
+
+
+@lru_cache(8)
+def _opencv_network(path: str, thread: int) -> Any:
+    return cv2.dnn.readNetFromONNX(path)
