@@ -2,15 +2,22 @@
 
 import os
 import time
+from collections import deque
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import cv2
 import numpy as np
-from timing import in_new_process, options, peak_gigabytes, print_machine, seconds
+import torch
+from timing import compare, in_new_process, options, peak_gigabytes, print_machine, seconds
 
+from vmffl.data.augment import augment
 from vmffl.data.sources import open_source
 from vmffl.devices import reuse_freed_memory
 from vmffl.images.reading import encode_png
+from vmffl.model.preprocessing import to_input
 from vmffl.training import load_config
 from vmffl.training.batches import Batches
 from vmffl.training.dataset import load_data
@@ -55,21 +62,49 @@ def index_cost(root: Path, list_file: Path | None) -> tuple[float, float]:
 def feed(recipe: str, root: Path, world: World, steps: int) -> float:
     config = load_config(recipe, [f"data.root={root}", "data.held_out_people=0"])
     batches = Batches(load_data(config.data, config.model.crop, "cpu"), config, world)
-    stream = batches.steps(0, 2 * steps)
+    stream = (
+        augment(to_input(batch.pixels), batch.draws, config.augment)
+        for (batch,) in batches.steps(0, 2 * steps)
+    )
     return max(
         batches.sampler.batch_size / seconds(lambda: next(stream), world.device, steps) for _ in range(2)
     )
 
 
+def decoding(root: Path, encoded: bytes, steps: int) -> None:
+    """From RecordIO without the cache, against OpenCV's decoder alone in as many processes."""
+    cores, cpu = torch.get_num_threads(), torch.device("cpu")
+    config = load_config("casia", [f"data.root={root}", "data.cache=false", f"data.workers={cores}"])
+    batches = Batches(load_data(config.data, config.model.crop, "cpu"), config, World(0, 1, cpu))
+    count, stream = steps * batches.sampler.batch_size, batches.steps(0, 5 * steps)
+    with ProcessPoolExecutor(cores) as processes:
+        works = {
+            "bare": lambda: list(processes.map(decode, [encoded] * cores, [count // cores] * cores)),
+            "vmffl": lambda: deque(islice(stream, steps), 0),
+        }
+        times = compare(works, cpu, rounds=3)
+    print(
+        f"RecordIO, {cores} workers: {count / times['vmffl'] / cores:,.0f} images/s a core, "
+        f"{times['bare'] / times['vmffl']:.0%} of bare decoding"
+    )
+
+
+def decode(encoded: bytes, count: int) -> None:
+    for _ in range(count):
+        cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR)
+
+
 def main() -> None:
-    arguments = options(__doc__).parse_args()
+    parser = options(__doc__)
+    parser.add_argument("--no-index", action="store_true", help="leave out the slow part")
+    arguments = parser.parse_args()
     world, scale = World.from_environment(str(arguments.device)), 500 if arguments.tiny else 1
     print_machine(world.device)
     reuse_freed_memory()
     with TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["VMFFL_CACHE"] = name
-        for count in [1000] if arguments.tiny else [500_000, 5_000_000]:
+        for count in [1000] if arguments.tiny else [500_000, 5_000_000] * (not arguments.no_index):
             lines = (
                 f"m.{n // PER_PERSON:07x}/{n % PER_PERSON}-FaceId-0.jpg {n // PER_PERSON}\n"
                 for n in range(count)
@@ -91,6 +126,11 @@ def main() -> None:
             ):
                 speed = feed(recipe, root, world, max(200 // scale, 1))
                 print(f"cache of {count:,} crops, with {augmentation}: {speed:,.0f} images/s")
+        texture = cv2.resize(
+            np.random.default_rng(0).integers(256, size=(28, 28, 3), dtype=np.uint8), (112, 112)
+        )
+        jpeg = cv2.imencode(".jpg", texture, [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes()
+        decoding(write_recordio(folder / "jpeg", max(5000 // scale, 140), jpeg), jpeg, max(200 // scale, 1))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
-from timing import compare, in_new_process, options, peak_gigabytes, print_machine, seconds
+from timing import compare, in_new_process, options, peak_gigabytes, print_machine, report, seconds
 from torch import Tensor
 
 from vmffl import VMFMixtureLoss
@@ -14,7 +14,7 @@ from vmffl.devices import reuse_freed_memory
 DIM = 512
 
 
-def time_peers(batch: int, classes: int, device: torch.device) -> None:
+def time_peers(batch: int, classes: int, device: torch.device, compiled: bool) -> None:
     loss = VMFMixtureLoss(DIM, classes).to(device)
     features = torch.randn(batch, DIM, device=device, requires_grad=True)
     labels, weight = torch.randint(classes, (batch,), device=device), loss.weight
@@ -23,6 +23,8 @@ def time_peers(batch: int, classes: int, device: torch.device) -> None:
         return F.cross_entropy(F.linear(16 * F.normalize(features), F.normalize(weight)), labels)
 
     forms = {"vmffl": (lambda: loss(features, labels), weight), "normalize + cross_entropy": (plain, weight)}
+    if compiled:
+        forms["the same, compiled"] = torch.compile(plain, dynamic=False), weight
     if hasattr(F, "linear_cross_entropy"):
         forms["linear_cross_entropy"] = (
             lambda: F.linear_cross_entropy(16 * F.normalize(features), F.normalize(weight), labels),
@@ -47,7 +49,13 @@ def time_peers(batch: int, classes: int, device: torch.device) -> None:
     torch.testing.assert_close(works["vmffl"](), works["normalize + cross_entropy"](), atol=1e-5, rtol=1e-3)
     times = compare({**works, "three matrix products": products}, device)
     for name, time in times.items():
-        print(f"  batch {batch}, {name}: {1000 * time:.1f} ms, {time / times['vmffl']:.2f} × vmffl's")
+        ratio = time / times["vmffl"]
+        report(
+            f"{batch} × {classes:,}, {name}",
+            f"{1000 * time:.1f} ms, {ratio:.2f} × vmffl's",
+            seconds=time,
+            ratio=ratio,
+        )
 
 
 def extra_gigabytes(batch: int, classes: int, device: torch.device) -> tuple[float, float]:
@@ -65,18 +73,13 @@ def main() -> None:
     arguments = options(__doc__).parse_args()
     device, scale = arguments.device, 100 if arguments.tiny else 1
     print_machine(device)
-    print(f"{61_240 // scale:,} classes, d = {DIM}, float32")
-    for batch in 120, 512:
-        time_peers(batch, 61_240 // scale, device)
-    if device.type == "cpu":
-        print("with freed memory reused, as in `vmffl train`")
-        reuse_freed_memory()
-        time_peers(120, 61_240 // scale, device)
+    reuse_freed_memory()  # for every side alike
+    print(f"batch × classes, d = {DIM}, float32")
+    for batch, classes in (120, 61_240), (512, 360_000 if device.type == "cuda" else 61_240):
+        time_peers(batch, classes // scale, device, compiled=not arguments.tiny)
     extra, time = in_new_process(extra_gigabytes, 512, 1_000_000 // scale, device)
-    print(
-        f"{1_000_000 // scale:,} classes, batch 512: {extra:.3f} GB beyond the weights and gradient, "
-        f"{time:.1f} s"
-    )
+    text = f"{extra:.3f} GB beyond the weights and gradient, {time:.1f} s"
+    report(f"512 × {1_000_000 // scale:,}", text, gigabytes=extra, seconds=time)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,16 @@
-"""A Res-27 training step over 61,240 classes, as `vmffl train` takes it and in plain fp32 PyTorch."""
+"""A Res-27 training step over 61,240 classes, as `vmffl train` takes it and in plain PyTorch."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
-from timing import compare, options, print_machine
+from timing import compare, options, print_machine, report
 from torch import Tensor
 
 from vmffl import VMFMixtureLoss
 from vmffl.data.augment import random_draws
-from vmffl.devices import reuse_freed_memory
+from vmffl.devices import choose_dtype, reuse_freed_memory
 from vmffl.model import ModelSettings
 from vmffl.model.encoder import Encoder
 from vmffl.model.preprocessing import to_input
@@ -30,15 +31,23 @@ def create(tiny: bool, device: torch.device) -> Objective:
     return Objective(Encoder(ModelSettings(backbone={"width": 2 if tiny else 32})), loss).to(device)
 
 
-def plain_step(objective: Objective, part: MicroBatch) -> Callable[[], Tensor]:
+def plain_step(objective: Objective, batch: MicroBatch, mode: str | None) -> Callable[[], Tensor]:
+    """With vmffl's precision, memory layout and optimiser."""
+    objective.to(memory_format=torch.channels_last)
     network, weight = objective.network.eval(), objective.loss.weight  # eval only selects torch's own PReLU
-    optimizer = torch.optim.SGD(objective.parameters(), RATE, momentum=0.9, weight_decay=5e-4)
+    optimizer = torch.optim.SGD(objective.parameters(), RATE, momentum=0.9, weight_decay=5e-4, fused=True)
+    dtype = choose_dtype("auto", weight.device)
+
+    def forward() -> Tensor:
+        with torch.autocast(weight.device.type, dtype, dtype != torch.float32):
+            cosines = F.linear(F.normalize(network(to_input(batch.pixels))), F.normalize(weight))
+            return F.cross_entropy(16 * cosines, batch.labels)
+
+    run = torch.compile(forward, mode=mode) if mode else forward
 
     def step() -> Tensor:
-        loss = F.cross_entropy(
-            16 * F.linear(F.normalize(network(to_input(part.pixels))), F.normalize(weight)), part.labels
-        )
         optimizer.zero_grad()
+        loss = run()
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -62,28 +71,32 @@ def main() -> None:
     )
     card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     peak = next((tflops for name, tflops in PEAK_TFLOPS.items() if name in card), None)
-    results = []
-
-    def measure(name: str, step: Callable[[], Tensor]) -> None:
-        first_loss = step().item()
-        speed = batch / compare({name: step}, device, rounds=2)[name]
-        results.append((first_loss, speed))
-        torch.testing.assert_close(first_loss, results[0][0], atol=0.05, rtol=0)
-        share = f", {speed * FLOP_PER_IMAGE / peak / 1e12:.0%} of the card's bf16 peak" if peak else ""
-        print(
-            f"  batch {batch}, {name}: {speed:,.1f} images/s, {speed / results[0][1]:.2f} × plain{share}; "
-            f"the paper's run in {PAPER_IMAGES / speed / 60:,.0f} min",
-            flush=True,
-        )
-
-    measure("plain PyTorch", plain_step(create(arguments.tiny, device), part))
     reuse_freed_memory()
-    for mode in False, *arguments.compile:
+    torch.backends.cudnn.benchmark = True
+    first_losses = []
+    for mode in None, *arguments.compile:
         config = TrainConfig(
-            output="unused", augment={"mirror": False}, optim={"lr": RATE}, run={"compile": mode}
+            output="unused", augment={"mirror": False}, optim={"lr": RATE}, run={"compile": mode or False}
         )
         stepper = Stepper(create(arguments.tiny, device), config, world)
-        measure(f"vmffl, {stepper.dtype}, compile={mode}", lambda stepper=stepper: stepper([part], 1.0))
+        steps = {
+            "plain PyTorch": plain_step(create(arguments.tiny, device), part, mode),
+            "vmffl": partial(stepper, [part], 1.0),
+        }
+        first_losses += [step().item() for step in steps.values()]
+        assert max(first_losses) - min(first_losses) < 0.05
+        times = compare(steps, device, rounds=2)
+        for name, time in times.items():
+            speed, ratio = batch / time, times["plain PyTorch"] / time
+            share = f", {speed * FLOP_PER_IMAGE / peak / 1e12:.0%} of the card's bf16 peak" if peak else ""
+            minutes = PAPER_IMAGES / speed / 60
+            text = f"{speed:,.1f} images/s, {ratio:.2f} × plain{share}; the paper's run in {minutes:,.0f} min"
+            report(
+                f"batch {batch}, {stepper.dtype}, compile={mode}, {name}",
+                text,
+                images_per_second=speed,
+                ratio=ratio,
+            )
 
 
 if __name__ == "__main__":

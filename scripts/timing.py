@@ -1,6 +1,8 @@
 """What the benchmark scripts share."""
 
 import argparse
+import json
+import os
 import platform
 import resource
 import statistics
@@ -28,12 +30,21 @@ def options(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def print_machine(device: torch.device) -> None:
-    capability = torch.backends.cpu.get_cpu_capability()
-    cpu = f"{torch.get_num_threads()} {platform.machine()} threads, {capability}"
-    print(
+def report(name: str, text: str, **figures: float) -> None:
+    """Print a result, and add it to the file that gpu_check.py is collecting, if any."""
+    print(f"  {name}: {text}", flush=True)
+    if collected := os.environ.get("VMFFL_FIGURES"):
+        with Path(collected).open("a") as file:
+            file.write(json.dumps([name, figures]) + "\n")
+
+
+def print_machine(device: torch.device) -> str:
+    cpu = f"{torch.get_num_threads()} {platform.machine()} threads, {torch.backends.cpu.get_cpu_capability()}"
+    machine = (
         f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else cpu}; torch {torch.__version__}"
     )
+    print(machine)
+    return machine
 
 
 def seconds(work: Callable[[], object], device: torch.device, calls: int = 1) -> float:

@@ -1,21 +1,41 @@
+import os
+import runpy
 import subprocess
 import sys
 
 import pytest
-from helpers import REPOSITORY
+from helpers import REPOSITORY, read_json
 
 
-def run(name, *arguments):
+def run(name, *arguments, **environment):
     command = [sys.executable, REPOSITORY / "scripts" / name, "--device", "cpu", *arguments]
-    return subprocess.run(command, capture_output=True, text=True)
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
-def test_gpu_check_runs_every_stage_on_a_cpu():
-    result = run("gpu_check.py", "--tiny")
-    assert (result.returncode, result.stdout.count("\nok: ")) == (0, 5), result.stdout + result.stderr
+def test_gpu_check_rehearses_on_a_cpu_and_goes_on_past_a_failure():
+    only = "resume", "fp16", "group", "tests", "normaliser", "loss", "compile default"
+    result = run(
+        "gpu_check.py", "--tiny", "--only", *only, TORCH_COMPILE_DISABLE="1", PYTEST_ADDOPTS="--no-such-flag"
+    )
+    stages = read_json("runs/gpu-check.json")["stages"]
+    assert (result.returncode, len(stages)) == (1, len(only)), result.stderr
+    assert [name for name, stage in stages.items() if stage["error"]] == ["tests"], result.stderr
+    for stage, name in ("resume", "resumed"), ("fp16 overflow", "fp16"), ("group of one", "gloo"):
+        assert (
+            stages[stage]["figures"][name]["last_loss"] < 0.7 * stages[stage]["figures"][name]["first_loss"]
+        )
+    assert stages["loss"]["figures"]["120 × 612, vmffl"]["ratio"] == 1
 
 
-@pytest.mark.parametrize(("name", "last_words"), [("bench_data.py", "erasing"), ("bench_scoring.py", "AUC")])
+@pytest.mark.parametrize(
+    ("name", "last_words"),
+    [("bench_data.py", "bare decoding"), ("bench_scoring.py", "AUC"), ("bench_step.py", "vmffl:")],
+)
 def test_a_benchmark_script_runs(name, last_words):
     result = run(name, "--tiny")
-    assert last_words in result.stdout, result.stderr
+    assert (result.returncode, last_words in result.stdout) == (0, True), result.stderr
+
+
+def test_the_plain_example_learns(capsys):
+    runpy.run_path(REPOSITORY / "examples/plain_loop.py", run_name="__main__")
+    assert float(capsys.readouterr().out.split("%")[0].split()[-1]) > 90

@@ -5,10 +5,11 @@ import os
 import platform
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, Literal, TypeVar
+from itertools import islice
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 from torch import nn
@@ -36,6 +37,8 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     """`auto` takes 16 bits only where the hardware has them: emulated, they are several times slower."""
+    if precision not in get_args(Precision):
+        raise InputError(f"precision '{precision}': expected {', '.join(get_args(Precision))}")
     if precision != "auto":
         return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
     if device.type == "cuda":
@@ -106,6 +109,15 @@ def in_threads(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Re
     """`map` on as many lasting threads as torch uses, for work that releases the GIL."""
     count = torch.get_num_threads()
     return list((_threads(os.getpid(), count).map if min(count, len(items)) > 1 else map)(work, items))
+
+
+def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """The same items, each made in another thread while the one before is being used."""
+    with ThreadPoolExecutor(1) as reader:
+        coming: Future[list[Item]] = reader.submit(list, islice(items, 1))
+        while ready := coming.result():
+            coming = reader.submit(list, islice(items, 1))
+            yield from ready
 
 
 def reuse_freed_memory() -> None:

@@ -15,7 +15,7 @@ from vmffl.data.recordio import RecordFile
 from vmffl.data.sources import open_source
 from vmffl.errors import InputError
 from vmffl.images.people import read_people
-from vmffl.images.reading import encode_png
+from vmffl.images.reading import encode_png, read_image
 
 
 def described(faces):
@@ -79,7 +79,7 @@ def test_people_files():
 def test_recordio_forms(form, array_labels):
     images = [encode_png(pattern(number, size=(112, 112))) for number in range(4)]
     faces = open_source(write_recordio("set", images, [5, 5, 9, 2], form, array_labels))
-    assert [face.source for face in faces] == images
+    np.testing.assert_array_equal([face.source for face in faces], [read_image(image) for image in images])
     assert [person for _, person in described(faces)] == ["5", "5", "9", "2"]
     expected = np.stack([pattern(number, size=(112, 112))[1:, 9:105, :1] for number in range(4)])
     for crops in cached(faces), DecodedCrops(faces, CropSettings()):

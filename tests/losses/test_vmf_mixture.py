@@ -5,12 +5,13 @@ import sys
 import pytest
 import torch
 from helpers import naive_loss
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.func import functional_call
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from vmffl import VMFMixtureLoss, parameter_groups
-from vmffl.losses import AdaFace, ArcFace, CosFace, TrueClassMultiplier, fused
+from vmffl.losses import AdaFace, ArcFace, CosFace, ShardedVMFMixtureLoss, TrueClassMultiplier, fused
 
 MARGINS = {
     "none": (None, lambda c: c),
@@ -191,3 +192,155 @@ def test_importing_it_brings_only_torch():
     heavy = "cv2 sklearn scipy pydantic matplotlib torchvision yaml PIL".split()  # noqa: SIM905
     code = f"from vmffl import VMFMixtureLoss; import sys; print([m for m in {heavy} if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@given(
+    shape=st.sampled_from([(), (5,), (2, 3)]),
+    chunk_size=st.none() | st.integers(1, 4),
+    kind=st.sampled_from(["fused", "plain", "sharded", "probabilities", "sub-centers"]),
+    margin=st.sampled_from(list(MARGINS)),
+    reduction=st.sampled_from(["mean", "sum", "none"]),
+    smoothing=st.sampled_from([0, 0.2, 1]),
+    is_weighted=st.booleans(),
+    ignore_index=st.sampled_from([-100, 2]),
+)
+@settings(max_examples=250)
+def test_every_option_equals_cross_entropy(
+    shape, chunk_size, kind, margin, reduction, smoothing, is_weighted, ignore_index
+):
+    module, formula = MARGINS["none" if kind == "probabilities" else margin]
+    centers, weight = (
+        3 if kind == "sub-centers" else 1,
+        torch.rand(7, dtype=torch.float64) if is_weighted else None,
+    )
+    options = {
+        "reduction": reduction,
+        "label_smoothing": smoothing,
+        "ignore_index": -100 if kind == "probabilities" else ignore_index,
+    }
+    loss = (ShardedVMFMixtureLoss if kind == "sharded" else VMFMixtureLoss)(
+        4,
+        7,
+        9.0,
+        True,
+        margin=module,
+        fused=kind != "plain",
+        chunk_size=chunk_size,
+        class_weight=weight,
+        sub_centers=centers,
+        **options,
+    ).double()
+    features, labels = (
+        torch.randn(*shape, 4, dtype=torch.float64, requires_grad=True),
+        torch.randint(3, 7, shape),
+    )
+    labels.view(-1)[1::3] = ignore_index
+    targets = torch.randn(*shape, 7, dtype=torch.float64).softmax(-1) if kind == "probabilities" else labels
+
+    cosines = torch.cosine_similarity(features.view(-1, 1, 1, 4), loss.weight.view(7, centers, 4), dim=-1)
+    cosines = (loss.kappa * cosines).exp().mean(-1).log() / loss.kappa
+    logits = loss.kappa * torch.where(labels.view(-1, 1) == torch.arange(7), formula(cosines), cosines)
+    wanted = torch.nn.functional.cross_entropy(
+        logits, targets.view(-1, *targets.shape[len(shape) :]), weight, **options
+    )
+    inputs = features, loss.weight, loss.raw_kappa
+    found, wanted = loss(features, targets), wanted.view(shape if reduction == "none" else ())
+    torch.testing.assert_close(
+        with_gradients(found, *inputs), with_gradients(wanted, *inputs), atol=1e-10, rtol=1e-8
+    )
+    assert torch.equal(loss.predict(features), cosines.argmax(1).view(shape))
+
+
+def test_directions_are_fitted_to_the_means_of_unit_features():
+    loss, features = VMFMixtureLoss(3, 4), torch.tensor([[9.0, 0, 0], [0, 1, 0], [0, 0, 2], [5, 5, 5]])
+    before = loss.weight.detach().clone()
+    loss.fit_directions(features, torch.tensor([1, 1, 3, -100]))
+    wanted = torch.stack([before[0], torch.tensor([1, 1, 0]) / 2**0.5, before[2], torch.tensor([0, 0, 1])])
+    torch.testing.assert_close(loss.weight.detach(), wanted)
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda x, y: ShardedVMFMixtureLoss(4, 3, sub_centers=2), "sub_centers does not work with shard"),
+        (
+            lambda x, y: VMFMixtureLoss(4, 3, sub_centers=2).fit_directions(x, y),
+            "fit_directions .* sub_centers",
+        ),
+        (
+            lambda x, y: VMFMixtureLoss(4, 3, margin=CosFace())(x, torch.eye(3)),
+            "a margin needs one true class",
+        ),
+        (lambda x, y: ShardedVMFMixtureLoss(4, 3)(x, torch.eye(3)), "probabilities do not work"),
+        (lambda x, y: VMFMixtureLoss(4, 3)(x, torch.eye(3)[:, :2]), r"must have shape \(3, 3\)"),
+        (lambda x, y: VMFMixtureLoss(4, 3, class_weight=[1, 2]), "class_weight must have shape"),
+        (lambda x, y: VMFMixtureLoss(4, 3)(x, y, (y, y, y)), "give it no miner"),
+        (lambda x, y: ShardedVMFMixtureLoss(4, 3)(x, y, (y, y, y)), "give it no miner"),
+    ],
+)
+def test_what_does_not_go_together_is_refused_by_name(use, message):
+    with pytest.raises(ValueError, match=message):
+        use(torch.randn(3, 4), torch.arange(3))
+
+
+def test_it_learns_in_pytorch_metric_learnings_trainer():
+    from pytorch_metric_learning import losses, trainers
+
+    labels = torch.arange(64) % 4
+    inputs, network, loss = (
+        torch.eye(4)[labels] + 0.1 * torch.randn(64, 4),
+        torch.nn.Linear(4, 8),
+        VMFMixtureLoss(8, 4, 8),
+    )
+    trainers.MetricLossOnly(
+        {"trunk": network},
+        {
+            "trunk_optimizer": torch.optim.SGD(network.parameters(), 0.1),
+            "metric_loss_optimizer": torch.optim.SGD(loss.parameters(), 0.1),
+        },
+        16,
+        {"metric_loss": losses.MultipleLosses([loss, losses.ContrastiveLoss()])},
+        torch.utils.data.TensorDataset(inputs, labels),
+        data_device=torch.device("cpu"),
+        dataloader_num_workers=0,
+    ).train(num_epochs=5)
+    assert torch.equal(loss.predict(network(inputs)), labels)
+
+
+@pytest.mark.parametrize("options", [{"label_smoothing": 0.1, "class_weight": [1, 2, 3]}, {"sub_centers": 2}])
+@pytest.mark.parametrize(
+    "targets", [torch.tensor([[0, 2]]), torch.rand(1, 2, 3)], ids=["labels", "probabilities"]
+)
+def test_the_options_compile_to_one_graph(options, targets):
+    torch.compiler.reset()
+    loss, features = VMFMixtureLoss(4, 3, **options), torch.randn(1, 2, 4, requires_grad=True)
+    forms = torch.compile(loss, fullgraph=True, backend="aot_eager"), loss
+    torch.testing.assert_close(
+        *(with_gradients(form(features, targets), features, loss.weight) for form in forms)
+    )
+
+
+class Watcher(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operators, self.largest = 0, 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        result = operator(*arguments, **options or {})
+        self.operators += 1
+        if torch.is_tensor(result) and result.shape[-1:] != (512,):  # the weights and their gradient aside
+            self.largest = max(self.largest, result.nbytes)
+        return result
+
+
+@pytest.mark.parametrize(("gigabytes", "classes", "most"), [(80, 360_000, 150), (8, 1_000_000, 1500)])
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_chunks_suit_the_card(gigabytes, classes, most, smoothing, monkeypatch):
+    monkeypatch.setattr(fused, "card_memory", lambda _: gigabytes * 10**9)
+    with torch.device("meta"):
+        loss = VMFMixtureLoss(512, classes, check_labels=False, label_smoothing=smoothing)
+        features, labels = torch.randn(1024, 512, requires_grad=True), torch.zeros(1024, dtype=torch.long)
+    with Watcher() as watcher:
+        loss(features, labels).backward()
+    assert watcher.operators <= (1.15 * most if smoothing else most)
+    assert watcher.largest <= gigabytes * 1e9 / 32

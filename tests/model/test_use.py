@@ -3,6 +3,7 @@ import itertools
 import json
 import pickle
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from vmffl import FaceModel, InputError
 from vmffl.align import Aligner, CropSettings
 from vmffl.benchmarks import Location, pack
 from vmffl.data.sources import open_source
+from vmffl.devices import one_ahead
 from vmffl.model import Embeddings
 from vmffl.model.preprocessing import to_input
 from vmffl.vmf import mutual_likelihood_score
@@ -162,3 +164,19 @@ def test_embed_lists_what_it_could_not_use(cli, confident, people):
     wanted = FaceModel.load(confident).embed([f"people/{name}" for name in stored["names"]])
     np.testing.assert_allclose(Embeddings.load("out.npz"), wanted, atol=1e-4)
     np.testing.assert_allclose(stored["kappa"], wanted.kappa, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp16", 1e-2), ("bf16", 5e-2)])
+def test_half_precision_is_close_and_is_the_same_model(confident, people, precision, error, device):
+    exact, half = (
+        FaceModel.load(confident, device, precision=p).embed(people[:2]) for p in ("fp32", precision)
+    )
+    assert 0 < np.abs(half.embeddings - exact.embeddings).max() < error
+    assert (half.embeddings.dtype, half.is_comparable_with(exact)) == (np.float32, True)
+
+
+def test_the_next_batch_is_read_while_one_is_used():
+    made = [threading.Event() for _ in range(3)]
+    batches = one_ahead(event.set() or number for number, event in enumerate(made))
+    assert (next(batches), made[1].wait(20), made[2].is_set()) == (0, True, False)
+    assert list(batches) == [1, 2]

@@ -17,7 +17,12 @@ VALIDATED = ["validation={every_steps: 2, benchmarks: [{benchmark: folder}]}"]
 VARIANTS = {
     "replicated": ["optim.accumulate=2"],
     "sharded": ["loss.shard=true", "loss.margin=arcface", "optim.clip=1", "optim.ema=0.5"],
-    "accumulated": ["loss.shard=true", "loss.margin=adaface", "optim.accumulate=2"],
+    "accumulated": [
+        "loss.shard=true",
+        "loss.margin=adaface",
+        "optim.accumulate=2",
+        "loss.label_smoothing=0.1",
+    ],
     "sampled": ["loss.sample_rate=0.99"],  # every class, but by the sparse path
     "ensemble": ["model.members=2"],
     "plugin": ["model.backbone={name: plain}", "loss={name: proxy}", "optim.accumulate=2"],

@@ -1,11 +1,22 @@
 import helpers
 import pytest
 import torch
+import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from vmffl import InputError
 from vmffl.backbones import Res27
+from vmffl.data.augment import AugmentSettings, augment, random_draws
+from vmffl.losses import ShardedVMFMixtureLoss
 from vmffl.losses.factory import LossSettings, create_loss
+from vmffl.model.encoder import Encoder
 from vmffl.model.preprocessing import to_input
+from vmffl.training import TrainConfig
+from vmffl.training.start import _synchronise_batch_norm, starting_model
+from vmffl.training.world import World
 
 LOSSES = [
     {},
@@ -74,8 +85,7 @@ class NoReading(TorchDispatchMode):
     ("loss", "optimizer"), [*((loss, "sgd") for loss in LOSSES), ({}, "muon"), ({}, "adamw")]
 )
 def test_no_value_is_read_on_the_host_in_a_step(loss, optimizer, device, monkeypatch):
-    augment = {"shift": 0.1, "lighting": 0.1, "erase": 0.5, "degrade": 0.5}
-    stepper, part = make(device, loss, "fp16", optimizer, augment, clip=1)
+    stepper, part = make(device, loss, "fp16", optimizer, EVERYTHING, clip=1)
     stepper([part], 1.0)
     with monkeypatch.context() as patch, NoReading():
         for method in "tolist", "numpy", "cpu":  # on a CPU these dispatch nothing
@@ -90,3 +100,98 @@ def test_no_value_is_read_on_the_host_in_a_step(loss, optimizer, device, monkeyp
             if device == "cuda":
                 torch.cuda.set_sync_debug_mode("default")
     assert value.isfinite()
+
+
+EVERYTHING = {"shift": 0.1, "rotate": 5, "lighting": 0.1, "erase": 0.5, "degrade": 0.5}
+
+
+@pytest.mark.parametrize("loss", [*LOSSES[:2], {"shard": True, "label_smoothing": 0.1}])
+def test_augmentation_network_and_loss_are_one_graph(loss, monkeypatch):
+    graphs, compile_ = [], torch.compile
+    torch.compiler.reset()
+    monkeypatch.setattr(
+        torch,
+        "compile",
+        lambda run, mode: compile_(
+            run, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+        ),
+    )
+    values = []
+    for mode in "default", False:
+        torch.manual_seed(0)
+        parts = (
+            Res27(dim=8, width=2, blocks=(1,), downsample=4, batch_norm="all"),
+            create_loss(LossSettings(**loss), 8, 30),
+        )
+        stepper = helpers.stepper(
+            *parts, "cpu", augment=EVERYTHING, run={"compile": mode, "precision": "fp32"}
+        )
+        values.append([stepper([helpers.micro_batch("cpu")], 1.0).item() for _ in range(3)])
+    assert values[0] == pytest.approx(values[1], abs=1e-3)
+    assert (
+        len(graphs),
+        "grid_sample" in graphs[0].code,
+        "logsigmoid" in graphs[0].code.replace("_", ""),
+    ) == (1, True, True)
+
+
+def test_accumulating_compiles_without_cuda_graphs(monkeypatch, caplog):
+    modes = []
+    monkeypatch.setattr(torch, "compile", lambda run, mode: modes.append(mode))
+    for passes in 1, 2:
+        parts = Res27(dim=8, width=2, downsample=8), create_loss(LossSettings(), 8, 30)
+        helpers.stepper(*parts, "cpu", run={"compile": "reduce-overhead"}, optim={"accumulate": passes})
+    assert (modes, "cannot use CUDA graphs" in caplog.text) == (["reduce-overhead", "default"], True)
+
+
+class OnTheCard(NoReading):
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        result = super().__torch_dispatch__(operator, types, arguments, options)
+        tensors = [leaf for leaf in tree_leaves((arguments, result)) if torch.is_tensor(leaf)]
+        assert all(tensor.fake_device.type == "cuda" for tensor in tensors), f"{operator} touches the CPU"
+        self.collectives = getattr(self, "collectives", 0) + (operator.namespace == "c10d")
+        return result
+
+
+@pytest.mark.parametrize("loss", [*LOSSES, {"shard": True, "label_smoothing": 0.1}, {"sub_centers": 2}])
+def test_a_forward_pass_leaves_nothing_on_the_cpu(loss):
+    """On fake CUDA tensors, in a group of two: NCCL alone could not exchange a CPU's tensor."""
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        module = create_loss(LossSettings(**loss), 8, 30)
+        with FakeTensorMode(), torch.device("cuda"), torch.no_grad():
+            network = Res27(dim=8, width=2, blocks=(1,), downsample=4, batch_norm="all")
+            for name, real in [*module.named_parameters(), *module.named_buffers()]:  # as `.cuda()` would
+                owner, _, key = name.rpartition(".")
+                fake = torch.zeros(real.shape)
+                setattr(
+                    module.get_submodule(owner), key, torch.nn.Parameter(fake) if real.requires_grad else fake
+                )
+            pixels, labels = torch.zeros(6, 112, 96, 1, dtype=torch.uint8), torch.zeros(6, dtype=torch.long)
+            draws, sizes = (
+                torch.rand(random_draws(0, 0, 6).shape),
+                [[6, 6]] * isinstance(module, ShardedVMFMixtureLoss),
+            )
+            with torch.device("cpu"), OnTheCard() as mode:
+                value = module(
+                    network(augment(to_input(pixels), draws, AugmentSettings(**EVERYTHING))), labels, *sizes
+                )
+    finally:
+        dist.destroy_process_group()
+    assert (value.device.type, mode.collectives > 0) == ("cuda", bool(sizes))
+
+
+def test_batch_norm_is_synchronised_on_gpus_alone(monkeypatch):
+    config = TrainConfig(
+        output="run", model={"backbone": {"name": "timm/test_efficientnet"}}, run={"sync_batch_norm": True}
+    )
+    with pytest.raises(InputError, match="only on GPUs"):
+        starting_model(config, None, World(0, 2, torch.device("cpu")), False)
+    encoder, images = Encoder(config.model).eval(), torch.randn(2, 3, 112, 112)
+    before = encoder(images), list(encoder.state_dict())
+    _synchronise_batch_norm(encoder, World(0, 2, torch.device("cuda")))
+    assert {type(layer).__name__ for layer in encoder.modules() if hasattr(layer, "running_mean")} == {
+        "SyncBatchNormAct"
+    }
+    torch.testing.assert_close(encoder.eval()(images), before[0])
+    assert list(encoder.state_dict()) == before[1]

@@ -229,8 +229,8 @@ class Aligner:
                     f"{face.name} is {height}×{width}, but an aligned crop is 112×96 or 112×112: "
                     "pass raw photographs without --aligned (in a config or in Python, leave `aligned` out)"
                 )
-            pixels = geometry.from_crop(image, GEOMETRY_OF_SIZE[height, width])
-            return Crop(face, face.aligned_as, self._in_color(pixels))
+            pixels = geometry.from_crop(self._in_color(image), GEOMETRY_OF_SIZE[height, width])
+            return Crop(face, face.aligned_as, pixels)
         if found is not None and (matrix := geometry.from_landmarks(found.face.landmarks)) is not None:
             pixels = self._in_color(geometry.warp(image, matrix))
             how = found.faces_seen, found.face.confidence, found.needed_second_look

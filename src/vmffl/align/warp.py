@@ -74,11 +74,15 @@ class Geometry:
 
     def from_crop(self, crop: np.ndarray, source: "Geometry") -> np.ndarray:
         """Move a crop of another template onto this one. They differ by whole pixels, so none is scaled."""
-        if source == self:
+        if source is self:
             return crop
-        rows = np.arange(self.height) + source.offset[1] - self.offset[1]
-        columns = np.arange(self.width) + source.offset[0] - self.offset[0]
-        return crop.take(rows, axis=0, mode="clip").take(columns, axis=1, mode="clip")
+        left, top = source.offset[0] - self.offset[0], source.offset[1] - self.offset[1]
+        inside = crop[max(top, 0) : top + self.height, max(left, 0) : left + self.width]
+        above, before = max(-top, 0), max(-left, 0)
+        below, after = self.height - above - inside.shape[0], self.width - before - inside.shape[1]
+        return cv2.copyMakeBorder(inside, above, below, before, after, cv2.BORDER_REPLICATE).reshape(
+            self.height, self.width, -1
+        )
 
 
 GEOMETRIES: dict[TemplateName, Geometry] = {

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from vmffl.cli.shared import Aligned, Detector, Device, Model, Preprocessing, load_model
+from vmffl.cli.shared import Aligned, Detector, Device, Model, Precision, Preprocessing, load_model
 
 
 def embed(
@@ -15,13 +15,14 @@ def embed(
     preprocessing: Preprocessing = None,
     device: Device = "auto",
     detector: Detector = None,
+    precision: Precision = None,
 ) -> None:
     """Embed every photograph in a folder. Those that cannot be used are listed beside the output."""
     from vmffl.model.bulk import embed_folder
 
-    count, skipped, listing = embed_folder(
-        load_model(model, device, preprocessing, detector), source, output, aligned
-    )
+    loaded = load_model(model, device, preprocessing, detector)
+    loaded.use_precision(precision or "fp32")
+    count, skipped, listing = embed_folder(loaded, source, output, aligned)
     if skipped:
         logging.getLogger(__name__).warning(f"{skipped:,} photographs could not be used: see {listing}")
     print(f"{count:,} embeddings in {output}")

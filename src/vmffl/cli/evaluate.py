@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from vmffl.cli.shared import Aligned, Detector, Preprocessing, Score, print_table
+from vmffl.cli.shared import Aligned, Detector, Precision, Preprocessing, Score, print_table
 from vmffl.errors import InputError
 
 _NAMES = "lfw, blufr, ytf, cacd, calfw, cplfw, ijba, ijbb, ijbc, cfp, bin, pairs or folder."
@@ -41,6 +41,7 @@ def evaluate(
     preprocessing: Preprocessing = None,
     device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
     detector: Detector = None,
+    precision: Precision = None,
 ) -> None:
     """Evaluate a model or an embeddings file on a benchmark."""
     flags = {

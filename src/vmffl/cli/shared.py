@@ -17,6 +17,10 @@ Aligned = Annotated[
 Detector = Annotated[
     Literal["mtcnn", "yunet"] | None, typer.Option(help="Instead of the model's own face detector.")
 ]
+Precision = Annotated[
+    Literal["auto", "fp32", "bf16", "fp16"] | None,
+    typer.Option(help="16 bits are faster on a GPU; the default is fp32."),
+]
 Preprocessing = Annotated[
     str | None, typer.Option(help="For another project's model: arcface, or YAML as text or a file.")
 ]

@@ -32,7 +32,6 @@ KINDS = ("crops", "embeddings")
 PASSING = 128  # tags from here on mark a result that may differ next time, and is not kept
 _ENTRY = np.dtype([("key", "S16"), ("tag", "u1"), ("tag_check", "u1"), ("checksum", "<u4")])
 _SEGMENT_BYTES = 1 << 28
-_BLOCK = 128  # records that a process claims at a time
 _DEFAULT_LIMIT = "100GB"
 _OURS = re.compile(r"[0-9a-f-]{32,}\.(records|keys|pixels|statuses|lock|npz)")  # an earlier layout's too
 
@@ -64,15 +63,18 @@ class RecordCache:
     def tags(self) -> np.ndarray:
         return self._entries["tag"][self._distinct]
 
-    def fill(self, doing: str) -> None:
+    def fill(self, doing: str, block: int = 128) -> None:
         """Make what is missing. Processes that want the same records each take the blocks that are free."""
+        self._block = block  # records that a process claims at a time
         self._read_new_entries()
         evict()
         missing = np.flatnonzero(self._where[self._distinct, 0] < 0)
-        blocks = np.split(missing, np.flatnonzero(np.diff(missing // _BLOCK)) + 1) if len(missing) else []
+        blocks = (
+            np.split(missing, np.flatnonzero(np.diff(missing // self._block)) + 1) if len(missing) else []
+        )
         with tqdm(desc=doing, total=len(missing), unit="photo", disable=None, leave=False, delay=1) as bar:
             for patience in 0, -1:
-                blocks = [block for block in blocks if not self._fill_block(block, patience, bar)]
+                blocks = [rows for rows in blocks if not self._fill_block(rows, patience, bar)]
         if len(missing):
             evict()
 
@@ -86,8 +88,10 @@ class RecordCache:
         return records
 
     def _fill_block(self, block: np.ndarray, patience: int, bar: tqdm) -> bool:
-        start = block[0] - block[0] % _BLOCK
-        name = hashlib.sha256(self._keys[self._distinct[start : start + _BLOCK]].tobytes()).hexdigest()[:20]
+        start = block[0] - block[0] % self._block
+        name = hashlib.sha256(self._keys[self._distinct[start : start + self._block]].tobytes()).hexdigest()[
+            :20
+        ]
         with _claim(cache_folder("locks") / f"{self._prefix}-{name}.block", patience) as is_mine:
             if is_mine:
                 self._read_new_entries()

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from pathlib import Path
 
+import cv2
 import numpy as np
 
 from vmffl.align import Face, Status
@@ -91,7 +92,14 @@ class RecordFile:
         return labels, payload[_HEADER.size + 4 * count :], offset
 
     def face(self, row: int) -> Face:
-        return Face(f"{self._path.name}#{self._keys[row]}", self.record(row)[1], aligned_as=self._status)
+        name, encoded = f"{self._path.name}#{self._keys[row]}", self.record(row)[1]
+        if self._status is None or not encoded:
+            return Face(name, encoded, aligned_as=self._status)
+        # As MXNet decodes them. On a picture this small, Pillow's opening takes longer than the decoding.
+        pixels = cv2.imdecode(
+            np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+        )
+        return Face(name, b"" if pixels is None else pixels, aligned_as=self._status)
 
     def stamps(self, rows: np.ndarray) -> Iterable[str]:
         return (

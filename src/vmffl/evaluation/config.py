@@ -9,6 +9,7 @@ from pydantic import Field, StringConstraints, model_validator
 from vmffl.align.pipeline import DetectorName
 from vmffl.benchmarks import READERS, SUBSETS
 from vmffl.data.demo import DataPath
+from vmffl.devices import Precision
 from vmffl.embeddings.scoring import Pooling, Score
 from vmffl.errors import InputError, suggestion
 from vmffl.published import ModelPath
@@ -58,6 +59,7 @@ class JobSettings(BenchmarkSettings):
     preprocessing: str | None = None
     device: str = "auto"
     detector: DetectorName | None = None
+    precision: Precision = "fp32"
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

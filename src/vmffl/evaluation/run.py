@@ -54,7 +54,7 @@ def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold:
 
 
 def _run_model(job: JobSettings, path: Path, with_details: bool, store_threshold: str | None) -> Result:
-    model = FaceModel.load(path, job.device, job.preprocessing, job.detector)
+    model = FaceModel.load(path, job.device, job.preprocessing, job.detector, job.precision)
     require_kappa(model.card.has_kappa, job.score, job.pool)
     benchmark = open_benchmark(job, crop=model.card.model.crop)
     crops = crops_of(benchmark, model)

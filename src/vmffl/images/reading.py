@@ -85,8 +85,9 @@ def image_size(source: ImageSource) -> tuple[int, int]:
 def read_image(source: ImageSource) -> np.ndarray:
     """An upright (height, width, 3) RGB array of uint8."""
     if isinstance(source, np.ndarray):
-        _check_size(*image_size(source))
-        return _from_array(source)
+        pixels = _from_array(source)
+        _check_size(*pixels.shape[:2])
+        return pixels
     with _opened(source) as image:
         _check_size(image.height, image.width)
         image.load()
@@ -133,6 +134,8 @@ def content_identity(source: ImageSource | None) -> str:
 
 def _from_array(array: np.ndarray) -> np.ndarray:
     shape, channel_counts = array.shape, (1, 3, 4)
+    if shape[2:] == (3,) and array.dtype == np.uint8 and array.size:
+        return np.ascontiguousarray(array)
     if array.ndim == 2:
         array = array[..., None]
     elif array.ndim == 3 and shape[2] not in channel_counts and shape[0] in channel_counts:

@@ -30,10 +30,13 @@ def _vmf(
     margin: Margin | None = None,
     shard: bool = False,
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 1.0,
+    label_smoothing: Annotated[float, Field(ge=0, le=1)] = 0.0,
+    sub_centers: Annotated[int, Field(ge=1, le=64)] = 1,
 ) -> nn.Module:
     arguments = in_features, num_classes, kappa, learn_kappa
     # The labels are our own, and checking them would wait for the GPU at every step.
     options: dict[str, Any] = {"margin": margin, "check_labels": False}
+    options |= {"label_smoothing": label_smoothing, "sub_centers": sub_centers}
     if shard or sample_rate < 1:
         return losses.ShardedVMFMixtureLoss(*arguments, sample_rate=sample_rate, **options)
     return losses.VMFMixtureLoss(*arguments, **options)

@@ -1,11 +1,13 @@
 """The class-sized part of the vMF mixture loss, with Eq. 14-15 written by hand.
 
 It reduces the (faces × classes) problem to two numbers a face: the cosine with its own class, and the
-log-sum-exp of the logits of all others. Margins, reductions and sharding are then plain torch on those.
+log-sum-exp of the logits of all others. Label smoothing adds a third. Margins, reductions and sharding are
+then plain torch on those.
 Cosines are scaled by 1/‖w‖ after the product, so no normalised copy of the weights ever exists.
 """
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,8 +15,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 # Cosines in a chunk. A CPU is fastest when a chunk stays in cache, a GPU when there are few kernels.
-_CPU_CHUNK, _GPU_CHUNK = 1 << 20, 1 << 23
-# Up to this many cosines are kept for the backward pass; more are computed a second time.
+_CPU_CHUNK, _COMPILED_CPU_CHUNK = 1 << 20, 1 << 23
+_CARD_BYTES_A_COSINE = 128  # with its four or five temporaries, a chunk takes about a seventh of the card
+# On a CPU up to this many cosines are kept for the backward pass; more are computed a second time.
 _KEPT_COSINES = 1 << 26
 _EXCLUDED = -1e30  # finite, so that a face with no other class gives no NaN
 _SMALLEST_EXPONENT = -60  # a probability below this is nothing, and as a denormal would be slow
@@ -25,20 +28,45 @@ def inverse_norms(weight: Tensor) -> Tensor:
     return norms.masked_fill(norms < 1e-18, 1).reciprocal()
 
 
+def card_memory(device: torch.device) -> int:
+    try:
+        return torch.cuda.get_device_properties(device).total_memory
+    except (AssertionError, RuntimeError, ValueError):  # fake or meta tensors
+        return 8 << 30
+
+
 def true_cosine_and_rivals(
-    directions: Tensor, weight: Tensor, kappa: Tensor, labels: Tensor, chunk_size: int | None = None
-) -> tuple[Tensor, Tensor]:
-    """μ_yᵀx and log Σ_{j≠y} exp(κ μ_jᵀx), each (N,). A label outside `weight` gives a cosine of 0."""
+    directions: Tensor,
+    weight: Tensor,
+    kappa: Tensor,
+    labels: Tensor,
+    chunk_size: int | None = None,
+    shares: Tensor | None = None,
+) -> list[Tensor]:
+    """μ_yᵀx and log Σ_{j≠y} exp(κ μ_jᵀx), each (N,); with `shares` (classes,), also Σ_j share_j μ_jᵀx.
+
+    A label outside `weight` gives a cosine of 0.
+    """
     device = directions.device.type
     product_dtype = directions.dtype
-    if torch.is_autocast_enabled(device) and product_dtype != torch.float64:
+    if device != "meta" and torch.is_autocast_enabled(device) and product_dtype != torch.float64:
         product_dtype = torch.get_autocast_dtype(device)
-    if chunk_size is None:
-        in_cache = device == "cpu" and not torch.compiler.is_compiling()
-        faces, dim = directions.shape
-        chunk_size = max(1024, (_CPU_CHUNK if in_cache else _GPU_CHUNK) // max(faces, dim // 4, 1))
-    with torch.autocast(device, enabled=False):
-        return _TrueCosineAndRivals.apply(directions, weight, kappa, labels, chunk_size, product_dtype)
+    if device == "cpu":
+        in_chunk, kept = _COMPILED_CPU_CHUNK if torch.compiler.is_compiling() else _CPU_CHUNK, _KEPT_COSINES
+    else:
+        in_chunk = kept = min(card_memory(directions.device) // _CARD_BYTES_A_COSINE, 1 << 30)
+    faces, dim = directions.shape
+    size = chunk_size or max(1024, in_chunk // max(faces, dim // 4, 1))
+    keep = faces * len(weight) <= kept
+    with _without_autocast(device):
+        outputs = _TrueCosineAndRivals.apply(
+            directions, weight, kappa, labels, shares, size, keep, product_dtype
+        )
+    return list(outputs if shares is not None else outputs[:2])
+
+
+def _without_autocast(device: str) -> AbstractContextManager[Any]:
+    return nullcontext() if device == "meta" else torch.autocast(device, enabled=False)
 
 
 def _chunks(labels: Tensor, classes: int, size: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -66,14 +94,16 @@ class _TrueCosineAndRivals(torch.autograd.Function):
         weight: Tensor,
         kappa: Tensor,
         labels: Tensor,
+        shares: Tensor | None,
         size: int,
+        keep: bool,
         dtype: torch.dtype,
-    ) -> tuple[Tensor, Tensor]:
-        keep = len(labels) * len(weight) <= _KEPT_COSINES
+    ) -> tuple[Tensor, Tensor, Tensor]:
         lowered = directions.to(dtype)
         # Filled in place: small blocks kept between the chunks' large ones would stop those being reused.
         inverse, kept = directions.new_empty(len(weight)), []
         others = directions.new_full(labels.shape, _EXCLUDED)
+        shared = torch.zeros_like(others)
         for chunk, rows, is_own in _chunks(labels, len(weight), size):
             inverse[chunk] = inverse_norms(weight[chunk].to(directions.dtype))
             cosines = _cosines(lowered, weight[chunk], inverse[chunk])
@@ -81,30 +111,37 @@ class _TrueCosineAndRivals(torch.autograd.Function):
             top = logits.amax(0)
             total = logits.sub_(top).clamp_(min=_SMALLEST_EXPONENT).exp_().sum(0)
             others = torch.logaddexp(others, total.log_().add_(top))
+            if shares is not None:
+                shared = shared + shares[chunk] @ cosines
             if keep:
                 kept.append(cosines)
         # In full precision even under autocast: margins and the loss of a well-placed face depend on it.
         nearest = labels.clamp(0, len(weight) - 1)
         own = (directions * weight[nearest]).sum(1) * inverse[nearest] * (nearest == labels)
-        ctx.save_for_backward(lowered, weight, kappa, labels, inverse, others, *kept)
+        ctx.save_for_backward(lowered, weight, kappa, labels, shares, inverse, others, shared, *kept)
         ctx.size = size
-        return own, others
+        return own, others, shared
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_own: Tensor, grad_others: Tensor) -> tuple[Tensor | None, ...]:
-        directions, weight, kappa, labels, inverse, others, *kept = ctx.saved_tensors
+    def backward(
+        ctx: Any, grad_own: Tensor, grad_others: Tensor, grad_shared: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        directions, weight, kappa, labels, shares, inverse, others, shared, *kept = ctx.saved_tensors
         grad_directions = torch.zeros_like(directions, dtype=inverse.dtype)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        pull = torch.zeros_like(kappa)
+        # ∂L/∂κ is Σ cosine × ∂L/∂cosine / κ, less the terms that κ has no part in.
+        pull = torch.zeros_like(kappa) if shares is None else -(grad_shared * shared).sum()
         scale = grad_others * kappa
-        with torch.autocast(weight.device.type, enabled=False):
+        with _without_autocast(weight.device.type):
             for index, (chunk, rows, is_own) in enumerate(_chunks(labels, len(weight), ctx.size)):
                 block, block_inverse = weight[chunk], inverse[chunk, None]
                 lowered = block.to(directions.dtype)
                 cosines = kept[index] if kept else _cosines(directions, lowered, inverse[chunk])
                 exponents = torch.addcmul(-others, cosines, kappa).clamp_(_SMALLEST_EXPONENT, 0)
                 grad = _set_own(exponents.exp_().mul_(scale), rows, is_own, grad_own)  # ∂L/∂cosine
+                if shares is not None:
+                    grad.addcmul_(shares[chunk, None], grad_shared)
                 radial = torch.linalg.vecdot(grad, cosines)[:, None]
                 if ctx.needs_input_grad[2]:
                     pull += radial.sum() - (grad_own * cosines.gather(0, rows) * is_own).sum()
@@ -117,4 +154,4 @@ class _TrueCosineAndRivals(torch.autograd.Function):
                         torch.mm(grad, directions, out=grad_weight[chunk]).addcmul_(block, along)
                     else:
                         grad_weight[chunk] = torch.addcmul(grad @ directions, block, along)
-        return grad_directions, grad_weight, pull / kappa, None, None, None
+        return grad_directions, grad_weight, pull / kappa, None, None, None, None, None

@@ -9,7 +9,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from vmffl.losses.fused import true_cosine_and_rivals
 from vmffl.losses.vmf_mixture import VMFMixtureLoss
 
 _SEED_BLOCK = 4096
@@ -48,7 +47,9 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
 
     With `sample_rate` below 1, a training step uses the batch's own classes and random others up to that
     share of each shard (An et al., 2022). The weights' gradient is then sparse: use `SparseRowSGD`.
-    It also works without `torch.distributed`. Other arguments are those of `VMFMixtureLoss`.
+    So that no shape depends on the labels, a shard always uses at least as many rows as the whole batch has
+    faces, which in a small shard is more than that share. It also works without `torch.distributed`. Other
+    arguments are those of `VMFMixtureLoss`.
     """
 
     def __init__(
@@ -57,6 +58,8 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         if not 0 < sample_rate <= 1:
             raise ValueError(f"sample_rate must be above 0 and at most 1, not {sample_rate}")
+        if kwargs.get("sub_centers", 1) != 1:
+            raise ValueError("sub_centers does not work with sharded or sampled classes")
         if num_classes < self.ranks:
             raise ValueError(f"{num_classes} classes cannot be divided among {self.ranks} processes")
         self.sample_rate = sample_rate
@@ -66,25 +69,42 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
 
     def _initial_weight(self) -> Tensor:
         """Seeded by blocks of classes, so that the same seed gives the same rows however they are divided."""
-        seed, bound = int(torch.randint(1 << 30, ())), math.sqrt(3 / self.in_features)
+        seed, bound = int(torch.randint(1 << 30, (), device="cpu")), math.sqrt(3 / self.in_features)
         start, stop = self.classes.start, self.classes.stop
         weight = torch.empty(stop - start, self.in_features)
         for first in range(start - start % _SEED_BLOCK, stop, _SEED_BLOCK):
             generator = torch.Generator().manual_seed(seed + first)
-            block = torch.empty(_SEED_BLOCK, self.in_features).uniform_(-bound, bound, generator=generator)
+            block = torch.empty(_SEED_BLOCK, self.in_features, device="cpu").uniform_(
+                -bound, bound, generator=generator
+            )
             low, high = max(first, start), min(first + _SEED_BLOCK, stop)
             weight[low - start : high - start] = block[low - first : high - first]
         return weight
 
-    def forward(self, features: Tensor, labels: Tensor, batch_sizes: Sequence[int] | None = None) -> Tensor:
+    def forward(  # type: ignore[override]
+        self,
+        features: Tensor,
+        labels: Tensor,
+        batch_sizes: Sequence[int] | None = None,
+        ref_emb: Any = None,
+        ref_labels: Any = None,
+    ) -> Tensor:
         """`batch_sizes` lists every rank's N; without it they are exchanged, which waits for the device."""
+        is_mined = isinstance(batch_sizes, tuple) and any(
+            torch.is_tensor(part) and part.dim() for part in batch_sizes
+        )
+        self._refuse_mining(batch_sizes if is_mined else None, ref_emb, ref_labels)
+        if labels.is_floating_point() and labels.dim() == features.dim():
+            raise ValueError(
+                "probabilities do not work with sharded classes: for mixup, mix the two labels' losses"
+            )
         directions, norms = self._split(features)
-        labels = self._checked(labels, len(features))
+        labels = self._checked(labels, features)
         mine, total = self._place(len(labels), batch_sizes)
         both = _padded(torch.cat([directions, norms.detach()[:, None]], dim=1), mine, total)
         both = _Exchange.apply(both, True, self.ranks)
         loss = self._loss(both[:, :-1], both[:, -1].detach(), _summed(_padded(labels, mine, total)))
-        return loss[mine] if self.reduction == "none" else loss
+        return loss[mine].view(features.shape[:-1]) if self.reduction == "none" else loss
 
     def logits(self, features: Tensor) -> Tensor:
         """κ μ_jᵀx for this process's own `classes` only."""
@@ -93,22 +113,23 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
     @torch.no_grad()
     def predict(self, features: Tensor) -> Tensor:
         """The nearest of all classes. Every process must call it."""
-        mine, total = self._place(len(features), None)
-        best, index = self.logits(_summed(_padded(features, mine, total))).max(1)
+        directions = self._split(features)[0]
+        mine, total = self._place(len(directions), None)
+        best, index = self.logits(_summed(_padded(directions, mine, total))).max(1)
         winner = self._by_rank(best).argmax(0, keepdim=True)
-        return self._by_rank(index + self.classes.start).gather(0, winner)[0, mine]
+        return self._by_rank(index + self.classes.start).gather(0, winner)[0, mine].view(features.shape[:-1])
 
-    def _true_cosine_and_rivals(
-        self, directions: Tensor, kappa: Tensor, labels: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _reduce_classes(self, directions: Tensor, kappa: Tensor, labels: Tensor) -> list[Tensor]:
         weight, labels = self.weight, labels - self.classes.start
+        class_weight = None if self.class_weight is None else self.class_weight[self.classes]
         if self.training and self.sample_rate < 1:
             rows, labels = self._sample(labels)
             weight = F.embedding(rows, self.weight, sparse=True)  # type: ignore[assignment]
+            class_weight = None if class_weight is None else class_weight[rows]
         kappa = _Exchange.apply(kappa, False, 1) if self.learn_kappa else kappa
-        parts = torch.stack(true_cosine_and_rivals(directions, weight, kappa, labels, self.chunk_size))
-        own, others = self._by_rank(parts).unbind(1)
-        return own.sum(0), others.logsumexp(0)
+        parts = torch.stack(self._fused(directions, weight, class_weight, kappa, labels))
+        cosine, rivals, *sums = self._by_rank(parts).unbind(1)
+        return [cosine.sum(0), rivals.logsumexp(0), *(part.sum(0) for part in sums)]
 
     def _sample(self, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The rows to use, and the labels as positions among them. Their number depends on no label."""

@@ -12,10 +12,10 @@ from tqdm import tqdm
 from vmffl.align import Aligner, Crop, Face
 from vmffl.data.cache import RecordCache
 from vmffl.data.crops import CachedCrops, Crops
-from vmffl.devices import choose_device
+from vmffl.devices import Item, Precision, choose_device, choose_dtype, one_ahead
 from vmffl.embeddings.file import Embeddings
 from vmffl.errors import InputError
-from vmffl.model.runners import Runner, trial_pixels
+from vmffl.model.runners import Runner, TorchRunner, trial_pixels
 from vmffl.model.spec import ModelCard
 
 
@@ -23,10 +23,20 @@ class Embedder:
     def __init__(self, card: ModelCard, runner: Runner, device: str | torch.device = "cpu") -> None:
         self.card, self.runner, self.device = card, runner, choose_device(device)
         self._aligner = Aligner(card.model.crop, self.device)
+        self._dtype = torch.float32
         self._signature: np.ndarray | None = None
         self._batch_size = (
             8 if self.device.type == "cpu" else 256
         )  # on a CPU, larger ones fall out of its cache
+
+    def use_precision(self, precision: Precision) -> None:
+        """16 bits are faster on a GPU, and move a cosine by about 0.001 (fp16) to 0.01 (bf16)."""
+        dtype = choose_dtype(precision, self.device)
+        if dtype != torch.float32 and not isinstance(self.runner, TorchRunner):
+            raise InputError(
+                "an ONNX file runs in its own precision: convert it with `vmffl import` to choose one"
+            )
+        self._dtype = dtype
 
     def signature(self) -> np.ndarray:
         """The embedding of a fixed picture: it tells models apart, and is alike on any device or in ONNX."""
@@ -37,7 +47,7 @@ class Embedder:
     def embed_faces(self, faces: Iterable[Face], unusable: Callable[[Crop], None]) -> Iterator[Embeddings]:
         """Embed in batches, in bounded memory, handing each picture without a usable face to `unusable`."""
         crops = self._aligner.noted(self._aligner.crops(faces))
-        while batch := list(islice(crops, self._batch_size)):
+        for batch in self._read_ahead(iter(lambda: list(islice(crops, self._batch_size)), [])):
             for crop in batch:
                 if crop.problem:
                     unusable(crop)
@@ -50,7 +60,8 @@ class Embedder:
         """Embed one batch of finished crops: (N, height, width, channels) uint8."""
         if not len(pixels):  # which not every network takes
             return self.embed_crops(trial_pixels(1, self.card.model.crop)).take(np.arange(0))
-        vectors, norms, *kappa = self.runner(pixels)
+        lowered = [] if self._dtype == torch.float32 else [self._dtype]
+        vectors, norms, *kappa = self.runner(pixels, *lowered)
         if not np.isfinite(vectors).all():
             raise InputError(
                 "the model gives embeddings that are not finite: its weights are damaged or diverged"
@@ -65,8 +76,14 @@ class Embedder:
 
     def embed_stored(self, crops: Crops, indices: np.ndarray) -> Iterator[Embeddings]:
         starts = range(0, len(indices), self._batch_size)
-        for start in tqdm(starts, "Embedding", unit="batch", disable=None, leave=False, delay=2):
-            yield self.embed_crops(crops.take(indices[start : start + self._batch_size]))
+        batches = self._read_ahead(crops.take(indices[start : start + self._batch_size]) for start in starts)
+        for pixels in tqdm(
+            batches, "Embedding", len(starts), unit="batch", disable=None, leave=False, delay=2
+        ):
+            yield self.embed_crops(pixels)
+
+    def _read_ahead(self, batches: Iterator[Item]) -> Iterator[Item]:
+        return one_ahead(batches) if self.device.type == "cuda" else batches
 
     def embed_cached(self, crops: CachedCrops) -> Embeddings:
         """The embeddings of all these crops, computed once for each model."""
@@ -77,9 +94,11 @@ class Embedder:
                 columns: list[Any] = [batch.embeddings, batch.norms, batch.kappa][: 1 + extras]
                 yield from ((0, row.tobytes()) for row in np.column_stack(columns).astype(np.float32))
 
-        recipe = f"{self.runner.fingerprint()}:{self.card.model}:{self.device.type}:{crops.recipe}"
+        recipe = (
+            f"{self.runner.fingerprint()}:{self.card.model}:{self.device.type}:{self._dtype}:{crops.recipe}"
+        )
         cache = RecordCache("embeddings", recipe, crops.keys, 4 * (dim + extras), produce)
-        cache.fill("Embedding")
+        cache.fill("Embedding", block=16 * self._batch_size)
         table = cache.take(np.arange(len(crops.keys))).view(np.float32)
         kappa = table[:, -1] if self.card.has_head else None
         return self._with_kappa(Embeddings([""] * len(table), table[:, :dim], kappa, table[:, dim]))

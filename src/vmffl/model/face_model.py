@@ -13,6 +13,7 @@ from torch import nn
 from vmffl.align import Crop, Face
 from vmffl.align.pipeline import DetectorName
 from vmffl.backbones.base import traits_of
+from vmffl.devices import Precision
 from vmffl.embeddings import Embeddings, decisions
 from vmffl.embeddings.scoring import Score
 from vmffl.embeddings.templates import require_kappa
@@ -54,6 +55,7 @@ class FaceModel(Embedder):
         device: str | torch.device = "auto",
         preprocessing: str | None = None,
         detector: DetectorName | None = None,
+        precision: Precision = "fp32",
     ) -> "FaceModel":
         """Open `sface`, a `.safetensors` model, a run folder or an `.onnx` file.
 
@@ -63,7 +65,9 @@ class FaceModel(Embedder):
         card, runner, people, device = open_model(Path(path), device, preprocessing)
         if detector is not None:
             card = card.model_copy(update={"model": card.model.with_crop(detector=detector)})
-        return cls(card, runner, people, device)
+        model = cls(card, runner, people, device)
+        model.use_precision(precision)
+        return model
 
     @classmethod
     def from_module(

@@ -40,11 +40,12 @@ class TorchRunner:
         self.is_fixed = False  # whoever has it may change its weights
         return self._encoder
 
-    def __call__(self, pixels: np.ndarray) -> list[np.ndarray]:
+    def __call__(self, pixels: np.ndarray, dtype: torch.dtype = torch.float32) -> list[np.ndarray]:
         device = self._encoder.device
         images = to_input(torch.from_numpy(pixels).to(device))
-        with exact_inference(device.type), evaluating(self._encoder):
-            return [output.cpu().numpy() for output in self._encoder(images)]
+        lowered = torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False)
+        with exact_inference(device.type), evaluating(self._encoder), lowered:
+            return [output.float().cpu().numpy() for output in self._encoder(images)]
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -65,9 +66,9 @@ class OpenCvRunner(TorchRunner):
         super().__init__(encoder, is_fixed=True)
         self._graph = str(graph)
 
-    def __call__(self, pixels: np.ndarray) -> list[np.ndarray]:
-        if not self.is_fixed:
-            return super().__call__(pixels)
+    def __call__(self, pixels: np.ndarray, dtype: torch.dtype = torch.float32) -> list[np.ndarray]:
+        if not self.is_fixed or dtype != torch.float32:
+            return super().__call__(pixels, dtype)
         network, features = _opencv_network(self._graph, get_ident()), []
         for picture in pixels:
             network.setInput(np.ascontiguousarray(picture.transpose(2, 0, 1)[None], np.float32))

@@ -82,6 +82,7 @@ class RunSettings(Settings):
     log_every: Count = 20
     checkpoint_every: Count = 2000
     tensorboard: bool = False
+    sync_batch_norm: bool = False
 
 
 class ValidationSettings(Settings):

@@ -30,7 +30,7 @@ from vmffl.training.world import World
 
 logger = logging.getLogger(__name__)
 _MOST_BAD_STEPS = 20  # in a row; enough for an fp16 loss scale to find its level
-_SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_LINES, _STEPS_BETWEEN_STOPS = 30, 100
 
 
 @contextmanager
@@ -118,7 +118,11 @@ class Loop:
                     self._average.update(is_first=self.step == 0)
                 self.step += 1
                 self._bar.update()
-                self._between_steps(world.any(stop_requested.is_set()))
+                # Processes must agree to stop, and agreeing waits for the device.
+                may_stop = world.size == 1 or self._every(
+                    min(self._config.run.log_every, _STEPS_BETWEEN_STOPS)
+                )
+                self._between_steps(may_stop and world.any(stop_requested.is_set()))
 
     def _between_steps(self, asked_to_stop: bool) -> None:
         run, validation = self._config.run, self._config.validation

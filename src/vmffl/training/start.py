@@ -1,6 +1,10 @@
 """What a run starts from: its config made whole, and its first model."""
 
+import importlib
 import logging
+import sys
+
+from torch import nn
 
 from vmffl.errors import InputError
 from vmffl.model import FaceModel
@@ -55,5 +59,16 @@ def starting_model(config: TrainConfig, start: FaceModel | None, world: World, r
     threshold = start.card.threshold if start else None
     if card.has_head and threshold and threshold.score == "cosine" and threshold.pool != "kappa":
         card = card.model_copy(update={"threshold": threshold})  # the embeddings stay as they were
+    if config.run.sync_batch_norm and world.size > 1:
+        _synchronise_batch_norm(encoder, world)
     encoder.to(world.device, memory_format=encoder.layout)  # type: ignore[call-overload]
     return FaceModel(card, TorchRunner(encoder), start.trained_on if start else (), world.device)
+
+
+def _synchronise_batch_norm(encoder: Encoder, world: World) -> None:
+    if world.device.type != "cuda":
+        raise InputError("run.sync_batch_norm: torch does this only on GPUs; set it to false")
+    if "timm" in sys.modules:  # torch's own conversion would drop the activations inside timm's batch norms
+        importlib.import_module("timm.layers").convert_sync_batchnorm(encoder)
+    else:
+        nn.SyncBatchNorm.convert_sync_batchnorm(encoder)

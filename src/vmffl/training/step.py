@@ -1,5 +1,6 @@
 """One training step. Nothing in it waits for the device."""
 
+import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -17,6 +18,8 @@ from vmffl.training.objective import Objective
 from vmffl.training.optimizer import Optimizer
 from vmffl.training.world import World
 from vmffl.vmf import split_direction
+
+logger = logging.getLogger(__name__)
 
 
 class _Shared(nn.ModuleList):
@@ -43,6 +46,18 @@ class _Statistics:
             torch._foreach_copy_(self._live, kept.split([len(buffer) for buffer in self._live]))
 
 
+def _compile_mode(config: TrainConfig) -> str | None:
+    """A CUDA graph's next replay would overwrite the gradients that a batch's passes must add up."""
+    without_graphs = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
+    mode = config.run.compile or None
+    if mode in without_graphs and config.optim.accumulate > 1:
+        logger.warning(
+            f"run.compile={mode} cannot use CUDA graphs with optim.accumulate, so it compiles without"
+        )
+        return without_graphs[str(mode)]
+    return mode
+
+
 class Stepper:
     def __init__(self, objective: Objective, config: TrainConfig, world: World) -> None:
         self.objective, self._augment, self._world = objective, config.augment, world
@@ -52,13 +67,14 @@ class Stepper:
         self.optimizer = Optimizer(objective, config.optim, world, self.dtype)
         shared = [objective.network] if objective.shard is not None else [objective.network, objective.loss]
         self._shared = world.replicate(_Shared(shared), find_unused=not config.has_only_built_in_parts)
-        self._run = (
-            torch.compile(self.forward, mode=config.run.compile) if config.run.compile else self.forward
-        )
+        mode = _compile_mode(config)
+        self._run = torch.compile(self.forward, mode=mode) if mode else self.forward
         self._features, self._statistics = torch.zeros(1, 1), _Statistics(objective)
 
     def __call__(self, passes: list[MicroBatch], rate_factor: float) -> Tensor:
         """Train on one batch. The result's mean over the processes is the batch's mean loss."""
+        if self._run != self.forward:
+            torch.compiler.cudagraph_mark_step_begin()
         self._statistics.remember()
         loss = self.accumulate(passes)
         self._statistics.restore_if(self.optimizer.step(rate_factor, loss))

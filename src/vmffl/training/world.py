@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -58,38 +59,47 @@ class World:
     def joined(self) -> Iterator[None]:
         starts_group = self.size > 1 and not dist.is_initialized()
         if starts_group:
-            dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo", timeout=_PATIENCE
-            )
+            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=_PATIENCE)
         yield
         if starts_group:  # not after an error, when it could wait for ever on a dead process
-            self.sum(torch.zeros(()))
+            self.any(False)
             dist.destroy_process_group()
 
+    @property
+    def _is_group(self) -> bool:
+        return dist.is_initialized() and dist.get_world_size() == self.size
+
     def replicate(self, module: nn.Module, find_unused: bool) -> nn.Module:
-        if self.size == 1 or not any(parameter.requires_grad for parameter in module.parameters()):
+        if not self._is_group or not any(parameter.requires_grad for parameter in module.parameters()):
             return module
         # Without broadcast buffers, a forward pass on one process alone waits for no other.
-        return DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=find_unused)
+        with warnings.catch_warnings(
+            action="ignore", category=FutureWarning
+        ):  # its successor is not in torch 2.9
+            return DistributedDataParallel(
+                module, broadcast_buffers=False, find_unused_parameters=find_unused
+            )
 
     def sum(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
+        if self._is_group:
             tensor = tensor.clone()
             dist.all_reduce(tensor)
         return tensor
 
     def any(self, flag: bool) -> bool:
-        """Agreed over the CPUs, so no GPU is waited for."""
-        return bool(self.sum(torch.tensor(int(flag)))) if self.size > 1 else flag
+        """This waits for the device, so it is not for every step."""
+        return bool(self.sum(torch.tensor(int(flag), device=self.device))) if self._is_group else flag
 
     def concatenate_on_first(self, rows: Tensor, total: int) -> Tensor:
         """Every process's rows, in order, in the first one's main memory."""
-        rows = rows.detach().cpu()
+        rows = rows.detach()
         if not self.is_first:
-            dist.send(rows, 0)
+            dist.send(rows.contiguous(), 0)
             return rows
-        whole = rows.new_empty(total, *rows.shape[1:])
+        whole = rows.new_empty(total, *rows.shape[1:], device="cpu")
         whole[: len(rows)] = rows
         for rank in range(1, self.size):
-            dist.recv(whole[share(total, rank, self.size)], rank)
+            theirs = whole[share(total, rank, self.size)]
+            dist.recv(arriving := torch.empty_like(theirs, device=self.device), rank)
+            theirs.copy_(arriving)
         return whole

@@ -1,0 +1,57 @@
+"""The same loss on text: tune MiniLM so that requests group by what is asked, not by what it is asked about.
+
+Needs `pip install transformers`, and downloads sentence-transformers/all-MiniLM-L6-v2. The requests are
+made up.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AutoModel, AutoTokenizer
+
+from vmffl import VMFMixtureLoss
+
+WORDINGS = [
+    ["where is my {}", "my {} has not arrived", "track the {} I ordered", "when will the {} get here"],
+    ["my {} is broken", "the {} stopped working", "this {} came damaged", "something is wrong with the {}"],
+    ["how much is the {}", "what does a {} cost", "price of the {} please", "is the {} expensive"],
+    ["cancel my {}", "I no longer want the {}", "please stop the {} order", "call off the {}"],
+]
+NAME = "sentence-transformers/all-MiniLM-L6-v2"
+torch.manual_seed(0)
+tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModel.from_pretrained(NAME)
+
+
+def requests(wordings: slice, things: list[str]) -> tuple[list[str], Tensor]:
+    rows = [
+        (w.format(thing), intent)
+        for intent, own in enumerate(WORDINGS)
+        for w in own[wordings]
+        for thing in things
+    ]
+    return [text for text, _ in rows], torch.tensor([intent for _, intent in rows])
+
+
+def embed(texts: list[str]) -> Tensor:
+    tokens = tokenizer(texts, padding=True, return_tensors="pt")
+    return (model(**tokens).last_hidden_state * tokens.attention_mask[..., None]).sum(1)
+
+
+@torch.no_grad()
+def test() -> float:
+    """On new things: how often the nearest request in another wording asks the same."""
+    texts, labels = requests(slice(2, 4), ["piano", "tent", "bicycle", "printer"])
+    units, wording = F.normalize(embed(texts)), torch.arange(len(texts)) // 4
+    nearest = (units @ units.T).masked_fill(wording[:, None] == wording, -1).argmax(1)
+    return (labels[nearest] == labels).float().mean().item()
+
+
+texts, labels = requests(slice(0, 2), ["kettle", "laptop", "sofa", "camera", "jacket"])
+before, loss = test(), VMFMixtureLoss(384, len(WORDINGS), kappa=16)
+loss.fit_directions(embed(texts), labels)  # random directions would pull the pretrained model apart
+optimizer = torch.optim.AdamW([*model.parameters(), *loss.parameters()], 5e-5)
+for _ in range(15):
+    optimizer.zero_grad()
+    loss(embed(texts), labels).backward()
+    optimizer.step()
+print(f"nearest request asks the same: {before:.0%} before, {test():.0%} after")
