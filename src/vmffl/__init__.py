@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vmffl.backbones import register_backbone
     from vmffl.benchmarks import register_benchmark
+    from vmffl.embeddings import Gallery
     from vmffl.errors import InputError
     from vmffl.losses import VMFMixtureLoss, parameter_groups
     from vmffl.losses.factory import register_loss, register_margin
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "FaceModel",
+    "Gallery",
     "InputError",
     "VMFMixtureLoss",
     "parameter_groups",
@@ -27,6 +29,7 @@ __all__ = [
 # Imported on first use, so that the command line starts at once and the loss needs only torch.
 _HOMES = {
     "FaceModel": "model",
+    "Gallery": "embeddings",
     "InputError": "errors",
     "VMFMixtureLoss": "losses",
     "parameter_groups": "losses",

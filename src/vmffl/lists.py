@@ -70,7 +70,11 @@ def cells(line: str) -> list[str]:
 
 
 def read_rows(
-    path: Path, parse: Callable[[str], T], expected: str, lines: Iterable[Line] | None = None
+    path: Path,
+    parse: Callable[[str], T],
+    expected: str,
+    lines: Iterable[Line] | None = None,
+    most_headings: int = _MAX_HEADING_LINES,
 ) -> Iterator[T]:
     """Parse each line after any title and header. `parse` raises ValueError or LookupError on a bad one."""
     headings, rows = 0, 0
@@ -79,7 +83,7 @@ def read_rows(
             row = parse(line)
         except (ValueError, LookupError, OverflowError):
             headings += 1
-            if rows or headings > _MAX_HEADING_LINES or _LOOKS_LIKE_DATA.search(line.strip(_PADDING)):
+            if rows or headings > most_headings or _LOOKS_LIKE_DATA.search(line.strip(_PADDING)):
                 raise InputError(f"{path}, line {number}: expected {expected}, found {line!r:.120}") from None
         else:
             rows += 1

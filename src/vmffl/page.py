@@ -21,9 +21,9 @@ th, td { padding: .3em .9em; border-bottom: 1px solid #e4e8ef; text-align: right
 th:first-child, td:first-child { text-align: left; }
 .plot { width: 520px; max-width: 100%; }
 .note { background: #fff6dd; border-left: 4px solid #e0a800; padding: .5em 1em; }
-figure { display: inline-block; width: 200px; margin: 0 14px 14px 0; vertical-align: top; }
+figure { display: inline-block; margin: 0 14px 14px 0; vertical-align: top; }
 figure img { width: 96px; margin-right: 4px; border-radius: 3px; }
-figcaption { font-size: 12px; overflow-wrap: anywhere; }
+figcaption { font-size: 12px; width: 0; min-width: max(100%, 100px); overflow-wrap: anywhere; }
 pre { background: #f4f6f9; padding: 1em; overflow-x: auto; }
 """
 

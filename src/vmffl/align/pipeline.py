@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -28,6 +28,7 @@ from vmffl.settings import Settings
 
 logger = logging.getLogger(__name__)
 FaceChoice = Literal["central", "largest", "confident"]
+Faces = FaceChoice | Literal["all"]
 DetectorName = Literal["mtcnn", "yunet"]
 Box = tuple[float, float, float, float]
 
@@ -112,11 +113,12 @@ class Crop:
     faces_seen: int = 0  # by the search, which may stop before it has seen them all
     confidence: float | None = None  # the detector's
     needed_second_look: bool = False
+    box: np.ndarray | None = None  # of the detected face
 
 
-def report_several_faces(count: int, example: str, settings: CropSettings) -> None:
+def report_several_faces(count: int, example: str, choice: str) -> None:
     others = f", as in {count - 1:,} more pictures with several" if count > 1 else ""
-    logger.warning(f"{example}: the {settings.face} face was taken{others or ', of several'}")
+    logger.warning(f"{example}: the {choice} face was taken{others or ', of several'}")
 
 
 def refuse_aligned_crops(faces: Sequence[Face], settings: CropSettings | None = None) -> None:
@@ -146,8 +148,10 @@ class Aligner:
     def _detector(self) -> Detector:
         return YuNet() if self._settings.detector == "yunet" else MTCNN(self._device)
 
-    def crops(self, faces: Iterable[Face]) -> Iterator[Crop]:
-        """One crop a face, in order and in bounded memory."""
+    def crops(self, faces: Iterable[Face], choice: Faces | None = None) -> Iterator[Crop]:
+        """One crop a picture, in order and in bounded memory; with the choice "all", one for each face in
+        it.
+        """
         pending: list[tuple[Face, np.ndarray | UnusableImage]] = []
         faces, pixels = iter(faces), 0
         while True:  # a few are read at a time, so that a batch of large photographs ends early
@@ -156,22 +160,37 @@ class Aligner:
             pending += zip(few, images, strict=True)
             pixels += sum(image.size // 3 for image in images if isinstance(image, np.ndarray))
             if pending and (not few or len(pending) >= _BATCH_IMAGES or pixels >= _BATCH_PIXELS):
-                yield from self._batch_of_crops(*zip(*pending, strict=True))
+                yield from self._batch_of_crops(pending, choice or self._settings.face)
                 pending, pixels = [], 0
             if not few:
                 return
 
     def _batch_of_crops(
-        self, faces: Sequence[Face], images: Sequence[np.ndarray | UnusableImage]
-    ) -> list[Crop]:
-        detected = self._detect(faces, images) if self._settings.has_faces else {}
-        return [self._crop(faces[index], images[index], detected.get(index)) for index in range(len(faces))]
+        self, batch: list[tuple[Face, np.ndarray | UnusableImage]], choice: Faces
+    ) -> Iterator[Crop]:
+        faces, images = zip(*batch, strict=True)
+        # Only the search for the most confident face never stops early.
+        detected = (
+            self._detect(faces, images, "confident" if choice == "all" else choice)
+            if self._settings.has_faces
+            else {}
+        )
+        for index, (face, image) in enumerate(batch):
+            found = detected.get(index)
+            if found is None or choice != "all":
+                yield self._crop(face, image, found)
+                continue
+            likely = [
+                other for other in found.others if other.confidence >= self._detector.confidences.unlikely
+            ]
+            for one in sorted([found.face, *likely], key=lambda one: one.box[0]):
+                yield self._crop(face, image, replace(found, face=one, others=()))
 
     def undetected_crop(self, face: Face) -> Crop:
         """The crop of a picture that is aligned already, or is to be resized."""
         return self._crop(face, _read(face), None)
 
-    def noted(self, crops: Iterable[Crop]) -> Iterator[Crop]:
+    def noted(self, crops: Iterable[Crop], choice: Faces | None = None) -> Iterator[Crop]:
         """These crops, and then a warning if one face was taken of several, or a face was doubtful."""
         several, doubtful = Counter[str](), Counter[str]()
         for crop in crops:
@@ -181,13 +200,13 @@ class Aligner:
                 doubtful[next(iter(doubtful), crop.face.place)] += 1
             yield crop
         for example, count in several.items():
-            report_several_faces(count, example, self._settings)
+            report_several_faces(count, example, choice or self._settings.face)
         for example, count in doubtful.items():
             others = f", as in {count - 1:,} more pictures" if count > 1 else ""
             logger.warning(f"{example}: what was found may be no face{others}")
 
     def _detect(
-        self, faces: Sequence[Face], images: Sequence[np.ndarray | UnusableImage]
+        self, faces: Sequence[Face], images: Sequence[np.ndarray | UnusableImage], preferred: FaceChoice
     ) -> dict[int, Found]:
         regions = {
             index: _search_region(image, face.box)
@@ -202,19 +221,15 @@ class Aligner:
             if not indices:
                 continue
             # In a given box the face is the central one, and the box or landmarks stand in for a second look.
-            choice = "central" if has_box else self._settings.face
+            choice = "central" if has_box else preferred
             results = find_faces(
                 self._detector, [regions[index][0] for index in indices], choice, not has_box
             )
             for index, found in zip(indices, results, strict=True):
                 if found is not None:
-                    # Rounded as in the manifest, so that the manifest reproduces the crop.
-                    landmarks = (found.face.landmarks + regions[index][1]).round(2)
-                    if _in_box(landmarks.mean(axis=0), faces[index].box):
-                        face = replace(found.face, landmarks=landmarks)
-                        detected[index] = replace(
-                            found, face=face, faces_seen=1 if has_box else found.faces_seen
-                        )
+                    found = found.moved(partial(_in_picture, corner=regions[index][1]))
+                    if _in_box(found.face.landmarks.mean(axis=0), faces[index].box):
+                        detected[index] = replace(found, others=()) if has_box else found
         return detected
 
     def _crop(self, face: Face, image: np.ndarray | UnusableImage, found: Found | None) -> Crop:
@@ -233,7 +248,8 @@ class Aligner:
             return Crop(face, face.aligned_as, pixels)
         if found is not None and (matrix := geometry.from_landmarks(found.face.landmarks)) is not None:
             pixels = self._in_color(geometry.warp(image, matrix))
-            how = found.faces_seen, found.face.confidence, found.needed_second_look
+            seen = 1 + sum(other.confidence >= self._detector.confidences.sure for other in found.others)
+            how = seen, found.face.confidence, found.needed_second_look, found.face.box
             return Crop(face, Status.DETECTED, pixels, found.face.landmarks, "", *how)
         if face.landmarks is not None and (matrix := geometry.from_landmarks(face.landmarks)) is not None:
             return Crop(face, Status.LANDMARKS, self._in_color(geometry.warp(image, matrix)), face.landmarks)
@@ -264,6 +280,10 @@ def _search_region(image: np.ndarray, box: Box | None) -> tuple[np.ndarray, np.n
     left, top = np.clip(np.array(box[:2]) - margin, 0, (width - 1, height - 1)).astype(int)
     right, bottom = np.maximum(np.array(box[2:]) + margin, (left + 1, top + 1)).astype(int)
     return image[top:bottom, left:right], np.array([left, top], dtype=float)
+
+
+def _in_picture(points: np.ndarray, corner: np.ndarray) -> np.ndarray:
+    return (points + corner).round(2)  # as in the manifest, so that the manifest reproduces the crop
 
 
 def _in_box(point: np.ndarray, box: Box | None) -> bool:

@@ -1,7 +1,8 @@
 """Choosing one face per picture, looking for large faces first and for small ones only when needed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import cv2
@@ -19,8 +20,18 @@ Choice = Literal["central", "largest", "confident"]
 @dataclass(frozen=True)
 class Found:
     face: Detection
-    faces_seen: int
+    others: tuple[Detection, ...]  # that the search saw, which may stop before it has seen them all
     needed_second_look: bool = False  # the picture as it is showed no face at all
+
+    def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> "Found":
+        """With every point mapped, as into another picture."""
+        face, *others = (
+            Detection(
+                np.sort(move(face.box.reshape(2, 2)), axis=0).ravel(), move(face.landmarks), face.confidence
+            )
+            for face in (self.face, *self.others)
+        )
+        return replace(self, face=face, others=tuple(others))
 
 
 def find_faces(
@@ -33,7 +44,7 @@ def find_faces(
         found = results[index]
         if twice and (found is None or found.face.confidence < detector.confidences.upright):
             found = _second_look(detector, picture, choice, found)
-        results[index] = found and replace(found, face=_enlarge(found.face, step))
+        results[index] = found and found.moved(partial(_enlarged, step=step))
     return results
 
 
@@ -47,8 +58,8 @@ def _search(detector: Detector, images: Sequence[np.ndarray], choice: Choice) ->
         unsettled = []
         for index, faces in zip(pending, detector.detect(pictures, share), strict=True):
             face = _choose(faces, images[index], choice)
-            seen = sum(other is face or other.confidence >= sure for other in faces)
-            results[index] = None if face is None else Found(face, seen)
+            others = tuple(other for other in faces if other is not face)
+            results[index] = None if face is None else Found(face, others)
             if face is None or face.confidence < sure or not _settles(face, images[index], choice):
                 unsettled.append(index)
         pending = unsettled
@@ -71,12 +82,8 @@ def _second_look(detector: Detector, image: np.ndarray, choice: Choice, first: F
             best, best_turn, needed = other, turn, other.face.confidence
     if best is None or best is first:
         return best
-    corners, landmarks = (
-        _turned_back(points, best_turn, padded.shape) - margin
-        for points in (best.face.box.reshape(2, 2), best.face.landmarks)
-    )
-    face = Detection(np.sort(corners, axis=0).ravel(), landmarks, best.face.confidence)
-    return Found(face, best.faces_seen, needed_second_look=first is None)
+    best = best.moved(lambda points: _turned_back(points, best_turn, padded.shape) - margin)
+    return replace(best, needed_second_look=first is None)
 
 
 def _turned_back(points: np.ndarray, turns: int, shape: tuple[int, ...]) -> np.ndarray:
@@ -92,9 +99,8 @@ def _reduce(image: np.ndarray) -> tuple[np.ndarray, int]:
     return cv2.resize(image, None, fx=1 / step, fy=1 / step, interpolation=cv2.INTER_AREA), step
 
 
-def _enlarge(face: Detection, step: int) -> Detection:
-    half = (step - 1) / 2
-    return Detection(face.box * step + half, face.landmarks * step + half, face.confidence)
+def _enlarged(points: np.ndarray, step: int) -> np.ndarray:
+    return points * step + (step - 1) / 2
 
 
 def _off_centre(face: Detection, image: np.ndarray) -> float:

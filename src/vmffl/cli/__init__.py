@@ -12,6 +12,7 @@ from vmffl import __version__
 from vmffl.cli import (
     align,
     calibrate,
+    collection,
     download,
     embed,
     evaluate,
@@ -39,6 +40,8 @@ app.command("eval")(evaluate.evaluate)
 app.command("embed")(embed.embed)
 app.command("verify")(verify.verify)
 app.command("identify")(identify.identify)
+app.command("cluster")(collection.cluster)
+app.command("audit")(collection.audit)
 app.command("export")(export.export)
 app.command("import")(import_.import_)
 app.command("calibrate")(calibrate.calibrate)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from vmffl.cli.shared import Aligned, Detector, Device, Model, Precision, Preprocessing, load_model
+from vmffl.cli.shared import Aligned, Detector, Device, Faces, Model, Precision, Preprocessing, load_model
 
 
 def embed(
@@ -16,13 +16,14 @@ def embed(
     device: Device = "auto",
     detector: Detector = None,
     precision: Precision = None,
+    face: Faces = None,
 ) -> None:
     """Embed every photograph in a folder. Those that cannot be used are listed beside the output."""
     from vmffl.model.bulk import embed_folder
 
     loaded = load_model(model, device, preprocessing, detector)
     loaded.use_precision(precision or "fp32")
-    count, skipped, listing = embed_folder(loaded, source, output, aligned)
+    count, skipped, listing = embed_folder(loaded, source, output, aligned, face)
     if skipped:
         logging.getLogger(__name__).warning(f"{skipped:,} photographs could not be used: see {listing}")
     print(f"{count:,} embeddings in {output}")

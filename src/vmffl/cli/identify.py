@@ -10,6 +10,7 @@ from vmffl.cli.shared import (
     Aligned,
     Detector,
     Device,
+    Faces,
     Json,
     Model,
     Preprocessing,
@@ -35,22 +36,28 @@ def identify(
     preprocessing: Preprocessing = None,
     device: Device = "auto",
     detector: Detector = None,
+    fpir: Annotated[
+        float | None,
+        typer.Option(help="The share of strangers who may be accepted; 0.01 from 500 people on."),
+    ] = None,
+    face: Faces = None,
 ) -> None:
     """Find each photograph's best matches in a gallery."""
     results = load_model(model, device, preprocessing, detector).identify(
-        photos, gallery, top, aligned, score, threshold
+        photos, gallery, top, aligned, score, threshold, fpir, face
     )
     if as_json:
         print(json.dumps([asdict(result) for result in results], indent=2))
         return
     for result in results:
         kappa = "" if result.kappa is None else f" (κ {result.kappa:.1f})"
-        print(f"{result.photo}: {result.person or result.decision or 'best matches'}{kappa}")
+        box = "" if result.box is None else f" at {[round(side) for side in result.box]}"
+        print(f"{result.photo}{box}: {result.person or result.decision or 'best matches'}{kappa}")
         for match in result.matches:
             print(f"  {match.score:9.4f}  {match.person}")
     used = results[0].threshold
     print(
-        f"No decisions: {NO_THRESHOLD}"
+        f"No decisions: {NO_THRESHOLD}, or give --fpir"
         if used is None
-        else f"threshold: {used:.4f} ({results[0].score_kind})"
+        else f"threshold: {used:.4f} ({results[0].score_kind}; {results[0].threshold_origin})"
     )

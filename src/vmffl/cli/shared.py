@@ -21,6 +21,10 @@ Precision = Annotated[
     Literal["auto", "fp32", "bf16", "fp16"] | None,
     typer.Option(help="16 bits are faster on a GPU; the default is fp32."),
 ]
+Faces = Annotated[
+    Literal["central", "largest", "confident", "all"] | None,
+    typer.Option(help="Which face of several, or all of them."),
+]
 Preprocessing = Annotated[
     str | None, typer.Option(help="For another project's model: arcface, or YAML as text or a file.")
 ]

@@ -59,8 +59,11 @@ class CachedCrops:
         cropper.aligner = Aligner(settings, "cpu")  # a loading process may have to mend a record
         tags = self._cache.tags
         self.statuses, self.needed_second_look = tags & _STATUS_BITS, tags & _SECOND_LOOK > 0
+        self.usable = ~np.isin(
+            self.statuses, [STATUSES.index(Status.NO_FACE), STATUSES.index(Status.UNREADABLE)]
+        )
         if len(several := np.flatnonzero(tags & _SEVERAL)):
-            report_several_faces(len(several), faces[int(several[0])].place, settings)
+            report_several_faces(len(several), faces[int(several[0])].place, settings.face)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         return self._cache.take(indices).reshape(len(indices), *self._shape)

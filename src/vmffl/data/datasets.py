@@ -25,8 +25,11 @@ class _Items:
             raise InputError(f"dataset[{row}] must be a pair (picture, label), not {item!r:.80}")
         return item[0], item[1]
 
+    def name(self, row: int) -> str:
+        return f"dataset[{row}]"
+
     def face(self, row: int) -> Face:
-        name = f"dataset[{row}]"
+        name = self.name(row)
         return Face(name, as_source(self._item(row)[0], name), aligned_as=self._status)
 
     def stamps(self, rows: np.ndarray) -> Iterable[str]:

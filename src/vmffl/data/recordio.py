@@ -91,8 +91,11 @@ class RecordFile:
             raise self._damaged(row) from None
         return labels, payload[_HEADER.size + 4 * count :], offset
 
+    def name(self, row: int) -> str:
+        return f"{self._path.name}#{self._keys[row]}"
+
     def face(self, row: int) -> Face:
-        name, encoded = f"{self._path.name}#{self._keys[row]}", self.record(row)[1]
+        name, encoded = self.name(row), self.record(row)[1]
         if self._status is None or not encoded:
             return Face(name, encoded, aligned_as=self._status)
         # As MXNet decodes them. On a picture this small, Pillow's opening takes longer than the decoding.

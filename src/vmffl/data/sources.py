@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 
 
 class Store(Protocol):
+    def name(self, row: int) -> str: ...
+
     def face(self, row: int) -> Face: ...
 
     def stamps(self, rows: np.ndarray) -> Iterable[str]:
@@ -46,7 +48,7 @@ class _Files:
         self._text += name.encode(errors="surrogateescape")
         self._ends.append(len(self._text))
 
-    def _name(self, row: int) -> str:
+    def name(self, row: int) -> str:
         return self._text[self._ends[row] : self._ends[row + 1]].decode(errors="surrogateescape")
 
     def _path(self, name: str) -> Path:
@@ -56,14 +58,14 @@ class _Files:
         return path
 
     def face(self, row: int) -> Face:
-        name = self._name(row)
+        name = self.name(row)
         return file_face(name, self._path(name), self._aligned)
 
     def stamps(self, rows: np.ndarray) -> Iterable[str]:
         """As `Face.stamp`, in a fraction of its time."""
         prefix = f"{self._locator.root.absolute()}{os.sep}"
         for row in rows.tolist():
-            path = prefix + self._name(row)
+            path = prefix + self.name(row)
             try:
                 yield f"{path}:{identity(path)}:{bool(self._aligned)}"
             except OSError:
@@ -85,7 +87,12 @@ class LabelledFaces(Sequence[Face]):
 
     def of_people(self, wanted: np.ndarray) -> "LabelledFaces":
         """The faces of the people whose flag in `wanted` is set."""
-        kept = wanted[self.labels]
+        return self.where(wanted[self.labels])
+
+    def names(self) -> Iterable[str]:
+        return map(self.store.name, self.rows.tolist())
+
+    def where(self, kept: np.ndarray) -> "LabelledFaces":
         return self if kept.all() else replace(self, rows=self.rows[kept], labels=self.labels[kept])
 
     def stamps(self) -> Iterable[str]:

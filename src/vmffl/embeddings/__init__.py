@@ -2,6 +2,7 @@
 
 from vmffl.embeddings.decisions import Identification, Match, Verification
 from vmffl.embeddings.file import Embeddings
+from vmffl.embeddings.gallery import Gallery
 from vmffl.embeddings.scoring import Threshold
 
-__all__ = ["Embeddings", "Identification", "Match", "Threshold", "Verification"]
+__all__ = ["Embeddings", "Gallery", "Identification", "Match", "Threshold", "Verification"]

@@ -1,6 +1,5 @@
 """From scores to answers: is this the same person, and who is this."""
 
-import logging
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,9 +8,6 @@ import numpy as np
 from vmffl.embeddings.file import Embeddings
 from vmffl.embeddings.scoring import Rule, Score
 from vmffl.embeddings.templates import pool, score_pairs
-from vmffl.errors import InputError
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -41,6 +37,8 @@ class Identification:
     score_kind: Score
     threshold: float | None
     kappa: float | None
+    threshold_origin: str | None = None  # and what it promises
+    box: list[float] | None = None  # with face="all": left, top, right, bottom
 
 
 def verify(first: Embeddings, second: Embeddings, rule: Rule) -> Verification:
@@ -58,32 +56,3 @@ def verify(first: Embeddings, second: Embeddings, rule: Rule) -> Verification:
     return Verification(
         decision, same, score, rule.score, rule.threshold, rule.origin, kappa, rule.unsure_below
     )
-
-
-def identify(probes: Embeddings, gallery: Embeddings, top: int, rule: Rule) -> list[Identification]:
-    if top < 1:
-        raise InputError(f"top must be at least 1, not {top}")
-    if not gallery.is_comparable_with(probes):
-        raise InputError("the gallery's embeddings are not this model's: make them again with `vmffl embed`")
-    people, owners = np.unique(gallery.owners(), return_inverse=True)
-    if len(people) == 1 and len(gallery) > 1:
-        logger.warning(
-            f"all {len(gallery):,} faces of the gallery are taken as one person, {people[0]}: give each "
-            "person a folder"
-        )
-    owners = np.concatenate([owners, len(people) + np.arange(len(probes))])
-    templates = pool(Embeddings.join([gallery, probes]), owners, pooling=rule.pooling)
-    unsure = rule.is_unsure(templates.kappa, len(templates))
-    results = []
-    for probe, name in enumerate(probes.names, len(people)):
-        scores = score_pairs(templates, np.full(len(people), probe), np.arange(len(people)), rule.score)
-        matches = [Match(str(people[i]), float(scores[i])) for i in np.argsort(-scores, kind="stable")[:top]]
-        decision: Literal["known", "unknown", "unsure"] | None = None
-        if rule.threshold is not None:
-            decision = "known" if matches[0].score >= rule.threshold else "unknown"
-            if unsure[probe]:
-                decision = "unsure"
-        person = matches[0].person if decision == "known" else None
-        kappa = None if templates.kappa is None else float(templates.kappa[probe])
-        results.append(Identification(name, decision, person, matches, rule.score, rule.threshold, kappa))
-    return results

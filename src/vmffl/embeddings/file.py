@@ -1,10 +1,11 @@
 """Embeddings in memory and as `.npz` files."""
 
 import json
+import logging
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +18,8 @@ from vmffl.errors import InputError
 from vmffl.files import VERSIONS, check_version, existing_file, replacing
 from vmffl.images.people import file_stem, people_of
 
-_ARRAYS = ("embeddings", "kappa", "norms")
+logger = logging.getLogger(__name__)
+_ARRAYS = ("embeddings", "kappa", "norms", "boxes")
 _TEXTS = ("names", "people")
 _SIGNATURE_TOLERANCE = 2e-3
 
@@ -32,6 +34,9 @@ class Embeddings:
     norms: np.ndarray | None = None  # of the features before they were made unit length
     signature: np.ndarray | None = None  # the model's embedding of a fixed picture
     people: Sequence[str] | None = None  # whose each picture is; "" for one in no person's folder
+    boxes: np.ndarray | None = (
+        None  # left, top, right and bottom of each face, where a picture may have several
+    )
 
     def __len__(self) -> int:
         return len(self.embeddings)
@@ -39,7 +44,7 @@ class Embeddings:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.embeddings, dtype) if copy else np.asarray(self.embeddings, dtype)
 
-    def _arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> dict[str, np.ndarray]:
         return {key: getattr(self, key) for key in _ARRAYS if getattr(self, key) is not None}
 
     def _texts(self) -> dict[str, Sequence[str]]:
@@ -63,11 +68,11 @@ class Embeddings:
         return is_same_shape and np.allclose(self.signature, other.signature, atol=_SIGNATURE_TOLERANCE)
 
     def take(self, rows: np.ndarray) -> "Embeddings":
-        rows = np.arange(len(self))[rows]
+        rows = np.flatnonzero(rows) if np.asarray(rows).dtype == bool else np.asarray(rows, int)
         if len(rows) == len(self) and (rows == np.arange(len(self))).all():
             return self
         taken: dict[str, Any] = {key: [texts[row] for row in rows] for key, texts in self._texts().items()}
-        return replace(self, **taken, **{key: values[rows] for key, values in self._arrays().items()})
+        return replace(self, **taken, **{key: values[rows] for key, values in self.arrays().items()})
 
     @staticmethod
     def join(parts: Iterable["Embeddings"]) -> "Embeddings":
@@ -93,7 +98,7 @@ class Embeddings:
     @staticmethod
     def load(path: str | Path) -> "Embeddings":
         path = Path(path)
-        arrays = _read_arrays(path)
+        arrays = read_arrays(path, ("version", "signature", *_TEXTS, *_ARRAYS))
         check_version(path, "embeddings", arrays["version"].tolist() if "version" in arrays else 1)
         for key in ("names", "embeddings"):
             if key not in arrays:
@@ -108,11 +113,12 @@ class Embeddings:
             raise InputError(f"{path}: 'people' must name a person for each of {len(names)} names")
         numbers = {key: arrays[key] for key in _ARRAYS if key in arrays}
         for key, values in numbers.items():
-            if values.dtype.kind not in "fiu" or (key != "embeddings" and values.shape != names.shape):
+            shape = {"embeddings": vectors.shape, "boxes": (len(names), 4)}.get(key, names.shape)
+            if values.dtype.kind not in "fiu" or values.shape != shape:
                 raise InputError(f"{path}: '{key}' must hold numbers for each of {len(names)} names")
             rows = values.reshape(len(names), -1)
             low, high = rows.min(axis=1), rows.max(axis=1)
-            wrong = ~(np.isfinite(low) & np.isfinite(high)) | ((low < 0) & (key != "embeddings"))
+            wrong = ~(np.isfinite(low) & np.isfinite(high)) | ((low < 0) & (key in ("kappa", "norms")))
             if wrong.any():
                 raise InputError(
                     f"{path}: '{key}' of {texts['names'][wrong.argmax()]} is NaN, infinite or out of range"
@@ -122,18 +128,22 @@ class Embeddings:
         )
 
 
+def warn_of_zeros(names: Sequence[str], lengths: np.ndarray) -> None:
+    if len(zeros := np.flatnonzero(lengths == 0)):
+        examples = ", ".join(names[row] or f"row {row}" for row in zeros[:3])
+        logger.warning(f"{len(zeros):,} embeddings are all zeros, and so match nothing: {examples}")
+
+
 def _as_text(array: np.ndarray) -> list[str]:
     return (
         (np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array).astype(str).tolist()
     )
 
 
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+def read_arrays(path: Path, keys: Iterable[str]) -> dict[str, np.ndarray]:
     try:
         with existing_file(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            return {
-                key: archive[key] for key in ("version", "signature", *_TEXTS, *_ARRAYS) if key in archive
-            }
+            return {key: archive[key] for key in keys if key in archive}
     except InputError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -144,7 +154,12 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise InputError(f"{path}: truncated, or not an .npz file") from None
 
 
-def write_embeddings(path: Path, batches: Iterable[Embeddings], signature: np.ndarray | None = None) -> int:
+def write_embeddings(
+    path: Path,
+    batches: Iterable[Embeddings],
+    signature: np.ndarray | None = None,
+    extras: Mapping[str, np.ndarray] | None = None,
+) -> int:
     """Write any number of batches as one file, holding only one at a time. Returns the number of rows."""
     with replacing(path) as partial, ExitStack() as stack:
         spools = {key: stack.enter_context(TemporaryFile(dir=path.parent)) for key in (*_TEXTS, *_ARRAYS)}
@@ -155,7 +170,7 @@ def write_embeddings(path: Path, batches: Iterable[Embeddings], signature: np.nd
             for key, texts in batch._texts().items():
                 spools[key].write(json.dumps(list(texts)).encode() + b"\n")
                 longest[key] = max([longest.get(key, 1), *map(len, texts)])
-            for key, values in batch._arrays().items():
+            for key, values in batch.arrays().items():
                 spools[key].write(values.astype("<f4").tobytes())
                 shapes[key] = values.shape[1:]
         if not count:
@@ -169,9 +184,10 @@ def write_embeddings(path: Path, batches: Iterable[Embeddings], signature: np.nd
                 with _member(archive, key, f"<U{length}", (count,)) as member:
                     for line in spools[key]:
                         member.write(np.array(json.loads(line), f"<U{length}").tobytes())
-            if signature is not None:
-                with _member(archive, "signature", "<f4", signature.shape) as member:
-                    member.write(signature.astype("<f4").tobytes())
+            for key, whole in {"signature": signature, **(extras or {})}.items():
+                if whole is not None:
+                    with archive.open(f"{key}.npy", "w") as member:
+                        np.save(member, whole)
             for key, shape in shapes.items():
                 with _member(archive, key, "<f4", (count, *shape)) as member:
                     shutil.copyfileobj(spools[key], member)

@@ -11,6 +11,9 @@ Score = Literal["cosine", "mls"]
 Pooling = Literal["mean", "media", "kappa"]
 
 
+_GIVEN = "given by you"
+
+
 def default_pooling(score: Score) -> Pooling:
     return "kappa" if score == "mls" else "mean"
 
@@ -49,12 +52,16 @@ class Rule:
                 "value": threshold,
                 "score": score,
                 "pool": default_pooling(score),
-                "origin": "given by you",
+                "origin": _GIVEN,
             }
             stored = Threshold.parse(given, "threshold")
         if stored is None or stored.score != score:
             return cls(score, default_pooling(score), unsure_below=unsure_below)
         return cls(score, stored.pool, stored.value, stored.origin, unsure_below)
+
+    @property
+    def is_given(self) -> bool:
+        return self.origin == _GIVEN
 
     def is_unsure(self, kappa: np.ndarray | None, count: int) -> np.ndarray:
         """A flag for each of `count` faces."""

@@ -1,6 +1,5 @@
 """Pooling faces into templates, and scoring templates against each other. A face is a template of one."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,12 +9,11 @@ import torch
 from scipy.sparse import csr_array
 
 from vmffl.devices import exact_inference
-from vmffl.embeddings.file import Embeddings
+from vmffl.embeddings.file import Embeddings, warn_of_zeros
 from vmffl.embeddings.scoring import Pooling, Score
 from vmffl.errors import InputError
 from vmffl.vmf import mutual_likelihood_from_cosine, split_direction
 
-logger = logging.getLogger(__name__)
 _BLOCK = 1 << 22  # numbers held at a time
 _EXACT_UP_TO = 1 << 22  # templates this small in all are kept in float64
 _DENSE = 64  # a matrix product beats gathering rows while one in this many of its results is wanted
@@ -75,9 +73,7 @@ def pool(
         units, lengths[rows] = _split(faces.embeddings[rows])
         sums += matrix[:, rows] @ units
     directions, fused = _split(sums)
-    if len(zeros := np.flatnonzero(lengths == 0)):
-        examples = ", ".join(faces.names[row] or f"row {row}" for row in zeros[:3])
-        logger.warning(f"{len(zeros):,} embeddings are all zeros, and so match nothing: {examples}")
+    warn_of_zeros(faces.names, lengths)
 
     def mean(values: np.ndarray) -> np.ndarray:
         return np.bincount(owners, weights * values[members])

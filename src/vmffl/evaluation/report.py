@@ -1,16 +1,13 @@
 """The self-contained HTML page of an evaluation."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vmffl.align import Aligner, CropSettings, Face
-from vmffl.errors import InputError
 from vmffl.evaluation.result import PAPER, Details, Result, percent, summary_table
-from vmffl.images.reading import encode_png
+from vmffl.evaluation.thumbnails import Thumbnails
 from vmffl.page import Page
 
 _SAME, _DIFFERENT = "#1f77b4", "#d9622b"
@@ -93,7 +90,7 @@ def _add_parts(page: Page, result: Result) -> None:
 
 
 def _add_mistakes(page: Page, result: Result, details: Details) -> None:
-    aligner = Aligner(CropSettings(color="rgb"), "cpu")
+    thumbnails = Thumbnails()
     for same, title in (False, "Worst false accepts"), (True, "Worst false rejects"):
         mistakes = [mistake for mistake in details.mistakes if mistake.same == same]
         if mistakes:
@@ -103,13 +100,4 @@ def _add_mistakes(page: Page, result: Result, details: Details) -> None:
         for mistake in mistakes:
             faces = [details.faces[index] for index in mistake.faces]
             kappa = f", κ {mistake.kappa[0]:.0f} and {mistake.kappa[1]:.0f}" if mistake.kappa else ""
-            page.pictures(
-                _pictures(aligner, faces), [f"score {mistake.score:.3f}{kappa}", *(f.name for f in faces)]
-            )
-
-
-def _pictures(aligner: Aligner, faces: list[Face]) -> list[bytes]:
-    """With an embeddings file the pictures are optional, and may be absent or of another kind."""
-    with suppress(InputError):
-        return [encode_png(crop.pixels) for crop in aligner.crops(faces) if crop.pixels is not None]
-    return []
+            page.pictures(thumbnails(faces), [f"score {mistake.score:.3f}{kappa}", *(f.name for f in faces)])

@@ -102,7 +102,5 @@ def calibrate_on(model: FaceModel, folder: BenchmarkSettings) -> None:
         logging.getLogger(__name__).warning(note)
     assert benchmark.subjects is not None
     crops = CachedCrops(benchmark.faces, model.card.model.crop, str(model.device))
-    usable = np.flatnonzero(
-        ~np.isin(crops.statuses, [STATUSES.index(s) for s in (Status.NO_FACE, Status.UNREADABLE)])
-    )
+    usable = np.flatnonzero(crops.usable)
     calibrate_length(model, crops, usable, benchmark.subjects[usable])

@@ -1,15 +1,20 @@
-"""`vmffl embed`: any number of photographs, streamed into one embeddings file."""
+"""Embedding a folder of any size: streamed into a file, or through the cache."""
 
 import csv
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
+import numpy as np
 from tqdm import tqdm
 
 from vmffl.align import Crop, Face, refuse_aligned_crops
+from vmffl.align.pipeline import Faces
+from vmffl.data.crops import CachedCrops
 from vmffl.data.sources import file_face
+from vmffl.embeddings import Embeddings
 from vmffl.embeddings.file import write_embeddings
 from vmffl.errors import InputError
 from vmffl.files import check_outputs, replacing
@@ -17,13 +22,14 @@ from vmffl.images.folders import people_root, walk_images
 from vmffl.images.people import person_in
 from vmffl.lists import as_cell
 from vmffl.model.face_model import FaceModel
+from vmffl.model.pictures import as_faces
 
 logger = logging.getLogger(__name__)
 _NAMED_ON_SCREEN = 10
 
 
 def embed_folder(
-    model: FaceModel, source: Path, output: Path, aligned: bool | None = None
+    model: FaceModel, source: Path, output: Path, aligned: bool | None = None, face: Faces | None = None
 ) -> tuple[int, int, Path]:
     """Returns how many were embedded, how many were skipped, and the CSV file that lists the latter."""
     if output.suffix.lower() != ".npz":
@@ -54,10 +60,35 @@ def embed_folder(
                 logger.warning(f"skipped {crop.face.name}: {crop.problem}")
 
         progress = tqdm(chain(first, faces), "Embedding", unit="photo", disable=None)
-        count = write_embeddings(output, model.embed_faces(progress, skip), model.signature())
+        count = write_embeddings(output, model.embed_faces(progress, skip, face), model.signature())
     if not skipped:
         listing.unlink()
     return count, skipped, listing
+
+
+def embed_collection(model: FaceModel, source: Path, aligned: bool | None, face: Faces | None) -> Embeddings:
+    """The usable faces of a folder, with a warning of the others."""
+    faces, settings = as_faces(source, aligned, model.card.model.crop), model.card.model.crop
+    skipped: list[Crop] = []
+    if face is None:
+        crops = CachedCrops(faces, settings, str(model.device))
+        whole = replace(
+            model.embed_cached(crops), names=[f.name for f in faces], people=[f.person for f in faces]
+        )
+        parts, unusable = [whole.take(crops.usable)], [faces[row] for row in np.flatnonzero(~crops.usable)]
+    else:
+        parts = list(
+            model.embed_faces(tqdm(faces, "Embedding", unit="photo", disable=None), skipped.append, face)
+        )
+        unusable = [crop.face for crop in skipped]
+    if len(unusable) == len(faces):
+        raise InputError(f"{source}: no usable face in any of {len(faces):,} pictures")
+    if unusable:
+        logger.warning(
+            f"left out {len(unusable):,} pictures that show no face or cannot be read, such as "
+            f"{unusable[0].name}"
+        )
+    return replace(Embeddings.join(parts) if len(parts) > 1 else parts[0], signature=model.signature())
 
 
 def _faces_in(folder: Path, aligned: bool | None) -> Iterator[Face]:

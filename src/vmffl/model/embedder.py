@@ -3,18 +3,20 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from vmffl.align import Aligner, Crop, Face
-from vmffl.data.cache import RecordCache
-from vmffl.data.crops import CachedCrops, Crops
+from vmffl.align import Aligner, Crop, Face, Status
+from vmffl.align.pipeline import FaceChoice, Faces
+from vmffl.data.cache import PASSING, RecordCache
+from vmffl.data.crops import STATUSES, CachedCrops, Crops
 from vmffl.devices import Item, Precision, choose_device, choose_dtype, one_ahead
 from vmffl.embeddings.file import Embeddings
 from vmffl.errors import InputError
+from vmffl.images.reading import image_size
 from vmffl.model.runners import Runner, TorchRunner, trial_pixels
 from vmffl.model.spec import ModelCard
 
@@ -44,9 +46,13 @@ class Embedder:
             self._signature = self.runner(trial_pixels(1, self.card.model.crop))[0][0]
         return self._signature
 
-    def embed_faces(self, faces: Iterable[Face], unusable: Callable[[Crop], None]) -> Iterator[Embeddings]:
+    def embed_faces(
+        self, faces: Iterable[Face], unusable: Callable[[Crop], None], face: Faces | None = None
+    ) -> Iterator[Embeddings]:
         """Embed in batches, in bounded memory, handing each picture without a usable face to `unusable`."""
-        crops = self._aligner.noted(self._aligner.crops(faces))
+        if face not in (None, "all", *get_args(FaceChoice)):
+            raise InputError(f"face '{face}': expected all, {', '.join(get_args(FaceChoice))}")
+        crops = self._aligner.noted(self._aligner.crops(faces, face), face)
         for batch in self._read_ahead(iter(lambda: list(islice(crops, self._batch_size)), [])):
             for crop in batch:
                 if crop.problem:
@@ -54,7 +60,8 @@ class Embedder:
             if usable := [crop for crop in batch if not crop.problem]:
                 pixels = np.stack([crop.pixels for crop in usable if crop.pixels is not None])
                 embedded = self.embed_crops(pixels, [crop.face.name for crop in usable])
-                yield replace(embedded, people=[crop.face.person for crop in usable])
+                boxes = np.array([_box(crop) for crop in usable], np.float32) if face == "all" else None
+                yield replace(embedded, people=[crop.face.person for crop in usable], boxes=boxes)
 
     def embed_crops(self, pixels: np.ndarray, names: Sequence[str] | None = None) -> Embeddings:
         """Embed one batch of finished crops: (N, height, width, channels) uint8."""
@@ -90,9 +97,14 @@ class Embedder:
         dim, extras = len(self.signature()), 1 + self.card.has_head
 
         def produce(indices: np.ndarray) -> Iterator[tuple[int, bytes]]:
+            tags = iter(
+                np.where(crops.statuses[indices] == STATUSES.index(Status.UNREADABLE), PASSING, 0).tolist()
+            )
             for batch in self.embed_stored(crops, indices):
                 columns: list[Any] = [batch.embeddings, batch.norms, batch.kappa][: 1 + extras]
-                yield from ((0, row.tobytes()) for row in np.column_stack(columns).astype(np.float32))
+                yield from (
+                    (next(tags), row.tobytes()) for row in np.column_stack(columns).astype(np.float32)
+                )
 
         recipe = (
             f"{self.runner.fingerprint()}:{self.card.model}:{self.device.type}:{self._dtype}:{crops.recipe}"
@@ -102,3 +114,11 @@ class Embedder:
         table = cache.take(np.arange(len(crops.keys))).view(np.float32)
         kappa = table[:, -1] if self.card.has_head else None
         return self._with_kappa(Embeddings([""] * len(table), table[:, :dim], kappa, table[:, dim]))
+
+
+def _box(crop: Crop) -> Any:
+    """The detected face's, or else the whole picture."""
+    if crop.box is not None or crop.face.source is None:
+        return crop.box
+    height, width = image_size(crop.face.source)
+    return 0, 0, width, height

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from vmffl.align import Crop, Face
-from vmffl.align.pipeline import DetectorName
+from vmffl.align.pipeline import DetectorName, Faces
 from vmffl.backbones.base import traits_of
 from vmffl.devices import Precision
-from vmffl.embeddings import Embeddings, decisions
+from vmffl.embeddings import Embeddings, Gallery, decisions
 from vmffl.embeddings.scoring import Score
 from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError
@@ -120,9 +120,12 @@ class FaceModel(Embedder):
         """Write ONNX, and return the largest difference between its embeddings and torch's on a trial."""
         return export_onnx(self.encoder, self.card, Path(path))
 
-    def embed(self, pictures: Pictures, aligned: bool | None = None) -> Embeddings:
-        """One row a picture, in order. A picture with no usable face is an error that names it."""
-        return self._embed(as_faces(pictures, aligned, self.card.model.crop), _refuse)
+    def embed(self, pictures: Pictures, aligned: bool | None = None, face: Faces | None = None) -> Embeddings:
+        """One row a picture, in order; with `face="all"`, one a face, with its box.
+
+        A picture with no usable face is an error that names it.
+        """
+        return self._embed(as_faces(pictures, aligned, self.card.model.crop), _refuse, face)
 
     def verify(
         self,
@@ -140,32 +143,40 @@ class FaceModel(Embedder):
     def identify(
         self,
         pictures: Pictures,
-        gallery: str | os.PathLike[str] | Embeddings,
+        gallery: str | os.PathLike[str] | Embeddings | Gallery,
         top: int = 3,
         aligned: bool | None = None,
         score: Score | None = None,
         threshold: float | None = None,
+        fpir: float | None = None,
+        face: Faces | None = None,
     ) -> list[decisions.Identification]:
-        """Each picture's best matches in a gallery: a folder of people, or this model's embeddings of one."""
+        """Each picture's best matches in a gallery: a folder of people, or this model's embeddings of one.
+
+        `fpir` is the share of strangers who may be accepted: by default 1% from 500 people on.
+        """
         require_kappa(self.card.has_kappa, score or "cosine")
-        probes = self._embed_usable(pictures, aligned)
-        if not isinstance(gallery, Embeddings):
+        probes = self._embed_usable(pictures, aligned, face)
+        if isinstance(gallery, str | os.PathLike):
             gallery = (
-                Embeddings.load(Path(gallery))
+                Gallery.load(Path(gallery), self.device)
                 if Path(gallery).is_file()
                 else self._embed_usable(gallery, aligned)
             )
-        return decisions.identify(probes, gallery, top, self.card.rule(score, threshold))
+        gallery = Gallery(gallery, self.device) if isinstance(gallery, Embeddings) else gallery
+        return gallery.search(probes, top, fpir, rule=self.card.rule(score, threshold))
 
-    def _embed(self, faces: list[Face], unusable: Callable[[Crop], None]) -> Embeddings:
-        batches = list(self.embed_faces(faces, unusable))
+    def _embed(self, faces: list[Face], unusable: Callable[[Crop], None], face: Faces | None) -> Embeddings:
+        batches = list(self.embed_faces(faces, unusable, face))
         if not batches:
             raise InputError(f"no usable face in any of {len(faces)} pictures, such as {faces[0].place}")
         return replace(Embeddings.join(batches), signature=self.signature())
 
-    def _embed_usable(self, pictures: Pictures, aligned: bool | None) -> Embeddings:
+    def _embed_usable(
+        self, pictures: Pictures, aligned: bool | None, face: Faces | None = None
+    ) -> Embeddings:
         faces = as_faces(pictures, aligned, self.card.model.crop)
-        return self._embed(faces, _refuse if len(faces) == 1 else _warn)
+        return self._embed(faces, _refuse if len(faces) == 1 else _warn, face)
 
 
 def _refuse(crop: Crop) -> None:

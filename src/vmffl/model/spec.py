@@ -63,6 +63,15 @@ class ModelCard(Settings):
     threshold: Threshold | None = None
     length_kappa: LengthKappa | None = None
     licence: str | None = None  # of the published weights that it is or began as
+    cluster_threshold: float | None = None  # a cosine
+
+    def group_threshold(self) -> float | None:
+        """For clusters and audits, where each face has many chances of a false match: stricter than one
+        pair's.
+        """
+        if self.cluster_threshold is not None or self.threshold is None or self.threshold.score != "cosine":
+            return self.cluster_threshold
+        return self.threshold.value + 0.15 * (1 - self.threshold.value)
 
     @property
     def has_kappa(self) -> bool:

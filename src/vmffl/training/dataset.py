@@ -14,6 +14,7 @@ import numpy as np
 from vmffl.align import CropSettings, Status, refuse_aligned_crops
 from vmffl.data.crops import STATUSES, CachedCrops, Crops, DecodedCrops
 from vmffl.data.datasets import open_dataset
+from vmffl.data.findings import is_findings, without_findings
 from vmffl.data.sources import LabelledFaces, open_source
 from vmffl.errors import InputError
 from vmffl.images.people import draw_for, person_key, read_people, shared_people
@@ -137,9 +138,12 @@ def _crops(faces: LabelledFaces, settings: DataSettings, crop: CropSettings, dev
 
 
 def _selected(faces: LabelledFaces, settings: DataSettings) -> LabelledFaces:
-    counts = np.bincount(faces.labels)
+    exclude = settings.exclude
+    if exclude is not None and is_findings(exclude):
+        faces, exclude = without_findings(faces, exclude), None
+    counts = np.bincount(faces.labels, minlength=len(faces.people))
     wanted = np.ones(len(counts), bool)
-    for path, keep in (settings.include, True), (settings.exclude, False):
+    for path, keep in (settings.include, True), (exclude, False):
         if path is not None:
             named = read_people(path, faces.people)
             if not named and keep:

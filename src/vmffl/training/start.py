@@ -59,6 +59,8 @@ def starting_model(config: TrainConfig, start: FaceModel | None, world: World, r
     threshold = start.card.threshold if start else None
     if card.has_head and threshold and threshold.score == "cosine" and threshold.pool != "kappa":
         card = card.model_copy(update={"threshold": threshold})  # the embeddings stay as they were
+    if card.has_head and start is not None:
+        card = card.model_copy(update={"cluster_threshold": start.card.cluster_threshold})
     if config.run.sync_batch_norm and world.size > 1:
         _synchronise_batch_norm(encoder, world)
     encoder.to(world.device, memory_format=encoder.layout)  # type: ignore[call-overload]
