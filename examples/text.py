@@ -19,7 +19,7 @@ WORDINGS = [
 ]
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 torch.manual_seed(0)
-tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModel.from_pretrained(NAME)
+tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModel.from_pretrained(NAME, use_kernels=False)
 
 
 def requests(wordings: slice, things: list[str]) -> tuple[list[str], Tensor]:

@@ -1,6 +1,7 @@
 """Fine-tune a model on tiny faces of LFW's peopleDevTrain, and test it on pairsDevTest, clean and tiny."""
 
 import argparse
+import random
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
 from vmffl.evaluation.calibration import few_of_each
 from vmffl.training import load_config, train
 
-MOST_OF_A_PERSON, SHRUNK_SHARE, TEST_SIDE = 4, 0.65, 12
+MOST_OF_A_PERSON, SHRUNK_SHARE, TEST_SIDE = 6, 0.65, 12
 
 
 def shrunk(crop: np.ndarray, side: int) -> np.ndarray:
@@ -25,17 +26,22 @@ def shrunk(crop: np.ndarray, side: int) -> np.ndarray:
     return cv2.resize(small, crop.shape[1::-1]).reshape(crop.shape)
 
 
-def training_set(people: Benchmark, crops: CachedCrops) -> list[tuple[np.ndarray, str]]:
-    labels, random = people.subjects, np.random.default_rng(0)
-    rows = few_of_each(labels, MOST_OF_A_PERSON, None)
-    rows = rows[np.bincount(labels)[labels[rows]] > 1]
-    return [
-        (
-            shrunk(crop, random.integers(10, 17)) if random.random() < SHRUNK_SHARE else crop,
-            people.people[label],
-        )
-        for crop, label in zip(crops.take(rows), labels[rows], strict=True)
-    ]
+class Shrinking:
+    """A few crops of each person who has two. Most are shrunk, anew at each reading."""
+
+    def __init__(self, people: Benchmark, crops: CachedCrops) -> None:
+        rows = few_of_each(people.subjects, MOST_OF_A_PERSON, None)
+        rows = rows[np.bincount(people.subjects)[people.subjects[rows]] > 1]
+        self.crops, self.targets, self.classes = crops.take(rows), people.subjects[rows], people.people
+
+    def __len__(self) -> int:
+        return len(self.crops)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        crop = self.crops[index]
+        return shrunk(crop, random.randint(10, 16)) if random.random() < SHRUNK_SHARE else crop, self.targets[
+            index
+        ]
 
 
 def accuracies(model: FaceModel, pairs: Benchmark, crops: CachedCrops) -> list[float]:
@@ -52,8 +58,9 @@ def accuracies(model: FaceModel, pairs: Benchmark, crops: CachedCrops) -> list[f
         return replace(part, right=len(clean) + np.searchsorted(seconds, part.right))
 
     mixed = replace(pairs, folds=[*map(with_small_seconds, pairs.folds)], fit=with_small_seconds(pairs.fit))
-    results = evaluate(pairs, clean), evaluate(mixed, Embeddings.join([clean, *small]))
-    return [result.figures["accuracy"] for result in results]
+    both = Embeddings.join([clean, *small])
+    results = evaluate(pairs, clean), evaluate(mixed, both)
+    return [result.figures["accuracy"] for result in (*results, evaluate(replace(mixed, fit=None), both))]
 
 
 def main() -> None:
@@ -67,7 +74,7 @@ def main() -> None:
     people = open_benchmark(
         BenchmarkSettings(benchmark="folder", root=arguments.lfw, protocol="peopleDevTrain.txt")
     )
-    dataset = training_set(people, CachedCrops(people.faces, start.card.model.crop))
+    dataset = Shrinking(people, CachedCrops(people.faces, start.card.model.crop))
     config = load_config(
         "finetune", [f"init={arguments.model}", "data.aligned=true", f"output={arguments.output}"]
     )
@@ -77,7 +84,10 @@ def main() -> None:
 
     pairs = open_benchmark(BenchmarkSettings(benchmark="lfw", root=arguments.lfw, subset="view1"))
     crops = CachedCrops(pairs.faces, start.card.model.crop)
-    print(f"| pairsDevTest, accuracy, % | Clean | One side {TEST_SIDE} pixels |\n|---|---|---|")
+    print(
+        f"| pairsDevTest, accuracy, % | Clean | One side {TEST_SIDE} pixels | At its best threshold "
+        f"|\n{'|---' * 4}|"
+    )
     for name, model in (arguments.model, start), ("fine-tuned", FaceModel.load(folder.best)):
         print(
             f"| {name} | "

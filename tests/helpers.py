@@ -164,3 +164,17 @@ def micro_batch(device, count=6):
     pixels = torch.from_numpy(np.stack([pattern(person)[..., :1] for person in range(count)]))
     tensors = pixels, torch.arange(count), torch.from_numpy(random_draws(0, 0, count))
     return MicroBatch(*(tensor.to(device) for tensor in tensors), [count])
+
+
+def made_up_faces(counts, dim, noise=0.5, seed=0):
+    """Unit embeddings with a κ, `counts[n]` of them around person n's direction."""
+    from vmffl.embeddings import Embeddings
+
+    random, people = np.random.default_rng(seed), np.repeat(np.arange(len(counts)), counts)
+    vectors = unit(
+        random.normal(size=(len(counts), dim))[people] + noise * random.normal(size=(len(people), dim))
+    )
+    names = [f"p{person}/{number}.jpg" for person, count in enumerate(counts) for number in range(count)]
+    return Embeddings(
+        names, vectors.astype(np.float32), random.uniform(5, 50, len(people)).astype(np.float32)
+    )

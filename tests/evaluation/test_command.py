@@ -78,7 +78,7 @@ def test_one_fold_view_1_and_one_class(cli, lfw):
     assert (
         evaluate(cli, *options, "--subset", "view1")["threshold"] == train["threshold"] != test["threshold"]
     )
-    assert "not measurable" in cli("eval", "lfw", *options).out
+    assert "not measurable" in cli("eval", "folder", *options).out
     write("data/pairs.txt", lines[1:])
     assert len(evaluate(cli, *options)["folds"]) == 3
     write("data/pairs.txt", lines[:-1])

@@ -1,4 +1,5 @@
 import math
+import re
 import statistics
 from pathlib import Path
 
@@ -17,10 +18,9 @@ BASE = """base:
   validation: {benchmarks: [{benchmark: folder}]}"""
 
 
-def study(cli, crops, lines, *overrides, code=0):
-    return cli(
-        "study", "--config", write("s.yaml", [BASE, *lines]), *tiny_run(crops, *overrides)[3:], code=code
-    )
+def study(cli, crops, lines, *overrides, code=0, table=None):
+    options = [*tiny_run(crops, *overrides)[3:], *["--table", table] * bool(table)]
+    return cli("study", "--config", write("s.yaml", [BASE, *lines]), *options, code=code)
 
 
 def test_a_study_trains_once_and_reports_mean_and_spread(cli, crops):
@@ -36,6 +36,9 @@ def test_a_study_trains_once_and_reports_mean_and_spread(cli, crops):
     assert (second.err.count("Training on"), second.out.count("2 of 2")) == (1, 3)
     tars = [100 * records(f"runs/s/vmf/seed-{seed}")[-1]["folder/tar@0.01"] for seed in (0, 1)]
     assert f"{statistics.mean(tars):.1f} ± {statistics.stdev(tars):.1f}" in second.out.splitlines()[1]
+    assert re.search(r"center − vmf +[-+][\d.]+ \[[-+][\d.]+, [-+][\d.]+\]", second.out)
+    study(cli, crops, lines, table="t.md")
+    assert Path("t.md").read_text().count("2 of 2") == 3
     first, last = (weights(f"runs/s/triplet/seed-1{stage}", "model") for stage in ("-stage-1", ""))
     torch.testing.assert_close(first["backbone.body.1.weight"], last["backbone.body.1.weight"])
     assert "optim.epochs was 3, and is now 4" in study(cli, crops, lines, "optim.epochs=4", code=2).err

@@ -11,6 +11,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from vmffl import FaceModel, InputError
+from vmffl.evaluation import evaluate_model
 from vmffl.training import load_config, train
 from vmffl.training.validation import Validator
 
@@ -98,8 +99,12 @@ def test_resizing_needs_no_face(cli, monkeypatch):
     monkeypatch.setattr("vmffl.align.pipeline.MTCNN", lambda *_: pytest.fail("no detector is needed"))
     for number in range(20):
         save(f"things/{number % 4}/{number}.png", pattern(number % 4, number, (112, 96 if number else 300)))
-    cli(*tiny_run("things", *RESIZED, "validation.benchmarks=[{benchmark: folder}]", "output=run"))
-    assert "crops: resized" in cli("eval", "folder", "--root", "things", "--model", "run").out
+    cli(
+        *tiny_run(
+            "things", *RESIZED, "validation={best: map@r, benchmarks: [{benchmark: retrieval}]}", "output=run"
+        )
+    )
+    assert evaluate_model("run", "retrieval", root="things").figures["crops"] == {"resized": 20}
     model, picture = FaceModel.load("run"), pattern(0, size=(32, 40))
     np.testing.assert_allclose(
         model.embed(picture.repeat(3, 0).repeat(2, 1)), model.embed_crops(picture[None]), atol=1e-6
@@ -145,7 +150,7 @@ def test_the_best_model_is_kept_across_a_resume(cli, crops, monkeypatch, key, st
     cli(*tiny_run(crops, "output=until", f"optim.max_steps={step}"))
     values = iter([0.5, 0.1, 0.9, 0.5, 0.8, 0.2])
     figures = "folder/eer", "folder/accuracy"
-    monkeypatch.setattr(Validator, "verification_figures", lambda _: dict.fromkeys(figures, next(values)))
+    monkeypatch.setattr(Validator, "verification_figures", lambda *_: dict.fromkeys(figures, next(values)))
     arguments = tiny_run(
         crops, f"validation={{best: {key}, every_steps: 1, benchmarks: [{{benchmark: folder}}]}}"
     )

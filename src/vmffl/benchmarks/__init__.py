@@ -3,7 +3,20 @@
 from collections.abc import Callable, Sequence
 
 from vmffl.align import Face
-from vmffl.benchmarks import blufr, cacd, cfp, folder, ijb, ijba, lfw, lfw_variants, pack, pairs, ytf
+from vmffl.benchmarks import (
+    blufr,
+    cacd,
+    cfp,
+    folder,
+    ijb,
+    ijba,
+    lfw,
+    lfw_variants,
+    pack,
+    pairs,
+    retrieval,
+    ytf,
+)
 from vmffl.benchmarks.description import AllPairs, Benchmark, Pairs, Search, all_pairs_of
 from vmffl.benchmarks.location import Location
 from vmffl.registry import Function, Registry
@@ -36,7 +49,7 @@ def register_benchmark(name: str, subsets: Sequence[str] = ()) -> Callable[[Func
 
 
 _IJB_SUBSETS = ("verification", "identification")
-register_benchmark("lfw", ("view2", "view1"))(lfw.read)
+register_benchmark("lfw", ("view2", "view1", "corrected"))(lfw.read)
 register_benchmark("blufr")(blufr.read)
 register_benchmark("ytf", ("original", "corrected"))(ytf.read)
 register_benchmark("cacd")(cacd.read)
@@ -49,3 +62,4 @@ register_benchmark("cfp", ("fp", "ff"))(cfp.read)
 register_benchmark("bin")(pack.read)
 register_benchmark("pairs")(pairs.read)
 register_benchmark("folder")(folder.read)
+register_benchmark("retrieval")(retrieval.read)

@@ -37,5 +37,6 @@ def read(location: Location) -> Benchmark:
         operating_far=0.001,
         less_deviation=True,
         people=sorted({people[index] for index in np.concatenate(tests)}),
+        known_by=("vr", "dir"),
         paper={"vr": 0.9910},
     )

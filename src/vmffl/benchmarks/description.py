@@ -72,6 +72,15 @@ class Benchmark:
     paper: Mapping[str, float] = field(default_factory=dict)  # Hasnat et al.'s figures, by headline key
     notes: Sequence[str] = ()
     pools_by_media: bool = False  # by default, as its published figures do
+    retrieves: bool = False  # each template is a query among the others, by `subjects`
+    known_by: Sequence[str] = ()  # the figures that its table leads with, by headline key
+
+    def first_faces(self) -> np.ndarray:
+        """Of each template."""
+        if self.owners is None:
+            return np.arange(len(self.faces))
+        rows = np.unique(self.owners, return_index=True)[1]
+        return rows if self.members is None else self.members[rows]
 
 
 class Numbering(dict[Key, int]):

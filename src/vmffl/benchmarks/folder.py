@@ -13,6 +13,12 @@ from vmffl.images.people import people_of, person_in, person_key, read_people
 
 
 def read(location: Location) -> Benchmark:
+    benchmark = labelled(location, "folder")
+    return replace(benchmark, trials=all_pairs_of(benchmark.title, np.asarray(benchmark.subjects)).trials)
+
+
+def labelled(location: Location, kind: str) -> Benchmark:
+    """The faces and their people, with nothing to compare yet."""
     root = people_root(location.root) if location.root else None
     if location.names is not None:
         names, people = location.names, location.people or people_of(location.names)
@@ -29,7 +35,7 @@ def read(location: Location) -> Benchmark:
         for name in loose[:1]
     ]
     faces = [face for face in faces if face.person]
-    title = f"folder {root.name}" if root else "folder"
+    title = f"{kind} {root.name}" if root else kind
     if location.protocol is not None:
         listed = read_people(location.protocol, {face.person for face in faces})
         faces = [face for face in faces if person_key(face.person) in listed]
@@ -37,4 +43,4 @@ def read(location: Location) -> Benchmark:
     distinct, labels = np.unique([face.person for face in faces], return_inverse=True)
     if location.names is not None and location.root is not None:  # the names may start at a wrapping folder
         root = next((base for base in (root, location.root) if base and (base / names[0]).exists()), root)
-    return replace(all_pairs_of(title, labels), faces=faces, root=root, people=distinct.tolist(), notes=notes)
+    return Benchmark(title, faces, root, subjects=labels, people=distinct.tolist(), notes=notes)

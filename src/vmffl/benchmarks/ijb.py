@@ -90,5 +90,6 @@ def _read(location: Location, prefix: str, title: str, galleries: tuple[str, ...
         trials=trials,
         searches=searches,
         operating_far=0.0001,
+        known_by=("tar@0.0001", "tar@0.00001", "rank1", "rank5"),
         pools_by_media=True,
     )

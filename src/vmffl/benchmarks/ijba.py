@@ -86,6 +86,7 @@ def read(location: Location) -> Benchmark:
         trials=trials,
         searches=searches,
         operating_far=0.01,
+        known_by=("tar@0.01", "tar@0.001", "rank1", "rank5"),
         paper={"tar@0.01": 0.897, "tar@0.001": 0.850},
     )
 

@@ -1,5 +1,6 @@
 """Labeled Faces in the Wild (Huang et al., 2007): View 2, View 1, or any list in their format."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,11 @@ from vmffl.errors import InputError
 from vmffl.lists import fields, read_rows
 
 FOLDERS = ("lfw", "lfw_funneled", "lfw-deepfunneled")
+# The same-person pairs of View 2 that LFW's errata page lists as mislabelled.
+_MISLABELLED = (
+    *(f"{person} 1 2" for person in ("Janica_Kostelic", "Nora_Bendijo", "Martha_Bowen", "Jim_OBrien")),
+    *("Jim_OBrien 1 3", "Elisabeth_Schumacher 1 2", "Debra_Messing 1 2"),
+)
 _Row = tuple[str, str, bool]
 
 
@@ -22,7 +28,7 @@ def read(location: Location) -> Benchmark:
     people = sorted({name.partition("/")[0] for name in faces})
     fit = Pairs.join(_read_folds(location.need("pairsDevTrain.txt"), faces)) if is_view1 else None
     is_view2 = [len(fold) for fold in folds] == [600] * 10
-    return Benchmark(
+    benchmark = Benchmark(
         "LFW View 1" if is_view1 else "LFW" if is_view2 else f"LFW ({path.name})",
         [Face(name) for name in faces],
         location.image_root(next(iter(faces)), *FOLDERS),
@@ -30,6 +36,25 @@ def read(location: Location) -> Benchmark:
         fit=fit,
         people=people,
         paper={"accuracy": 0.9963} if is_view2 else {},
+    )
+    return _corrected(benchmark, faces) if location.subset == "corrected" else benchmark
+
+
+def _corrected(benchmark: Benchmark, faces: Numbering[str]) -> Benchmark:
+    wrong = {frozenset(faces.get(str(name)) for name in _parse(line)[:2]) for line in _MISLABELLED}
+    kept = [
+        [frozenset(pair) not in wrong for pair in zip(fold.left, fold.right, strict=True)]
+        for fold in benchmark.folds
+    ]
+    return replace(
+        benchmark,
+        title=f"{benchmark.title}, corrected",
+        folds=[fold.where(np.array(own)) for fold, own in zip(benchmark.folds, kept, strict=True)],
+        paper={"accuracy": 0.9968} if benchmark.paper else {},
+        notes=[
+            f"This is not the standard figure: it leaves out {sum(own.count(False) for own in kept)} "
+            "pairs that LFW's errata list as mislabelled."
+        ],
     )
 
 

@@ -53,7 +53,7 @@ def _read(location: Location, title: str, landmark_folder: str, paper: dict[str,
     places = [root.parent / landmark_folder, root / landmark_folder, root] if root and has_landmarks else []
     return Benchmark(
         title,
-        [Face(name, landmarks=_landmarks(name, places)) for name in names],
+        [Face(name, landmarks=_landmarks(name, places), person=name.rpartition("_")[0]) for name in names],
         root,
         folds=into_folds(pairs, folds, path),
         people=sorted({name.rpartition("_")[0] for name in names}),

@@ -36,7 +36,7 @@ app = typer.Typer(
 )
 app.command("train")(train.train)
 app.command("align")(align.align)
-app.command("eval")(evaluate.evaluate)
+app.command("eval", cls=evaluate.Command)(evaluate.evaluate)
 app.command("embed")(embed.embed)
 app.command("verify")(verify.verify)
 app.command("identify")(identify.identify)

@@ -12,13 +12,22 @@ def study(
     output: Annotated[
         Path | None, typer.Option(help="The runs' folder; by default runs/<study's name>.")
     ] = None,
+    table: Annotated[Path | None, typer.Option(help="Write the table here: .csv, .md or .tex.")] = None,
 ) -> None:
     """Train variants of a recipe over seeds, and compare them. Finished runs are skipped."""
     from vmffl.devices import reuse_freed_memory
     from vmffl.experiments.study import load_study, run_study, study_table
+    from vmffl.files import check_outputs
+    from vmffl.tables import table_suffix, write_table
 
+    if table:
+        check_outputs({table_suffix(table): table}, [Path(config)])
     trials = load_study(config, output, overrides or [])
     reuse_freed_memory()
     run_study(trials)
     print_table(*study_table(trials))
-    print("Figures are in %, as mean ± sample deviation over the seeds.")
+    print(
+        "Figures are in %: mean ± sample deviation over the seeds, and [95% interval] from resampling people."
+    )
+    if table:
+        write_table(table, *study_table(trials))

@@ -71,8 +71,9 @@ class Embeddings:
         rows = np.flatnonzero(rows) if np.asarray(rows).dtype == bool else np.asarray(rows, int)
         if len(rows) == len(self) and (rows == np.arange(len(self))).all():
             return self
-        taken: dict[str, Any] = {key: [texts[row] for row in rows] for key, texts in self._texts().items()}
-        return replace(self, **taken, **{key: values[rows] for key, values in self.arrays().items()})
+        taken: dict[str, Any] = {key: values[rows] for key, values in self.arrays().items()}
+        taken |= {key: [texts[row] for row in rows.tolist()] for key, texts in self._texts().items()}
+        return replace(self, **taken)
 
     @staticmethod
     def join(parts: Iterable["Embeddings"]) -> "Embeddings":

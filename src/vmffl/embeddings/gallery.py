@@ -141,14 +141,13 @@ class Gallery:
         if not len(self):
             raise InputError(f"{path} was not written: the gallery is empty")
         # What one part lacks, such as boxes, goes for all.
-        shared = Embeddings.join(part.take(np.arange(0)) for part, _ in self._parts).arrays()
-        lacking: dict[str, Any] = {
-            key: None for part, _ in self._parts for key in part.arrays().keys() - shared
-        }
+        keys = [set(part.arrays()) for part, people in self._parts if (people >= 0).any()]
+        lacking: dict[str, Any] = dict.fromkeys(set.union(*keys) - set.intersection(*keys))
         batches = (
             replace(part.take(rows), people=[self._names[n] for n in people[rows]], **lacking)
             for part, people in self._parts
             for rows in np.array_split(np.flatnonzero(people >= 0), len(people) // _SAMPLE + 1)
+            if len(rows)
         )
         write_embeddings(
             Path(path), batches, self._reference().signature, {"calibration": np.array(self._as_json())}

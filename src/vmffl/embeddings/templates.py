@@ -107,8 +107,12 @@ def score_pairs(templates: Templates, left: np.ndarray, right: np.ndarray, score
 @exact_inference()
 def score_table(templates: Templates, rows: np.ndarray, columns: np.ndarray, score: Score) -> np.ndarray:
     """Every row against every column: float32 cosines, or float64 for `mls`, whose close scores would tie."""
-    first, second = (templates.in_float32[torch.from_numpy(side)] for side in (rows, columns))
+    first, second = (_rows(templates.in_float32, side) for side in (rows, columns))
     return _from_cosine(templates, (first @ second.T).numpy(), rows[:, None], columns, score)
+
+
+def _rows(vectors: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+    return vectors if np.array_equal(rows, np.arange(len(vectors))) else vectors[torch.from_numpy(rows)]
 
 
 def row_blocks(rows: int, columns: int) -> Iterator[slice]:

@@ -5,7 +5,7 @@ from vmffl.evaluation.evaluate import evaluate
 from vmffl.evaluation.faces import open_benchmark
 from vmffl.evaluation.figures import Figures
 from vmffl.evaluation.result import Result
-from vmffl.evaluation.run import run_benchmark
+from vmffl.evaluation.run import evaluate_model, run_benchmark
 
 __all__ = [
     "BenchmarkSettings",
@@ -13,6 +13,7 @@ __all__ = [
     "Figures",
     "Result",
     "evaluate",
+    "evaluate_model",
     "load_settings",
     "open_benchmark",
     "run_benchmark",

@@ -1,16 +1,18 @@
 """The scores of each kind of comparison, in blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from vmffl.benchmarks import AllPairs, Benchmark, Pairs, Search
 from vmffl.embeddings.scoring import Score
 from vmffl.embeddings.templates import Templates, row_blocks, score_pairs, score_table
 from vmffl.errors import InputError
 from vmffl.metrics import ScoreCollector, Scores, SearchScores
+from vmffl.metrics.retrieval import retrieval_sums
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Scorer:
             len(trial.templates),
         )
         collector = ScoreCollector(int(total * total - (counts * counts).sum()) // 2)
-        for rows, columns, table in self._triangle(trial):
+        for rows, columns, table in self.triangle(trial):
             # In order of person, genuine pairs lie in the first few columns; only those need masks.
             near = int(np.searchsorted(self._subjects[columns], self._subjects[rows[-1]], "right"))
             genuine, impostor = self._masks(rows, columns[:near])
@@ -55,7 +57,7 @@ class Scorer:
         if isinstance(trial, Pairs):
             return trial
         parts = []
-        for rows, columns, table in self._triangle(trial):
+        for rows, columns, table in self.triangle(trial):
             for mask, same in zip(self._masks(rows, columns), (True, False), strict=True):
                 worst = np.where(mask, -table if same else table, -np.inf).argmax(axis=1)
                 has_any = mask[np.arange(len(rows)), worst]
@@ -76,7 +78,20 @@ class Scorer:
             raise InputError(f"{self.benchmark.title}: no probe's person is in the gallery")
         return scores
 
-    def _triangle(self, trial: AllPairs) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def retrieval(self, ranks: Sequence[int]) -> np.ndarray:
+        """Mean Recall@K for each rank, then MAP@R, over the templates whose class has another."""
+        everyone, subjects = np.arange(len(self.templates)), self._subjects
+        relevant = np.bincount(subjects)[subjects] - 1
+        queries, sums = np.flatnonzero(relevant), np.zeros(len(ranks) + 1)
+        for rows in (queries[block] for block in row_blocks(len(queries), len(everyone) // 4 + 1)):
+            table = score_table(self.templates, rows, everyone, self.score)
+            table[np.arange(len(rows)), rows] = -np.inf
+            top = min(max(*ranks, relevant[rows].max()), len(everyone) - 1)
+            neighbours = torch.from_numpy(table).topk(top).indices.numpy()
+            sums += retrieval_sums(subjects[neighbours] == subjects[rows, None], relevant[rows], ranks)
+        return sums / len(queries)
+
+    def triangle(self, trial: AllPairs) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Blocks of rows, each with the columns from its first row on, and their scores."""
         order = trial.templates[np.argsort(self._subjects[trial.templates], kind="stable")]
         for block in row_blocks(len(order), len(order)):

@@ -1,6 +1,7 @@
 """What to evaluate, from flags or YAML."""
 
 from collections.abc import Mapping
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -16,6 +17,18 @@ from vmffl.published import ModelPath
 from vmffl.registry import PartSettings
 from vmffl.settings import AbsolutePath, Count, Settings, read_yaml
 
+_SOURCES = ("model", "embeddings", "models")
+_OF_A_MODEL = (
+    "label",
+    "model",
+    "embeddings",
+    "preprocessing",
+    "detector",
+    "precision",
+    "device",
+    "score",
+    "pool",
+)
 Lower = Annotated[str, StringConstraints(to_lower=True)]
 
 
@@ -60,6 +73,8 @@ class JobSettings(BenchmarkSettings):
     device: str = "auto"
     detector: DetectorName | None = None
     precision: Precision = "fp32"
+    groups: AbsolutePath | None = None
+    title: str = ""  # the model's label
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -72,13 +87,20 @@ class EvaluationSettings(Settings):
     benchmarks: Annotated[list[JobSettings], Field(min_length=1)]
     json_file: Annotated[AbsolutePath | None, Field(alias="json")] = None
     report: AbsolutePath | None = None
+    table: AbsolutePath | None = None
+    scores: AbsolutePath | None = None
+    side_by_side: Count = 1  # how many jobs in a row are different models on one benchmark
+
+    def comparisons(self) -> list[list[JobSettings]]:
+        starts = range(0, len(self.benchmarks), self.side_by_side)
+        return [self.benchmarks[start : start + self.side_by_side] for start in starts]
 
 
 def load_settings(path: Path | None, flags: Mapping[str, Any]) -> EvaluationSettings:
     """Keys beside `benchmarks` hold for each of them, and flags win over both. None flags are unset."""
     values, origin = read_yaml(path) if path else {}, path or "vmffl eval"
     flags = {key: value for key, value in flags.items() if value is not None}
-    outputs = {key: flags.pop(key, values.pop(key, None)) for key in ("json", "report")}
+    outputs = {key: flags.pop(key, values.pop(key, None)) for key in ("json", "report", "table", "scores")}
     entries = values.pop("benchmarks", None)
     if entries is None:
         if "benchmark" not in values | flags:
@@ -94,14 +116,83 @@ def load_settings(path: Path | None, flags: Mapping[str, Any]) -> EvaluationSett
             entries = [entry for entry in entries if str(entry.get("benchmark")).lower() == wanted.lower()]
             if not entries:
                 raise InputError(f"{origin} does not list the benchmark '{wanted}'")
-    jobs = [JobSettings.parse(_layered(values, entry, flags), origin) for entry in entries]
-    return EvaluationSettings.parse({"benchmarks": jobs, **outputs}, origin)
+    jobs, counts = [], set()
+    for entry in entries:
+        job = _layered(values, entry, flags)
+        sources = _sources(job.pop("models"), job, origin)
+        counts.add(len(sources))
+        jobs += [JobSettings.parse(job | source, origin) for source in sources]
+    if len(counts) > 1:
+        raise InputError(f"{origin}: to compare models, list them once, under 'models' beside 'benchmarks'")
+    settings = {
+        "benchmarks": _labelled(jobs, max(counts, default=1), origin),
+        "side_by_side": max(counts, default=1),
+        **outputs,
+    }
+    return EvaluationSettings.parse(settings, origin)
+
+
+def _sources(models: list[Any], job: dict[str, Any], origin: object) -> list[dict[str, Any]]:
+    """Each model's own keys of a job."""
+    sources = []
+    for source in map(dict, models):
+        if foreign := source.keys() - _OF_A_MODEL:
+            raise InputError(
+                f"{origin}: a model has no key '{min(map(str, foreign))}'. "
+                f"{suggestion(min(map(str, foreign)), _OF_A_MODEL)}"
+            )
+        source["title"] = str(source.pop("label", ""))
+        if len(models) > 1 and not str(source.get("model")).lower().endswith(".onnx"):
+            source.setdefault("preprocessing", None)  # one for all is meant for the ONNX files among them
+        sources.append(source)
+    return sources or [{}]
+
+
+def _labelled(jobs: list[JobSettings], side_by_side: int, origin: object) -> list[JobSettings]:
+    """A model without a label goes by as much of its path as tells it from the others."""
+    paths = [job.model or job.embeddings or Path() for job in jobs]
+    names = {
+        path: (
+            path.parent
+            if path.name == "model.safetensors"
+            else path.with_suffix("")
+            if path.is_file()
+            else path
+        ).parts
+        for path in paths
+    }
+    if len(set(names.values())) < len(names):
+        names = {path: path.parts for path in paths}
+    depth = next(n for n in count(1) if len({parts[-n:] for parts in names.values()}) == len(names))
+    titles = [job.title or "/".join(names[path][-depth:]) for job, path in zip(jobs, paths, strict=True)]
+    for place, job in enumerate(jobs):
+        if titles[place] in titles[place - place % side_by_side : place]:
+            if job.title:
+                raise InputError(f"{origin}: two models have the label '{job.title}'")
+            titles[place] += f"-{place % side_by_side + 1}"
+    return [job.model_copy(update={"title": title}) for job, title in zip(jobs, titles, strict=True)]
 
 
 def _layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
+    """With the models of the last layer that names any, as a list under `models`."""
+    result: dict[str, Any] = {"models": []}
     for layer in layers:
-        if layer.keys() & {"model", "embeddings"}:  # either replaces both
-            result |= {"model": None, "embeddings": None}
-        result |= layer
+        result |= {key: value for key, value in layer.items() if key not in _SOURCES}
+        if named := [item for key, value in layer.items() if key in _SOURCES for item in _items(key, value)]:
+            result["models"] = named
     return result
+
+
+def _items(key: str, value: Any) -> list[Any]:
+    if isinstance(value, Mapping):  # by label
+        return [{"label": label, **_as_keys(key, item)} for label, item in value.items()]
+    return [
+        _as_keys(key, item) for item in (value if isinstance(value, list) else [value]) if item is not None
+    ]
+
+
+def _as_keys(key: str, item: Any) -> dict[str, Any]:
+    if isinstance(item, Mapping):
+        return dict(item)
+    is_embeddings = key == "embeddings" or (key == "models" and str(item).lower().endswith(".npz"))
+    return {"embeddings" if is_embeddings else "model": item}

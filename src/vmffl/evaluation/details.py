@@ -1,10 +1,12 @@
 """The curves and worst pairs that a report shows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from vmffl.benchmarks import Pairs
+from vmffl.benchmarks import AllPairs, Benchmark, Pairs
 from vmffl.evaluation.comparisons import Scorer
-from vmffl.evaluation.result import Details, Mistake
+from vmffl.evaluation.result import Details, Mistake, Result
 from vmffl.metrics import Scores
 
 _MISTAKES_SHOWN = 10
@@ -26,15 +28,58 @@ def add_mistakes(details: Details, scorer: Scorer, pairs: Pairs, thresholds: np.
     benchmark, kappa, scores = scorer.benchmark, scorer.templates.kappa, scorer.pairs(pairs)
     details.threshold, margins = float(np.mean(thresholds)), scores - thresholds
 
-    def first_face(template: int) -> int:
-        row = template if benchmark.owners is None else int((benchmark.owners == template).argmax())
-        return int(row if benchmark.members is None else benchmark.members[row])
-
+    first_faces = benchmark.first_faces() if benchmark.faces else np.arange(len(scorer.templates))
     for same in (False, True):
         wrong = np.flatnonzero((pairs.same == same) & ((margins >= 0) != same))
         for index in wrong[np.argsort(-np.abs(margins[wrong]), kind="stable")[:_MISTAKES_SHOWN]]:
             left, right = pairs.left[index], pairs.right[index]
             both = None if kappa is None else (float(kappa[left]), float(kappa[right]))
             details.mistakes.append(
-                Mistake(same, float(scores[index]), (first_face(left), first_face(right)), both)
+                Mistake(same, float(scores[index]), (int(first_faces[left]), int(first_faces[right])), both)
             )
+
+
+def _first_trial(benchmark: Benchmark) -> Pairs | AllPairs:
+    return Pairs.join(benchmark.folds) if benchmark.folds else benchmark.trials[0]
+
+
+def disagreements(
+    results: Sequence[Result], pictured: Benchmark
+) -> tuple[str, list[tuple[list[int], list[str]]]]:
+    """How many pairs the models decide differently; and of the clearest, the faces in `pictured` and a
+    caption.
+    """
+    scorers = [result.scorer for result in results if result.scorer]
+    trial, among = _first_trial(pictured), "pairs"
+    if isinstance(trial, Pairs):
+        pairs, listed = trial, [scorer.hardest(_first_trial(scorer.benchmark)) for scorer in scorers]
+    else:
+        hardest, among = Pairs.join([scorer.hardest(trial) for scorer in scorers]), "hardest pairs"
+        pairs = hardest.where(
+            np.unique(np.stack([hardest.left, hardest.right]), axis=1, return_index=True)[1]
+        )
+        listed = [pairs] * len(scorers)
+    scores = np.stack([scorer.pairs(own) for scorer, own in zip(scorers, listed, strict=True)])
+    margins = (scores - [[result.figures["threshold"]] for result in results]) / scores.std(
+        axis=1, keepdims=True
+    ).clip(min=1e-12)
+    accepted, first_faces = margins >= 0, pictured.first_faces()
+    split = np.flatnonzero(accepted.any(axis=0) & ~accepted.all(axis=0))
+    right = ", ".join(
+        f"{result.label} on {(own[split] == pairs.same[split]).sum():,}"
+        for result, own in zip(results, accepted, strict=True)
+    )
+    shown = []
+    for index in split[
+        np.argsort(-np.minimum(margins.max(axis=0), -margins.min(axis=0))[split])[: 2 * _MISTAKES_SHOWN]
+    ]:
+        verdicts = [
+            f"{result.label}: {'accepts' if accepted[n, index] else 'rejects'}, {scores[n, index]:.3f}"
+            for n, result in enumerate(results)
+        ]
+        faces = [int(first_faces[side[index]]) for side in (pairs.left, pairs.right)]
+        shown.append((faces, ["same person" if pairs.same[index] else "different people", *verdicts]))
+    return (
+        f"{len(split):,} of {len(pairs):,} {among}, each model at its own threshold. Right: {right}.",
+        shown,
+    )

@@ -13,11 +13,14 @@ from vmffl.embeddings.templates import pool, require_kappa
 from vmffl.evaluation import details
 from vmffl.evaluation.comparisons import Scorer
 from vmffl.evaluation.figures import Figures, Identification, Verification
+from vmffl.evaluation.intervals import Bootstrap
 from vmffl.evaluation.result import Details, Result, far_key
 from vmffl.metrics import FoldResult, Scores, best_threshold, error_against_rejection, k_fold_accuracy
+from vmffl.metrics.bootstrap import interval
 
 FARS = (0.1, 0.01, 0.001, 0.0001, 0.00001, 0.000001)
 _SEARCH_FARS, _RANKS = (0.1, 0.01), (1, 5, 10)
+_RECALL_RANKS = (1, 2, 4, 8)
 _REJECTED = [share / 20 for share in range(11)]
 _FITTED_ON_ITSELF = "The threshold was fitted on the pairs that it scores, so the accuracy is optimistic."
 
@@ -35,20 +38,32 @@ def evaluate(
     score: Score = "cosine",
     pooling: Pooling | None = None,
     with_details: bool = False,
+    bootstrap: Bootstrap | None = None,
 ) -> Result:
-    """`faces` has one row for each of the benchmark's faces, in its order."""
+    """`faces` has one row for each of the benchmark's faces, in its order.
+
+    With `bootstrap`, there are intervals.
+    """
     pooling = pooling or (
         "media" if benchmark.pools_by_media and score == "cosine" else default_pooling(score)
     )
     scorer = make_scorer(benchmark, faces, score, pooling)
     figures = Figures(benchmark=benchmark.title, score=score, pool=pooling, faces=len(faces))
-    result = Result(benchmark, figures, [*benchmark.notes], Details() if with_details else None)
+    result = Result(benchmark, figures, [*benchmark.notes], Details() if with_details else None, scorer)
     if benchmark.folds:
-        _add_folds(result, scorer)
+        _add_folds(result, scorer, bootstrap)
     if benchmark.trials:
-        _add_trials(result, scorer)
+        _add_trials(result, scorer, bootstrap)
     if benchmark.searches:
         _add_searches(result, scorer)
+    if benchmark.retrieves:
+        *recalls, figures["map_at_r"] = scorer.retrieval(_RECALL_RANKS).tolist()
+        figures["recall_at"] = dict(zip(map(str, _RECALL_RANKS), recalls, strict=True))
+    if bootstrap is not None and result.draws:
+        figures["intervals"] = {
+            key: list(found) for key, draws in result.draws.items() if (found := interval(draws))
+        }
+        result.notes += bootstrap.notes
     if benchmark.less_deviation:
         figures["vr"] = _less_deviation(figures, "tar_at_far", "0.001")
         figures["dir"] = _less_deviation(figures, "dir_at_far", "0.01")
@@ -87,7 +102,11 @@ def _roc_figures(scores: Scores, result: Result) -> Verification:
     }
 
 
-def _add_folds(result: Result, scorer: Scorer) -> None:
+def _measurable(scores: Scores) -> dict[str, float]:
+    return {f"tar@{far_key(far)}": far for far in FARS if scores.threshold_at_far(far) is not None}
+
+
+def _add_folds(result: Result, scorer: Scorer, bootstrap: Bootstrap | None) -> None:
     benchmark = result.benchmark
     pairs, sizes = Pairs.join(benchmark.folds), [len(fold) for fold in benchmark.folds]
     scores, numbers = scorer.pairs(pairs), np.repeat(np.arange(len(sizes)), sizes)
@@ -104,13 +123,26 @@ def _add_folds(result: Result, scorer: Scorer) -> None:
         )
     accuracy, deviation = _mean_and_deviation([fold.accuracy for fold in folds])
     thresholds = np.repeat([fold.threshold for fold in folds], sizes)
+    roc = Scores.of(scores[pairs.same], scores[~pairs.same])
+    if bootstrap is not None:
+        listed = Pairs.join(
+            bootstrap.benchmark.folds
+        )  # the same pairs, as the first model's templates number them
+        accepts, rejects = bootstrap.at_thresholds(listed, scores - thresholds)
+        result.draws["accuracy"] = 1 - (accepts.pairs * accepts.rates + rejects.pairs * rejects.rates) / len(
+            pairs
+        )
+        fars = _measurable(roc)
+        result.draws |= zip(
+            fars, bootstrap.of_trial(scores, listed, roc, list(fars.values()))[0], strict=True
+        )
     result.figures |= {
         "accuracy": accuracy,
         "standard_error": None if deviation is None else deviation / len(folds) ** 0.5,
         "threshold": float(np.mean([fold.threshold for fold in folds])),
         "false_accepts": sum(fold.false_accepts for fold in folds),
         "false_rejects": sum(fold.false_rejects for fold in folds),
-        **_roc_figures(Scores.of(scores[pairs.same], scores[~pairs.same]), result),
+        **_roc_figures(roc, result),
         "folds": [cast(Verification, {"accuracy": fold.accuracy, **asdict(fold)}) for fold in folds],
     }
     errors = (scores >= thresholds) != pairs.same
@@ -123,9 +155,10 @@ def _add_folds(result: Result, scorer: Scorer) -> None:
         details.add_mistakes(result.details, scorer, pairs, thresholds)
 
 
-def _add_trials(result: Result, scorer: Scorer) -> None:
+def _add_trials(result: Result, scorer: Scorer, bootstrap: Bootstrap | None) -> None:
     benchmark, trials = result.benchmark, []
-    for scores in scorer.trials():
+    draws: list[dict[str, np.ndarray]] = []
+    for number, scores in enumerate(scorer.trials()):
         figures = _roc_figures(scores, result)
         if benchmark.operating_far is None:
             threshold = scores.balanced_threshold()
@@ -138,8 +171,16 @@ def _add_trials(result: Result, scorer: Scorer) -> None:
         if benchmark.operating_far is None:
             balanced = 1 - (accepts / scores.impostors + rejects / len(scores.genuine)) / 2
             trials[-1] |= {"accuracy": balanced, "standard_error": None}
+        if bootstrap is not None:
+            fars, trial = _measurable(scores), bootstrap.benchmark.trials[number]
+            balanced_at = threshold if benchmark.operating_far is None else None
+            tars, errors = bootstrap.of_trial(scorer, trial, scores, list(fars.values()), balanced_at)
+            draws.append({} if errors is None else {"accuracy": 1 - (errors[0].rates + errors[1].rates) / 2})
+            draws[-1] |= zip(fars, tars, strict=True)
         del scores  # before the next trial's are gathered
     _add_means(result, "trials", trials)
+    for key in [key for key in (draws[0] if draws else ()) if all(key in own for own in draws)]:
+        result.draws[key] = np.mean([own[key] for own in draws], axis=0)
     if result.details is not None:
         details.add_mistakes(
             result.details, scorer, scorer.hardest(benchmark.trials[0]), trials[0]["threshold"]

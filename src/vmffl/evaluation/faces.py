@@ -60,7 +60,7 @@ def locate(benchmark: Benchmark, indices: Sequence[int], aligned: bool | None) -
     for index in indices:
         face = benchmark.faces[index]
         if locator and face.source is None and (path := locator.find(_file(benchmark, index))):
-            face = file_face(face.name, path, aligned) if aligned else replace(face, source=path)
+            face = file_face(face.name, path, aligned, face.person) if aligned else replace(face, source=path)
         faces.append(face)
     return faces
 
@@ -92,7 +92,7 @@ def overlap_note(
     )
 
 
-def rows_for(benchmark: Benchmark, stored: Embeddings, origin: Path) -> Embeddings:
+def rows_for(benchmark: Benchmark, stored: Embeddings, origin: object) -> Embeddings:
     """The benchmark's faces, in its order. Names may differ by extension, case and one leading folder."""
     exact: dict[str, int] = {}
     for row, name in enumerate(stored.names):
@@ -109,6 +109,26 @@ def rows_for(benchmark: Benchmark, stored: Embeddings, origin: Path) -> Embeddin
             f"{len(rows):,} are missing); its names look like {stored.names[0]}"
         )
     return stored.take(rows)
+
+
+def in_order_of(first: Benchmark, other: Benchmark, labels: str) -> tuple[Benchmark, np.ndarray]:
+    """Another model's copy of a benchmark, comparable with the first's; and the rows of its faces that it
+    takes.
+    """
+    if first.folds or not all(face.person for face in first.faces):  # a list fixes the pairs and their order
+        return other, np.arange(len(other.faces))
+    ours, theirs = (
+        [f"{face.person}/{loose(f'/{face.name}'.split(f'/{face.person}/', 1)[-1])}" for face in b.faces]
+        for b in (first, other)
+    )
+    if sorted(ours) != sorted(theirs):
+        example = min(set(ours) ^ set(theirs), default=ours[0])
+        raise InputError(
+            f"{labels} cover different faces, {len(ours):,} and {len(theirs):,}: only one has {example}"
+        )
+    rows = np.empty(len(ours), int)
+    rows[np.argsort(ours, kind="stable")] = np.argsort(theirs, kind="stable")
+    return replace(first, faces=[other.faces[row] for row in rows], root=other.root), rows
 
 
 def _match_loosely(rows: np.ndarray, wanted: list[tuple[str, str]], exact: dict[str, int]) -> None:

@@ -30,6 +30,30 @@ class Identification(TypedDict, total=False):
     unknown_probes: int
 
 
+class Rate(TypedDict):
+    rate: float | None
+    low: float | None  # its 95% interval
+    high: float | None
+    errors: int
+    pairs: int
+
+
+class GroupFigures(TypedDict):
+    people: int
+    false_match: Rate
+    false_non_match: Rate
+    too_small: bool
+
+
+class Difference(TypedDict):
+    first: str
+    second: str
+    figure: str
+    difference: float  # second − first
+    low: float
+    high: float
+
+
 class Figures(Verification, Identification, total=False):
     benchmark: str
     score: Score
@@ -45,3 +69,7 @@ class Figures(Verification, Identification, total=False):
     rejection: dict[str, list[float]]
     crops: dict[str, int]
     stored_threshold: dict[str, Any]
+    intervals: dict[str, list[float]]  # 95%, of `accuracy` and each `tar@FAR`
+    groups: dict[str, GroupFigures]
+    recall_at: ByLevel
+    map_at_r: float

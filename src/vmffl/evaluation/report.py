@@ -1,34 +1,62 @@
 """The self-contained HTML page of an evaluation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vmffl.evaluation.result import PAPER, Details, Result, percent, summary_table
+from vmffl.evaluation.details import disagreements
+from vmffl.evaluation.faces import locate
+from vmffl.evaluation.result import PAPER, Details, Result, percent
+from vmffl.evaluation.summary import INTERVALS, PAPERS, Comparison, groups_table, notes_of, summary_table
 from vmffl.evaluation.thumbnails import Thumbnails
 from vmffl.page import Page
 
 _SAME, _DIFFERENT = "#1f77b4", "#d9622b"
 
 
-def write_report(path: Path, results: list[Result], subject: str) -> None:
-    """`subject` says what was measured. The results must have been made with details."""
-    page = Page(f"Evaluation of {subject}")
-    header, rows = summary_table(results)
+def write_report(path: Path, comparisons: Sequence[Comparison]) -> None:
+    """The results must have been made with details."""
+    labels = dict.fromkeys(result.label for results in comparisons for result in results)
+    page, thumbnails = Page(f"Evaluation of {' and '.join(labels)}"), Thumbnails()
+    header, rows = summary_table(comparisons, brief=False)
     page.table(header, rows)
-    if len(header) == 4:
-        page.add("p", PAPER)
-    for result in results:
-        assert result.details is not None
-        page.add("h2", result.benchmark.title)
-        for note in result.notes:
+    page.add("p", f"{INTERVALS} {PAPER if PAPERS in header else ''}")
+    for results in comparisons:
+        page.add("h2", results[0].benchmark.title)
+        for note in notes_of(results):
             page.note(note)
-        _add_plots(page, result, result.details)
-        _add_parts(page, result)
-        _add_mistakes(page, result, result.details)
+        if len(results) > 1:
+            _add_comparison(page, results, thumbnails)
+        for result in results:
+            assert result.details is not None
+            if len(labels) > 1:
+                page.add("h2", f"{result.benchmark.title}: {result.label}")
+            if "groups" in result.figures:
+                page.table(*groups_table(result))
+            _add_plots(page, result, result.details)
+            _add_parts(page, result)
+            _add_mistakes(page, result, result.details, thumbnails)
     page.save(path)
+
+
+def _add_comparison(page: Page, results: Comparison, thumbnails: Thumbnails) -> None:
+    curves = [
+        (result.label, result.details.rocs[0]) for result in results if result.details and result.details.rocs
+    ]
+    if not curves:
+        return
+    with page.plot("ROC", "false accept rate", "true accept rate") as axes:
+        for label, (fars, tars) in curves:
+            axes.semilogx(fars, tars, label=" " + label.replace("$", r"\$"), drawstyle="steps-post")
+    pictured = next((result.benchmark for result in results if result.benchmark.root), results[0].benchmark)
+    summary, shown = disagreements(results, pictured)
+    page.add("h3", "Pairs on which they disagree")
+    page.add("p", summary)
+    for indices, caption in shown:
+        faces = locate(pictured, indices, None)
+        page.pictures(thumbnails(faces), [*caption, *(face.name for face in faces)])
 
 
 def _add_plots(page: Page, result: Result, details: Details) -> None:
@@ -89,8 +117,7 @@ def _add_parts(page: Page, result: Result) -> None:
         page.table(["search", "rank 1", "rank 5", "DIR at FAR 1%", "known probes", "unknown probes"], rows)
 
 
-def _add_mistakes(page: Page, result: Result, details: Details) -> None:
-    thumbnails = Thumbnails()
+def _add_mistakes(page: Page, result: Result, details: Details, thumbnails: Thumbnails) -> None:
     for same, title in (False, "Worst false accepts"), (True, "Worst false rejects"):
         mistakes = [mistake for mistake in details.mistakes if mistake.same == same]
         if mistakes:

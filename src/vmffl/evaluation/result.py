@@ -1,6 +1,6 @@
 """An evaluation's figures, and their wording."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from vmffl.align import Face
 from vmffl.benchmarks import Benchmark
+from vmffl.evaluation.comparisons import Scorer
 from vmffl.evaluation.figures import Figures
 
 NOT_MEASURABLE = "not measurable"
@@ -55,6 +56,7 @@ def headline_keys(benchmark: Benchmark) -> list[str]:
         **dict.fromkeys(("vr", "dir"), benchmark.less_deviation),
         **dict.fromkeys(("tar@0.01", "tar@0.001"), has_roc),
         "rank1": bool(benchmark.searches),
+        **dict.fromkeys(("recall@1", "map@r"), benchmark.retrieves),
     }
     return [key for key in present if present[key]]
 
@@ -65,22 +67,45 @@ class Result:
     figures: Figures
     notes: list[str]
     details: Details | None = None
+    scorer: Scorer | None = field(default=None, repr=False, compare=False)
+    label: str = ""  # of the model
+    draws: dict[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)  # of the bootstrap
 
     def headline(self) -> dict[str, float | None]:
         """The few figures worth a curve during training."""
+        return {key: self.value(key) for key in headline_keys(self.benchmark)}
+
+    def value(self, key: str) -> Any:
+        """A figure by its headline key, such as `accuracy` or `tar@0.001`."""
         figures: Mapping[str, Any] = self.figures
-        tars = {f"tar@{far}": value for far, value in figures.get("tar_at_far", {}).items()}
-        flat = {**figures, **tars, "rank1": figures.get("rank", {}).get("1")}
-        return {key: flat[key] for key in headline_keys(self.benchmark)}
+        for prefix, nested in {"tar@": "tar_at_far", "rank": "rank", "recall@": "recall_at"}.items():
+            if key.startswith(prefix):
+                return figures[nested][key.removeprefix(prefix)]
+        return figures["map_at_r" if key == "map@r" else key]
+
+    def leading_keys(self) -> Sequence[str]:
+        """The few figures that the benchmark is known by."""
+        tars = ["tar@0.01", "tar@0.001"] if self.benchmark.trials else []
+        retrieval = [f"recall@{rank}" for rank in self.figures.get("recall_at", ())]
+        return self.benchmark.known_by or [
+            "accuracy",
+            "auc",
+            *tars,
+            "rank1",
+            *retrieval,
+            "map@r",
+            "threshold",
+        ]
 
     def rows(self) -> list[tuple[str, str, str]]:
         """Each figure's name, its value, and the paper's value if there is one."""
         return [
             (name, value, percent(self.benchmark.paper[key]) if key in self.benchmark.paper else "")
-            for key, name, value in self._lines()
+            for key, name, value in self.lines()
         ]
 
-    def _lines(self) -> list[tuple[str, str, str]]:
+    def lines(self) -> list[tuple[str, str, str]]:
+        """Each figure's key, its name and its value as text."""
         figures: Mapping[str, Any] = self.figures
         lines = []
         spread = figures.get("deviation", {})
@@ -106,6 +131,10 @@ class Result:
                     break
         for rank, value in figures.get("rank", {}).items():
             lines.append((f"rank{rank}", f"rank {rank}", shown(value, spread.get("rank", {}).get(rank))))
+        for rank, value in figures.get("recall_at", {}).items():
+            lines.append((f"recall@{rank}", f"Recall@{rank}", percent(value)))
+        if "map_at_r" in figures:
+            lines.append(("map@r", "MAP@R", percent(figures["map_at_r"])))
         if figures.get("threshold") is not None:
             where = (
                 f" at FAR {_share(far_key(figures['operating_far']))}" if "operating_far" in figures else ""
@@ -119,13 +148,6 @@ class Result:
             ]
         lines += [(key, key, f"{figures[key]:,}") for key in ("pairs", "faces") if key in figures]
         return lines + [
-            ("", f"crops: {way}", f"{count:,}") for way, count in figures.get("crops", {}).items()
+            (f"crops: {way}", f"crops: {way}", f"{count:,}")
+            for way, count in figures.get("crops", {}).items()
         ]
-
-
-def summary_table(results: list[Result]) -> tuple[list[str], list[list[str]]]:
-    """One table for all: a header and rows."""
-    header = ["benchmark", "figure", "measured", "the paper's"]
-    rows = [[r.benchmark.title if i == 0 else "", *row] for r in results for i, row in enumerate(r.rows())]
-    width = 4 if any(row[3] for row in rows) else 3
-    return header[:width], [row[:width] for row in rows]

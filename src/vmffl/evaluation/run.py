@@ -1,8 +1,11 @@
-"""One benchmark, from its settings to its result."""
+"""From settings to results: one model on one benchmark, or several side by side."""
 
 import logging
-from dataclasses import replace
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +17,16 @@ from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError
 from vmffl.evaluation.calibration import calibrate_length
 from vmffl.evaluation.config import BenchmarkSettings, JobSettings
-from vmffl.evaluation.evaluate import evaluate, make_scorer
-from vmffl.evaluation.faces import crops_of, locate, open_benchmark, overlap_note, rows_for
+from vmffl.evaluation.evaluate import evaluate
+from vmffl.evaluation.faces import crops_of, in_order_of, locate, open_benchmark, overlap_note, rows_for
+from vmffl.evaluation.groups import group_figures, read_groups
+from vmffl.evaluation.intervals import Bootstrap
 from vmffl.evaluation.result import Result
-from vmffl.evaluation.threshold import fit_threshold, parse_target
+from vmffl.evaluation.threshold import parse_target, store_threshold_in
 from vmffl.model import FaceModel
 from vmffl.model.opening import card_file
 
+logger = logging.getLogger(__name__)
 _WAYS = {
     Status.DETECTED: "detected",
     Status.ALIGNED: "already aligned",
@@ -31,6 +37,60 @@ _WAYS = {
 }
 
 
+@dataclass(frozen=True)
+class Entrant:
+    """A model, or the embeddings of the benchmark's faces, once all that can be checked beforehand has
+    been.
+    """
+
+    settings: BenchmarkSettings
+    source: FaceModel | Embeddings
+    benchmark: Benchmark
+    label: str = ""
+    groups: tuple[np.ndarray, list[str]] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        settings: BenchmarkSettings,
+        source: FaceModel | Embeddings,
+        label: str = "",
+        origin: object = "the embeddings",
+    ) -> "Entrant":
+        if isinstance(source, FaceModel):
+            require_kappa(source.card.has_kappa, settings.score, settings.pool)
+            return cls(settings, source, open_benchmark(settings, crop=source.card.model.crop), label)
+        require_kappa(source.kappa is not None, settings.score, settings.pool)
+        benchmark = open_benchmark(settings, source.names, people=source.people)
+        return cls(settings, rows_for(benchmark, source, origin), benchmark, label)
+
+
+def prepare(jobs: Sequence[JobSettings], models: dict[Any, FaceModel] | None = None) -> list[Entrant]:
+    """The jobs of one benchmark, over the same faces in the same order. `models` keeps those already open."""
+    models, entrants = {} if models is None else models, []
+    for job in jobs:
+        if job.model is None:
+            assert job.embeddings is not None
+            entrants.append(Entrant.of(job, Embeddings.load(job.embeddings), job.title, job.embeddings))
+            continue
+        how = job.model, job.device, job.preprocessing, job.detector, job.precision
+        models[how] = models.get(how) or FaceModel.load(*how)
+        entrants.append(Entrant.of(job, models[how], job.title))
+    first = entrants[0]
+    for place, other in enumerate(entrants[1:], 1):
+        benchmark, rows = in_order_of(first.benchmark, other.benchmark, f"{first.label} and {other.label}")
+        source = other.source.take(rows) if isinstance(other.source, Embeddings) else other.source
+        entrants[place] = replace(other, benchmark=benchmark, source=source)
+    groups = jobs[0].groups and read_groups(jobs[0].groups, first.benchmark)
+    return [replace(entrant, groups=groups or None) for entrant in entrants]
+
+
+def compare(entrants: Sequence[Entrant], with_details: bool = False) -> list[Result]:
+    """Each one's result, with intervals from the same draws."""
+    bootstrap = Bootstrap(entrants[0].benchmark)
+    return [_run(entrant, bootstrap, with_details) for entrant in entrants]
+
+
 def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold: str | None = None) -> Result:
     """`store_threshold` is "accuracy" or a FAR: the threshold for it is written into the model's file."""
     if store_threshold is not None:
@@ -38,69 +98,80 @@ def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold:
         if job.model is None:
             raise InputError("--store-threshold needs a --model to store it in")
         card_file(job.model)
-    if job.model is None:
-        assert job.embeddings is not None
-        stored = Embeddings.load(job.embeddings)
-        benchmark = open_benchmark(job, stored.names, people=stored.people)
-        result = evaluate(
-            benchmark, rows_for(benchmark, stored, job.embeddings), job.score, job.pool, with_details
-        )
-    else:
-        result = _run_model(job, job.model, with_details, store_threshold)
-    if result.details is not None:
-        shown = [index for mistake in result.details.mistakes for index in mistake.faces]
-        result.details.faces = dict(zip(shown, locate(result.benchmark, shown, job.aligned), strict=True))
+    (entrant,) = prepare([job])
+    (result,) = compare([entrant], with_details)
+    if store_threshold is not None and job.model is not None and isinstance(entrant.source, FaceModel):
+        store_threshold_in(entrant.source, job.model, result, parse_target(store_threshold))
     return result
 
 
-def _run_model(job: JobSettings, path: Path, with_details: bool, store_threshold: str | None) -> Result:
-    model = FaceModel.load(path, job.device, job.preprocessing, job.detector, job.precision)
-    require_kappa(model.card.has_kappa, job.score, job.pool)
-    benchmark = open_benchmark(job, crop=model.card.model.crop)
-    crops = crops_of(benchmark, model)
-    faces = replace(model.embed_cached(crops), names=[face.name for face in benchmark.faces])
-    result = evaluate(benchmark, faces, job.score, job.pool, with_details)
+def evaluate_model(
+    model: FaceModel | Embeddings | str | os.PathLike[str], benchmark: str, **options: Any
+) -> Result:
+    """`model` may also be the path of a model or of an `.npz`.
+
+    `options` are `vmffl eval`'s, such as `root`.
+    """
+    values = {"benchmark": benchmark, **options}
+    if not isinstance(model, FaceModel | Embeddings):
+        key = "embeddings" if Path(model).suffix.lower() == ".npz" else "model"
+        return run_benchmark(JobSettings.parse({**values, key: model}, "evaluate_model"))
+    groups = values.pop("groups", None)
+    entrant = Entrant.of(BenchmarkSettings.parse(values, "evaluate_model"), model)
+    return compare(
+        [replace(entrant, groups=read_groups(Path(groups), entrant.benchmark) if groups else None)]
+    )[0]
+
+
+def _run(entrant: Entrant, bootstrap: Bootstrap, with_details: bool) -> Result:
+    settings, source, benchmark = entrant.settings, entrant.source, entrant.benchmark
+    if isinstance(source, Embeddings):
+        result = evaluate(benchmark, source, settings.score, settings.pool, with_details, bootstrap)
+    else:
+        crops = crops_of(benchmark, source)
+        # Weights that someone else holds may differ at every call, and would only fill the cache.
+        is_fixed = getattr(source.runner, "is_fixed", False)
+        faces = (
+            source.embed_cached(crops)
+            if is_fixed
+            else Embeddings.join(source.embed_stored(crops, np.arange(len(crops.keys))))
+        )
+        faces = replace(faces, names=[face.name for face in benchmark.faces])
+        result = evaluate(benchmark, faces, settings.score, settings.pool, with_details, bootstrap)
+        _describe_model(result, source, crops, settings)
+    result.label = entrant.label
+    if entrant.groups is not None and result.scorer is not None:
+        result.figures["groups"] = group_figures(
+            result.scorer, bootstrap, entrant.groups[0], result.figures["threshold"]
+        )
+        result.notes += entrant.groups[1]
+    if result.details is not None:
+        shown = [index for mistake in result.details.mistakes for index in mistake.faces]
+        result.details.faces = dict(zip(shown, locate(benchmark, shown, settings.aligned), strict=True))
+    return result
+
+
+def _describe_model(
+    result: Result, model: FaceModel, crops: CachedCrops, settings: BenchmarkSettings
+) -> None:
     counts = np.bincount(crops.statuses)
     result.figures["crops"] = {_WAYS[STATUSES[index]]: int(counts[index]) for index in counts.nonzero()[0]}
     if faceless := result.figures["crops"].get(_WAYS[Status.NO_FACE]):
         result.notes.append(
             f"No face was found in {faceless:,} pictures: the central 55% of each was used instead."
         )
-    if note := overlap_note(model, benchmark):
+    if note := overlap_note(model, result.benchmark):
         result.notes.append(note)
-    if model.card.licence and job.benchmark not in ("folder", "pairs"):
+    if model.card.licence and settings.benchmark not in ("folder", "pairs", "retrieval"):
         result.notes.append(
             f"{model.card.licence}: its training people are not listed, and may include these."
-        )
-    if store_threshold is not None:
-        _store(model, path, benchmark, faces, result, store_threshold)
-    return result
-
-
-def _store(
-    model: FaceModel, path: Path, benchmark: Benchmark, faces: Embeddings, result: Result, target: str
-) -> None:
-    scorer = make_scorer(benchmark, faces, result.figures["score"], result.figures["pool"])
-    threshold, counted = fit_threshold(scorer, result.figures["pool"], parse_target(target))
-    model.card = model.card.model_copy(update={"threshold": threshold})
-    model.store_card(path)
-    result.figures["stored_threshold"] = counted
-    result.notes.append(
-        f"Stored in {card_file(path)}: the threshold {threshold.value:.4f} ({threshold.origin}), which makes "
-        f"{counted['false_accepts']:,} false accepts and {counted['false_rejects']:,} false rejects there."
-    )
-    if (unsure := model.card.rule().is_unsure(scorer.templates.kappa, len(scorer.templates))).any():
-        result.notes.append(
-            f"{unsure.sum():,} of {len(unsure):,} faces have a low κ: `verify` calls their pairs unsure, "
-            "and gives the decision counted here as `same`."
         )
 
 
 def calibrate_on(model: FaceModel, folder: BenchmarkSettings) -> None:
     benchmark = open_benchmark(folder, crop=model.card.model.crop)
     if note := overlap_note(model, benchmark, "κ will be too high"):
-        logging.getLogger(__name__).warning(note)
+        logger.warning(note)
     assert benchmark.subjects is not None
     crops = CachedCrops(benchmark.faces, model.card.model.crop, str(model.device))
-    usable = np.flatnonzero(crops.usable)
-    calibrate_length(model, crops, usable, benchmark.subjects[usable])
+    calibrate_length(model, crops, np.flatnonzero(crops.usable), benchmark.subjects[crops.usable])

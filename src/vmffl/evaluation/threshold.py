@@ -1,6 +1,7 @@
 """Fitting the one threshold that a model will carry."""
 
 from datetime import date
+from pathlib import Path
 from typing import Any
 
 from vmffl.benchmarks import Pairs
@@ -8,7 +9,10 @@ from vmffl.embeddings import Threshold
 from vmffl.embeddings.scoring import Pooling
 from vmffl.errors import InputError
 from vmffl.evaluation.comparisons import Scorer
+from vmffl.evaluation.result import Result
 from vmffl.metrics import best_threshold
+from vmffl.model import FaceModel
+from vmffl.model.opening import card_file
 
 
 def parse_target(text: str) -> float | None:
@@ -56,3 +60,21 @@ def fit_threshold(scorer: Scorer, pooling: Pooling, far: float | None) -> tuple[
         "false_accepts": accepts,
         "false_rejects": rejects,
     }
+
+
+def store_threshold_in(model: FaceModel, path: Path, result: Result, far: float | None) -> None:
+    assert result.scorer is not None
+    templates = result.scorer.templates
+    threshold, counted = fit_threshold(result.scorer, result.figures["pool"], far)
+    model.card = model.card.model_copy(update={"threshold": threshold})
+    model.store_card(path)
+    result.figures["stored_threshold"] = counted
+    result.notes.append(
+        f"Stored in {card_file(path)}: the threshold {threshold.value:.4f} ({threshold.origin}), which makes "
+        f"{counted['false_accepts']:,} false accepts and {counted['false_rejects']:,} false rejects there."
+    )
+    if (unsure := model.card.rule().is_unsure(templates.kappa, len(templates))).any():
+        result.notes.append(
+            f"{unsure.sum():,} of {len(unsure):,} faces have a low κ: `verify` calls their pairs unsure, "
+            "and gives the decision counted here as `same`."
+        )

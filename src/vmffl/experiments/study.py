@@ -1,5 +1,6 @@
 """A study: variants of a recipe, each trained with several seeds, and their figures side by side."""
 
+import json
 import logging
 import statistics
 from collections.abc import Sequence
@@ -7,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from vmffl.errors import Diverged, InputError
 from vmffl.files import write_text
+from vmffl.metrics.bootstrap import interval
 from vmffl.settings import Seed, Settings, read_yaml
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import with_lists_found
@@ -100,27 +103,73 @@ def _check_unchanged(config: TrainConfig) -> None:
             )
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    """One figure of one variant, over its finished seeds."""
+
+    values: list[float]
+    people: int | None  # tells whether two sets of draws are of the same people
+    draws: np.ndarray | None  # the seeds' mean, in each draw of the bootstrap
+
+    @classmethod
+    def of(cls, key: str, runs: list[tuple[dict[str, float], dict[str, Any]]]) -> "_Outcome":
+        values, kept = (
+            [figures[key] for figures, _ in runs if key in figures],
+            [drawn.get(key) for _, drawn in runs],
+        )
+        if not kept or None in kept or len({own["people"] for own in kept if own}) > 1:
+            return cls(values, None, None)
+        return cls(values, runs[0][1][key]["people"], np.mean([own["draws"] for own in kept if own], axis=0))
+
+    def cell(self) -> str:
+        spread = f" ± {100 * statistics.stdev(self.values):.1f}" if len(self.values) > 1 else ""
+        return (
+            f"{100 * statistics.mean(self.values):.1f}{spread}{_bounds(self.draws, '.1f')}"
+            if self.values
+            else ""
+        )
+
+    def cell_against(self, first: "_Outcome") -> str:
+        if self.draws is None or first.draws is None or self.people != first.people:
+            return ""
+        change = statistics.mean(self.values) - statistics.mean(first.values)
+        return f"{100 * change:+.1f}{_bounds(self.draws - first.draws, '+.1f')}"
+
+
+def _bounds(draws: np.ndarray | None, form: str) -> str:
+    found = None if draws is None else interval(draws)
+    return "" if found is None else f" [{100 * found[0]:{form}}, {100 * found[1]:{form}}]"
+
+
+def _last_figures(folder: RunFolder) -> tuple[dict[str, float], dict[str, Any]]:
+    records = folder.records()
+    last = {key: value for record in records for key, value in record.items() if value is not None}
+    drawn = json.loads(folder.bootstrap.read_text()) if folder.bootstrap.exists() else {}
+    return {key: last[key] for key in validation_keys(records) if key != "held_out/loss"}, drawn
+
+
 def study_table(trials: Sequence[Trial]) -> tuple[list[str], list[list[str]]]:
-    """A header and a row a variant: each last validation figure in %, as mean ± deviation over the seeds."""
+    """A header, a row a variant with each last validation figure in %, and then their differences from the
+    first.
+    """
     variants = list(dict.fromkeys(trial.variant for trial in trials))
-    finished: dict[str, list[dict[str, float]]] = {variant: [] for variant in variants}
-    for trial in trials:
-        if (folder := RunFolder(trial.stages[-1].output)).model.exists():
-            records = folder.records()
-            last = {key: value for record in records for key, value in record.items() if value is not None}
-            finished[trial.variant].append({key: last[key] for key in validation_keys(records)})
-    keys = [
-        *dict.fromkeys(k for runs in finished.values() for run in runs for k in run if k != "held_out/loss")
-    ]
-
-    def cell(values: list[float]) -> str:
-        spread = f" ± {100 * statistics.stdev(values):.1f}" if len(values) > 1 else ""
-        return f"{100 * statistics.mean(values):.1f}{spread}" if values else ""
-
+    folders = {
+        v: [RunFolder(trial.stages[-1].output) for trial in trials if trial.variant == v] for v in variants
+    }
+    finished = {
+        v: [_last_figures(folder) for folder in folders[v] if folder.model.exists()] for v in variants
+    }
+    keys = list(dict.fromkeys(key for runs in finished.values() for figures, _ in runs for key in figures))
+    outcomes = {variant: [_Outcome.of(key, finished[variant]) for key in keys] for variant in variants}
     rows = []
-    for variant, runs in finished.items():
-        own = [trial for trial in trials if trial.variant == variant]
-        diverged = sum((config.output / _DIVERGED).exists() for trial in own for config in trial.stages)
-        count = f"{len(runs)} of {len(own)}" + (f", {diverged} diverged" if diverged else "")
-        rows.append([variant, count, *(cell([run[key] for run in runs if key in run]) for key in keys)])
+    for variant in variants:
+        stages = [config for trial in trials if trial.variant == variant for config in trial.stages]
+        diverged = sum((config.output / _DIVERGED).exists() for config in stages)
+        count = f"{len(finished[variant])} of {len(folders[variant])}" + (
+            f", {diverged} diverged" if diverged else ""
+        )
+        rows.append([variant, count, *(outcome.cell() for outcome in outcomes[variant])])
+    for variant in variants[1:]:
+        changes = list(map(_Outcome.cell_against, outcomes[variant], outcomes[variants[0]]))
+        rows += [[f"{variant} − {variants[0]}", "", *changes]] if any(changes) else []
     return ["variant", "runs", *keys], rows

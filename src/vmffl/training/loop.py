@@ -1,5 +1,6 @@
 """The training loop: steps, and between them logging, validation, checkpoints and stopping."""
 
+import json
 import logging
 import signal
 import threading
@@ -14,6 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from vmffl.errors import Diverged, RunStopped
+from vmffl.files import write_text
 from vmffl.losses import VMFMixtureLoss
 from vmffl.optim.average import WeightAverage
 from vmffl.training.batches import Batches
@@ -188,8 +190,10 @@ class Loop:
         return bool(losses[-1].isfinite())
 
     def _validate(self) -> None:
-        if figures := self._validator(self._stepper.objective):
+        if figures := self._validator(self._stepper.objective, resample=self.step == self.last_step):
             self._record(figures)
+        if self._validator.draws:
+            write_text(self._folder.bootstrap, json.dumps(self._validator.draws))
         if self.best and self._world.is_first and (best := self.best.after(figures, self.step)) != self.best:
             self.best = best
             self._validator.model.save(self._folder.best)

@@ -34,6 +34,7 @@ class RunFolder:
             path / "report.html",
             path / "tensorboard",
         )
+        self.bootstrap = path / "bootstrap.json"
         self._board: Any = None
 
     @contextmanager
@@ -74,7 +75,7 @@ class RunFolder:
                 if path.exists():
                     path.replace(self._previous(path))
                     logger.info(f"Until this run ends, the earlier model is {self._previous(path)}")
-            for path in self.checkpoint, self.report:
+            for path in self.checkpoint, self.report, self.bootstrap:
                 path.unlink(missing_ok=True)
             shutil.rmtree(self._events, ignore_errors=True)
         for leftover in self.path.glob(".*.partial.*"):

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError
 from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
 from vmffl.evaluation.faces import crops_of, overlap_note
+from vmffl.evaluation.intervals import Bootstrap
 from vmffl.evaluation.result import headline_keys
 from vmffl.losses.sharded import share
 from vmffl.model import FaceModel
@@ -67,6 +69,7 @@ class Validator:
         self.warnings = [note for _, b in benchmarks if (note := overlap_note(model, b))]
         for warning in self.warnings:
             logger.warning(warning)
+        self.draws: dict[str, dict[str, Any]] = {}
         self._tests: dict[str, _Test] = {}
         for settings, benchmark in benchmarks:
             label = settings.label
@@ -82,23 +85,31 @@ class Validator:
         keys += ["held_out/loss", "held_out/accuracy"] if len(data.held_out) >= world.size else []
         self.best_key = config.validation.best and best_key(config.validation.best, keys)
 
-    def __call__(self, objective: Objective) -> Figures:
+    def __call__(self, objective: Objective, resample: bool = False) -> Figures:
         """Every process must call this. Only the first one's figures are complete."""
         figures = self._held_out_figures(objective) | (
-            self.verification_figures() if self._world.is_first else {}
+            self.verification_figures(resample) if self._world.is_first else {}
         )
         shown = [f"{key} {value:.4f}" for key, value in figures.items() if value is not None]
         if shown:
             logger.info(", ".join(shown))
         return figures
 
-    def verification_figures(self) -> Figures:
+    def verification_figures(self, resample: bool = False) -> Figures:
+        """With `resample`, the figures in each draw of the bootstrap are left in `draws`."""
         figures: Figures = {}
         for label, test in self._tests.items():
             seed_host(0)  # a dataset's random transforms are the same at every validation
             faces = Embeddings.join(self.model.embed_stored(test.crops, test.indices))
-            headline = evaluate(test.benchmark, faces, test.score, test.pooling).headline()
-            figures |= {f"{label}/{key}": value for key, value in headline.items()}
+            bootstrap = Bootstrap(test.benchmark) if resample else None
+            result = evaluate(test.benchmark, faces, test.score, test.pooling, bootstrap=bootstrap)
+            figures |= {f"{label}/{key}": value for key, value in result.headline().items()}
+            for key in result.draws.keys() & result.headline().keys() if bootstrap else ():
+                assert bootstrap is not None
+                self.draws[f"{label}/{key}"] = {
+                    "people": zlib.crc32(bootstrap.people.tobytes()),
+                    "draws": result.draws[key].round(5).tolist(),
+                }
         return figures
 
     @torch.no_grad()

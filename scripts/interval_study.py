@@ -1,0 +1,86 @@
+"""How often the 95% interval of a difference holds zero, on made-up embeddings with a real list's people.
+
+People differ in how hard they are, partly for every model and partly for each. Two equally good models should
+be told apart in 5% of the trials, and one that makes twice the errors in most.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+
+from vmffl.benchmarks import READERS, Benchmark, Location
+from vmffl.embeddings import Embeddings
+from vmffl.evaluation import Result, evaluate
+from vmffl.evaluation.intervals import Bootstrap
+from vmffl.evaluation.summary import differences
+
+DIM = 32
+
+
+def two_models(bootstrap: Bootstrap, noises: tuple[float, float], seed: int) -> list[Result]:
+    random, people, results = np.random.default_rng(seed), bootstrap.people, []
+
+    def half_shared(*shape: int) -> np.ndarray:
+        return (random.normal(size=shape) + random.normal(size=(2, *shape))) / 2**0.5
+
+    count = people.max() + 1
+    centres, hardness, scatter = half_shared(count, DIM), half_shared(count), half_shared(len(people), DIM)
+    for model, noise in enumerate(noises):
+        vectors = (
+            centres[model, people] + noise * np.exp(0.2 * hardness[model, people, None]) * scatter[model]
+        )
+        results.append(
+            evaluate(bootstrap.benchmark, Embeddings([""] * len(people), vectors), bootstrap=bootstrap)
+        )
+        results[-1].label = str(model)
+    return results
+
+
+def study(benchmark: Benchmark, noises: tuple[float, float], trials: int) -> None:
+    bootstrap, holds, errors = Bootstrap(benchmark), {}, []
+    for seed in range(trials):
+        results = two_models(bootstrap, noises, seed)
+        errors.append([1 - result.figures["accuracy"] for result in results])
+        for found in differences(results):
+            holds.setdefault(found["figure"], []).append(found["low"] <= 0 <= found["high"])
+    shares = ", ".join(f"{key} {np.mean(values):.1%}" for key, values in holds.items())
+    first, second = np.mean(errors, axis=0)
+    print(
+        f"{benchmark.title}, errors {first:.2%} and {second:.2%}, {trials} trials; holds zero: {shares}",
+        flush=True,
+    )
+
+
+def added_seconds(benchmark: Benchmark) -> None:
+    people, random, times = Bootstrap(benchmark).people, np.random.default_rng(0), []
+    vectors = random.normal(size=(people.max() + 1, 128))[people] + random.normal(size=(len(people), 128))
+    for bootstrap in None, Bootstrap(benchmark):
+        start = time.perf_counter()
+        evaluate(benchmark, Embeddings([""] * len(people), vectors), bootstrap=bootstrap)
+        times.append(time.perf_counter() - start)
+    print(
+        f"{benchmark.title}, {len(people):,} faces: {times[0]:.1f} s, and {times[1] - times[0]:.1f} s "
+        "more with intervals"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("lfw", type=Path, help="LFW's photographs, with its lists beside them")
+    parser.add_argument("--trials", type=int, default=400, help="with 0, only the time is measured")
+    arguments = parser.parse_args()
+    lfw, everyone = (READERS[name](Location(arguments.lfw)) for name in ("lfw", "folder"))
+    if not arguments.trials:
+        added_seconds(lfw)
+        added_seconds(everyone)
+        return
+    study(lfw, (0.7, 0.7), arguments.trials)
+    study(lfw, (0.595, 0.7), arguments.trials // 8)
+    names = [f"{person}/{number}" for person in range(100) for number in range(2 + person % 5)]
+    study(READERS["folder"](Location(names=names)), (0.7, 0.7), arguments.trials // 2)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import made_up_faces, photograph, save, unit
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vmffl import FaceModel, Gallery, InputError
+from vmffl.embeddings import Embeddings, nearest
+from vmffl.embeddings.templates import pool, score_table
+
+
+@pytest.fixture
+def _small_blocks(monkeypatch):
+    for name, value in {"_TABLE": 21, "_QUERIES": 3, "_KEYS": 8}.items():
+        monkeypatch.setattr(nearest, name, value)
+
+
+@pytest.mark.usefixtures("_small_blocks")
+@pytest.mark.parametrize("score", ["cosine", "mls"])
+@given(st.lists(st.integers(1, 5), min_size=3, max_size=9), st.integers(1, 12))
+def test_search_equals_scoring_every_template_whatever_was_added_and_removed(score, counts, top):
+    faces, probes = made_up_faces(counts, 6), made_up_faces([1] * 5, 6, seed=1)
+    faces = replace(faces, embeddings=faces.embeddings * np.arange(1, len(faces) + 1)[:, None])
+    gallery = Gallery(faces.take(np.arange(0, len(faces), 2)), "cpu")
+    gallery.search(probes, score=score)
+    gallery.add(probes, "leaves again")
+    gallery.add(faces.take(np.arange(1, len(faces), 2)))
+    gallery.remove("leaves again")
+
+    people, labels = np.unique(faces.whose(), return_inverse=True)
+    owners = np.concatenate([labels, len(people) + np.arange(5)])
+    templates = pool(Embeddings.join([faces, probes]), owners, pooling="kappa" if score == "mls" else "mean")
+    table = score_table(templates, len(people) + np.arange(5), np.arange(len(people)), score)
+    for result, row in zip(gallery.search(probes, top, score=score), table, strict=True):
+        assert [match.person for match in result.matches] == people[np.argsort(-row)[:top]].tolist()
+        assert [match.score for match in result.matches] == pytest.approx(sorted(row)[::-1][:top], abs=1e-3)
+
+
+def test_a_large_gallery_accepts_the_share_of_strangers_asked_for(device):
+    gallery, strangers = Gallery(made_up_faces([3] * 1000, 32), device), made_up_faces([1] * 5000, 32, seed=1)
+
+    def accepted(**options):
+        return np.mean([result.decision == "known" for result in gallery.search(strangers, 1, **options)])
+
+    assert (accepted(), accepted(fpir=0.1)) == (pytest.approx(0.01, abs=0.006), pytest.approx(0.1, abs=0.025))
+    assert accepted(threshold=0.41) > 0.95  # about 1% of single pairs pass this
+
+
+def test_the_calibration_is_kept_until_the_gallery_has_changed_much(monkeypatch):
+    faces, searches, best = made_up_faces([2] * 600, 16), [], Gallery._best
+    monkeypatch.setattr(
+        Gallery,
+        "_best",
+        lambda self, probes, *rest: searches.append(len(probes)) or best(self, probes, *rest),
+    )
+    faces.save("plain.npz")
+    before, probe = Path("plain.npz").read_bytes(), faces.take(np.arange(1))
+    for path in "plain.npz", "plain.npz", "saved.npz":
+        gallery = Gallery.load(path)
+        threshold = gallery.search(probe)[0].threshold
+        gallery.remove(gallery.people[-1])
+        gallery.save("saved.npz")
+    assert (searches, Path("plain.npz").read_bytes()) == ([1200, 1, 1, 1], before)
+    gallery.add(
+        replace(more := made_up_faces([1] * 1200, 16, seed=1), people=[f"new {name}" for name in more.names])
+    )
+    assert (gallery.search(probe)[0].threshold > threshold, searches[-2]) == (True, 2396)
+
+
+def test_a_removed_person_leaves_nothing_in_the_file():
+    faces, theirs = (
+        made_up_faces([2] * 5, 8),
+        replace(made_up_faces([2], 8, seed=1), names=["secret/1", "secret/2"], kappa=None),
+    )
+    gallery = Gallery(faces)
+    gallery.add(theirs, "secret")
+    gallery.search(faces, fpir=0.5)
+    gallery.remove("secret")
+    gallery.save("g.npz")
+    data = Path("g.npz").read_bytes()
+    assert not any(
+        part in data for part in ("secret".encode("utf-32-le"), b"secret", theirs.embeddings[0].tobytes())
+    )
+    assert Gallery.load("g.npz").people == [f"p{number}" for number in range(5)]
+    np.testing.assert_array_equal(Embeddings.load("g.npz").kappa, faces.kappa)
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda faces: Gallery().search(faces), "the gallery is empty"),
+        (lambda faces: Gallery(faces.take(np.arange(2))).search(faces, fpir=0.1), "has one person, p0"),
+        (lambda faces: Gallery(faces).search(made_up_faces([1], 5)), "not this model's"),
+        (lambda faces: Gallery(faces).search(faces, fpir=1), "a share of strangers"),
+        (lambda faces: Gallery(faces).search(faces, fpir=0.1, threshold=0.5), "one of fpir and threshold"),
+        (lambda faces: Gallery(faces).remove("p11"), "no 'p11'. Did you mean 'p1'"),
+    ],
+)
+def test_mistakes(use, message):
+    with pytest.raises(InputError, match=message):
+        use(made_up_faces([2, 2], 8))
+
+
+def test_every_face_of_a_photograph_is_named_as_when_alone(cli, trained, orl):
+    people = 33, 35, 36, 38
+    tiles = [
+        save(f"gallery/s{person}/1.png", photograph(orl, person)) and photograph(orl, person)
+        for person in people
+    ]
+    save("group.png", np.vstack([np.hstack(tiles[:2]), np.hstack(tiles[2:])]))
+    arguments = "identify", "--model", trained, "--gallery", "gallery", "group.png", "--face", "all"
+    found = json.loads(cli(*arguments, "--json").out)
+    places = {
+        (int(face["box"][1]) // 250, int(face["box"][0]) // 250): face["matches"][0]["person"]
+        for face in found
+    }
+    assert ([places[key] for key in sorted(places)], len(found)) == ([f"s{person}" for person in people], 4)
+    assert "several times as many strangers" in cli(*arguments, "--fpir", 0.01).out
+
+    cli("embed", "--model", trained, "group.png", "--face", "all", "--output", "all.npz")
+    stored, model = Embeddings.load("all.npz"), FaceModel.load(trained)
+    np.testing.assert_allclose(stored.boxes, [face["box"] for face in found], atol=0.01)
+    turned = model.embed(np.rot90(np.hstack(tiles), 2), face="all")
+    assert (unit(turned.embeddings) @ model.embed(tiles).embeddings.T).argmax(1).tolist() == [3, 2, 1, 0]
