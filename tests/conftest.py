@@ -1,6 +1,7 @@
 import logging
 import os
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from helpers import TINY, write_people
 from hypothesis import settings
 
+from vmffl import published
 from vmffl.cli import main
 from vmffl.data.demo import demo_folder
 
@@ -84,3 +86,17 @@ def confident(tmp_path_factory, trained):
 
     overrides = [f"init={trained}", "data.root=demo:train", "data.held_out_people=0.2", "optim.batch_size=48"]
     return train(load_config("confidence", [*overrides, f"output={tmp_path_factory.mktemp('head')}"])).model
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """A small random network plays `sface`, with a checksum of its own."""
+    Path("models").mkdir()
+    network = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 16, 16), torch.nn.Flatten(), torch.nn.Linear(98, 8))
+    with pytest.warns():
+        torch.onnx.export(network, (torch.zeros(1, 3, 112, 112),), "models/second.onnx", dynamo=False)
+    path = Path("models/second.onnx")
+    files = {"first.onnx": (1, "0"), "second.onnx": (path.stat().st_size, published.checksum(path))}
+    monkeypatch.setitem(published.PUBLISHED, "sface", published.Published("some/one", "terms", files))
+    monkeypatch.setenv("VMFFL_MODELS", "models")
+    return path

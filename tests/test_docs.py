@@ -9,7 +9,9 @@ import layouts
 import pytest
 from helpers import REPOSITORY, TINY, photograph, save, write
 
+from vmffl.backbones import BACKBONES
 from vmffl.experiments.study import load_study
+from vmffl.losses.factory import LOSSES
 from vmffl.plugins import load_plugins
 from vmffl.training import TrainConfig
 
@@ -61,15 +63,17 @@ def run_line(cli, line):
     elif words[1] in ("download", "mnist"):  # these need data from elsewhere, and have tests of their own
         assert all(word in cli(words[1], "--help").out for word in words if word.startswith("--"))
     else:
-        is_res27 = not any(word.startswith("model.backbone.name") for word in words)
+        is_res27 = not any(word.startswith(("model.backbone.name", "init=")) for word in words)
         words = [word for word in words if word != "model.backbone.pretrained=true"]  # it would download
         cli(*words[1:], *[*TINY * is_res27, *BRIEFLY] * (words[1] == "train"))
+    if words[1] == "audit":  # the user deletes rows, of which a random network finds many
+        write("findings.csv", Path("findings.csv").read_text().splitlines()[:2])
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda p: p.name
 )
-def test_the_examples_run(page, cli, data, trained):
+def test_the_examples_run(page, cli, data, trained, stand_in):
     for entry in data.iterdir():
         Path(entry.name).symlink_to(entry)
     if "--output runs/mine" not in page.read_text():
@@ -93,7 +97,17 @@ def keys(settings, prefix=""):
 def test_every_config_key_is_described():
     table = (REPOSITORY / "docs/configuration.md").read_text().partition("## Keys")[2]
     described = re.findall(r"`(.*?)`", " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))
-    assert sorted(described) == sorted(keys(TrainConfig))
+    parts = {
+        "model.backbone": (BACKBONES, ["res27", "iresnet50", "timm/resnet18"]),
+        "loss": (LOSSES, ["vmf"]),
+    }
+    options = {
+        f"{key}.{option}"
+        for key, (kind, names) in parts.items()
+        for name in names
+        for option in kind.options(name)
+    }
+    assert sorted(described) == sorted({*keys(TrainConfig), *options})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

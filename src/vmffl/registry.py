@@ -109,9 +109,9 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
     def create(self, name: str, /, *supplied: Any, **options: Any) -> Built:
         try:
             return self.find(name)(*supplied, **options)
-        except (InputError, OSError):
-            raise
         except Exception as error:  # a user's code can raise anything
+            if isinstance(error, InputError) or (isinstance(error, OSError) and self.is_built_in(name)):
+                raise
             raise InputError.caused_by(f"the {self.kind} '{name}' could not be built", error) from error
 
 

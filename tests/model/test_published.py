@@ -12,26 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from helpers import photograph
 
 from vmffl import FaceModel, published
 from vmffl.align import Aligner, CropSettings, Face
 
 REAL = Path(os.environ.get("VMFFL_MODELS", "nowhere")).absolute()
-
-
-@pytest.fixture
-def stand_in(monkeypatch):
-    Path("models").mkdir()
-    network = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 16, 16), torch.nn.Flatten(), torch.nn.Linear(98, 8))
-    with pytest.warns():
-        torch.onnx.export(network, (torch.zeros(1, 3, 112, 112),), "models/second.onnx", dynamo=False)
-    path = Path("models/second.onnx")
-    files = {"first.onnx": (1, "0"), "second.onnx": (path.stat().st_size, published.checksum(path))}
-    monkeypatch.setitem(published.PUBLISHED, "sface", published.Published("some/one", "terms", files))
-    monkeypatch.setenv("VMFFL_MODELS", "models")
-    return path
 
 
 def test_by_name_by_checksum_and_imported_it_is_one_model(cli, stand_in, crops):

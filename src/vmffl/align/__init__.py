@@ -1,6 +1,7 @@
 """From a photograph to an aligned crop."""
 
-from vmffl.align.pipeline import Aligner, Crop, CropSettings, Face, FaceChoice, Status, refuse_aligned_crops
+from vmffl.align.description import Crop, CropSettings, Face, FaceChoice, Status
+from vmffl.align.pipeline import Aligner, refuse_aligned_crops
 from vmffl.images.reading import MAX_PIXELS, ImageSource, UnusableImage, read_image
 
 __all__ = [

@@ -3,18 +3,16 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
 
 import cv2
 import numpy as np
 
+from vmffl.align.description import FaceChoice
 from vmffl.align.detector import Detection, Detector
 
 _LONGEST_SIDE = 1600  # larger pictures are searched at this size, which bounds the time one can take
 _PASSES = (0.28, 0.14, 0.0)  # the smallest face of each pass, as a share of the shorter side
 _PADDING = 0.25
-
-Choice = Literal["central", "largest", "confident"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Found:
 
 
 def find_faces(
-    detector: Detector, images: Sequence[np.ndarray], choice: Choice, twice: bool = True
+    detector: Detector, images: Sequence[np.ndarray], choice: FaceChoice, twice: bool = True
 ) -> list[Found | None]:
     """With `twice`, a picture with no face or a doubtful one is searched again, padded and turned."""
     reduced = [_reduce(image) for image in images]
@@ -48,7 +46,7 @@ def find_faces(
     return results
 
 
-def _search(detector: Detector, images: Sequence[np.ndarray], choice: Choice) -> list[Found | None]:
+def _search(detector: Detector, images: Sequence[np.ndarray], choice: FaceChoice) -> list[Found | None]:
     sure = detector.confidences.sure
     results: list[Found | None] = [None] * len(images)
     pending = list(range(len(images)))
@@ -66,7 +64,9 @@ def _search(detector: Detector, images: Sequence[np.ndarray], choice: Choice) ->
     return results
 
 
-def _second_look(detector: Detector, image: np.ndarray, choice: Choice, first: Found | None) -> Found | None:
+def _second_look(
+    detector: Detector, image: np.ndarray, choice: FaceChoice, first: Found | None
+) -> Found | None:
     """Padding finds close-ups. An upright face stays unless one in another rotation is far more certain."""
     margin = 0 if first else int(_PADDING * min(image.shape[:2]))
     padded = cv2.copyMakeBorder(image, margin, margin, margin, margin, cv2.BORDER_CONSTANT)
@@ -107,7 +107,7 @@ def _off_centre(face: Detection, image: np.ndarray) -> float:
     return float(np.linalg.norm((face.box[:2] + face.box[2:] - image.shape[1::-1]) / 2))
 
 
-def _choose(faces: list[Detection], image: np.ndarray, choice: Choice) -> Detection | None:
+def _choose(faces: list[Detection], image: np.ndarray, choice: FaceChoice) -> Detection | None:
     if choice == "central":
         return min(faces, key=lambda face: _off_centre(face, image), default=None)
     if choice == "largest":
@@ -115,7 +115,7 @@ def _choose(faces: list[Detection], image: np.ndarray, choice: Choice) -> Detect
     return max(faces, key=lambda face: face.confidence, default=None)
 
 
-def _settles(face: Detection, image: np.ndarray, choice: Choice) -> bool:
+def _settles(face: Detection, image: np.ndarray, choice: FaceChoice) -> bool:
     """Whether no smaller face could be chosen instead: none can lie nearer a centre that this one covers."""
     covers_centre = _off_centre(face, image) < 0.5 * (face.box[2:] - face.box[:2]).min()
     return choice == "largest" or covers_centre

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from vmffl.align import Face
-from vmffl.align.pipeline import Box
+from vmffl.align.description import Box
 from vmffl.benchmarks.description import Benchmark, Numbering, require_both_classes
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError

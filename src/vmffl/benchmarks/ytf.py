@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from vmffl.align import Face
-from vmffl.align.pipeline import Box
+from vmffl.align.description import Box
 from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError

@@ -61,8 +61,7 @@ def audit(
 ) -> list[Finding]:
     """What passes the threshold, kind by kind, the most certain first.
 
-    Two people's score is the mean cosine between their faces, which is on one pair's scale whatever their
-    counts.
+    Two people's score is the mean cosine between their faces, which keeps the scale of one pair's.
     """
     if len(people.names) < 2 and against is None:
         raise InputError(f"all the pictures are one person's, {people.names[0]}: give each person a folder")

@@ -33,6 +33,11 @@ class _Calibration:
     changes: int = 0  # faces added and removed since
 
 
+def _are_worth_joining(last: list[np.ndarray]) -> bool:
+    """Joining small pieces of like size keeps their number low, when people are added one by one."""
+    return len(last) == 2 and len(last[0]) <= min(2 * len(last[1]), _SAMPLE) and len(last[1]) <= _SAMPLE
+
+
 class Gallery:
     """People and their faces. Who each face is comes from `embeddings.people`, or else from its name.
 
@@ -78,6 +83,15 @@ class Gallery:
         self._indices.setdefault(False, [])
         for by_kappa, index in self._indices.items():
             index += index_of(faces, people, by_kappa)
+            while _are_worth_joining([rows.people for rows in index[-2:]]):
+                if (index[-2].kappa is None) != (index[-1].kappa is None):
+                    break
+                index[-2:] = [index[-2].joined(index[-1])]
+        while _are_worth_joining([owners for _, owners in self._parts[-2:]]):
+            (first, its_people), (second, more) = self._parts[-2:]
+            if first.arrays().keys() != second.arrays().keys():
+                break
+            self._parts[-2:] = [(Embeddings.join([first, second]), np.concatenate([its_people, more]))]
 
     def remove(self, person: str) -> None:
         if person not in self._numbers:
@@ -110,11 +124,8 @@ class Gallery:
             probes = Embeddings([f"probe {number}" for number in range(len(vectors))], vectors)
         self._check(probes)
         rule = rule or Rule.of(None, None, score, threshold)
-        require_kappa(
-            all(part.kappa is not None for part in (probes, *(p for p, _ in self._parts))),
-            rule.score,
-            rule.pooling,
-        )
+        has_kappa = all(part.kappa is not None for part in (probes, *(part for part, _ in self._parts)))
+        require_kappa(has_kappa, rule.score, rule.pooling)
         warn_of_zeros(probes.names, lengths(probes.embeddings))
         rule = self._deciding(rule, fpir)
         scores, people = self._best(probes, min(top, len(self)), rule)

@@ -19,6 +19,16 @@ class Rows:
     kappa: np.ndarray | None
     people: np.ndarray  # -1 where a row stands for nobody
 
+    def joined(self, other: "Rows") -> "Rows":
+        kappa = (
+            None if self.kappa is None or other.kappa is None else np.concatenate([self.kappa, other.kappa])
+        )
+        vectors, scale, people = (
+            np.concatenate([getattr(self, key), getattr(other, key)])
+            for key in ("vectors", "scale", "people")
+        )
+        return Rows(vectors, scale, kappa, people)
+
     def search(
         self, probes: np.ndarray, kappa: np.ndarray | None, top: int, score: Score, device: torch.device
     ) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from vmffl.align.pipeline import DetectorName
+from vmffl.align.description import DetectorName
 from vmffl.benchmarks import READERS, SUBSETS
 from vmffl.data.demo import DataPath
 from vmffl.devices import Precision

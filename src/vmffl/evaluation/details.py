@@ -46,9 +46,7 @@ def _first_trial(benchmark: Benchmark) -> Pairs | AllPairs:
 def disagreements(
     results: Sequence[Result], pictured: Benchmark
 ) -> tuple[str, list[tuple[list[int], list[str]]]]:
-    """How many pairs the models decide differently; and of the clearest, the faces in `pictured` and a
-    caption.
-    """
+    """A summary of the pairs that the models decide differently; and the clearest, with captions."""
     scorers = [result.scorer for result in results if result.scorer]
     trial, among = _first_trial(pictured), "pairs"
     if isinstance(trial, Pairs):

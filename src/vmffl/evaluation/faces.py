@@ -112,9 +112,7 @@ def rows_for(benchmark: Benchmark, stored: Embeddings, origin: object) -> Embedd
 
 
 def in_order_of(first: Benchmark, other: Benchmark, labels: str) -> tuple[Benchmark, np.ndarray]:
-    """Another model's copy of a benchmark, comparable with the first's; and the rows of its faces that it
-    takes.
-    """
+    """Another model's copy of a benchmark in the first's order, and the rows that its faces had."""
     if first.folds or not all(face.person for face in first.faces):  # a list fixes the pairs and their order
         return other, np.arange(len(other.faces))
     ours, theirs = (

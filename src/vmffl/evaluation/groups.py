@@ -78,9 +78,7 @@ def _tails(name: str) -> Iterator[str]:
 def group_figures(
     scorer: Scorer, bootstrap: Bootstrap, groups: np.ndarray, threshold: float
 ) -> dict[str, GroupFigures]:
-    """Over the pairs whose faces are both of a group; of several trials' lists, all; of BLUFR's trials, the
-    first.
-    """
+    """Over the pairs whose faces are both of a group: all that are listed, or BLUFR's first trial."""
     parts = [*scorer.benchmark.folds, *scorer.benchmark.trials]
     listed = [part for part in parts if isinstance(part, Pairs)]
     trial, figures = Pairs.join(listed) if listed else parts[0], {}

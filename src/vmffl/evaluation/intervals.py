@@ -139,9 +139,7 @@ class Bootstrap:
     def _gather(
         self, scorer: Scorer | np.ndarray, trial: Pairs | AllPairs, tiers: list[tuple[float, int]]
     ) -> tuple[Sample, list[Sample]]:
-        """The genuine pairs; and for each (lowest score, stride), those of every so-manieth impostor that
-        reach it.
-        """
+        """The genuine pairs; and for each tier (lowest score, n), every n-th impostor that reaches it."""
         if isinstance(trial, Pairs):
             genuine, impostors = self._samples(
                 trial, scorer.pairs(trial) if isinstance(scorer, Scorer) else scorer

@@ -39,9 +39,7 @@ _WAYS = {
 
 @dataclass(frozen=True)
 class Entrant:
-    """A model, or the embeddings of the benchmark's faces, once all that can be checked beforehand has
-    been.
-    """
+    """A model, or its embeddings of the benchmark's faces, checked and ready to be scored."""
 
     settings: BenchmarkSettings
     source: FaceModel | Embeddings

@@ -149,9 +149,7 @@ def _last_figures(folder: RunFolder) -> tuple[dict[str, float], dict[str, Any]]:
 
 
 def study_table(trials: Sequence[Trial]) -> tuple[list[str], list[list[str]]]:
-    """A header, a row a variant with each last validation figure in %, and then their differences from the
-    first.
-    """
+    """A header; each variant's last validation figures, in %; and their differences from the first's."""
     variants = list(dict.fromkeys(trial.variant for trial in trials))
     folders = {
         v: [RunFolder(trial.stages[-1].output) for trial in trials if trial.variant == v] for v in variants

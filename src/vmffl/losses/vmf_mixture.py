@@ -140,8 +140,7 @@ class VMFMixtureLoss(nn.Module):
         ref_emb: Any = None,
         ref_labels: Any = None,
     ) -> Tensor:
-        """`features` is (..., in_features), of any length. `labels` is (...) integers or (..., classes)
-        probabilities.
+        """`features` is (..., d), of any length; `labels` is (...) integers or (..., classes) probabilities.
 
         The other arguments are pytorch-metric-learning's, and must be None.
         """

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from vmffl.align import Crop, Face, refuse_aligned_crops
-from vmffl.align.pipeline import Faces
+from vmffl.align.description import Faces
 from vmffl.data.crops import CachedCrops
 from vmffl.data.sources import file_face
 from vmffl.embeddings import Embeddings

@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from vmffl.align import Aligner, Crop, Face, Status
-from vmffl.align.pipeline import FaceChoice, Faces
+from vmffl.align.description import FaceChoice, Faces
 from vmffl.data.cache import PASSING, RecordCache
 from vmffl.data.crops import STATUSES, CachedCrops, Crops
 from vmffl.devices import Item, Precision, choose_device, choose_dtype, one_ahead

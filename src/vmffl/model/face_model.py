@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from vmffl.align import Crop, Face
-from vmffl.align.pipeline import DetectorName, Faces
+from vmffl.align.description import DetectorName, Faces
 from vmffl.backbones.base import traits_of
 from vmffl.devices import Precision
 from vmffl.embeddings import Embeddings, Gallery, decisions
@@ -78,8 +78,7 @@ class FaceModel(Embedder):
     ) -> "FaceModel":
         """Wrap a module from (N, C, H, W) to (N, dim). It is not copied or moved, and keeps its mode.
 
-        To `save` it, `backbone` must be the name, or the config section, of a registered backbone that
-        builds it.
+        To `save` it, give the name or the config section of a registered `backbone` that builds it.
         """
         steps = stated(preprocessing)
         settings = ModelSettings.without_backbone(steps)

@@ -66,9 +66,7 @@ class ModelCard(Settings):
     cluster_threshold: float | None = None  # a cosine
 
     def group_threshold(self) -> float | None:
-        """For clusters and audits, where each face has many chances of a false match: stricter than one
-        pair's.
-        """
+        """For clusters and audits: stricter than one pair's, since each face is compared with many."""
         if self.cluster_threshold is not None or self.threshold is None or self.threshold.score != "cosine":
             return self.cluster_threshold
         return self.threshold.value + 0.15 * (1 - self.threshold.value)
