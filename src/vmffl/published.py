@@ -4,12 +4,14 @@ import hashlib
 import logging
 import os
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator
 
 from vmffl.errors import InputError
+from vmffl.files import identity
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +67,11 @@ ModelPath = Annotated[
 
 
 def checksum(path: Path) -> str:
+    return _checksum(path, identity(path))
+
+
+@lru_cache(8)
+def _checksum(path: Path, version: str) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
