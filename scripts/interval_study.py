@@ -69,7 +69,7 @@ def added_seconds(benchmark: Benchmark) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lfw", type=Path, help="LFW's photographs, with its lists beside them")
-    parser.add_argument("--trials", type=int, default=400, help="with 0, only the time is measured")
+    parser.add_argument("--trials", type=int, default=500, help="with 0, only the time is measured")
     arguments = parser.parse_args()
     lfw, everyone = (READERS[name](Location(arguments.lfw)) for name in ("lfw", "folder"))
     if not arguments.trials:
@@ -77,9 +77,9 @@ def main() -> None:
         added_seconds(everyone)
         return
     study(lfw, (0.7, 0.7), arguments.trials)
-    study(lfw, (0.595, 0.7), arguments.trials // 8)
+    study(lfw, (0.525, 0.6), arguments.trials // 4)
     names = [f"{person}/{number}" for person in range(100) for number in range(2 + person % 5)]
-    study(READERS["folder"](Location(names=names)), (0.7, 0.7), arguments.trials // 2)
+    study(READERS["folder"](Location(names=names)), (0.7, 0.7), arguments.trials)
 
 
 if __name__ == "__main__":

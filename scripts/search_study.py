@@ -94,7 +94,7 @@ def main() -> None:
         shares = np.array([strangers(faces, labels, size, seed) for seed in range(3)])
         print(
             f"strangers accepted by {size} people, %, at FPIR 1% and at 0.363:",
-            (100 * shares.T).round(1).tolist(),
+            (100 * shares.T).round(2).tolist(),
         )
     print("swapped labels in the first 100 findings:", swapped_labels(faces, labels, threshold))
     print("leaks found of 200, and others:", leaks(faces, labels, threshold))

@@ -159,6 +159,7 @@ def test_another_part_keeps_only_the_inherited_options_that_it_takes():
         "blocks": (2, 2, 2, 2),
         "downsample": 2,
         "dropout": 0.3,
+        "first_shortcut": "convolution",
     }
     assert (config.loss.kappa, config.loss.m, config.loss.shift) == (24, None, 0.1)
     assert load_config("a.yaml", ["model.backbone.name=res27"]).model.backbone.strided == 1

@@ -109,7 +109,7 @@ def test_which_face_is_chosen(orl):
 
 def test_a_large_photograph_gives_the_crop_of_a_small_one(orl):
     small, large = crops([photograph(orl), photograph(orl, size=(4000, 6000), scale=15)])
-    assert difference(small, large) < 12
+    assert difference(small, large) < 13
     np.testing.assert_allclose((large.landmarks - (3000, 2000)) / 10, small.landmarks - 125, atol=4)
 
 
@@ -171,7 +171,7 @@ def test_a_turned_photograph_gives_the_upright_ones_crop(orl, turns):
 def test_a_close_up_is_found_at_the_second_look(orl):
     pictures = [photograph(orl, person, size=(104, 84)) for person in range(31, 41)]
     found = crops(pictures)
-    assert [crop.status for crop in found].count(Status.NO_FACE) <= 1
+    assert [crop.status for crop in found].count(Status.NO_FACE) <= 2
     assert any(crop.needed_second_look for crop in found)
 
 

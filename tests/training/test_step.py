@@ -153,6 +153,7 @@ class OnTheCard(NoReading):
         return result
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="an older torch asks the driver about fake tensors")
 @pytest.mark.parametrize("loss", [*LOSSES, {"shard": True, "label_smoothing": 0.1}, {"sub_centers": 2}])
 def test_a_forward_pass_leaves_nothing_on_the_cpu(loss):
     """On fake CUDA tensors, in a group of two: NCCL alone could not exchange a CPU's tensor."""

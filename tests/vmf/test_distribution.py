@@ -72,6 +72,7 @@ def test_shapes_follow_torch():
     assert distribution.mode.shape == distribution.mean.shape == (2, 4, 3, 6)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="an older torch lacks a meta kernel")
 def test_sampling_reads_nothing_on_the_host():
     kappa = torch.empty(3, device="meta", requires_grad=True)
     VonMisesFisher(torch.empty(3, 8, device="meta"), kappa, validate_args=False).rsample().sum().backward()

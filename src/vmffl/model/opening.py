@@ -31,7 +31,7 @@ _SFACE_CARD = {
     # From `vmffl calibrate` on LFW's peopleDevTrain.
     "length_kappa": LengthKappa(ceiling=256, length=10.773, power=4),
     "unsure_below": 105.2,
-    "cluster_threshold": 0.45,
+    "cluster_threshold": 0.49,  # the best on peopleDevTrain
 }
 
 
