@@ -21,6 +21,7 @@ def main() -> None:
     parser = options(__doc__)
     parser.add_argument("photos", type=Path, help="a folder of photographs, such as LFW's")
     arguments = parser.parse_args()
+    reuse_freed_memory()  # for both sides alike
     print_machine(arguments.device)
     names = list_images(arguments.photos)
     sample = names[:: max(len(names) // (3 if arguments.tiny else PEER_SAMPLE), 1)]
@@ -31,7 +32,6 @@ def main() -> None:
         theirs = len(sample) / (time.perf_counter() - start)
         print(f"facenet-pytorch, an even sample of {len(sample):,}: {theirs:.1f} photographs/s")
 
-        reuse_freed_memory()
         start = time.perf_counter()
         counts = align_folder(arguments.photos, Path(scratch, "crops"), CropSettings(), str(arguments.device))
         ours = len(names) / (time.perf_counter() - start)
