@@ -22,6 +22,7 @@ VARIANTS = {
         "loss.margin=adaface",
         "optim.accumulate=2",
         "loss.label_smoothing=0.1",
+        "model.backbone={name: plain}",  # in Res-27 one PReLU's input rounds to either side of zero here
     ],
     "sampled": ["loss.sample_rate=0.99"],  # every class, but by the sparse path
     "ensemble": ["model.members=2"],
