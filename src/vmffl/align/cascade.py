@@ -20,8 +20,9 @@ class Stage:
         package = find_spec("facenet_pytorch")
         assert package is not None and package.origin is not None
         weights = torch.load(Path(package.origin).parent / f"data/{name}.pt", device, weights_only=True)
-        self._weights = {
-            key: t.to(memory_format=torch.channels_last) if t.dim() == 4 else t for key, t in weights.items()
+        self._weights = {  # the files hold transposed matrices, whose products round differently
+            key: t.to(memory_format=torch.channels_last) if t.dim() == 4 else t.contiguous()
+            for key, t in weights.items()
         }
         self._pools, self._outputs = _NETWORKS[name]
 

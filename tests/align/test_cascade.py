@@ -1,0 +1,15 @@
+import pytest
+import torch
+
+from vmffl.align.cascade import Stage
+
+
+@pytest.mark.parametrize(("name", "side"), [("PNet", 31), ("RNet", 24), ("ONet", 48)])
+def test_each_network_is_facenet_pytorchs_to_the_bit(name, side):
+    """Landmarks are rounded, so the last bit can move a stored crop."""
+    from facenet_pytorch.models import mtcnn
+
+    pixels = torch.rand(9, side, side, 3, generator=torch.Generator().manual_seed(0)).permute(0, 3, 1, 2)
+    with torch.no_grad():
+        theirs = getattr(mtcnn, name)().to(memory_format=torch.channels_last).eval()(pixels)
+        torch.testing.assert_close(Stage(name.lower(), torch.device("cpu"))(pixels), theirs, rtol=0, atol=0)
