@@ -44,7 +44,7 @@ def test_another_projects_model_gets_the_stated_preprocessing(batch):
     text += "{ p = GlobalAveragePool(data) out = Flatten(p) }"
     onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 15]> {text}'), "means.onnx")
     red = [np.full((112, 112, 3), (255, 0, 0), np.uint8)] * 3
-    for preprocessing, wanted in ("arcface", [1, -1, -1]), ("{color: bgr, mean: 0, std: 1}", [0, 0, 255]):
+    for preprocessing, wanted in ("arcface", [1, -1, -1]), ("{color: BGR, mean: 0, std: 1}", [0, 0, 255]):
         faces = FaceModel.load("means.onnx", preprocessing=preprocessing).embed(red, aligned=True)
         np.testing.assert_allclose(faces.embeddings * faces.norms[:, None], [wanted] * 3, atol=1e-3)
     for preprocessing, message in (

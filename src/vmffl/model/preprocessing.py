@@ -73,6 +73,7 @@ def stated(preprocessing: str | dict[str, Any] | Preprocessing) -> Preprocessing
             f"preprocessing '{preprocessing}' is not arcface, a file, or text such as '{{color: bgr}}'"
         )
     values = _ARCFACE | changes
+    values["color"] = str(values["color"]).lower()  # model cards write RGB and BGR
     if values["color"] == "bgr":
         values |= {"color": "rgb", "channel_order": "bgr"}
     crop = {key: values.pop(key) for key in CropSettings.model_fields if key in values}
