@@ -13,11 +13,12 @@ from threading import get_ident
 from vmffl.errors import InputError
 
 VERSIONS = {"model": 3, "checkpoint": 3, "embeddings": 1, "onnx": 3}
+# How the files that vmffl writes begin, under whatever name.
 _STARTS = {
     ".json": (b"{",),
     ".csv": (b"name,group", b"kind,name", b"first,second"),
     ".html": (b"<!doctype html>",),
-}  # of what vmffl writes, under whatever name
+}
 
 
 def check_version(path: Path, kind: str, version: object) -> None:

@@ -30,9 +30,8 @@ def test_landmarks_agree_with_facenet_pytorch(orl, device):
 
     pictures = [photograph(orl, person) for person in range(31, 39)]
     for picture, crop in zip(pictures, crops(pictures, device), strict=True):
-        theirs = (
-            MTCNN().detect(picture, landmarks=True)[2][0].astype(float) - 1.5
-        )  # they count from 1, and truncate
+        # They count from 1, and truncate.
+        theirs = MTCNN().detect(picture, landmarks=True)[2][0].astype(float) - 1.5
         assert np.linalg.norm(crop.landmarks - theirs, axis=1).mean() < 4
 
 

@@ -111,9 +111,8 @@ def test_the_cache_resumes_and_is_never_stale(monkeypatch):
     np.testing.assert_array_equal(cached(faces).take(everything), before)
 
     status = Path("photos/p1/0.bmp").stat()
-    os.utime(
-        save("photos/p1/0.bmp", pattern(9)), ns=(status.st_atime_ns, status.st_mtime_ns)
-    )  # same size and date
+    # The same size and date.
+    os.utime(save("photos/p1/0.bmp", pattern(9)), ns=(status.st_atime_ns, status.st_mtime_ns))
     np.testing.assert_array_equal(cached(faces).take(everything)[1], pattern(9)[..., :1])
 
 

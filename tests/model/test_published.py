@@ -75,10 +75,8 @@ def test_it_is_fetched_once_from_a_hub(stand_in):
         }
         found = subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment, text=True)
         server.shutdown()
-    assert (found.split(), asked.count("/some/one/resolve/main/second.onnx")) == (
-        ["second.onnx"] * 2,
-        2,
-    )  # HEAD and GET
+    assert found.split() == ["second.onnx"] * 2
+    assert asked.count("/some/one/resolve/main/second.onnx") == 2  # HEAD and GET
 
 
 def test_a_failed_download_says_what_else_to_do(cli, monkeypatch):

@@ -91,9 +91,8 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
 
 class Node(Settings):
     operator: str
-    inputs: tuple[
-        int | str, ...
-    ]  # an earlier value of its part by number, 0 being the part's input; or a tensor's name
+    # An earlier value of its part by number, 0 being the part's input; or a tensor's name.
+    inputs: tuple[int | str, ...]
     options: dict[str, bool | int | float | str | tuple[int, ...]] = Field(default_factory=dict)
 
 

@@ -137,8 +137,7 @@ def _threshold(given: float | None, model: "FaceModel | None") -> float:
     if threshold is None:
         raise InputError(
             "there is no threshold: give --threshold, a cosine somewhat stricter than for one pair, or a "
-            "--model "
-            "that has one from `vmffl eval ... --store-threshold`"
+            "--model that has one from `vmffl eval ... --store-threshold`"
         )
     return threshold
 

@@ -32,9 +32,8 @@ class RecordFile:
         self._keys, self._offsets = index[np.argsort(index[:, 0], kind="stable")].T
         is_whole = self._record(int(self._offsets.argmax()))[2] >= self._size  # or raises, if the file is cut
         header, image = self.record(0)
-        has_header = (
-            self._keys[0] == 0 and len(header) > 1 and not image
-        )  # it says where images and people end
+        # A header says where images and people end.
+        has_header = self._keys[0] == 0 and len(header) > 1 and not image
         # Its numbers are float32, and so rounded past 2²⁴.
         if not is_whole or (has_header and np.float32(self._keys[-1] + 1) < header[1]):
             raise InputError(

@@ -135,9 +135,8 @@ def _from_folders(root: Path, aligned: bool | None) -> LabelledFaces:
     return indexed(files, labels, list(people))
 
 
-_IM2REC = re.compile(
-    r'"?\d+"?[\t,; ]+"?(\d+)(?:[.,]0*)?"?[\t,; ]+"?([^\t"]+\.[A-Za-z]\w{2,3})"?'
-)  # index, label, path
+# Index, label, path.
+_IM2REC = re.compile(r'"?\d+"?[\t,; ]+"?(\d+)(?:[.,]0*)?"?[\t,; ]+"?([^\t"]+\.[A-Za-z]\w{2,3})"?')
 _PATH_AND_LABEL = re.compile(r"(.*\.\w{3,4})[\s,;]+([^,;\t]+)")
 
 

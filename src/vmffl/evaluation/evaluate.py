@@ -125,9 +125,8 @@ def _add_folds(result: Result, scorer: Scorer, bootstrap: Bootstrap | None) -> N
     thresholds = np.repeat([fold.threshold for fold in folds], sizes)
     roc = Scores.of(scores[pairs.same], scores[~pairs.same])
     if bootstrap is not None:
-        listed = Pairs.join(
-            bootstrap.benchmark.folds
-        )  # the same pairs, as the first model's templates number them
+        # The same pairs, as the first model's templates number them.
+        listed = Pairs.join(bootstrap.benchmark.folds)
         accepts, rejects = bootstrap.at_thresholds(listed, scores - thresholds)
         result.draws["accuracy"] = 1 - (accepts.pairs * accepts.rates + rejects.pairs * rejects.rates) / len(
             pairs

@@ -89,9 +89,8 @@ class Bootstrap:
         """
         total, draw = scores.impostors, self._resampling
         points = [scores.threshold_at_far(far) or 0.0 for far in fars]
-        tiers = [
-            (-np.inf, float(total))
-        ]  # each one's lowest score, and the impostors expected at its threshold
+        # Each tier's lowest score, and the impostors expected at its threshold.
+        tiers = [(-np.inf, float(total))]
         tiers += [(scores.threshold_at_far(min(2 * far + 60 / total, 1)) or 0.0, far * total) for far in fars]
         tiers += [] if threshold is None else [(threshold, scores.errors(threshold)[0])]
         genuine, (everyone, *tails) = self._gather(

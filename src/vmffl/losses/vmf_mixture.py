@@ -156,8 +156,7 @@ class VMFMixtureLoss(nn.Module):
         if any(argument is not None for argument in given):
             raise ValueError(
                 "VMFMixtureLoss compares each feature with the classes, so it cannot use a miner's "
-                "indices_tuple, "
-                "or ref_emb: give it no miner"
+                "indices_tuple, or ref_emb: give it no miner"
             )
 
     def _loss(self, directions: Tensor, norms: Tensor, labels: Tensor) -> Tensor:

@@ -27,9 +27,8 @@ class Embedder:
         self._aligner = Aligner(card.model.crop, self.device)
         self._dtype = torch.float32
         self._signature: np.ndarray | None = None
-        self._batch_size = (
-            8 if self.device.type == "cpu" else 256
-        )  # on a CPU, larger ones fall out of its cache
+        # On a CPU, larger batches fall out of its cache.
+        self._batch_size = 8 if self.device.type == "cpu" else 256
 
     def use_precision(self, precision: Precision) -> None:
         """16 bits are faster on a GPU, and move a cosine by about 0.001 (fp16) to 0.01 (bf16)."""

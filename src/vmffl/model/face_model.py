@@ -103,8 +103,8 @@ class FaceModel(Embedder):
         if self.card.model.backbone.name == EXTERNAL:
             raise InputError(
                 "saving needs a registered backbone, to build the network again: use "
-                "`vmffl.register_backbone`, "
-                "and name it in `from_module(..., backbone=NAME)`. Or `export` to ONNX, which needs none"
+                "`vmffl.register_backbone`, and name it in `from_module(..., backbone=NAME)`. "
+                "Or `export` to ONNX, which needs none"
             )
         write_model(Path(path), self.card, encoder, self.trained_on)
 

@@ -47,9 +47,8 @@ def open_session(path: Path, model: Any, device: torch.device, folded_to: Path |
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    options.add_session_config_entry(
-        "session.disable_quant_qdq", "1"
-    )  # quantised weights are then folded too
+    # So that quantised weights are folded too.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the detector needs the cores
     if folded_to is not None:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -137,8 +136,7 @@ def find_ports(path: Path, model: Any, session: Any, preprocessing: Preprocessin
     if takes_pixels and np.min(preprocessing.std) > 16:
         raise InputError(
             f"{path} takes pixels from 0 to 255 and normalises them itself, so this preprocessing would "
-            "do it "
-            "twice: state --preprocessing '{mean: 0, std: 1}'"
+            "do it twice: state --preprocessing '{mean: 0, std: 1}'"
         )
     return replace(ports, embedding=embedding)
 

@@ -27,16 +27,8 @@ _RENAMED = {
     "GlobalMaxPool": "ReduceMax",
 }
 _WITH_WEIGHTS = ("Conv", "Gemm", "MatMul", "PRelu", "LayerNormalization")
-_OF_SEVERAL = (
-    *_WITH_WEIGHTS,
-    "Add",
-    "Sub",
-    "Mul",
-    "Div",
-    "Max",
-    "Pow",
-    "Concat",
-)  # the others' further inputs are options
+# The other operators' further inputs are options.
+_OF_SEVERAL = (*_WITH_WEIGHTS, "Add", "Sub", "Mul", "Div", "Max", "Pow", "Concat")
 _NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 _STILL_RUNS = "It can still be run as it is, with --model"
 

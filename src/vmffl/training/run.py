@@ -136,17 +136,21 @@ def _finish(
     if (best := loop.best) is not None and best.value is None:
         logger.warning(f"{best.key} was never measurable, so there is no {folder.best.name}")
     elif best is not None:
-        start = next((record.get(best.key) for record in folder.records() if record["step"] == 0), None)
-        last = next((r[best.key] for r in reversed(folder.records()) if r.get(best.key) is not None), None)
-        if (
-            start is not None
-            and last is not None
-            and Best(best.key, last).after({best.key: start}, 0).value != last
-        ):
-            loop.warnings.append(
-                f"training made things worse: {best.key} went from {start:.4f} to {last:.4f}. Use "
-                f"{folder.best.name}"
-                f"{', which has the starting weights' if best.step == 0 else ''}, not {folder.model.name}"
-            )
-            logger.warning(loop.warnings[-1])
+        if warning := _harm_warning(best, folder):
+            loop.warnings.append(warning)
+            logger.warning(warning)
         logger.info(f"{folder.best} is the model of step {best.step}, with {best.key} {best.value:.4f}")
+
+
+def _harm_warning(best: Best, folder: RunFolder) -> str | None:
+    values = {r["step"]: r[best.key] for r in folder.records() if r.get(best.key) is not None}
+    if 0 not in values:
+        return None
+    start, last = values[0], values[max(values)]
+    if Best(best.key, last).after({best.key: start}, 0).value == last:
+        return None
+    remark = ", which has the starting weights" if best.step == 0 else ""
+    return (
+        f"training made things worse: {best.key} went from {start:.4f} to {last:.4f}. "
+        f"Use {folder.best.name}{remark}, not {folder.model.name}"
+    )

@@ -29,12 +29,8 @@ class RunFolder:
         self.path, self.best, self._on_record = path, path / "best.safetensors", on_record
         self.config, self.metrics = path / "config.yaml", path / "metrics.jsonl"
         self.model, self.checkpoint = path / "model.safetensors", path / "checkpoint.safetensors"
-        self.people, self.report, self._events = (
-            path / "people.txt",
-            path / "report.html",
-            path / "tensorboard",
-        )
-        self.bootstrap = path / "bootstrap.json"
+        self.people, self.report = path / "people.txt", path / "report.html"
+        self.bootstrap, self._events = path / "bootstrap.json", path / "tensorboard"
         self._board: Any = None
 
     @contextmanager
@@ -113,9 +109,8 @@ class RunFolder:
 
     def records(self) -> list[Record]:
         text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
-        return [
-            json.loads(line) for line in text.split("\n")[:-1] if line
-        ]  # an unended last line was cut short
+        # An unended last line was cut short.
+        return [json.loads(line) for line in text.split("\n")[:-1] if line]
 
 
 def as_yaml(config: TrainConfig) -> str:
