@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import helpers
-import numpy as np
 import pytest
 import torch
 from filelock import FileLock
@@ -19,10 +18,6 @@ from vmffl import FaceModel, VMFMixtureLoss
 from vmffl.backbones import Res27
 from vmffl.images.reading import encode_png
 from vmffl.model.tensor_file import read_tensors, write_tensors
-from vmffl.training import load_config
-from vmffl.training.config import OptimSettings
-from vmffl.training.optimizer import rate_factor
-from vmffl.training.recipes import RECIPES
 from vmffl.training.step import Stepper
 
 
@@ -221,16 +216,6 @@ def test_a_run_of_the_first_release_resumes_although_more_faces_are_now_found(cl
     assert before not in cli(*arguments, "--overwrite").err
 
 
-def test_a_stalled_run_is_told_what_to_change(cli):
-    for number in range(12):
-        save(f"alike/p{number // 2}/{number}.png", pattern(0))
-    result = cli(
-        *tiny_run("alike", "model.backbone.batch_norm=none", "optim.batch_size=2", "optim.epochs=18")
-    )
-    assert "training has stalled" in result.err
-    assert "model.backbone.batch_norm=feature" in result.err
-
-
 def test_a_run_folder_is_never_overwritten_unasked(cli, crops):
     arguments = [*tiny_run(crops), "--output", "run"]
     cli(*arguments)
@@ -296,21 +281,3 @@ def test_yaml_mistakes_name_the_line(cli):
     )
     assert "extends itself" in cli("train", "--config", write("b.yaml", ["extends: b.yaml"]), code=2).err
     assert "Did you mean 'quickstart'?" in cli("train", "--config", "quikstart", code=2).err
-
-
-def test_every_recipe_loads_and_the_papers_is_the_papers(orl):
-    configs = {path.stem: load_config(path, ["init=model"]) for path in RECIPES.glob("*.yaml")}
-    paper = configs["msceleb"]
-    assert (paper.optim.weight_decay, paper.optim.batch_size, paper.data.min_images, paper.data.held_out) == (
-        5e-4,
-        120,
-        30,
-        0.05,
-    )
-    rates = [paper.optim.lr * rate_factor(paper.optim, step, 1) for step in range(paper.optim.epochs)]
-    np.testing.assert_allclose(rates, [0.1, 0.1, 0.01, 0.001, 0.0001])
-
-
-def test_warm_up_and_cosine():
-    settings = OptimSettings(schedule="cosine", warmup_epochs=1, epochs=3)
-    np.testing.assert_allclose([rate_factor(settings, step, 4) for step in (0, 3, 4, 8)], [0.25, 1, 1, 0.5])

@@ -66,12 +66,23 @@ class OptimSettings(Settings):
     schedule: Literal["steps", "cosine"] = "steps"
     milestones: tuple[Positive, ...] = (2, 3, 4)
     warmup_epochs: NonNegative = 0
+    warmup_steps: Annotated[int, Field(ge=0, le=10**12)] = 0
     clip: Positive | None = None
     freeze: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     freeze_batch_norm: bool = False
     ema: BelowOne | None = None
     relative: bool = False
     fit_directions: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_warmup(self) -> Self:
+        if self.warmup_epochs and self.warmup_steps:
+            raise ValueError("warmup_epochs and warmup_steps are both set: keep one")
+        return self
+
+    def warmup(self, steps_per_epoch: int) -> float:
+        """In steps, however it was given."""
+        return self.warmup_steps or self.warmup_epochs * steps_per_epoch
 
 
 class RunSettings(Settings):

@@ -25,7 +25,7 @@ from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
 from vmffl.training.optimizer import rate_factor
 from vmffl.training.run_folder import RunFolder
-from vmffl.training.stall import chance_loss, stall_warning
+from vmffl.training.stall import JUDGED_STEPS, chance_loss, stall_warning
 from vmffl.training.step import Stepper
 from vmffl.training.validation import Validator
 from vmffl.training.world import World
@@ -137,7 +137,7 @@ class Loop:
         is_due = (
             self._every(self._epoch_steps) or self._every(run.checkpoint_every) or (validating and self.best)
         )
-        if not (validating or ending or is_due or self._every(run.log_every)):
+        if not (validating or ending or is_due or self._every(run.log_every) or self.step in JUDGED_STEPS):
             return
         healthy = self._log()
         if ending and not healthy:
@@ -182,9 +182,9 @@ class Loop:
             logger.info(f"step {self.step} of {self.last_step}: loss {loss:.3f}, {speed:.0f} images/s")
         if self._stepper.optimizer.counters["bad_steps"] >= _MOST_BAD_STEPS:
             raise self._diverged()
-        if not self.warnings and (
-            warning := stall_warning(self._config, self.step, loss, self._chance, length)
-        ):
+        warmup = self._config.optim.warmup(self._epoch_steps)
+        warning = stall_warning(self._config, self.step, loss, self._chance, length, warmup)
+        if warning and not self.warnings:
             self.warnings.append(warning)
             logger.warning(warning)
         return bool(losses[-1].isfinite())
@@ -221,5 +221,5 @@ class Loop:
         advice = ", or run.precision=bf16 or fp32" if self._stepper.dtype == torch.float16 else ""
         return Diverged(
             f"the loss or the weights are not finite at step {self.step}. {kept}. "
-            f"Start again with a lower optim.lr or with optim.warmup_epochs{advice}"
+            f"Start again with a lower optim.lr or with optim.warmup_steps{advice}"
         )

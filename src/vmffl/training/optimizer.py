@@ -20,7 +20,7 @@ _ADAMW_SHARE = 1 / 6  # of Muon's rate
 
 def rate_factor(settings: OptimSettings, step: int, steps_per_epoch: int) -> float:
     """The share of the learning rate at a step, counted from 0."""
-    warmup = settings.warmup_epochs * steps_per_epoch
+    warmup = settings.warmup(steps_per_epoch)
     if step < warmup:
         return schedules.warming_up(step, warmup)
     if settings.schedule == "cosine":

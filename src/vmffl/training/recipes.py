@@ -13,11 +13,9 @@ from vmffl.training.config import TrainConfig
 _PACKAGE = Path(__file__).parents[1]
 # In a wheel the recipes are inside the package; in a checkout they are its configs/.
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parents[1] / "configs"
-_NAMING_KEYS = {
-    "model.backbone.name": "res27",
-    "loss.name": "vmf",
-    "loss.margin": None,
-}  # with their defaults
+# The keys that name a part, with their defaults.
+_NAMING_KEYS = {"model.backbone.name": "res27", "loss.name": "vmf", "loss.margin": None}
+_WARMUP_KEYS = ("warmup_epochs", "warmup_steps")
 _UNSET = object()
 
 
@@ -56,8 +54,11 @@ def overridden(values: Mapping[str, Any], overrides: Sequence[str]) -> dict[str,
 
 
 def _set_aside(values: Mapping[str, Any], newly_named: Callable[[str], Any]) -> dict[str, Any]:
-    """A copy in which the options of any part that is being replaced count as inherited."""
+    """A copy that makes way: a replaced part's options count as inherited, and a replaced warm-up is gone."""
     result = copy.deepcopy(dict(values))
+    has_new_warmup = any(newly_named(f"optim.{key}") is not _UNSET for key in _WARMUP_KEYS)
+    if has_new_warmup and isinstance(optim := result.get("optim"), dict):
+        result["optim"] = {key: value for key, value in optim.items() if key not in _WARMUP_KEYS}
     for key, default in _NAMING_KEYS.items():
         place, _, field = key.rpartition(".")
         section = _get(result, place)

@@ -6,9 +6,11 @@ import numpy as np
 
 from vmffl.training.config import TrainConfig
 
-_FIRST_JUDGED_STEP = 100
+JUDGED_STEPS = (100, 200, 300)  # however seldom a run logs
+_SETTLING_STEPS = 100
 _FEWEST_STEPS = 300
-_COLLAPSED = 0.9  # mean resultant length of a batch's features
+# Mean resultant lengths. During a warm-up, features can pass 0.999 and still come apart.
+_ALIKE, _COLLAPSED = 0.9, 0.9999
 
 
 def chance_loss(labels: np.ndarray) -> float:
@@ -24,27 +26,34 @@ def brevity_warning(config: TrainConfig, epoch_steps: int) -> str | None:
     starts_afresh = config.stage == "confidence" or not has_weights
     if steps >= _FEWEST_STEPS or config.optim.max_steps or not starts_afresh:
         return None
-    factor = math.ceil(_FEWEST_STEPS / steps)
-    return (
-        f"this run has only {steps} steps, too few to learn much: try "
-        f"optim.epochs={factor * config.optim.epochs} "
-        f"optim.warmup_epochs={factor * config.optim.warmup_epochs:g}"
-    )
+    factor, optim = math.ceil(_FEWEST_STEPS / steps), config.optim
+    changes = [f"optim.epochs={factor * optim.epochs}"]
+    if optim.warmup_epochs:
+        changes.append(f"optim.warmup_epochs={factor * optim.warmup_epochs:g}")
+    if optim.schedule == "steps" and optim.milestones:  # or the added epochs would have almost no rate
+        milestones = ",".join(f"{factor * epoch:g}" for epoch in optim.milestones)
+        changes.append(f'"optim.milestones=[{milestones}]"')
+    return f"this run has only {steps} steps, too few to learn much: try {' '.join(changes)}"
 
 
 def stall_warning(
-    config: TrainConfig, step: int, loss: float, chance: float, resultant_length: float
+    config: TrainConfig, step: int, loss: float, chance: float, resultant_length: float, warmup: float = 0
 ) -> str | None:
     """Stalled: well past the start, all features point one way and the loss is hardly better than chance."""
-    if step < _FIRST_JUDGED_STEP or resultant_length < _COLLAPSED or loss < 0.9 * chance:
+    limit = _ALIKE if step >= warmup + _SETTLING_STEPS else _COLLAPSED
+    if step < _SETTLING_STEPS or resultant_length < limit or loss < 0.9 * chance:
         return None
-    changes = [f"a lower rate (optim.lr={config.optim.lr / 10:g})"]
-    if not config.optim.warmup_epochs:
-        changes[0] += " with warm-up (optim.warmup_epochs=1)"
+    changes = []
     if config.model.backbone.options().get("batch_norm") == "none" and config.init is None:
-        changes.insert(0, "batch norm on the feature (model.backbone.batch_norm=feature)")
+        changes.append(
+            "batch norm on the feature (model.backbone.batch_norm=feature, which is all that the recipes "
+            "msceleb-stable and casia-stable add to the paper's)"
+        )
+    if not warmup:
+        changes.append("a warm-up (optim.warmup_steps=100)")
+    changes.append(f"a lower rate (optim.lr={config.optim.lr / 10:g})")
     return (
         f"training has stalled: at step {step} the loss is {loss:.2f}, where guessing gives "
         f"{chance:.2f}, and all features point the same way (mean resultant length "
-        f"{resultant_length:.3f}). Try {', or '.join(changes)}"
+        f"{resultant_length:.5f}). Start again with {', or '.join(changes)}"
     )

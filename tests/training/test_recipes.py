@@ -1,0 +1,63 @@
+"""The recipes, their schedules, and how a warm-up is laid over another."""
+
+import numpy as np
+import pytest
+from helpers import write
+
+from vmffl import InputError
+from vmffl.training import load_config
+from vmffl.training.config import OptimSettings
+from vmffl.training.optimizer import rate_factor
+from vmffl.training.recipes import RECIPES
+
+
+def test_every_recipe_loads_and_the_papers_is_the_papers(orl):
+    configs = {path.stem: load_config(path, ["init=model"]) for path in RECIPES.glob("*.yaml")}
+    paper = configs["msceleb"]
+    assert (paper.optim.weight_decay, paper.optim.batch_size, paper.data.min_images, paper.data.held_out) == (
+        5e-4,
+        120,
+        30,
+        0.05,
+    )
+    rates = [paper.optim.lr * rate_factor(paper.optim, step, 1) for step in range(paper.optim.epochs)]
+    np.testing.assert_allclose(rates, [0.1, 0.1, 0.01, 0.001, 0.0001])
+
+
+def test_warm_up_and_cosine():
+    settings = OptimSettings(schedule="cosine", warmup_epochs=1, epochs=3)
+    np.testing.assert_allclose([rate_factor(settings, step, 4) for step in (0, 3, 4, 8)], [0.25, 1, 1, 0.5])
+
+
+@pytest.mark.parametrize("paper", ["msceleb", "casia"])
+def test_a_stable_recipe_adds_only_a_batch_norm(paper):
+    changes = load_config(f"{paper}-stable").changes_since(load_config(paper).model_dump(), ["output"])
+    assert changes == ["model.backbone.batch_norm was None, and is now feature"]
+
+
+@pytest.mark.parametrize("steps_per_epoch", [55, 36_000])
+def test_a_warm_up_in_steps_does_not_depend_on_the_epoch(steps_per_epoch):
+    steps = 0, 49, 99, 100, 2 * steps_per_epoch
+    factors = [rate_factor(OptimSettings(warmup_steps=100), step, steps_per_epoch) for step in steps]
+    np.testing.assert_allclose(factors, [0.01, 0.5, 1, 1, 0.1])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "key", "value", "steps"),
+    [
+        ("small-data", "warmup_steps", 7, 7),
+        ("small-data", "warmup_steps", 0, 0),
+        ("warm.yaml", "warmup_epochs", 0.5, 500),
+        ("warm.yaml", "lr", 0.2, 100),
+    ],
+)
+def test_a_warm_up_replaces_an_inherited_one_of_either_unit(recipe, key, value, steps):
+    write("warm.yaml", ["optim: {warmup_steps: 100}"])
+    file = write("mine.yaml", [f"extends: {recipe}", f"optim: {{{key}: {value}}}"])
+    for config in load_config(file), load_config(recipe, [f"optim.{key}={value}"]):
+        assert config.optim.warmup(steps_per_epoch=1000) == steps
+
+
+def test_two_warm_ups_at_once_are_refused():
+    with pytest.raises(InputError, match="optim: warmup_epochs and warmup_steps are both set"):
+        load_config("casia", ["optim.warmup_epochs=1", "optim.warmup_steps=5"])

@@ -1,0 +1,67 @@
+"""Runs that will not learn, and the advice that they get."""
+
+import math
+import re
+import shlex
+
+import numpy as np
+import pytest
+from helpers import pattern, records, save, tiny_run
+
+from vmffl.training import load_config
+from vmffl.training.optimizer import rate_factor
+from vmffl.training.stall import brevity_warning, stall_warning
+
+
+def test_the_papers_recipe_stalls_and_the_one_that_it_points_to_learns(cli):
+    for person, variant in np.ndindex(40, 12):  # as with faces, most of a picture is the same for everyone
+        pixels = 0.85 * pattern(1000) + 0.15 * pattern(person, variant)
+        save(f"alike/p{person}/{variant}.png", pixels.astype(np.uint8))
+    data = "data.root=alike", "data.aligned=true", "data.held_out=0"
+    slim = [f"model.backbone.{option}" for option in ("width=4", "blocks=[0,0]", "downsample=4", "dim=64")]
+    schedule = "optim.batch_size=24", "optim.milestones=[]", "run.device=cpu", "run.precision=fp32"
+
+    def run(recipe):
+        return cli("train", "--config", recipe, *data, *slim, *schedule).err, records(f"runs/{recipe}")[-1]
+
+    messages, last = run("casia")
+    assert re.search("stalled: at step 100 .*batch_norm=feature.*casia-stable", messages)
+    assert last["loss"] > math.log(40)
+    messages, last = run("casia-stable")
+    assert "stalled" not in messages
+    assert last["loss"] < 0.8 * math.log(40)
+
+
+def test_the_warning_waits_for_neither_a_log_line_nor_an_epoch(cli):
+    for number in range(240):
+        save(f"same/p{number // 20}/{number}.png", pattern(0))
+    options = "model.backbone.batch_norm=none", "optim.batch_size=2", "run.log_every=100000"
+    assert "stalled: at step 100 " in cli(*tiny_run("same", *options, "optim.max_steps=110")).err
+
+
+@pytest.mark.parametrize(
+    ("step", "length", "warmup", "is_stalled"),
+    [
+        (99, 0.99999, 0, False),
+        (100, 0.95, 0, True),
+        (300, 0.999, 36_000, False),
+        (300, 0.99999, 36_000, True),
+        (100, 0.95, 100, False),
+        (200, 0.95, 100, True),
+    ],
+)
+def test_a_slow_warm_up_is_no_stall_unless_the_features_collapse(step, length, warmup, is_stalled):
+    warning = stall_warning(load_config("casia"), step, 9.3, 9.2, length, warmup)
+    assert (warning is not None) == is_stalled
+    assert not (warning and warmup and "warm-up" in warning)
+
+
+@pytest.mark.parametrize("given", [["casia"], ["casia", "optim.warmup_steps=3"], ["small-data"]])
+def test_following_the_advice_to_train_longer_stretches_the_whole_schedule(given):
+    recipe, *overrides = given
+    brief = load_config(recipe, overrides)
+    advice = shlex.split(brevity_warning(brief, 2).partition(" try ")[2])
+    longer = load_config(recipe, [*overrides, *advice])
+    assert brevity_warning(longer, 2) is None
+    assert longer.optim.warmup_steps == brief.optim.warmup_steps
+    assert rate_factor(longer.optim, 110, 2) > 0.5
