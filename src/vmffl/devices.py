@@ -74,7 +74,7 @@ class _FullPrecision:
 
 
 _backends: Any = torch.backends
-_FULL_PRECISION = {
+FULL_PRECISION = {
     "cpu": _FullPrecision(_backends.mkldnn.conv, _backends.mkldnn.matmul),
     "cuda": _FullPrecision(_backends.cudnn.conv, _backends.cuda.matmul),
 }
@@ -83,7 +83,7 @@ _FULL_PRECISION = {
 @contextmanager
 def exact_inference(device_type: str = "cpu") -> Iterator[None]:
     """No gradients, and float32 whatever the program has chosen, so that a face scores alike everywhere."""
-    with torch.no_grad(), torch.autocast(device_type, enabled=False), _FULL_PRECISION[device_type]:
+    with torch.no_grad(), torch.autocast(device_type, enabled=False), FULL_PRECISION[device_type]:
         yield
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from vmffl.devices import choose_device
+from vmffl.devices import FULL_PRECISION, choose_device
 from vmffl.losses.sharded import share
 
 _PATIENCE = timedelta(hours=2)  # the others wait this long while the first process validates
@@ -53,6 +53,8 @@ class World:
                 stack.enter_context(torch.cuda.device(self.device))
                 stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
                 torch.backends.cudnn.benchmark = True
+            else:  # a GPU keeps its TF32, without which float32 training is several times slower
+                stack.enter_context(FULL_PRECISION["cpu"])
             yield
 
     @contextmanager
