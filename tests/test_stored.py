@@ -61,7 +61,11 @@ def test_a_checkpoint_resumes_as_it_would_have(cli, release):
     assert "strided was" in cli(*resume, "model.backbone.strided=2", code=2).err
     assert "steps 2 to 4" in cli(*resume).err
     expected = read_json(release / "expected.json")["resumed"]["embeddings"]
-    np.testing.assert_allclose(embedded("run"), expected, atol=5e-3)
+    found = np.asarray(embedded("run"))
+    # The bias before the last batch norm has only rounding error for a gradient, which AdamW scales up.
+    # So each kind of CPU shifts all faces a little, and their difference is the sharper test.
+    np.testing.assert_allclose(found, expected, atol=2e-2)
+    np.testing.assert_allclose(np.diff(found, axis=0), np.diff(expected, axis=0), atol=2e-3)
 
 
 def recorded(kind):
