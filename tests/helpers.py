@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from pathlib import Path
 
@@ -49,6 +50,15 @@ def write_people(root, people, each, first=0):
         for variant in range(each):
             save(Path(root) / f"p{person}" / f"{variant}.png", pattern(person, variant))
     return Path(root)
+
+
+def write_dated_images(root, with_faceless=False):
+    """Images whose sizes in bytes and dates are the same on every machine, as a crop manifest notes both."""
+    images = {f"p{person}/{number}.bmp": pattern(person, number) for person in (0, 1) for number in (0, 1)}
+    if with_faceless:
+        images["p1/faceless.bmp"] = pattern(1, 2, size=(160, 160))
+    for name, pixels in images.items():
+        os.utime(save(Path(root, name), pixels), (1e9, 1e9))
 
 
 def photograph(orl, person=31, number=1, size=(250, 250), scale=1.5, centre=None):

@@ -5,6 +5,7 @@ import json
 import os
 from enum import EnumType
 from importlib import import_module
+from typing import is_typeddict
 
 import typer.main
 from pydantic import BaseModel
@@ -12,9 +13,25 @@ from pydantic import BaseModel
 from vmffl.cli import app
 from vmffl.training import load_config
 
-PACKAGES = "align backbones benchmarks digits evaluation losses metrics model training vmf".split()  # noqa: SIM905
+PACKAGES = [
+    "align",
+    "backbones",
+    "benchmarks",
+    "digits",
+    "embeddings",
+    "evaluation",
+    "losses",
+    "metrics",
+    "model",
+    "optim",
+    "training",
+    "vmf",
+]
+# The docs offer these names, although their modules have no `__all__`.
+DOCUMENTED = {"vmffl.devices": ["reuse_freed_memory"]}
 CONFIGS = [
     *([recipe] for recipe in ("msceleb", "casia", "small-data", "small-ensemble", "lfw-dev", "lfw-hour")),
+    *([recipe] for recipe in ("msceleb-stable", "casia-stable", "lfw-paper")),
     ["confidence", "init=model"],
     ["lfw-study", "loss.name=softmax", "loss.center_weight=0.1"],
     ["lfw-study", "loss.name=l2_softmax", "loss.triplet_margin=1"],
@@ -39,6 +56,10 @@ def parameters(function):
 
 def members(name, value):
     """The parameters of a name and of its public methods, by dotted name; None for what is only read."""
+    if is_typeddict(value):  # It has keys, and no signature.
+        yield name, None
+        yield from ((f"{name}.{key}", None) for key in value.__annotations__)
+        return
     is_ours = getattr(value, "__module__", "").startswith("vmffl")
     takes_arguments = is_ours and (inspect.isfunction(value) or inspect.isclass(value))
     if inspect.isclass(value) and issubclass(value, BaseModel):
@@ -89,6 +110,7 @@ def resolved(recipe, *overrides):
 
 def record_interface(target):
     exported = {p: import_module(p).__all__ for p in ("vmffl", *(f"vmffl.{name}" for name in PACKAGES))}
+    exported |= DOCUMENTED
     sections = {"exported": exported, "names": names(exported), "flags": flags()}
     sections["configs"] = {json.dumps(config): resolved(*config) for config in CONFIGS}
     lines = [json.dumps([kind, *item]) for kind, section in sections.items() for item in section.items()]

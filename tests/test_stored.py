@@ -7,15 +7,22 @@ from pathlib import Path
 import interface
 import numpy as np
 import pytest
-from helpers import REPOSITORY, pattern, read_json, write_people
+from helpers import REPOSITORY, pattern, read_json, write_dated_images, write_people
+from networks import PIXELS
 
-from vmffl import FaceModel
+from vmffl import FaceModel, Gallery
 from vmffl.model import Embeddings
 
 STORED = REPOSITORY / "tests/stored"
-each_release = pytest.mark.parametrize(
-    "release", sorted(path.parent for path in STORED.glob("*/expected.json")), ids=lambda path: path.name
-)
+
+
+def each_release_with(name):
+    releases = sorted(path.parent for path in STORED.glob(f"*/{name}"))
+    assert releases
+    return pytest.mark.parametrize("release", releases, ids=lambda path: path.name)
+
+
+each_release = each_release_with("expected.json")
 
 
 def embedded(model):
@@ -68,34 +75,72 @@ def test_a_checkpoint_resumes_as_it_would_have(cli, release):
     np.testing.assert_allclose(np.diff(found, axis=0), np.diff(expected, axis=0), atol=2e-3)
 
 
-def recorded(kind):
-    lines = [json.loads(line) for path in STORED.glob("*/interface.jsonl") for line in path.open()]
+@each_release_with("saved-gallery.npz")
+def test_a_saved_gallery_decides_as_it_did(release):
+    expected = read_json(release / "expected.json")["gallery"]
+    model = FaceModel.load(release / "model.safetensors", "cpu")
+    gallery = Gallery.load(release / "saved-gallery.npz")
+    assert gallery.people == expected["people"]
+    probes = model.embed([pattern(2, 9), pattern(20, 1), pattern(30)], aligned=True)
+    for result, before in zip(gallery.search(probes, fpir=0.1), expected["found"], strict=True):
+        assert result.threshold == before["threshold"]  # Exactly, since the file holds the calibration.
+        assert result.decision == before["decision"]
+        scores = {match["person"]: match["score"] for match in before["matches"]}
+        assert {match.person: match.score for match in result.matches} == pytest.approx(scores, abs=1e-4)
+
+
+@each_release_with("foreign.onnx")
+@pytest.mark.parametrize("name", ["foreign.onnx", "imported.safetensors"])
+def test_another_projects_model_keeps_its_preprocessing_kappa_and_threshold(release, name):
+    expected = read_json(release / "expected.json")["foreign"]
+    model = FaceModel.load(release / name, "cpu")
+    faces = model.embed_crops(PIXELS)
+    np.testing.assert_allclose(faces.embeddings, expected["embeddings"], atol=1e-4)
+    np.testing.assert_allclose(faces.kappa, expected["kappa"], rtol=1e-3)
+    assert model.card.threshold.model_dump() == expected["threshold"]
+    assert model.card.unsure_below == expected["unsure_below"]
+
+
+@each_release_with("aligned")
+def test_a_crop_folder_is_continued_and_evaluated(cli, release):
+    shutil.copytree(release / "aligned", "aligned")
+    write_dated_images("images", with_faceless=True)
+    dates = {path: path.stat().st_mtime_ns for path in Path("aligned").rglob("*.png")}
+    assert "4 already_aligned, 1 no_face" in cli("align", "images", "aligned", "--no-aligned").out
+    assert {path: path.stat().st_mtime_ns for path in Path("aligned").rglob("*.png")} == dates
+    model = release / "model.safetensors"
+    cli("eval", "folder", "--root", "aligned", "--aligned", "--model", model, "--json", "result.json")
+    assert read_json("result.json")["faces"] == 5  # A benchmark also finds the faceless crop.
+
+
+def recorded(release, kind):
+    lines = [json.loads(line) for line in (release / "interface.jsonl").read_text().splitlines()]
     return {key: value for section, key, value in lines if section == kind}
 
 
-def test_every_name_keeps_its_place_and_its_arguments():
-    now = interface.names(recorded("exported"))
-    for name, before in recorded("names").items():
+@each_release_with("interface.jsonl")
+def test_every_name_keeps_its_place_and_its_arguments(release):
+    now = interface.names(recorded(release, "exported"))
+    for name, before in recorded(release, "names").items():
         assert name in now
         if before is None:
             continue
         positional = [parameter for parameter in before if "POSITIONAL" in parameter]
         assert now[name][: len(positional)] == positional, name
         assert set(before) <= set(now[name]), name
-        assert not [p for p in set(now[name]) - set(before) if p.endswith("required") and "VAR" not in p], (
-            name
-        )
+        added = set(now[name]) - set(before)
+        assert not [new for new in added if new.endswith("required") and "VAR" not in new], name
 
 
-def test_every_flag_stays():
+@each_release_with("interface.jsonl")
+def test_every_flag_stays(release):
     now = interface.flags()
-    for command, flags in recorded("flags").items():
+    for command, flags in recorded(release, "flags").items():
         assert set(flags) <= set(now[command])
 
 
-@pytest.mark.parametrize(
-    ("arguments", "before"), recorded("configs").items(), ids=lambda value: f"{value!s:.60}"
-)
-def test_a_config_resolves_as_it_did(arguments, before):
-    now = interface.resolved(*json.loads(arguments))
-    assert {key: now.get(key, "gone") for key in before} == before
+@each_release_with("interface.jsonl")
+def test_every_config_resolves_as_it_did(release):
+    for arguments, before in recorded(release, "configs").items():
+        now = interface.resolved(*json.loads(arguments))
+        assert {key: now.get(key, "gone") for key in before} == before, arguments

@@ -2,26 +2,31 @@
 
     PYTHONPATH=RELEASE/src:tests python tests/stored/record.py tests/stored/COMMIT [--interface]
 
-The network is tiny, and its pictures are `helpers.pattern`'s: no faces.
+The networks are tiny, and the images are `helpers.pattern`'s, which show no face. The script records
+what the newest release offers; each earlier release was recorded by the script of its own time.
 """
 
 import json
 import os
 import shutil
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from helpers import pattern, write_people
+import torch
+from helpers import pattern, write_dated_images, write_people
+from networks import IMAGES, PIXELS, Assorted, as_if_trained
 
-from vmffl import FaceModel
+from vmffl import FaceModel, Gallery
+from vmffl.cli import app
 from vmffl.evaluation import load_settings, run_benchmark
 from vmffl.training import load_config, train
 
 DATA = ["data.root=crops", "data.aligned=true", "data.held_out_people=0", "optim.batch_size=13"]
 NETWORK = ["model.backbone={dim: 8, width: 2, blocks: [0, 1, 0, 0], batch_norm: all, downsample: 8}"]
 RUN = [*DATA, *NETWORK, "run.device=cpu", "run.precision=fp32", "optim.epochs=3", "optim.lr=0.01"]
-SINCE_FORMAT_2 = ["optim.name=muon", "model.members=2", "model.backbone.strided=1"]
+MUON_ENSEMBLE = ["optim.name=muon", "model.members=2", "model.backbone.strided=1"]
 
 
 def with_relative_paths(config):
@@ -39,10 +44,9 @@ def embedded(model):
     }
 
 
-def record_files(target):
+def record_trained_model(target):
     write_people("crops", people=7, each=6)
-    newer = SINCE_FORMAT_2 if "members" in load_config("msceleb").model.model_dump() else []
-    train(with_relative_paths(load_config("small-data", [*RUN, *newer, "optim.max_steps=2"])))
+    train(with_relative_paths(load_config("small-data", [*RUN, *MUON_ENSEMBLE, "optim.max_steps=2"])))
     for name in "config.yaml", "checkpoint.safetensors":
         shutil.copy(f"run/{name}", target)
     train(load_config("run/config.yaml", ["optim.max_steps=4"]), resume=True)
@@ -53,7 +57,60 @@ def record_files(target):
     model = FaceModel.load("sure", "cpu")
     model.export(target / "model.onnx")
     model.embed(write_people("gallery", people=3, each=2), aligned=True).save(target / "gallery.npz")
-    expected = {"model": embedded("sure"), "resumed": embedded("run"), "card": model.card.model_dump()}
+    return {"model": embedded("sure"), "resumed": embedded("run"), "card": model.card.model_dump()}
+
+
+def record_gallery(target):
+    """A gallery that has gained an identity, lost one, and calibrated its threshold."""
+    model = FaceModel.load("sure", "cpu")
+    gallery = Gallery(model.embed("crops", aligned=True), "cpu")
+    gallery.add(model.embed(pattern(20), aligned=True), "newcomer")
+    gallery.remove("p3")
+    probes = model.embed([pattern(2, 9), pattern(20, 1), pattern(30)], aligned=True)
+    found = gallery.search(probes, fpir=0.1)
+    gallery.save(target / "saved-gallery.npz")
+    return {"people": gallery.people, "found": [asdict(result) for result in found]}
+
+
+def record_foreign_onnx(target):
+    """Another project's ONNX file, the sidecar that holds its κ and threshold, and its import."""
+    torch.manual_seed(0)
+    network = as_if_trained(Assorted())
+    torch.onnx.export(network, (IMAGES[:1],), "foreign.onnx", dynamo=False)
+    model = ["--model", "foreign.onnx", "--aligned"]
+    run("calibrate", "crops", *model, "--preprocessing", "{color: bgr}")
+    run("eval", "folder", "--root", "crops", *model, "--store-threshold", "accuracy")
+    run("import", "foreign.onnx", "--output", "imported.safetensors")
+    for name in "foreign.onnx", "foreign.onnx.vmffl.json", "imported.safetensors":
+        shutil.copy(name, target)
+    foreign = FaceModel.load("foreign.onnx", "cpu")
+    faces = foreign.embed_crops(PIXELS)
+    return {
+        "embeddings": faces.embeddings.tolist(),
+        "kappa": faces.kappa.tolist(),
+        "threshold": foreign.card.threshold.model_dump(),
+        "unsure_below": foreign.card.unsure_below,
+    }
+
+
+def record_crop_folder(target):
+    """Four images that were aligned already, and one in which no face was found."""
+    write_dated_images("images")
+    run("align", "images", "aligned", "--aligned")
+    write_dated_images("images", with_faceless=True)
+    run("align", "images", "aligned", "--no-aligned")
+    shutil.copytree("aligned", target / "aligned", ignore=shutil.ignore_patterns(".lock"), dirs_exist_ok=True)
+
+
+def run(*arguments):
+    app(list(arguments), standalone_mode=False)
+
+
+def record_files(target):
+    expected = record_trained_model(target)
+    expected["gallery"] = record_gallery(target)
+    expected["foreign"] = record_foreign_onnx(target)
+    record_crop_folder(target)
     (target / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
