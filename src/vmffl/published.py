@@ -11,7 +11,7 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from vmffl.errors import InputError
-from vmffl.files import identity
+from vmffl.files import file_stamp
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ ModelPath = Annotated[
 
 
 def checksum(path: Path) -> str:
-    return _checksum(path, identity(path))
+    return _checksum(path, file_stamp(path))
 
 
 @lru_cache(8)

@@ -25,7 +25,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from tqdm import tqdm
 
 from vmffl.errors import InputError
-from vmffl.files import cache_folder, opened
+from vmffl.files import cache_folder, kept_open
 
 logger = logging.getLogger(__name__)
 KINDS = ("crops", "embeddings")
@@ -159,7 +159,7 @@ class RecordCache:
         if segment < 0:
             return True  # a passing result, which stays blank
         try:
-            file = opened(f"{self._folder}/{next(islice(self._segments, segment, None))}.records")
+            file = kept_open(f"{self._folder}/{next(islice(self._segments, segment, None))}.records")
             file.seek(row * self._size)
             file.readinto(record)
         except OSError:

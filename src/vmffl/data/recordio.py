@@ -10,7 +10,7 @@ import numpy as np
 
 from vmffl.align import Face, Status
 from vmffl.errors import InputError
-from vmffl.files import existing_file, identity, opened
+from vmffl.files import existing_file, file_stamp, kept_open
 from vmffl.lists import read_integers
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
@@ -27,7 +27,7 @@ class RecordFile:
     def __init__(self, path: Path, aligned: bool = True) -> None:
         self._path, self._status = path, Status.ALIGNED if aligned else None
         self._absolute = str(path.absolute())
-        self._size, self._identity = existing_file(path).stat().st_size, identity(path)
+        self._size, self._identity = existing_file(path).stat().st_size, file_stamp(path)
         index = read_integers(path.with_suffix(".idx"), 2, "'key offset'", np.int64)
         self._keys, self._offsets = index[np.argsort(index[:, 0], kind="stable")].T
         is_whole = self._record(int(self._offsets.argmax()))[2] >= self._size  # or raises, if the file is cut
@@ -123,7 +123,7 @@ class RecordFile:
     def _read(self, row: int, offset: int, length: int) -> bytes:
         if not 0 <= offset <= self._size - length:
             raise self._damaged(row)
-        file = opened(self._absolute, self._identity)
+        file = kept_open(self._absolute, self._identity)
         file.seek(offset)
         return file.read(length)
 

@@ -15,7 +15,7 @@ import numpy as np
 from vmffl.align import Face, Status
 from vmffl.data.recordio import RecordFile
 from vmffl.errors import InputError
-from vmffl.files import existing_folder, identity
+from vmffl.files import existing_folder, file_stamp
 from vmffl.images.folders import NO_FACE_FOLDER, Locator, is_image_name, people_root, walk_images
 from vmffl.images.people import person_in
 from vmffl.lists import cells, read_rows
@@ -67,7 +67,7 @@ class _Files:
         for row in rows.tolist():
             path = prefix + self.name(row)
             try:
-                yield f"{path}:{identity(path)}:{bool(self._aligned)}"
+                yield f"{path}:{file_stamp(path)}:{bool(self._aligned)}"
             except OSError:
                 yield self.face(row).stamp()
 

@@ -19,7 +19,7 @@ from vmffl.embeddings.nearest import lengths, unit_rows
 from vmffl.embeddings.scoring import Rule, Score
 from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError, suggestion
-from vmffl.files import cache_folder, identity, write_text
+from vmffl.files import cache_folder, file_stamp, write_text
 
 logger = logging.getLogger(__name__)
 LARGE, USUAL_FPIR = 500, 0.01  # people, from which a gallery sets its own threshold unasked
@@ -173,7 +173,7 @@ class Gallery:
         path = Path(path)
         gallery = cls(Embeddings.load(path), device)
         gallery._memo = (
-            cache_folder("galleries") / f"{hashlib.sha256(identity(path).encode()).hexdigest()[:32]}.json"
+            cache_folder("galleries") / f"{hashlib.sha256(file_stamp(path).encode()).hexdigest()[:32]}.json"
         )
         texts = [str(text) for text in read_arrays(path, ["calibration"]).values()]
         with suppress(OSError, ValueError, TypeError):  # then the sample is taken again

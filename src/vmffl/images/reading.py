@@ -13,7 +13,7 @@ from pi_heif import register_heif_opener
 from PIL import ExifTags, Image
 
 from vmffl.errors import InputError
-from vmffl.files import identity
+from vmffl.files import file_stamp
 
 MAX_PIXELS = 80_000_000
 ImageSource = Path | bytes | np.ndarray | Image.Image
@@ -125,7 +125,7 @@ def content_identity(source: ImageSource | None) -> str:
     if source is None:
         return ""
     if isinstance(source, Path):
-        return f"{source.absolute()}:{identity(source)}"
+        return f"{source.absolute()}:{file_stamp(source)}"
     if isinstance(source, bytes):
         return hashlib.sha256(source).hexdigest()
     pixels = read_image(source)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vmffl.devices.torch_internals import assert_on_device
 from vmffl.losses.fused import inverse_norms, true_cosine_and_rivals
 from vmffl.losses.margins import Margin
 from vmffl.vmf import split_direction
@@ -255,7 +256,7 @@ class VMFMixtureLoss(nn.Module):
             wrong = ((labels < 0) | (labels >= self.num_classes)) & (labels != self.ignore_index)
             expected = f"is out of range: num_classes={self.num_classes} allows 0 to {self.num_classes - 1}"
             if torch.compiler.is_compiling():
-                torch._assert_async(~wrong.any(), f"a label {expected}")
+                assert_on_device(~wrong.any(), f"a label {expected}")
             elif wrong.any():
                 raise ValueError(f"label {labels[wrong][0].item()} {expected}")
         return labels

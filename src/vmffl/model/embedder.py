@@ -13,7 +13,8 @@ from vmffl.align import Aligner, Crop, Face, Status
 from vmffl.align.description import FaceChoice, Faces
 from vmffl.data.cache import PASSING, RecordCache
 from vmffl.data.crops import STATUSES, CachedCrops, Crops
-from vmffl.devices import Item, Precision, choose_device, choose_dtype, one_ahead
+from vmffl.devices import Precision, choose_device, choose_dtype, one_ahead
+from vmffl.devices.threads import Item
 from vmffl.embeddings.file import Embeddings
 from vmffl.errors import InputError
 from vmffl.images.reading import image_size

@@ -4,12 +4,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vmffl.devices.torch_internals import ScalingOptimizer, gradient_scale, overflow_flag
 
-class MomentumOptimizer(torch.optim.Optimizer):
+
+class MomentumOptimizer(ScalingOptimizer):
     """Keeps a velocity for each weight, and leaves the update itself to a subclass."""
-
-    # With these, GradScaler hands over its scale and overflow flag instead of waiting for the device.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self, params: Iterable[Any], lr: float, momentum: float = 0.9, weight_decay: float = 0.0
@@ -20,7 +19,7 @@ class MomentumOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        overflowed: Tensor | None = getattr(self, "found_inf", None)
+        overflowed = overflow_flag(self)
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is None:
@@ -31,7 +30,7 @@ class MomentumOptimizer(torch.optim.Optimizer):
         return loss
 
     def _unscaled(self, grad: Tensor) -> Tensor:
-        scale: Tensor | None = getattr(self, "grad_scale", None)
+        scale = gradient_scale(self)
         return grad if scale is None else grad / scale
 
     def _update(

@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from vmffl.backbones import Output
 from vmffl.devices import evaluating
+from vmffl.devices.torch_internals import BatchNorm
 from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
 from vmffl.evaluation.calibration import few_of_each
@@ -74,9 +74,7 @@ def create_objective(
             _fit_directions(losses, config.loss.name, model, data)
         objective = Objective(encoder, EnsembleLoss(losses) if members > 1 else losses[0])
     if config.optim.freeze_batch_norm:
-        objective.frozen += [
-            module for module in encoder.backbone.modules() if isinstance(module, _BatchNorm)
-        ]
+        objective.frozen += [module for module in encoder.backbone.modules() if isinstance(module, BatchNorm)]
     _freeze(encoder.backbone, objective.loss, config.optim.freeze)
     if not any(parameter.requires_grad for parameter in objective.parameters()):
         raise InputError("there is nothing to train: every parameter of the network and the loss is frozen")

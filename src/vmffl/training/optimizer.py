@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vmffl.devices.torch_internals import set_scaling, stored_values
 from vmffl.losses import parameter_groups
 from vmffl.optim import Muon, SparseRowSGD, schedules
 from vmffl.training.config import OptimSettings
@@ -112,8 +113,7 @@ class Optimizer:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = group["initial_lr"] * factor
-            optimizer.found_inf = is_bad.float()  # type: ignore[attr-defined]
-            optimizer.grad_scale = divisor  # type: ignore[attr-defined]
+            set_scaling(optimizer, divisor, is_bad.float())
             optimizer.step()
             optimizer.zero_grad()
         bad.add_(1).mul_(is_bad)
@@ -133,5 +133,5 @@ class Optimizer:
 
 
 def _gradient_norm(parameters: list[nn.Parameter], like: Tensor) -> Tensor:
-    grads = [p.grad._values() if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
+    grads = [stored_values(p.grad) if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
     return torch.nn.utils.get_total_norm(grads).float() if grads else like.new_zeros((), dtype=torch.float32)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from vmffl.data.loading import keeping_random_state
+from vmffl.devices.torch_internals import BatchNorm
 from vmffl.errors import InputError, require_extra
 from vmffl.model import FaceModel
 from vmffl.model.runners import TorchRunner
@@ -115,7 +115,7 @@ def _holds(path: Path, model: FaceModel) -> bool:
 
 def _check_passes(batches: Batches, objective: nn.Module) -> None:
     layers = objective.train().modules()
-    needed = 2 if any(isinstance(layer, _BatchNorm) and layer.training for layer in layers) else 1
+    needed = 2 if any(isinstance(layer, BatchNorm) and layer.training for layer in layers) else 1
     if batches.smallest_pass < needed:
         raise InputError(
             f"a batch of {batches.sampler.batch_size} leaves a pass fewer than {needed} images when divided "

@@ -6,11 +6,11 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 
 from vmffl.data.augment import augment
 from vmffl.devices import choose_dtype
+from vmffl.devices.torch_internals import NormWithStatistics
 from vmffl.model.preprocessing import to_input
 from vmffl.training.batches import MicroBatch
 from vmffl.training.config import TrainConfig
@@ -33,7 +33,7 @@ class _Statistics:
     """Batch norm's running statistics, which a skipped step would otherwise leave overflowed."""
 
     def __init__(self, module: nn.Module) -> None:
-        layers = [layer for layer in module.modules() if isinstance(layer, _NormBase)]
+        layers = [layer for layer in module.modules() if isinstance(layer, NormWithStatistics)]
         self._live = [b for layer in layers for b in (layer.running_mean, layer.running_var) if b is not None]
 
     def remember(self) -> None:

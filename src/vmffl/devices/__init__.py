@@ -1,0 +1,18 @@
+"""How work runs on this machine: the device, the precision, the threads and the memory allocator."""
+
+from vmffl.devices.allocator import reuse_freed_memory
+from vmffl.devices.choice import Precision, choose_device, choose_dtype
+from vmffl.devices.inference import FULL_PRECISION, evaluating, exact_inference
+from vmffl.devices.threads import in_threads, one_ahead
+
+__all__ = [
+    "FULL_PRECISION",
+    "Precision",
+    "choose_device",
+    "choose_dtype",
+    "evaluating",
+    "exact_inference",
+    "in_threads",
+    "one_ahead",
+    "reuse_freed_memory",
+]

@@ -1,0 +1,45 @@
+"""Choosing the device and the floating-point type."""
+
+from typing import Literal, get_args
+
+import torch
+
+from vmffl.devices.torch_internals import cpu_supports_bfloat16
+from vmffl.errors import InputError
+
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FIRST_BFLOAT16_CAPABILITY = 8  # NVIDIA's Ampere
+
+
+def choose_device(name: str | torch.device = "auto") -> torch.device:
+    """Return the device with this name. `auto` is a CUDA GPU if there is one, and otherwise the CPU."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.device(name.lower() if isinstance(name, str) else name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"device '{name}': expected auto, cpu, cuda or cuda:N; no other is supported")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device '{name}': torch sees {torch.cuda.device_count()} CUDA GPUs here")
+    return device
+
+
+def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """Return the floating-point type for this precision.
+
+    `auto` chooses 16 bits only where the hardware has them, because emulation is several times slower.
+    """
+    if precision not in get_args(Precision):
+        raise InputError(f"precision '{precision}': expected {', '.join(get_args(Precision))}")
+    if precision != "auto":
+        return _DTYPES[precision]
+    if device.type == "cuda":
+        capability, _ = torch.cuda.get_device_capability(device)
+        return torch.bfloat16 if capability >= _FIRST_BFLOAT16_CAPABILITY else torch.float16
+    if device.type == "cpu" and cpu_supports_bfloat16():
+        return torch.bfloat16
+    return torch.float32

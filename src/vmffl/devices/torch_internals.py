@@ -1,0 +1,46 @@
+"""Every private or undocumented part of torch that vmffl uses. Check this file when torch is upgraded."""
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+
+BatchNorm = _BatchNorm  # The base class of every batch norm.
+NormWithStatistics = _NormBase  # The base class of batch norms and instance norms.
+
+
+def cpu_supports_bfloat16() -> bool:
+    """Return whether the CPU has instructions for bfloat16."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Assert a condition on its device, without making the host wait for the result."""
+    torch._assert_async(condition, message)
+
+
+def stored_values(sparse: Tensor) -> Tensor:
+    """Return the values of a sparse tensor without coalescing it, which `values()` would require."""
+    return sparse._values()
+
+
+class ScalingOptimizer(torch.optim.Optimizer):
+    """An optimiser that unscales gradients and skips overflowed steps itself, as torch's fused ones do."""
+
+    # GradScaler then hands over its scale and its overflow flag, instead of waiting for the device.
+    _step_supports_amp_scaling = True
+
+
+def set_scaling(optimizer: torch.optim.Optimizer, scale: Tensor | None, overflowed: Tensor) -> None:
+    """Tell a fused optimiser or a `ScalingOptimizer` what to divide gradients by, and whether to skip."""
+    optimizer.grad_scale = scale  # type: ignore[attr-defined]
+    optimizer.found_inf = overflowed  # type: ignore[attr-defined]
+
+
+def gradient_scale(optimizer: torch.optim.Optimizer) -> Tensor | None:
+    """Return the scale that `set_scaling` or a GradScaler has set."""
+    return getattr(optimizer, "grad_scale", None)
+
+
+def overflow_flag(optimizer: torch.optim.Optimizer) -> Tensor | None:
+    """Return the flag that `set_scaling` or a GradScaler has set. It is above zero after an overflow."""
+    return getattr(optimizer, "found_inf", None)

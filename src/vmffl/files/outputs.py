@@ -1,0 +1,41 @@
+"""Checking, before any work is done, that a command's outputs will destroy nothing."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from vmffl.errors import InputError
+
+# The first bytes of the files that vmffl writes, by which it knows them under any name.
+_STARTS = {
+    ".json": (b"{",),
+    ".csv": (b"name,group", b"kind,name", b"first,second"),
+    ".html": (b"<!doctype html>",),
+}
+
+
+def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[Path | None]) -> None:
+    """Refuse an output that would replace an input, another output or a file of another kind.
+
+    `outputs` is keyed by the usual suffix of each.
+    """
+    taken = {path.resolve(): "an input" for path in inputs if path is not None}
+    for suffix, path in outputs.items():
+        if path is None:
+            continue
+        if path.is_dir():
+            raise InputError(f"{path} is a folder: name a file to write")
+        if path.exists() and not path.is_file():  # A device, such as /dev/stdout.
+            continue
+        if path.resolve() in taken:
+            raise InputError(f"{path} is {taken[path.resolve()]} too, and would be lost: name another file")
+        taken[path.resolve()] = "another output"
+        if path.exists() and _is_another_kind(path, suffix):
+            raise InputError(f"{path} exists and is no {suffix} file, so it is not overwritten: name another")
+
+
+def _is_another_kind(path: Path, suffix: str) -> bool:
+    if path.resolve().suffix.lower() == suffix:
+        return False
+    with path.open("rb") as file:
+        start = file.read(32)
+    return start != b"" and not start.startswith(_STARTS.get(suffix, ()))

@@ -1,0 +1,47 @@
+"""Checking and opening the files that are read."""
+
+import io
+import os
+import threading
+from functools import lru_cache
+from pathlib import Path
+
+from vmffl.errors import InputError
+
+
+def existing_file(path: Path) -> Path:
+    """Return the path, or raise an `InputError` if it is not a file."""
+    # Path's own methods raise an error for a name that is too long.
+    if os.path.isdir(path):  # noqa: PTH112
+        raise InputError(f"{path}: a folder, not a file")
+    if not os.path.isfile(path):  # noqa: PTH113
+        raise InputError(f"{path}: no such file")
+    return path
+
+
+def existing_folder(path: Path) -> Path:
+    """Return the path, or raise an `InputError` if it is not a folder."""
+    if not path.exists():
+        raise InputError(f"{path}: no such folder")
+    if not path.is_dir():
+        raise InputError(f"{path}: a file, not a folder")
+    return path
+
+
+def file_stamp(path: Path | str) -> str:
+    """Return text that changes whenever the file does, even if its modification time is restored."""
+    status = os.stat(path)  # noqa: PTH116 - building a Path would take longer than the call
+    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def kept_open(path: str, stamp: str = "") -> io.FileIO:
+    """Return a handle that stays open. A new `stamp` opens the file again.
+
+    Each process and thread has its own handle, because a shared one has a shared position.
+    """
+    return _handle(path, stamp, os.getpid(), threading.get_ident())
+
+
+@lru_cache(256)
+def _handle(path: str, stamp: str, process: int, thread: int) -> io.FileIO:
+    return io.FileIO(path)
