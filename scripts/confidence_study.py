@@ -14,12 +14,12 @@ from scipy.stats import spearmanr
 
 from vmffl import FaceModel
 from vmffl.benchmarks import Benchmark, all_pairs_of
+from vmffl.confidence.fitting import embed_degraded
 from vmffl.data.crops import CachedCrops
 from vmffl.data.degrade import KINDS
 from vmffl.data.sources import open_source
 from vmffl.devices import reuse_freed_memory
 from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
-from vmffl.evaluation.calibration import embed_degraded
 from vmffl.evaluation.faces import rows_for
 from vmffl.images.people import person_key, read_people, shared_people
 from vmffl.lists import find_list

@@ -11,11 +11,11 @@ import numpy as np
 
 from vmffl import FaceModel
 from vmffl.benchmarks import Benchmark, Pairs
+from vmffl.confidence.fitting import few_of_each
 from vmffl.data.crops import CachedCrops
 from vmffl.devices import reuse_freed_memory
 from vmffl.embeddings import Embeddings
 from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
-from vmffl.evaluation.calibration import few_of_each
 from vmffl.training import load_config, train
 
 MOST_OF_A_PERSON, SHRUNK_SHARE, TEST_SIDE = 6, 0.65, 12

@@ -8,11 +8,11 @@ import numpy as np
 
 from vmffl import FaceModel, Gallery
 from vmffl.align import read_image
+from vmffl.confidence.fitting import few_of_each
 from vmffl.devices import reuse_freed_memory
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.audit import People, audit
 from vmffl.embeddings.clusters import cluster
-from vmffl.evaluation.calibration import few_of_each
 from vmffl.images.people import person_key, read_people
 from vmffl.model.bulk import embed_collection
 

@@ -16,8 +16,8 @@ def calibrate(
     device: Device = "auto",
 ) -> None:
     """Give a model without a κ head a κ from its feature's length, and store that with it."""
+    from vmffl.confidence.fitting import calibrate_on
     from vmffl.evaluation import BenchmarkSettings
-    from vmffl.evaluation.run import calibrate_on
     from vmffl.model.opening import card_file
 
     file, loaded = card_file(model), load_model(model, device, preprocessing, detector)

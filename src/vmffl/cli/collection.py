@@ -39,7 +39,7 @@ def cluster(
 
     from vmffl.devices import choose_device
     from vmffl.embeddings import clusters
-    from vmffl.evaluation.set_reports import write_groups, write_groups_report
+    from vmffl.reports.collections import write_groups, write_groups_report
 
     _check(source, model, embeddings, root, output, report)
     loaded = load_model(model, device, preprocessing, detector) if model else None
@@ -83,7 +83,7 @@ def audit(
     """
     from vmffl.devices import choose_device
     from vmffl.embeddings import audit as auditing
-    from vmffl.evaluation.set_reports import write_audit_report, write_findings
+    from vmffl.reports.collections import write_audit_report, write_findings
 
     _check(source, model, embeddings, root, output, report, against)
     loaded = load_model(model, device, preprocessing, detector) if model else None

@@ -10,8 +10,8 @@ from vmffl.evaluation.details import disagreements
 from vmffl.evaluation.faces import locate
 from vmffl.evaluation.result import PAPER, Details, Result, percent
 from vmffl.evaluation.summary import INTERVALS, PAPERS, Comparison, groups_table, notes_of, summary_table
-from vmffl.evaluation.thumbnails import Thumbnails
 from vmffl.page import Page
+from vmffl.reports.thumbnails import Thumbnails
 
 _SAME, _DIFFERENT = "#1f77b4", "#d9622b"
 

@@ -1,6 +1,5 @@
 """From settings to results: one model on one benchmark, or several side by side."""
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +14,6 @@ from vmffl.data.crops import STATUSES, CachedCrops
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError
-from vmffl.evaluation.calibration import calibrate_length
 from vmffl.evaluation.config import BenchmarkSettings, JobSettings
 from vmffl.evaluation.evaluate import evaluate
 from vmffl.evaluation.faces import crops_of, in_order_of, locate, open_benchmark, overlap_note, rows_for
@@ -26,7 +24,6 @@ from vmffl.evaluation.threshold import parse_target, store_threshold_in
 from vmffl.model import FaceModel
 from vmffl.model.opening import card_file
 
-logger = logging.getLogger(__name__)
 _WAYS = {
     Status.DETECTED: "detected",
     Status.ALIGNED: "already aligned",
@@ -164,12 +161,3 @@ def _describe_model(
         result.notes.append(
             f"{model.card.licence}: its training people are not listed, and may include these."
         )
-
-
-def calibrate_on(model: FaceModel, folder: BenchmarkSettings) -> None:
-    benchmark = open_benchmark(folder, crop=model.card.model.crop)
-    if note := overlap_note(model, benchmark, "κ will be too high"):
-        logger.warning(note)
-    assert benchmark.subjects is not None
-    crops = CachedCrops(benchmark.faces, model.card.model.crop, str(model.device))
-    calibrate_length(model, crops, np.flatnonzero(crops.usable), benchmark.subjects[crops.usable])

@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 
+from vmffl.confidence.fitting import UNSURE_SHARE, Merit, embed_degraded, few_of_each
 from vmffl.embeddings import Embeddings
-from vmffl.evaluation.calibration import UNSURE_SHARE, Merit, embed_degraded, few_of_each
 from vmffl.model import FaceModel
 from vmffl.training.dataset import TrainingData
 

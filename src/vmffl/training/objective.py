@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from vmffl.backbones import Output
+from vmffl.confidence.fitting import few_of_each
 from vmffl.devices import evaluating
 from vmffl.devices.torch_internals import BatchNorm
 from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
-from vmffl.evaluation.calibration import few_of_each
 from vmffl.losses import EnsembleLoss, ShardedVMFMixtureLoss, confidence_loss
 from vmffl.losses.factory import create_loss
 from vmffl.model import FaceModel

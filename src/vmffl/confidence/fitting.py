@@ -6,10 +6,12 @@ from itertools import product
 import numpy as np
 import torch
 
-from vmffl.data.crops import Crops
+from vmffl.data.crops import CachedCrops, Crops
 from vmffl.data.degrade import KINDS, degrade
 from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
+from vmffl.evaluation import BenchmarkSettings, open_benchmark
+from vmffl.evaluation.faces import overlap_note
 from vmffl.metrics import Scores
 from vmffl.model import FaceModel
 from vmffl.model.preprocessing import to_input, to_pixels
@@ -111,3 +113,12 @@ def calibrate_length(model: FaceModel, crops: Crops, indices: np.ndarray, labels
             "this model's feature length says little about a face's quality: a κ head would do better"
         )
     logger.info(f"On {len(rows):,} faces, κ = {rule}; a face below {limit:.1f} is unsure")
+
+
+def calibrate_on(model: FaceModel, folder: BenchmarkSettings) -> None:
+    benchmark = open_benchmark(folder, crop=model.card.model.crop)
+    if note := overlap_note(model, benchmark, "κ will be too high"):
+        logger.warning(note)
+    assert benchmark.subjects is not None
+    crops = CachedCrops(benchmark.faces, model.card.model.crop, str(model.device))
+    calibrate_length(model, crops, np.flatnonzero(crops.usable), benchmark.subjects[crops.usable])

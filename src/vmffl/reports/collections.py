@@ -8,9 +8,9 @@ import numpy as np
 from vmffl.align import Face
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.audit import Finding, People
-from vmffl.evaluation.thumbnails import Thumbnails
 from vmffl.images.folders import Locator, people_root
 from vmffl.page import Page
+from vmffl.reports.thumbnails import Thumbnails
 from vmffl.tables import write_csv
 
 _GROUPS, _FACES_OF_A_GROUP, _FINDINGS, _FACES_OF_A_PERSON = 100, 10, 30, 2

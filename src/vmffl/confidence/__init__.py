@@ -1,0 +1,1 @@
+"""Fitting the confidence κ of a model to labelled faces."""
