@@ -1,0 +1,80 @@
+"""Whatever runs a model, and whatever is cached, the results are those of its current weights."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import pattern, unit
+from networks import PIXELS
+
+from vmffl import FaceModel
+from vmffl.data.crops import CachedCrops
+from vmffl.data.sources import open_source
+from vmffl.embeddings import Embeddings
+from vmffl.evaluation import evaluate_model
+
+
+@pytest.fixture(params=["trained", "sface"])
+def model(request):
+    """A model that torch runs, and one that OpenCV runs until its weights may have changed."""
+    if request.param == "trained":
+        return FaceModel.load(request.getfixturevalue("trained"), "cpu")
+    request.getfixturevalue("stand_in")
+    return FaceModel.load("sface", "cpu")
+
+
+def test_weights_changed_through_the_encoder_are_used_with_no_extra_call(model, crops):
+    cached = CachedCrops(open_source(crops, aligned=True), model.card.model.crop, "cpu")
+
+    def results_of(model):
+        return {
+            "embed": model.embed(pattern(0), aligned=True).embeddings,
+            "signature": model.signature(),
+            "cache": model.embed_cached(cached).embeddings,
+            "evaluation": evaluate_model(model, "folder", root=crops, aligned=True).figures["threshold"],
+        }
+
+    before = results_of(model)
+    encoder = model.encoder
+    for _ in range(2):  # The second change goes through a reference that the caller has kept.
+        for parameter in encoder.parameters():
+            parameter.data += 0.2 * parameter.data.abs().mean() * torch.randn_like(parameter)
+        after = results_of(model)
+        model.save("changed.safetensors")
+        wanted = results_of(FaceModel.load("changed.safetensors", "cpu"))
+        for key in wanted:
+            np.testing.assert_allclose(after[key], wanted[key], atol=1e-5, err_msg=key)
+            assert np.abs(after[key] - before[key]).max() > 1e-4, key
+        before = after
+
+
+def test_the_published_model_gets_rgb_pixels_from_0_to_255(stand_in):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    session = onnxruntime.InferenceSession(stand_in)
+    images = PIXELS.transpose(0, 3, 1, 2).astype(np.float32)
+    input_name = session.get_inputs()[0].name
+    wanted = np.concatenate([session.run(None, {input_name: image[None]})[0] for image in images])
+    faces = FaceModel.load("sface", "cpu").embed(list(PIXELS), aligned=True)
+    np.testing.assert_allclose(faces.embeddings, unit(wanted), atol=1e-5)
+    np.testing.assert_allclose(faces.norms, np.linalg.norm(wanted, axis=1), rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["trained", "confident"])
+def test_the_cache_gives_what_the_network_gives(request, name, crops):
+    model = FaceModel.load(request.getfixturevalue(name), "cpu")
+    stored = CachedCrops(open_source(crops, aligned=True), model.card.model.crop, "cpu")
+    wanted = Embeddings.join(model.embed_stored(stored, np.arange(42))).arrays()
+    for _ in "made", "read back":
+        found = model.embed_cached(stored).arrays()
+        assert found.keys() == wanted.keys()
+        for key in wanted:
+            np.testing.assert_allclose(found[key], wanted[key], rtol=1e-4, atol=1e-6, err_msg=key)
+
+
+def test_a_damaged_conversion_of_the_published_model_is_made_again(stand_in, monkeypatch):
+    monkeypatch.setenv("VMFFL_CACHE", "cache")
+    wanted = FaceModel.load("sface", "cpu").signature()
+    for path in Path("cache/models").iterdir():
+        path.write_bytes(path.read_bytes()[:-9])
+        np.testing.assert_array_equal(FaceModel.load("sface", "cpu").signature(), wanted)
