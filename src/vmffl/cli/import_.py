@@ -17,7 +17,7 @@ def import_(
     from vmffl.errors import InputError
     from vmffl.files import check_outputs
     from vmffl.model.file import model_file, write_model
-    from vmffl.model.opening import import_model
+    from vmffl.model.importing import import_model
 
     if output.suffix.lower() != ".safetensors":
         raise InputError(f"{output}: the name of a model must end in .safetensors")

@@ -1,38 +1,46 @@
-"""From faces or finished crops to embeddings, in batches."""
+"""From images or crops to embeddings: `Embedder._stream` embeds batches, and `collect` joins them."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from vmffl.align import Aligner, Crop, Face, Status
+from vmffl.align import Aligner, Crop, Face
 from vmffl.align.description import FaceChoice, Faces
-from vmffl.data.cache import PASSING, RecordCache
-from vmffl.data.crops import STATUSES, CachedCrops, Crops
+from vmffl.data.crops import CachedCrops, Crops
 from vmffl.devices import Precision, choose_device, choose_dtype, one_ahead
-from vmffl.devices.threads import Item
 from vmffl.embeddings.file import Embeddings
 from vmffl.errors import InputError
-from vmffl.images.reading import image_size
-from vmffl.model.runners import Runner, TorchRunner, trial_pixels
+from vmffl.model.batches import Batch, batches_of_new_crops, batches_of_stored_crops
+from vmffl.model.embedding_cache import cached_results
+from vmffl.model.runners import Encoded, Runner, TorchRunner, trial_pixels
 from vmffl.model.spec import ModelCard
+
+_BATCH_SIZES = {"cpu": 8, "cuda": 256}  # A larger batch does not fit in a CPU's cache.
+_BATCHES_IN_A_CACHE_BLOCK = 16
 
 
 class Embedder:
+    """A network with its face detector and its preprocessing."""
+
     def __init__(self, card: ModelCard, runner: Runner, device: str | torch.device = "cpu") -> None:
-        self.card, self.runner, self.device = card, runner, choose_device(device)
+        self.card = card
+        self.runner = runner
+        self.device = choose_device(device)
         self._aligner = Aligner(card.model.crop, self.device)
         self._dtype = torch.float32
         self._signature: np.ndarray | None = None
-        # On a CPU, larger batches fall out of its cache.
-        self._batch_size = 8 if self.device.type == "cpu" else 256
+        self._batch_size = _BATCH_SIZES[self.device.type]
 
     def use_precision(self, precision: Precision) -> None:
-        """16 bits are faster on a GPU, and move a cosine by about 0.001 (fp16) to 0.01 (bf16)."""
+        """Compute in this precision.
+
+        16 bits are faster on a GPU, and move a cosine by about 0.001 (fp16) to 0.01 (bf16).
+        """
         dtype = choose_dtype(precision, self.device)
         if dtype != torch.float32 and not isinstance(self.runner, TorchRunner):
             raise InputError(
@@ -41,84 +49,81 @@ class Embedder:
         self._dtype = dtype
 
     def signature(self) -> np.ndarray:
-        """The embedding of a fixed picture: it tells models apart, and is alike on any device or in ONNX."""
-        if self._signature is None or not getattr(self.runner, "is_fixed", False):
-            self._signature = self.runner(trial_pixels(1, self.card.model.crop))[0][0]
+        """Return the embedding of a fixed image, which tells models apart on any device and in ONNX."""
+        if self._signature is None or not self.runner.is_fixed:
+            self._signature = self.runner(trial_pixels(1, self.card.model.crop)).embeddings[0]
         return self._signature
 
     def embed_faces(
         self, faces: Iterable[Face], unusable: Callable[[Crop], None], face: Faces | None = None
     ) -> Iterator[Embeddings]:
-        """Embed in batches, in bounded memory, handing each picture without a usable face to `unusable`."""
+        """Detect, align and embed faces in batches, in bounded memory.
+
+        Each image without a usable face is passed to `unusable`. `face` chooses among an image's faces.
+        """
         if face not in (None, "all", *get_args(FaceChoice)):
             raise InputError(f"face '{face}': expected all, {', '.join(get_args(FaceChoice))}")
         crops = self._aligner.noted(self._aligner.crops(faces, face), face)
-        for batch in self._read_ahead(iter(lambda: list(islice(crops, self._batch_size)), [])):
-            for crop in batch:
-                if crop.problem:
-                    unusable(crop)
-            if usable := [crop for crop in batch if not crop.problem]:
-                pixels = np.stack([crop.pixels for crop in usable if crop.pixels is not None])
-                embedded = self.embed_crops(pixels, [crop.face.name for crop in usable])
-                boxes = np.array([_box(crop) for crop in usable], np.float32) if face == "all" else None
-                yield replace(embedded, people=[crop.face.person for crop in usable], boxes=boxes)
+        batches = batches_of_new_crops(crops, self._batch_size, with_boxes=face == "all")
+        yield from self._stream(batches, unusable)
+
+    def embed_stored(self, crops: Crops, indices: np.ndarray) -> Iterator[Embeddings]:
+        """Embed the stored crops with these indices, in batches."""
+        stream = self._stream(batches_of_stored_crops(crops, indices, self._batch_size))
+        count = math.ceil(len(indices) / self._batch_size)
+        yield from tqdm(stream, "Embedding", count, unit="batch", disable=None, leave=False, delay=2)
+
+    def embed_cached(self, crops: Crops) -> Embeddings:
+        """Return the embeddings of all these crops. The row of an unreadable image has no meaning.
+
+        The embeddings of cached crops are computed once and cached too, unless the weights may change
+        between calls, when they would only fill the cache.
+        """
+        if not (self.runner.is_fixed and isinstance(crops, CachedCrops)):
+            return Embeddings.join(self.embed_stored(crops, np.arange(len(crops.statuses))))
+        results = cached_results(
+            crops,
+            embed=lambda indices: self.embed_stored(crops, indices),
+            model_key=f"{self.runner.fingerprint()}:{self.card.model}:{self.device.type}:{self._dtype}",
+            dim=len(self.signature()),
+            has_head=self.card.has_head,
+            block_size=_BATCHES_IN_A_CACHE_BLOCK * self._batch_size,
+        )
+        return self._as_embeddings(results)
 
     def embed_crops(self, pixels: np.ndarray, names: Sequence[str] | None = None) -> Embeddings:
-        """Embed one batch of finished crops: (N, height, width, channels) uint8."""
-        if not len(pixels):  # which not every network takes
-            return self.embed_crops(trial_pixels(1, self.card.model.crop)).take(np.arange(0))
-        lowered = [] if self._dtype == torch.float32 else [self._dtype]
-        vectors, norms, *kappa = self.runner(pixels, *lowered)
-        if not np.isfinite(vectors).all():
+        """Embed one batch of (N, height, width, channels) uint8 crops."""
+        if not len(pixels):  # Not every network takes an empty batch.
+            one_face = self.embed_crops(trial_pixels(1, self.card.model.crop))
+            return one_face.take(np.arange(0))
+        results = self.runner(pixels, self._dtype)
+        if not np.isfinite(results.embeddings).all():
             raise InputError(
                 "the model gives embeddings that are not finite: its weights are damaged or diverged"
             )
-        return self._with_kappa(
-            Embeddings(names or [""] * len(pixels), vectors, kappa[0] if kappa else None, norms)
-        )
+        return self._as_embeddings(results, names)
 
-    def _with_kappa(self, faces: Embeddings) -> Embeddings:
-        rule = self.card.length_kappa
-        return faces if rule is None or faces.norms is None else replace(faces, kappa=rule(faces.norms))
+    def _stream(
+        self, batches: Iterator[Batch], unusable: Callable[[Crop], None] = lambda crop: None
+    ) -> Iterator[Embeddings]:
+        if self.device.type == "cuda":  # The CPU prepares the next batch while the GPU works.
+            batches = one_ahead(batches)
+        for batch in batches:
+            for crop in batch.unusable:
+                unusable(crop)
+            if len(batch.pixels):
+                embedded = self.embed_crops(batch.pixels, batch.names)
+                yield replace(embedded, people=batch.identities, boxes=batch.boxes)
 
-    def embed_stored(self, crops: Crops, indices: np.ndarray) -> Iterator[Embeddings]:
-        starts = range(0, len(indices), self._batch_size)
-        batches = self._read_ahead(crops.take(indices[start : start + self._batch_size]) for start in starts)
-        for pixels in tqdm(
-            batches, "Embedding", len(starts), unit="batch", disable=None, leave=False, delay=2
-        ):
-            yield self.embed_crops(pixels)
-
-    def _read_ahead(self, batches: Iterator[Item]) -> Iterator[Item]:
-        return one_ahead(batches) if self.device.type == "cuda" else batches
-
-    def embed_cached(self, crops: CachedCrops) -> Embeddings:
-        """The embeddings of all these crops, computed once for each model."""
-        dim, extras = len(self.signature()), 1 + self.card.has_head
-
-        def produce(indices: np.ndarray) -> Iterator[tuple[int, bytes]]:
-            tags = iter(
-                np.where(crops.statuses[indices] == STATUSES.index(Status.UNREADABLE), PASSING, 0).tolist()
-            )
-            for batch in self.embed_stored(crops, indices):
-                columns: list[Any] = [batch.embeddings, batch.norms, batch.kappa][: 1 + extras]
-                yield from (
-                    (next(tags), row.tobytes()) for row in np.column_stack(columns).astype(np.float32)
-                )
-
-        recipe = (
-            f"{self.runner.fingerprint()}:{self.card.model}:{self.device.type}:{self._dtype}:{crops.recipe}"
-        )
-        cache = RecordCache("embeddings", recipe, crops.keys, 4 * (dim + extras), produce)
-        cache.fill("Embedding", block=16 * self._batch_size)
-        table = cache.take(np.arange(len(crops.keys))).view(np.float32)
-        kappa = table[:, -1] if self.card.has_head else None
-        return self._with_kappa(Embeddings([""] * len(table), table[:, :dim], kappa, table[:, dim]))
+    def _as_embeddings(self, results: Encoded, names: Sequence[str] | None = None) -> Embeddings:
+        kappa = results.kappa
+        if self.card.length_kappa is not None:
+            kappa = self.card.length_kappa(results.norms)
+        return Embeddings(names or [""] * len(results.embeddings), results.embeddings, kappa, results.norms)
 
 
-def _box(crop: Crop) -> Any:
-    """The detected face's, or else the whole picture."""
-    if crop.box is not None or crop.face.source is None:
-        return crop.box
-    height, width = image_size(crop.face.source)
-    return 0, 0, width, height
+def collect(batches: Sequence[Embeddings], model: Embedder) -> Embeddings:
+    """Join a model's batches and add its signature, so that they cannot be mixed with another model's."""
+    # Joining would copy a lone batch, which may hold a whole folder.
+    joined = batches[0] if len(batches) == 1 else Embeddings.join(batches)
+    return replace(joined, signature=model.signature())

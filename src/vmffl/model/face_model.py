@@ -1,9 +1,8 @@
-"""The front that programs use. The work is in `file`, `pictures`, `embedder` and `vmffl.embeddings`."""
+"""`FaceModel`, the class that programs use. It delegates to `opening`, `embedder` and `vmffl.embeddings`."""
 
 import logging
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +17,25 @@ from vmffl.embeddings import Embeddings, Gallery, decisions
 from vmffl.embeddings.scoring import Score
 from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError
-from vmffl.model.embedder import Embedder
+from vmffl.model.embedder import Embedder, collect
 from vmffl.model.encoder import Encoder
-from vmffl.model.file import write_model
+from vmffl.model.file import is_onnx, write_model
+from vmffl.model.inputs import Images, as_faces
 from vmffl.model.onnx_export import export_onnx
-from vmffl.model.opening import card_file, open_model, write_card
-from vmffl.model.pictures import Pictures, as_faces
+from vmffl.model.opening import card_file, open_model
 from vmffl.model.preprocessing import Preprocessing, stated
 from vmffl.model.runners import Runner, TorchRunner
+from vmffl.model.sidecar import write_sidecar
 from vmffl.model.spec import EXTERNAL, ModelCard, ModelSettings
 
 logger = logging.getLogger(__name__)
 
 
 class FaceModel(Embedder):
-    """A trained model, ready for photographs.
+    """A trained model that embeds, verifies and identifies the faces in images.
 
-    Wherever pictures are taken, one may be a path, a PIL image, encoded bytes or an RGB array, and
-    several may be a list of those or a folder. `aligned=True` says that they are crops already.
+    An image may be a path, a PIL image, encoded bytes or an RGB array. Several images may be a list of those,
+    or a folder. `aligned=True` says that the images are aligned crops already.
     """
 
     def __init__(
@@ -57,15 +57,16 @@ class FaceModel(Embedder):
         detector: DetectorName | None = None,
         precision: Precision = "fp32",
     ) -> "FaceModel":
-        """Open `sface`, a `.safetensors` model, a run folder or an `.onnx` file.
+        """Open `sface`, a `.safetensors` model, a run's folder or an `.onnx` file.
 
-        Another project's ONNX file needs its `preprocessing` stated: "arcface", or YAML text or a file.
-        `detector` replaces the model's own.
+        Another project's ONNX file needs its `preprocessing`: "arcface", or YAML as text or a file.
+        `detector` replaces the model's own face detector.
         """
-        card, runner, people, device = open_model(Path(path), device, preprocessing)
+        opened = open_model(Path(path), device, preprocessing)
+        card = opened.card
         if detector is not None:
             card = card.model_copy(update={"model": card.model.with_crop(detector=detector)})
-        model = cls(card, runner, people, device)
+        model = cls(card, opened.runner, opened.trained_on, opened.device)
         model.use_precision(precision)
         return model
 
@@ -76,30 +77,36 @@ class FaceModel(Embedder):
         preprocessing: str | dict[str, Any] | Preprocessing = "arcface",
         backbone: str | dict[str, Any] | None = None,
     ) -> "FaceModel":
-        """Wrap a module from (N, C, H, W) to (N, dim). It is not copied or moved, and keeps its mode.
+        """Wrap a module from (N, C, H, W) to (N, dim). It is not copied or moved, and it keeps its mode.
 
-        To `save` it, give the name or the config section of a registered `backbone` that builds it.
+        To `save` the model later, give the name or the config section of a registered `backbone` that
+        builds the module.
         """
-        steps = stated(preprocessing)
-        settings = ModelSettings.without_backbone(steps)
-        if backbone is not None:
+        preprocessing = stated(preprocessing)
+        if backbone is None:
+            settings = ModelSettings.without_backbone(preprocessing)
+        else:
             section = {"name": backbone} if isinstance(backbone, str) else backbone
-            settings = ModelSettings.parse({**dict(steps), "backbone": section}, "from_module")
-        encoder = Encoder(
-            settings, built=(module, traits_of(module, steps.input_shape, type(module).__name__))
-        )
-        encoder.training = encoder.normalise.training = False
+            settings = ModelSettings.parse({**dict(preprocessing), "backbone": section}, "from_module")
+        traits = traits_of(module, preprocessing.input_shape, type(module).__name__)
+        encoder = Encoder(settings, built=(module, traits))
+        # `eval()` would change the mode of the caller's module too.
+        encoder.training = False
+        encoder.normalise.training = False
         return cls(ModelCard(model=settings), TorchRunner(encoder), device=encoder.device)
 
     @property
     def encoder(self) -> Encoder:
-        """The torch module: (N, C, H, W) in [-1, 1] to embeddings, norms and, with a head, κ."""
-        if not isinstance(self.runner, TorchRunner):
-            raise InputError("this needs a .safetensors model: make one of the ONNX file with `vmffl import`")
-        return self.runner.encoder
+        """The torch module, from (N, C, H, W) in [-1, 1] to embeddings, norms and, with a κ head, κ.
+
+        You may change its weights at any time, and the model uses them at once. So after this property has
+        been read, the model always runs in torch and caches no embeddings.
+        """
+        return self._torch_runner().hand_over()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        encoder = self.encoder
+        """Write the model as a `.safetensors` file."""
+        encoder = self._torch_runner().encoder
         if self.card.model.backbone.name == EXTERNAL:
             raise InputError(
                 "saving needs a registered backbone, to build the network again: use "
@@ -109,39 +116,44 @@ class FaceModel(Embedder):
         write_model(Path(path), self.card, encoder, self.trained_on)
 
     def store_card(self, path: str | os.PathLike[str]) -> None:
-        """Keep a new threshold or calibration with the model that was loaded from `path`."""
-        if Path(path).suffix.lower() == ".onnx":
-            write_card(Path(path), self.card)
+        """Store a new threshold or κ calibration with the model that was loaded from `path`."""
+        if is_onnx(Path(path)):
+            write_sidecar(Path(path), self.card)
         else:
             self.save(card_file(Path(path)))
 
     def export(self, path: str | os.PathLike[str]) -> float:
-        """Write ONNX, and return the largest difference between its embeddings and torch's on a trial."""
-        return export_onnx(self.encoder, self.card, Path(path))
+        """Write the model as ONNX. Return the largest difference from torch's embeddings of test images."""
+        return export_onnx(self._torch_runner().encoder, self.card, Path(path))
 
-    def embed(self, pictures: Pictures, aligned: bool | None = None, face: Faces | None = None) -> Embeddings:
-        """One row a picture, in order; with `face="all"`, one a face, with its box.
+    def embed(self, pictures: Images, aligned: bool | None = None, face: Faces | None = None) -> Embeddings:
+        """Return one row for each image, in order. With `face="all"`, each face has a row and a box.
 
-        A picture with no usable face is an error that names it.
+        An image with no usable face raises an `InputError` that names it.
         """
-        return self._embed(as_faces(pictures, aligned, self.card.model.crop), _refuse, face)
+        faces = as_faces(pictures, aligned, self.card.model.crop)
+        return self._embed(faces, _refuse, face)
 
     def verify(
         self,
-        first: Pictures,
-        second: Pictures,
+        first: Images,
+        second: Images,
         aligned: bool | None = None,
         score: Score | None = None,
         threshold: float | None = None,
     ) -> decisions.Verification:
-        """Whether two pictures, or two sets that each show one person, are of the same person."""
+        """Decide whether two images, or two sets of images of one person each, show the same identity.
+
+        `score` and `threshold` replace the model's own.
+        """
         require_kappa(self.card.has_kappa, score or "cosine")
-        sides = [self._embed_usable(side, aligned) for side in (first, second)]
-        return decisions.verify(sides[0], sides[1], self.card.rule(score, threshold))
+        first_faces = self._embed_usable(first, aligned)
+        second_faces = self._embed_usable(second, aligned)
+        return decisions.verify(first_faces, second_faces, self.card.rule(score, threshold))
 
     def identify(
         self,
-        pictures: Pictures,
+        pictures: Images,
         gallery: str | os.PathLike[str] | Embeddings | Gallery,
         top: int = 3,
         aligned: bool | None = None,
@@ -150,32 +162,42 @@ class FaceModel(Embedder):
         fpir: float | None = None,
         face: Faces | None = None,
     ) -> list[decisions.Identification]:
-        """Each picture's best matches in a gallery: a folder of people, or this model's embeddings of one.
+        """Return each image's `top` matches in a gallery, and a decision.
 
-        `fpir` is the share of strangers who may be accepted: by default 1% from 500 people on.
+        The gallery is a folder with one subfolder per identity, or this model's embeddings of one. `fpir` is
+        the share of non-mated probes that may be accepted. It is 1% by default from 500 identities on.
         """
         require_kappa(self.card.has_kappa, score or "cosine")
         probes = self._embed_usable(pictures, aligned, face)
-        if isinstance(gallery, str | os.PathLike):
-            gallery = (
-                Gallery.load(Path(gallery), self.device)
-                if Path(gallery).is_file()
-                else self._embed_usable(gallery, aligned)
-            )
-        gallery = Gallery(gallery, self.device) if isinstance(gallery, Embeddings) else gallery
+        gallery = self._as_gallery(gallery, aligned)
         return gallery.search(probes, top, fpir, rule=self.card.rule(score, threshold))
+
+    def _torch_runner(self) -> TorchRunner:
+        if not isinstance(self.runner, TorchRunner):
+            raise InputError("this needs a .safetensors model: make one of the ONNX file with `vmffl import`")
+        return self.runner
+
+    def _as_gallery(
+        self, gallery: str | os.PathLike[str] | Embeddings | Gallery, aligned: bool | None
+    ) -> Gallery:
+        if isinstance(gallery, Embeddings):
+            return Gallery(gallery, self.device)
+        if not isinstance(gallery, str | os.PathLike):
+            return gallery
+        if Path(gallery).is_file():
+            return Gallery.load(Path(gallery), self.device)
+        return Gallery(self._embed_usable(gallery, aligned), self.device)
+
+    def _embed_usable(self, images: Images, aligned: bool | None, face: Faces | None = None) -> Embeddings:
+        """Among several images, one without a usable face is left out with a warning."""
+        faces = as_faces(images, aligned, self.card.model.crop)
+        return self._embed(faces, _refuse if len(faces) == 1 else _warn, face)
 
     def _embed(self, faces: list[Face], unusable: Callable[[Crop], None], face: Faces | None) -> Embeddings:
         batches = list(self.embed_faces(faces, unusable, face))
         if not batches:
             raise InputError(f"no usable face in any of {len(faces)} pictures, such as {faces[0].place}")
-        return replace(Embeddings.join(batches), signature=self.signature())
-
-    def _embed_usable(
-        self, pictures: Pictures, aligned: bool | None, face: Faces | None = None
-    ) -> Embeddings:
-        faces = as_faces(pictures, aligned, self.card.model.crop)
-        return self._embed(faces, _refuse if len(faces) == 1 else _warn, face)
+        return collect(batches, self)
 
 
 def _refuse(crop: Crop) -> None:

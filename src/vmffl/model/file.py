@@ -12,34 +12,41 @@ from vmffl.model.encoder import Encoder, is_described
 from vmffl.model.spec import ModelCard
 from vmffl.model.tensor_file import read_tensors, write_tensors
 
-_PEOPLE = "trained_on"
+# The names of the training identities are a tensor of JSON text, because the header's size is limited.
+_IDENTITIES = "trained_on"
 
 
 def model_file(path: Path) -> Path:
-    """A run's folder stands for its model."""
+    """Return the path, or for a run's folder, the model in it."""
     return path / "model.safetensors" if path.is_dir() else path
 
 
+def is_onnx(path: Path) -> bool:
+    """Return whether the path has the name of an ONNX file."""
+    return path.suffix.lower() == ".onnx"
+
+
 def read_model(path: Path) -> tuple[ModelCard, Encoder, list[str]]:
-    """The card, the encoder on the CPU, and the people trained on."""
+    """Return the model card, the encoder on the CPU, and the identities that it was trained on."""
     tensors, contents = read_tensors(path, "model")
     card = ModelCard.parse(contents, path)
-    # Where it can be, nothing is allocated on the header's word alone.
-    with torch.device("meta") if is_described(card.model) else nullcontext(), torch.random.fork_rng([]):
+    is_built_in = is_described(card.model)
+    # A built-in network is built without weights, so that a false header cannot make it allocate memory.
+    placement = torch.device("meta") if is_built_in else nullcontext()
+    with placement, torch.random.fork_rng([]):
         encoder = Encoder(card.model, card.has_head, pretrained=False)
     try:
-        people = json.loads(tensors.pop(_PEOPLE).numpy().tobytes())
+        trained_on = json.loads(tensors.pop(_IDENTITIES).numpy().tobytes())
         weights = {name: tensor.clone() for name, tensor in tensors.items()}
-        encoder.load_state_dict(weights, assign=is_described(card.model))
+        encoder.load_state_dict(weights, assign=is_built_in)
     except (KeyError, ValueError, RuntimeError):
-        cause = (
-            "damaged" if is_described(card.model) else f"damaged, or '{card.model.backbone.name}' has changed"
-        )
+        cause = "damaged" if is_built_in else f"damaged, or '{card.model.backbone.name}' has changed"
         raise InputError(f"{path}: {cause}; its weights do not fit the network that it describes") from None
-    return card, encoder.float().eval(), people
+    return card, encoder.float().eval(), trained_on
 
 
-def write_model(path: Path, card: ModelCard, encoder: Encoder, people: Sequence[str]) -> None:
-    # The names are a tensor because the header is limited in size.
-    names = torch.frombuffer(bytearray(json.dumps(list(people)).encode()), dtype=torch.uint8)
-    write_tensors(path, "model", {**encoder.state_dict(), _PEOPLE: names}, card.model_dump(mode="json"))
+def write_model(path: Path, card: ModelCard, encoder: Encoder, trained_on: Sequence[str]) -> None:
+    """Write a model, with the names of the identities that it was trained on."""
+    text = bytearray(json.dumps(list(trained_on)).encode())
+    tensors = {**encoder.state_dict(), _IDENTITIES: torch.frombuffer(text, dtype=torch.uint8)}
+    write_tensors(path, "model", tensors, card.model_dump(mode="json"))

@@ -1,84 +1,88 @@
-"""Running an ONNX file, ours or another project's."""
+"""Running an ONNX file with onnxruntime, whether vmffl or another project wrote it."""
 
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from vmffl.errors import InputError, require_extra
 from vmffl.files import check_version
-from vmffl.model.encoder import merge_mirror, with_mirror
-from vmffl.model.onnx_graph import NO_CUDA, find_ports, open_session, read_graph
+from vmffl.model.encoder import merge_flipped, with_flipped
+from vmffl.model.onnx_graph import find_ports, open_session, read_graph
 from vmffl.model.preprocessing import Normalise, Preprocessing, to_input
+from vmffl.model.runners import Encoded
 from vmffl.model.spec import ModelCard, ModelSettings
 from vmffl.registry import UNCHECKED
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 
 class OnnxRunner:
+    """Runs an ONNX file in its own precision. Another project's file needs its `preprocessing`."""
+
     is_fixed = True
 
     def __init__(self, path: Path, device: torch.device, preprocessing: Preprocessing | None) -> None:
-        self.path, self._device, self._stated = path.absolute(), device, preprocessing
-        model = read_graph(path)
-        self._digest = hashlib.sha256(
-            model.SerializeToString()
-        ).hexdigest()  # with any weights in other files
-        self._session = open_session(path, model, device)
-        self.card = own_card(path, model)
-        self._ports = None
-        if self.card is None:
-            self._ports = find_ports(path, model, self._session, preprocessing)
+        self._arguments = (path.absolute(), device, preprocessing)
+        graph = read_graph(path)
+        # The graph is hashed rather than the file, because its weights may be in other files.
+        self._fingerprint = hashlib.sha256(graph.SerializeToString()).hexdigest()
+        self._session = open_session(path, graph, device)
+        card = own_card(path, graph)
+        if card is None:
+            self._ports = find_ports(path, graph, self._session, preprocessing)
+            assert preprocessing is not None  # Otherwise `find_ports` has asked for it.
+            card = ModelCard(model=ModelSettings.without_backbone(preprocessing))
         elif preprocessing is not None:
             raise InputError(f"{path} carries its own preprocessing: state none")
+        self.card = card
+        self._preprocessing = preprocessing
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["OnnxRunner"], tuple[Path, torch.device, Preprocessing | None]]:
         """A session cannot be pickled, so the other process opens the file again."""
-        return OnnxRunner, (self.path, self._device, self._stated)
+        return OnnxRunner, self._arguments
 
-    def __call__(self, pixels: np.ndarray) -> list[np.ndarray]:
+    def __call__(self, pixels: np.ndarray, dtype: torch.dtype = torch.float32) -> Encoded:
         images = to_input(torch.from_numpy(pixels))
-        if self._ports is None or self._stated is None:
-            return self._session.run(None, {"images": images.contiguous().numpy()})
-        images = Normalise(self._stated)(with_mirror(images, self._stated.mirror))
+        if self._preprocessing is None:  # vmffl's own graphs flip and normalise the images themselves.
+            return Encoded(*self._session.run(None, {"images": images.contiguous().numpy()}))
+        merge = self._preprocessing.mirror
+        images = Normalise(self._preprocessing)(with_flipped(images, merge))
         features = torch.from_numpy(self._ports.features(self._session, images.numpy()))
-        return [output.numpy() for output in merge_mirror(features, self._stated.mirror)]
+        embeddings, norms = merge_flipped(features, merge)
+        return Encoded(embeddings.numpy(), norms.numpy())
 
     def fingerprint(self) -> str:
-        return self._digest
+        """Return a hash of the graph and its weights."""
+        return self._fingerprint
 
 
-def own_card(path: Path, model: Any) -> ModelCard | None:
-    """The card of a file that vmffl exported."""
-    text = next((entry.value for entry in model.metadata_props if entry.key == "vmffl"), None)
-    return None if text is None else card_from_json(path, text)
+def own_card(path: Path, graph: "ModelProto") -> ModelCard | None:
+    """Return the model card in a graph that vmffl exported, or None for another project's graph."""
+    for entry in graph.metadata_props:
+        if entry.key == "vmffl":
+            return card_from_json(path, entry.value)
+    return None
 
 
 def card_from_json(path: Path, text: str | bytes) -> ModelCard:
+    """Parse a model card as an ONNX file or its sidecar stores it."""
     try:
         header = json.loads(text)
-        version, contents = header["version"], header["contents"]
+        version = header["version"]
+        contents = header["contents"]
     except (ValueError, LookupError, TypeError):
         raise InputError(f"{path}: its description is damaged") from None
     check_version(path, "onnx", version)
-    return ModelCard.parse(contents, path, UNCHECKED)  # the graph needs no plugin
-
-
-def open_onnx(
-    path: Path, device: torch.device, preprocessing: Preprocessing | None
-) -> tuple[ModelCard, OnnxRunner]:
-    if device.type == "cuda" and not runs_on_cuda():
-        raise InputError(f"{path}: {NO_CUDA}")
-    runner = OnnxRunner(path, device, preprocessing)
-    if runner.card is not None:
-        return runner.card, runner
-    assert preprocessing is not None
-    return ModelCard(model=ModelSettings.without_backbone(preprocessing)), runner
+    return ModelCard.parse(contents, path, UNCHECKED)  # The graph runs without its backbone's plugin.
 
 
 def runs_on_cuda() -> bool:
+    """Return whether the installed onnxruntime can use a GPU."""
     require_extra("onnxruntime", "onnx")
     import onnxruntime
 

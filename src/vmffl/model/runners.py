@@ -1,10 +1,10 @@
-"""What turns crops into embeddings: a torch encoder here, an ONNX session in `onnx_runner.py`."""
+"""What turns crops into embeddings: torch or OpenCV here, and onnxruntime in `onnx_runner.py`."""
 
 import hashlib
+import threading
 from functools import lru_cache
 from pathlib import Path
-from threading import get_ident
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
 import cv2
 import numpy as np
@@ -12,70 +12,96 @@ import torch
 
 from vmffl.align import CropSettings
 from vmffl.devices import evaluating, exact_inference
-from vmffl.model.encoder import Encoder, merge_mirror
+from vmffl.model.encoder import Encoder, merge_flipped
 from vmffl.model.preprocessing import to_input
 
 
 def trial_pixels(count: int, crop: CropSettings) -> np.ndarray:
-    """Noise that never changes: stored embeddings depend on it, and RandomState's stream is frozen."""
+    """Return crops of noise that never changes. Stored signatures depend on it, and so on RandomState."""
     return np.random.RandomState(0).randint(256, size=(count, *crop.shape), dtype=np.uint8)
 
 
-class Runner(Protocol):
-    """One whose `is_fixed` is true gives the same results for as long as it stays so."""
+class Encoded(NamedTuple):
+    """A network's results for N crops."""
 
-    def __call__(self, pixels: np.ndarray) -> list[np.ndarray]:
-        """Unit embeddings, norms and, if there is a head, κ, from (N, H, W, C) uint8 crops."""
+    embeddings: np.ndarray  # (N, dim), of unit length
+    norms: np.ndarray  # (N,), the features' lengths
+    kappa: np.ndarray | None = None  # (N,), if the network has a κ head
+
+
+class Runner(Protocol):
+    """Runs one network.
+
+    While `is_fixed` is true, nobody else can change the weights. Results may then be cached, and a faster
+    copy of the network may run in its place. Only `TorchRunner.hand_over` ends that state.
+    """
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the same crops will always give the same results."""
+
+    def __call__(self, pixels: np.ndarray, dtype: torch.dtype = torch.float32) -> Encoded:
+        """Embed (N, height, width, channels) uint8 crops, computing in `dtype`."""
 
     def fingerprint(self) -> str:
-        """Changes whenever the results could."""
+        """Return text that changes whenever the results could."""
 
 
 class TorchRunner:
+    """Runs an encoder. Pass `is_fixed=True` only if no other reference to the encoder is kept."""
+
     def __init__(self, encoder: Encoder, is_fixed: bool = False) -> None:
-        self._encoder, self.is_fixed = encoder, is_fixed
+        self.encoder = encoder  # Only for reading. Whoever may change it calls `hand_over`.
+        self.is_fixed = is_fixed
 
-    @property
-    def encoder(self) -> Encoder:
-        self.is_fixed = False  # whoever has it may change its weights
-        return self._encoder
+    def hand_over(self) -> Encoder:
+        """Return the encoder to a caller who may change its weights, now or at any later time."""
+        self.is_fixed = False
+        return self.encoder
 
-    def __call__(self, pixels: np.ndarray, dtype: torch.dtype = torch.float32) -> list[np.ndarray]:
-        device = self._encoder.device
+    def __call__(self, pixels: np.ndarray, dtype: torch.dtype = torch.float32) -> Encoded:
+        device = self.encoder.device
         images = to_input(torch.from_numpy(pixels).to(device))
-        lowered = torch.autocast(device.type, dtype, dtype != torch.float32, cache_enabled=False)
-        with exact_inference(device.type), evaluating(self._encoder), lowered:
-            return [output.float().cpu().numpy() for output in self._encoder(images)]
+        autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+        with exact_inference(device.type), evaluating(self.encoder), autocast:
+            outputs = self.encoder(images)
+        return Encoded(*(output.float().cpu().numpy() for output in outputs))
 
     def fingerprint(self) -> str:
+        """Return a hash of the weights and of one result."""
         digest = hashlib.sha256()
-        for tensor in self._encoder.state_dict().values():
+        for tensor in self.encoder.state_dict().values():
             digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy())
-        # A plugin's code may change while its weights do not; its answer to a fixed picture covers that.
-        digest.update(self(trial_pixels(1, self._encoder.crop))[0].tobytes())
+        # A plugin's code may change while its weights do not. Its result for a fixed image shows that.
+        digest.update(self(trial_pixels(1, self.encoder.crop)).embeddings.tobytes())
         return digest.hexdigest()
 
 
 class OpenCvRunner(TorchRunner):
-    """Runs the ONNX graph that an encoder was imported from, for as long as that is unchanged.
+    """Runs the ONNX graph that an encoder was imported from, until the encoder is handed over.
 
-    On a CPU, OpenCV is as fast on one picture as torch is in batches. The graph takes raw pixels, unmirrored.
+    On a CPU, OpenCV is as fast on one image as torch is on a batch. The graph takes RGB from 0 to 255, and
+    uses no horizontal flip.
     """
 
     def __init__(self, encoder: Encoder, graph: Path) -> None:
         super().__init__(encoder, is_fixed=True)
         self._graph = str(graph)
 
-    def __call__(self, pixels: np.ndarray, dtype: torch.dtype = torch.float32) -> list[np.ndarray]:
+    def __call__(self, pixels: np.ndarray, dtype: torch.dtype = torch.float32) -> Encoded:
         if not self.is_fixed or dtype != torch.float32:
             return super().__call__(pixels, dtype)
-        network, features = _opencv_network(self._graph, get_ident()), []
-        for picture in pixels:
-            network.setInput(np.ascontiguousarray(picture.transpose(2, 0, 1)[None], np.float32))
+        network = _opencv_network(self._graph, threading.get_ident())
+        features = []
+        for crop in pixels:
+            channels_first = crop.transpose(2, 0, 1)
+            network.setInput(np.ascontiguousarray(channels_first[None], np.float32))
             features.append(network.forward().copy())
-        return [output.numpy() for output in merge_mirror(torch.from_numpy(np.concatenate(features)), "none")]
+        embeddings, norms = merge_flipped(torch.from_numpy(np.concatenate(features)), "none")
+        return Encoded(embeddings.numpy(), norms.numpy())
 
 
 @lru_cache(8)
-def _opencv_network(path: str, thread: int) -> Any:
+def _opencv_network(path: str, thread: int) -> cv2.dnn.Net:
+    """An OpenCV network holds its input, so each thread needs its own."""
     return cv2.dnn.readNetFromONNX(path)

@@ -13,27 +13,34 @@ from vmffl.errors import InputError
 from vmffl.files import VERSIONS, check_version, existing_file, replacing
 
 
-def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], contents: Any) -> None:
+def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], contents: object) -> None:
+    """Write tensors, with `contents` as JSON in the header."""
     header = json.dumps({"kind": kind, "version": VERSIONS[kind], "contents": contents})
-    plain, storages = {}, set()
+    unshared = {}
+    storages = set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
         storage = tensor.untyped_storage().data_ptr()
-        plain[name] = tensor.clone() if storage in storages else tensor  # safetensors refuses tied weights
+        # safetensors refuses tied weights.
+        unshared[name] = tensor.clone() if storage in storages else tensor
         storages.add(storage)
     with replacing(path) as partial:
         try:
-            save_file(plain, partial, {"vmffl": header})
+            save_file(unshared, partial, {"vmffl": header})
         except SafetensorError as error:
             raise OSError(f"could not write {path}: {error}") from None
 
 
 def read_tensors(path: Path, kind: str, header_only: bool = False) -> tuple[dict[str, Tensor], Any]:
+    """Return the tensors and the header's parsed `contents`, from a file that must be of this kind."""
     try:
         with safe_open(existing_file(path), "pt") as file:
             header = json.loads((file.metadata() or {})["vmffl"])
-            found, version, contents = header["kind"], header["version"], header["contents"]
-            tensors = {name: file.get_tensor(name) for name in ([] if header_only else file.keys())}
+            found_kind = header["kind"]
+            version = header["version"]
+            contents = header["contents"]
+            names = [] if header_only else file.keys()
+            tensors = {name: file.get_tensor(name) for name in names}
     except SafetensorError:
         raise InputError(
             f"{path}: truncated, or not a vmffl {kind} (a .safetensors file); `vmffl import` converts "
@@ -43,7 +50,7 @@ def read_tensors(path: Path, kind: str, header_only: bool = False) -> tuple[dict
         raise InputError(
             f"{path}: a safetensors file, but not one that vmffl wrote: see `vmffl import`"
         ) from None
-    if found != kind:
-        raise InputError(f"{path}: a vmffl {found}, where a {kind} is needed")
+    if found_kind != kind:
+        raise InputError(f"{path}: a vmffl {found_kind}, where a {kind} is needed")
     check_version(path, kind, version)
     return tensors, contents

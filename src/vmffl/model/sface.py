@@ -1,0 +1,61 @@
+"""The published SFace model: its settings, and its conversion, which is made once and cached."""
+
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from vmffl.embeddings import Threshold
+from vmffl.files import VERSIONS, cache_folder, replacing, write_text
+from vmffl.model.encoder import Encoder
+from vmffl.model.file import read_model, write_model
+from vmffl.model.onnx_graph import open_session, read_graph
+from vmffl.model.onnx_import import import_onnx
+from vmffl.model.preprocessing import stated
+from vmffl.model.spec import LengthKappa, ModelCard
+from vmffl.published import PUBLISHED, checksum
+
+_PREPROCESSING = {"mean": 0, "std": 1, "mirror": "none"}
+_CARD = {
+    "licence": PUBLISHED["sface"].licence,
+    "threshold": Threshold(value=0.363, score="cosine", pool="mean", origin="OpenCV's for SFace"),
+    # These two come from `vmffl calibrate` on LFW's peopleDevTrain.
+    "length_kappa": LengthKappa(ceiling=256, length=10.773, power=4),
+    "unsure_below": 105.2,
+    "cluster_threshold": 0.49,  # This gives the best clusters of peopleDevTrain.
+}
+
+
+class SFace(NamedTuple):
+    """SFace in the two forms that can run it."""
+
+    card: ModelCard
+    encoder: Encoder
+    graph: Path  # An ONNX file with its constants folded, for OpenCV.
+
+
+def read_sface(path: Path) -> SFace:
+    """Return SFace from one of its published ONNX files."""
+    stem = cache_folder("models") / f"{checksum(path)[:32]}-{VERSIONS['model']}"
+    imported = stem.with_suffix(".safetensors")
+    graph = stem.with_suffix(".onnx")
+    checksums = stem.with_suffix(".crc")
+
+    is_cached = imported.exists() and graph.exists() and checksums.exists()
+    if not is_cached or checksums.read_bytes() != _checksums_of(imported, graph).encode():
+        _convert(path, imported, graph)
+        write_text(checksums, _checksums_of(imported, graph))
+    card, encoder, _ = read_model(imported)
+    return SFace(card.model_copy(update=_CARD), encoder, graph)
+
+
+def _convert(published: Path, imported: Path, graph: Path) -> None:
+    card, encoder, _ = import_onnx(published, stated(_PREPROCESSING))
+    write_model(imported, card, encoder, trained_on=[])
+    with replacing(graph) as partial:
+        open_session(published, read_graph(published), torch.device("cpu"), folded_to=partial)
+
+
+def _checksums_of(*paths: Path) -> str:
+    return str([zlib.crc32(path.read_bytes()) for path in paths])
