@@ -1,4 +1,4 @@
-"""One module a benchmark. Each turns its list files into faces, templates, comparisons and folds."""
+"""Each benchmark is a module that turns its list files into faces, templates, comparisons and folds."""
 
 from collections.abc import Callable, Sequence
 
@@ -17,8 +17,10 @@ from vmffl.benchmarks import (
     retrieval,
     ytf,
 )
-from vmffl.benchmarks.description import AllPairs, Benchmark, Pairs, Search, all_pairs_of
+from vmffl.benchmarks.comparisons import AllPairs, Pairs, Search
+from vmffl.benchmarks.description import Benchmark, all_pairs_of
 from vmffl.benchmarks.location import Location
+from vmffl.benchmarks.metric import Metric, Scoring
 from vmffl.registry import Function, Registry
 
 __all__ = [
@@ -28,14 +30,16 @@ __all__ = [
     "Benchmark",
     "Face",
     "Location",
+    "Metric",
     "Pairs",
     "Place",
+    "Scoring",
     "Search",
     "all_pairs_of",
     "register_benchmark",
 ]
 
-Place = Location  # its name in the first release
+Place = Location  # The first release offered it under this name.
 READERS: Registry[Benchmark] = Registry("benchmark", supplied=1)
 SUBSETS: dict[str, tuple[str, ...]] = {}
 

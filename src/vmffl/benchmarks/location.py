@@ -9,51 +9,80 @@ from vmffl.files import existing_folder
 from vmffl.images.folders import Locator, wrappers
 from vmffl.lists import find_list
 
+# How many parent folders are searched for a list. The images may lie deep inside a download.
+_LEVELS_ABOVE_PROTOCOL = 1
+_LEVELS_ABOVE_ROOT = 3
+
 
 @dataclass(frozen=True)
 class Location:
-    """Where the user said that a benchmark is."""
+    """Where the user said that a benchmark is.
+
+    Attributes:
+        root: The folder of its images.
+        protocol: Its list file, or the folder of its lists.
+        subset: One of the subsets that it registered.
+        frames: The most frames to use of each video.
+        names: The names in an embeddings file, which then stands in for the images.
+        people: The identity of each of those names, if the file says.
+        has_flags: Whether the user sets these with flags, rather than in a training config.
+    """
 
     root: Path | None = None
     protocol: Path | None = None
     subset: str | None = None
-    frames: int | None = None  # at most this many of each video
-    names: Sequence[str] | None = None  # of an embeddings file, which then stands in for the images
-    people: Sequence[str] | None = None  # of those names, if the file says
+    frames: int | None = None
+    names: Sequence[str] | None = None
+    people: Sequence[str] | None = None
+    has_flags: bool = True
+
+    def option(self, key: str) -> str:
+        """Return what a message should call `root` or `protocol`: a flag, or a config key."""
+        return f"--{key}" if self.has_flags else f"the key '{key}'"
 
     def find(self, *names: str) -> Path | None:
-        """A list by its usual names: in or beside `protocol` if that was given, or else `root`."""
+        """Find a list by its usual names, in or beside `protocol` if that was given, or else `root`."""
         start = self.protocol or self.root
         if start is None:
             raise InputError(
-                f"give --protocol (the list, {names[0]}) or --root (the images, with it beside them)"
+                f"give {self.option('protocol')} (the list, {names[0]}) or {self.option('root')} "
+                "(the images, with it beside them)"
             )
         if not start.exists():
             raise InputError(f"{start}: no such file or folder")
         folder = start.absolute() if start.is_dir() else start.absolute().parent
-        return find_list(names, [*wrappers(folder), *folder.parents[: 1 if self.protocol else 3]])
+        levels = _LEVELS_ABOVE_PROTOCOL if self.protocol else _LEVELS_ABOVE_ROOT
+        return find_list(names, [*wrappers(folder), *folder.parents[:levels]])
 
     def need(self, *names: str) -> Path:
+        """Find a list as `find` does, and raise an `InputError` if there is none."""
         found = self.find(*names)
         if found is None:
             raise InputError(
-                f"found no {names[0]} in or beside {self.protocol or self.root}: name it with --protocol"
+                f"found no {names[0]} in or beside {self.protocol or self.root}: "
+                f"name it with {self.option('protocol')}"
             )
         return found
 
     def list_file(self, *names: str) -> Path:
-        """The benchmark's one list: `protocol` itself, whatever it is called, if that is a file."""
-        return self.protocol if self.protocol and self.protocol.is_file() else self.need(*names)
+        """Return the benchmark's one list. If `protocol` is a file, that is the list, whatever its name."""
+        if self.protocol is not None and self.protocol.is_file():
+            return self.protocol
+        return self.need(*names)
 
     def image_root(self, sample: str, *subfolders: str) -> Path | None:
-        """The root, or whichever of its usual subfolders holds the picture or folder `sample`."""
+        """Return the root, or whichever of its usual subfolders holds the image or folder `sample`."""
         if self.root is None:
             if self.names is None:
-                raise InputError("give --root, the folder of the benchmark's images")
+                raise InputError(f"give {self.option('root')}, the folder of the benchmark's images")
             return None
-        existing_folder(self.root)
-        folders = [base / sub for base in wrappers(self.root) for sub in ("", *subfolders)]
-        holding = (folder for folder in folders if (folder / sample).is_dir() or Locator(folder).find(sample))
-        return next(
-            holding, next((self.root / sub for sub in subfolders if (self.root / sub).is_dir()), self.root)
-        )
+        for base in wrappers(existing_folder(self.root)):
+            for subfolder in ("", *subfolders):
+                folder = base / subfolder
+                if (folder / sample).is_dir() or Locator(folder).find(sample):
+                    return folder
+        # The sample is missing. The likeliest folder gives the clearest error about it.
+        for subfolder in subfolders:
+            if (self.root / subfolder).is_dir():
+                return self.root / subfolder
+        return self.root

@@ -36,7 +36,9 @@ def merge_flipped(features: Tensor, merge: MirrorMerge) -> tuple[Tensor, Tensor]
 
 
 class ConfidenceHead(nn.Module):
-    """Predicts log κ from a backbone's last feature map (HypersFace; Li et al., Spherical Confidence Learning).
+    """Predicts log κ from a backbone's last feature map.
+
+    The method is that of HypersFace, and of Li et al.'s Spherical Confidence Learning.
 
     Calibration turns the layers' κ into scale / (1/κ + 1/ceiling). The buffers `offset` and `ceiling` hold
     the logarithms of the scale and the ceiling.

@@ -1,0 +1,46 @@
+"""The three kinds of comparison that a benchmark can ask for. Each refers to templates by number."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Listed pairs of templates. `same` says which are genuine, that is, of one identity."""
+
+    left: np.ndarray
+    right: np.ndarray
+    same: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.same)
+
+    def where(self, kept: np.ndarray) -> "Pairs":
+        """Return the pairs that a mask or an array of indices selects."""
+        return Pairs(self.left[kept], self.right[kept], self.same[kept])
+
+    @staticmethod
+    def join(parts: Sequence["Pairs"]) -> "Pairs":
+        """Return the pairs of all the parts, in order."""
+        return Pairs(
+            np.concatenate([part.left for part in parts]),
+            np.concatenate([part.right for part in parts]),
+            np.concatenate([part.same for part in parts]),
+        )
+
+
+@dataclass(frozen=True)
+class AllPairs:
+    """Every unordered pair of these templates, once."""
+
+    templates: np.ndarray
+
+
+@dataclass(frozen=True)
+class Search:
+    """A 1:N search for each probe template among the gallery templates."""
+
+    gallery: np.ndarray
+    probes: np.ndarray
