@@ -17,16 +17,15 @@ def naive_softmax(loss, features, labels):
 def test_the_softmax_forms(kappa):
     loss = (SoftmaxLoss(4, 6) if kappa is None else L2SoftmaxLoss(4, 6, kappa)).double()
     torch.nn.init.normal_(loss.bias)
-    features, labels = (
-        torch.randn(5, 4, dtype=torch.float64),
-        torch.tensor([0, 5, 5, 2, 1], dtype=torch.int32),
-    )
+    features = torch.randn(5, 4, dtype=torch.float64)
+    labels = torch.tensor([0, 5, 5, 2, 1], dtype=torch.int32)
     scaled = features if kappa is None else kappa * features / features.norm(dim=1, keepdim=True)
     torch.testing.assert_close(loss(features, labels), naive_softmax(loss, scaled, labels))
 
 
 def test_center_loss_has_the_value_of_eq_16_and_its_authors_update():
-    loss, labels = SoftmaxCenterLoss(4, 3, 0.1).double(), torch.tensor([0, 2, 2, 2])
+    loss = SoftmaxCenterLoss(4, 3, 0.1).double()
+    labels = torch.tensor([0, 2, 2, 2])
     features = torch.randn(4, 4, dtype=torch.float64, requires_grad=True)
     wanted = (
         naive_softmax(loss, features, labels) + 0.1 * (features - loss.centers[labels]).square().sum() / 8
@@ -34,9 +33,9 @@ def test_center_loss_has_the_value_of_eq_16_and_its_authors_update():
     found = loss(features, labels)
     found.backward()
     torch.testing.assert_close((found, features.grad), (wanted, *torch.autograd.grad(wanted, features)))
-    for person, center in enumerate(loss.centers):
-        own = features[labels == person]
-        torch.testing.assert_close(loss.centers.grad[person], (center - own).sum(0) / (1 + len(own)))
+    for identity, center in enumerate(loss.centers):
+        own = features[labels == identity]
+        torch.testing.assert_close(loss.centers.grad[identity], (center - own).sum(0) / (1 + len(own)))
 
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=9))

@@ -8,7 +8,8 @@ from vmffl.vmf import estimate_kappa
 
 def test_a_sampled_step_is_the_plain_loss_over_the_sampled_classes(device):
     loss = ShardedVMFMixtureLoss(6, 100, 9.0, sample_rate=0.2).to(device)
-    features, labels = torch.randn(4, 6, device=device), torch.tensor([99, 0, 41, 41], device=device)
+    features = torch.randn(4, 6, device=device)
+    labels = torch.tensor([99, 0, 41, 41], device=device)
     value = loss(features, labels)
     value.backward()
     grad = loss.weight.grad.coalesce()
@@ -25,7 +26,8 @@ def test_sparse_sgd_is_sgd_on_the_touched_rows_and_leaves_the_rest(device):
     weight = torch.randn(6, 3, device=device, requires_grad=True)
     rows = [row.clone().requires_grad_() for row in weight.detach()]
     settings = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
-    ours, theirs = SparseRowSGD([weight], **settings), torch.optim.SGD(rows, **settings)
+    ours = SparseRowSGD([weight], **settings)
+    theirs = torch.optim.SGD(rows, **settings)
     for passes in [[0, 1]], [[1, 2], [2, 3]], [[0]]:
         for touched in passes:
             torch.nn.functional.embedding(

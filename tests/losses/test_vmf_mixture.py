@@ -46,10 +46,8 @@ def test_values_and_gradients_equal_the_naive_formula(
     loss = VMFMixtureLoss(
         5, classes, 7.0, True, margin=module, fused=is_fused, chunk_size=chunk_size, **options
     ).double()
-    features, labels = (
-        torch.randn(faces, 5, dtype=torch.float64, requires_grad=True),
-        torch.randint(classes, (faces,)),
-    )
+    features = torch.randn(faces, 5, dtype=torch.float64, requires_grad=True)
+    labels = torch.randint(classes, (faces,))
     labels[1::3] = ignore_index
     inputs = features, loss.weight, loss.raw_kappa
     wanted = with_gradients(naive_loss(*inputs, labels, formula, **options), *inputs)
@@ -60,7 +58,7 @@ def test_values_and_gradients_equal_the_naive_formula(
 
 @pytest.mark.parametrize("kept", [0, 1 << 26])
 def test_gradcheck_whether_cosines_are_kept_or_recomputed(kept, monkeypatch, device):
-    monkeypatch.setattr(fused, "_KEPT_COSINES", kept)
+    monkeypatch.setattr(fused, "_CPU_KEPT_COSINES", kept)
     loss = VMFMixtureLoss(4, 7, learn_kappa=True, margin=ArcFace(), chunk_size=3).to(device, torch.float64)
     labels = torch.tensor([0, 6, 6, 3], device=device)
     features = torch.randn(4, 4, dtype=torch.float64, device=device, requires_grad=True)
@@ -72,16 +70,17 @@ def test_gradcheck_whether_cosines_are_kept_or_recomputed(kept, monkeypatch, dev
 
 
 def test_the_plain_path_has_second_derivatives():
-    loss, features = (
-        VMFMixtureLoss(4, 5, fused=False).double(),
-        torch.randn(3, 4, dtype=torch.float64, requires_grad=True),
-    )
+    loss = VMFMixtureLoss(4, 5, fused=False).double()
+    features = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradgradcheck(lambda x: loss(x, torch.arange(3)), features)
 
 
 def test_defaults_and_logits():
-    loss, features = VMFMixtureLoss(512, 10), torch.randn(3, 512)
-    assert (loss.kappa, loss.weight.shape, len(list(loss.parameters()))) == (16, (10, 512), 1)
+    loss = VMFMixtureLoss(512, 10)
+    features = torch.randn(3, 512)
+    assert loss.kappa == 16
+    assert loss.weight.shape == (10, 512)
+    assert len(list(loss.parameters())) == 1
     torch.testing.assert_close(
         loss.logits(features), 16 * torch.cosine_similarity(features[:, None], loss.weight, dim=-1)
     )
@@ -89,7 +88,8 @@ def test_defaults_and_logits():
 
 def test_adaface_equals_its_formula():
     loss = VMFMixtureLoss(6, 5, 20.0, margin=AdaFace(momentum=1.0)).double()
-    features, labels = 10 * torch.randn(9, 6, dtype=torch.float64), torch.randint(5, (9,))
+    features = 10 * torch.randn(9, 6, dtype=torch.float64)
+    labels = torch.randint(5, (9,))
     norms = features.norm(dim=1, keepdim=True)
     quality = (0.333 * (norms - norms.mean()) / (norms.std() + 1e-3)).clamp(-1, 1)
     wanted = naive_loss(
@@ -104,13 +104,13 @@ def test_adaface_equals_its_formula():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_autocast_and_grad_scaler(dtype, device):
-    network, loss = (
-        torch.nn.Linear(8, 16).to(device),
-        VMFMixtureLoss(16, 20, 8.0, learn_kappa=True).to(device),
-    )
-    inputs, labels = torch.randn(20, 8, device=device), torch.arange(20, device=device)
+    network = torch.nn.Linear(8, 16).to(device)
+    loss = VMFMixtureLoss(16, 20, 8.0, learn_kappa=True).to(device)
+    inputs = torch.randn(20, 8, device=device)
+    labels = torch.arange(20, device=device)
     optimizer = torch.optim.SGD(parameter_groups(network, loss, lr=0.5))
-    scaler, values = torch.amp.GradScaler(device), []
+    scaler = torch.amp.GradScaler(device)
+    values = []
     for _ in range(40):
         with torch.autocast(device, dtype):
             value = loss(network(inputs), labels)
@@ -131,7 +131,8 @@ def test_autocast_and_grad_scaler(dtype, device):
     ("dtype", "size"), [(torch.float16, 6e4), (torch.bfloat16, 1e30), (torch.float32, 1e30)]
 )
 def test_zero_and_huge_features(dtype, size, is_fused, device):
-    loss, labels = VMFMixtureLoss(512, 10, fused=is_fused).to(device), torch.tensor([1, 2], device=device)
+    loss = VMFMixtureLoss(512, 10, fused=is_fused).to(device)
+    labels = torch.tensor([1, 2], device=device)
     signs = torch.randn(512, device=device).sign()
     features = torch.stack([0 * signs, size * signs]).to(dtype).requires_grad_()
     value = loss(features, labels)
@@ -146,7 +147,9 @@ def test_zero_and_huge_features(dtype, size, is_fused, device):
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int16, torch.uint8])
 def test_any_integer_labels(dtype):
-    loss, features, labels = VMFMixtureLoss(4, 200), torch.randn(3, 4), torch.tensor([0, 156, 199])
+    loss = VMFMixtureLoss(4, 200)
+    features = torch.randn(3, 4)
+    labels = torch.tensor([0, 156, 199])
     assert loss(features, labels.to(dtype)) == loss(features, labels)
 
 
@@ -166,10 +169,15 @@ def test_mistakes_are_named(width, labels, error, message):
 
 
 def test_kappa_has_its_own_group_and_stays_positive():
-    network, loss = torch.nn.Linear(2, 4), VMFMixtureLoss(4, 3, learn_kappa=True)
+    network = torch.nn.Linear(2, 4)
+    loss = VMFMixtureLoss(4, 3, learn_kappa=True)
     rest, kappa = torch.optim.SGD(parameter_groups(network, loss, lr=0.1), weight_decay=5e-4).param_groups
-    assert (len(rest["params"]), rest["lr"], rest["weight_decay"]) == (3, 0.1, 5e-4)
-    assert (kappa["params"], kappa["lr"], kappa["weight_decay"]) == ([loss.raw_kappa], pytest.approx(1e-4), 0)
+    assert len(rest["params"]) == 3
+    assert rest["lr"] == 0.1
+    assert rest["weight_decay"] == 5e-4
+    assert kappa["params"] == [loss.raw_kappa]
+    assert kappa["lr"] == pytest.approx(1e-4)
+    assert kappa["weight_decay"] == 0
     for value in 0, -5:
         loss.raw_kappa.data.fill_(value)
         assert loss.kappa > 0
@@ -177,10 +185,8 @@ def test_kappa_has_its_own_group_and_stays_positive():
 
 def test_it_compiles_to_one_graph(device):
     loss = VMFMixtureLoss(8, 11, learn_kappa=True, margin=ArcFace(), chunk_size=6).to(device)
-    features, labels = (
-        torch.randn(5, 8, device=device, requires_grad=True),
-        torch.arange(5, device=device) * 2,
-    )
+    features = torch.randn(5, 8, device=device, requires_grad=True)
+    labels = torch.arange(5, device=device) * 2
     compiled = torch.compile(loss, fullgraph=True, backend="inductor" if device == "cuda" else "aot_eager")
     inputs = features, loss.weight, loss.raw_kappa
     torch.testing.assert_close(
@@ -209,10 +215,8 @@ def test_every_option_equals_cross_entropy(
     shape, chunk_size, kind, margin, reduction, smoothing, is_weighted, ignore_index
 ):
     module, formula = MARGINS["none" if kind == "probabilities" else margin]
-    centers, weight = (
-        3 if kind == "sub-centers" else 1,
-        torch.rand(7, dtype=torch.float64) if is_weighted else None,
-    )
+    centers = 3 if kind == "sub-centers" else 1
+    weight = torch.rand(7, dtype=torch.float64) if is_weighted else None
     options = {
         "reduction": reduction,
         "label_smoothing": smoothing,
@@ -230,10 +234,8 @@ def test_every_option_equals_cross_entropy(
         sub_centers=centers,
         **options,
     ).double()
-    features, labels = (
-        torch.randn(*shape, 4, dtype=torch.float64, requires_grad=True),
-        torch.randint(3, 7, shape),
-    )
+    features = torch.randn(*shape, 4, dtype=torch.float64, requires_grad=True)
+    labels = torch.randint(3, 7, shape)
     labels.view(-1)[1::3] = ignore_index
     targets = torch.randn(*shape, 7, dtype=torch.float64).softmax(-1) if kind == "probabilities" else labels
 
@@ -244,7 +246,8 @@ def test_every_option_equals_cross_entropy(
         logits, targets.view(-1, *targets.shape[len(shape) :]), weight, **options
     )
     inputs = features, loss.weight, loss.raw_kappa
-    found, wanted = loss(features, targets), wanted.view(shape if reduction == "none" else ())
+    found = loss(features, targets)
+    wanted = wanted.view(shape if reduction == "none" else ())
     torch.testing.assert_close(
         with_gradients(found, *inputs), with_gradients(wanted, *inputs), atol=1e-10, rtol=1e-8
     )
@@ -252,7 +255,8 @@ def test_every_option_equals_cross_entropy(
 
 
 def test_directions_are_fitted_to_the_means_of_unit_features():
-    loss, features = VMFMixtureLoss(3, 4), torch.tensor([[9.0, 0, 0], [0, 1, 0], [0, 0, 2], [5, 5, 5]])
+    loss = VMFMixtureLoss(3, 4)
+    features = torch.tensor([[9.0, 0, 0], [0, 1, 0], [0, 0, 2], [5, 5, 5]])
     before = loss.weight.detach().clone()
     loss.fit_directions(features, torch.tensor([1, 1, 3, -100]))
     wanted = torch.stack([before[0], torch.tensor([1, 1, 0]) / 2**0.5, before[2], torch.tensor([0, 0, 1])])
@@ -287,11 +291,9 @@ def test_it_learns_in_pytorch_metric_learnings_trainer():
     from pytorch_metric_learning import losses, trainers
 
     labels = torch.arange(64) % 4
-    inputs, network, loss = (
-        torch.eye(4)[labels] + 0.1 * torch.randn(64, 4),
-        torch.nn.Linear(4, 8),
-        VMFMixtureLoss(8, 4, 8),
-    )
+    inputs = torch.eye(4)[labels] + 0.1 * torch.randn(64, 4)
+    network = torch.nn.Linear(4, 8)
+    loss = VMFMixtureLoss(8, 4, 8)
     trainers.MetricLossOnly(
         {"trunk": network},
         {
@@ -313,7 +315,8 @@ def test_it_learns_in_pytorch_metric_learnings_trainer():
 )
 def test_the_options_compile_to_one_graph(options, targets):
     torch.compiler.reset()
-    loss, features = VMFMixtureLoss(4, 3, **options), torch.randn(1, 2, 4, requires_grad=True)
+    loss = VMFMixtureLoss(4, 3, **options)
+    features = torch.randn(1, 2, 4, requires_grad=True)
     forms = torch.compile(loss, fullgraph=True, backend="aot_eager"), loss
     torch.testing.assert_close(
         *(with_gradients(form(features, targets), features, loss.weight) for form in forms)
@@ -323,7 +326,8 @@ def test_the_options_compile_to_one_graph(options, targets):
 class Watcher(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.operators, self.largest = 0, 0
+        self.operators = 0
+        self.largest = 0
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         result = operator(*arguments, **options or {})
@@ -335,11 +339,12 @@ class Watcher(TorchDispatchMode):
 
 @pytest.mark.parametrize(("gigabytes", "classes", "most"), [(80, 360_000, 150), (8, 1_000_000, 1500)])
 @pytest.mark.parametrize("smoothing", [0, 0.1])
-def test_chunks_suit_the_card(gigabytes, classes, most, smoothing, monkeypatch):
-    monkeypatch.setattr(fused, "card_memory", lambda _: gigabytes * 10**9)
+def test_chunks_suit_the_gpu(gigabytes, classes, most, smoothing, monkeypatch):
+    monkeypatch.setattr(fused, "gpu_memory", lambda _: gigabytes * 10**9)
     with torch.device("meta"):
         loss = VMFMixtureLoss(512, classes, check_labels=False, label_smoothing=smoothing)
-        features, labels = torch.randn(1024, 512, requires_grad=True), torch.zeros(1024, dtype=torch.long)
+        features = torch.randn(1024, 512, requires_grad=True)
+        labels = torch.zeros(1024, dtype=torch.long)
     with Watcher() as watcher:
         loss(features, labels).backward()
     assert watcher.operators <= (1.15 * most if smoothing else most)

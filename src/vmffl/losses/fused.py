@@ -1,157 +1,254 @@
-"""The class-sized part of the vMF mixture loss, with Eq. 14-15 written by hand.
+"""The part of the vMF mixture loss that grows with the classes, with a hand-written gradient (Eq. 14-15).
 
-It reduces the (faces × classes) problem to two numbers a face: the cosine with its own class, and the
-log-sum-exp of the logits of all others. Label smoothing adds a third. Margins, reductions and sharding are
-then plain torch on those.
-Cosines are scaled by 1/‖w‖ after the product, so no normalised copy of the weights ever exists.
+It reduces the (classes × faces) table of cosines to two numbers for each face: the cosine with its true
+class, and the log-sum-exp of the logits of all other classes. Label smoothing adds a third. Margins,
+reductions and sharding are then plain torch on those numbers.
+
+The table is computed one chunk of classes at a time. Cosines are scaled by 1/‖w‖ after the matrix product,
+so no normalised copy of the weights ever exists.
 """
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-# Cosines in a chunk. A CPU is fastest when a chunk stays in cache, a GPU when there are few kernels.
-_CPU_CHUNK, _COMPILED_CPU_CHUNK = 1 << 20, 1 << 23
-_CARD_BYTES_A_COSINE = 128  # with its four or five temporaries, a chunk takes about a seventh of the card
-# On a CPU up to this many cosines are kept for the backward pass; more are computed a second time.
-_KEPT_COSINES = 1 << 26
-_EXCLUDED = -1e30  # finite, so that a face with no other class gives no NaN
-_SMALLEST_EXPONENT = -60  # a probability below this is nothing, and as a denormal would be slow
+# The cosines in one chunk. A CPU is fastest when a chunk stays in cache, and a GPU with few kernel launches.
+_CPU_CHUNK_COSINES = 1 << 20
+_COMPILED_CPU_CHUNK_COSINES = 1 << 23
+_MAX_GPU_CHUNK_COSINES = 1 << 30
+_GPU_BYTES_PER_COSINE = 128  # With its four or five temporaries, a chunk takes about a seventh of the memory.
+_ASSUMED_GPU_MEMORY = 8 << 30
+_MIN_CHUNK_CLASSES = 1024
+# On a CPU, up to this many cosines are kept for the backward pass. More are computed a second time.
+_CPU_KEPT_COSINES = 1 << 26
+
+EXCLUDED_LOGIT = -1e30  # It is finite, so that a face with no other class gives no NaN.
+_SMALLEST_EXPONENT = -60  # A smaller probability is negligible, and would be slow as a denormal number.
+_ZERO_NORM = 1e-18  # A shorter row of the weights counts as zero.
+
+
+class FusedTerms(NamedTuple):
+    """What remains of all classes for each face. Each field has shape (N,)."""
+
+    true_cosine: Tensor  # μ_yᵀx
+    others_logsumexp: Tensor  # log Σ_{j≠y} exp(κ μ_jᵀx)
+    cosine_sum: Tensor  # Σ_j s_j μ_jᵀx with smoothing weights s, or zero without them
 
 
 def inverse_norms(weight: Tensor) -> Tensor:
+    """Return 1/‖w‖ for each row of `weight`, and 1 for a zero row."""
     norms = torch.linalg.vector_norm(weight, dim=1)
-    return norms.masked_fill(norms < 1e-18, 1).reciprocal()
+    return norms.masked_fill(norms < _ZERO_NORM, 1).reciprocal()
 
 
-def card_memory(device: torch.device) -> int:
+def gpu_memory(device: torch.device) -> int:
+    """Return the GPU's total memory in bytes."""
     try:
         return torch.cuda.get_device_properties(device).total_memory
-    except (AssertionError, RuntimeError, ValueError):  # fake or meta tensors
-        return 8 << 30
+    except (AssertionError, RuntimeError, ValueError):  # Fake and meta tensors have no real device.
+        return _ASSUMED_GPU_MEMORY
 
 
-def true_cosine_and_rivals(
+def fused_terms(
     directions: Tensor,
     weight: Tensor,
     kappa: Tensor,
     labels: Tensor,
     chunk_size: int | None = None,
-    shares: Tensor | None = None,
-) -> list[Tensor]:
-    """μ_yᵀx and log Σ_{j≠y} exp(κ μ_jᵀx), each (N,); with `shares` (classes,), also Σ_j share_j μ_jᵀx.
+    smoothing_weights: Tensor | None = None,
+) -> FusedTerms:
+    """Reduce the cosines between faces and classes to the numbers that the loss needs.
 
-    A label outside `weight` gives a cosine of 0.
+    Args:
+        directions: the unit features, (N, d).
+        weight: one row of any length for each class, (classes, d).
+        kappa: the concentration, a scalar.
+        labels: each face's row of `weight`, (N,). A label outside `weight` gives a true cosine of 0.
+        chunk_size: the classes in one chunk. None chooses a number that suits the device.
+        smoothing_weights: each class's weight in `cosine_sum`, (classes,).
     """
-    device = directions.device.type
-    product_dtype = directions.dtype
-    if device != "meta" and torch.is_autocast_enabled(device) and product_dtype != torch.float64:
-        product_dtype = torch.get_autocast_dtype(device)
-    if device == "cpu":
-        in_chunk, kept = _COMPILED_CPU_CHUNK if torch.compiler.is_compiling() else _CPU_CHUNK, _KEPT_COSINES
-    else:
-        in_chunk = kept = min(card_memory(directions.device) // _CARD_BYTES_A_COSINE, 1 << 30)
     faces, dim = directions.shape
-    size = chunk_size or max(1024, in_chunk // max(faces, dim // 4, 1))
-    keep = faces * len(weight) <= kept
-    with _without_autocast(device):
-        outputs = _TrueCosineAndRivals.apply(
-            directions, weight, kappa, labels, shares, size, keep, product_dtype
+    matmul_dtype = _matmul_dtype(directions)
+    chunk_cosines, kept_cosines = _cosine_limits(directions.device)
+    if not chunk_size:
+        # In a small batch, a chunk's (classes, d) weights are larger than its cosines, so they count too.
+        cosines_per_class = max(faces, dim // 4, 1)
+        chunk_size = max(_MIN_CHUNK_CLASSES, chunk_cosines // cosines_per_class)
+    keep_cosines = faces * len(weight) <= kept_cosines
+    with _without_autocast(directions.device.type):
+        terms = _FusedFunction.apply(
+            directions, weight, kappa, labels, smoothing_weights, chunk_size, keep_cosines, matmul_dtype
         )
-    return list(outputs if shares is not None else outputs[:2])
+    return FusedTerms(*terms)
 
 
-def _without_autocast(device: str) -> AbstractContextManager[Any]:
-    return nullcontext() if device == "meta" else torch.autocast(device, enabled=False)
+def _matmul_dtype(directions: Tensor) -> torch.dtype:
+    """Return the type that autocast would give a matrix product with `directions`."""
+    device_type = directions.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type) and directions.dtype != torch.float64:
+        return torch.get_autocast_dtype(device_type)
+    return directions.dtype
 
 
-def _chunks(labels: Tensor, classes: int, size: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each chunk's rows; then, (1, N) each, a row of the chunk for every face and whether it is its class."""
-    for start in range(0, classes, size):
-        stop = min(start + size, classes)
+def _cosine_limits(device: torch.device) -> tuple[int, int]:
+    """Return how many cosines a chunk may have, and how many may be kept for the backward pass."""
+    if device.type != "cpu":
+        limit = min(gpu_memory(device) // _GPU_BYTES_PER_COSINE, _MAX_GPU_CHUNK_COSINES)
+        return limit, limit
+    if torch.compiler.is_compiling():
+        return _COMPILED_CPU_CHUNK_COSINES, _CPU_KEPT_COSINES
+    return _CPU_CHUNK_COSINES, _CPU_KEPT_COSINES
+
+
+def _without_autocast(device_type: str) -> AbstractContextManager[object]:
+    if device_type == "meta":
+        return nullcontext()
+    return torch.autocast(device_type, enabled=False)
+
+
+class _Chunk(NamedTuple):
+    """A range of classes, and where each face's true class is in it."""
+
+    classes: slice
+    true_row: Tensor  # (1, N): the true class's row in the chunk, or the nearest row if it is outside.
+    has_true_class: Tensor  # (1, N): whether the true class is inside the chunk.
+
+
+def _chunks(labels: Tensor, num_classes: int, chunk_size: int) -> Iterator[_Chunk]:
+    for start in range(0, num_classes, chunk_size):
+        stop = min(start + chunk_size, num_classes)
         nearest = labels.clamp(start, stop - 1)
-        yield slice(start, stop), (nearest - start)[None], (nearest == labels)[None]
+        yield _Chunk(slice(start, stop), (nearest - start)[None], (nearest == labels)[None])
 
 
-def _cosines(directions: Tensor, weight: Tensor, inverse: Tensor) -> Tensor:
-    """(classes, N)."""
-    return (weight.to(directions.dtype) @ directions.T).to(inverse.dtype).mul_(inverse[:, None])
+def _cosines(directions: Tensor, weight: Tensor, inverse_norm: Tensor) -> Tensor:
+    """Return (classes, N) cosines in the type of `inverse_norm`, multiplied in the type of `directions`."""
+    products = (weight.to(directions.dtype) @ directions.T).to(inverse_norm.dtype)
+    return products.mul_(inverse_norm[:, None])
 
 
-def _set_own(table: Tensor, rows: Tensor, is_own: Tensor, values: Tensor | float) -> Tensor:
-    return table.scatter_(0, rows, torch.where(is_own, values, table.gather(0, rows)))
+def _set_true_class(table: Tensor, chunk: _Chunk, values: Tensor | float) -> Tensor:
+    """Write `values` in place at each face's true class in a chunk's (classes, N) table, and return it."""
+    replacements = torch.where(chunk.has_true_class, values, table.gather(0, chunk.true_row))
+    return table.scatter_(0, chunk.true_row, replacements)
 
 
-class _TrueCosineAndRivals(torch.autograd.Function):
+def _true_class_sum(table: Tensor, chunk: _Chunk, factors: Tensor) -> Tensor:
+    """Return the sum of factor × the table's entry at the true class, over the faces that have it here."""
+    return (factors * table.gather(0, chunk.true_row) * chunk.has_true_class).sum()
+
+
+def _logsumexp_in_place(logits: Tensor) -> Tensor:
+    """Return `logits.logsumexp(0)`, overwriting `logits` instead of copying them."""
+    largest = logits.amax(0)
+    total = logits.sub_(largest).clamp_(min=_SMALLEST_EXPONENT).exp_().sum(0)
+    return total.log_().add_(largest)
+
+
+class _Context(Protocol):
+    """The part of autograd's context that `_FusedFunction` uses."""
+
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+    chunk_size: int
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        """Keep tensors for `saved_tensors`."""
+
+
+class _FusedFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: _Context,
         directions: Tensor,
         weight: Tensor,
         kappa: Tensor,
         labels: Tensor,
-        shares: Tensor | None,
-        size: int,
-        keep: bool,
-        dtype: torch.dtype,
+        smoothing_weights: Tensor | None,
+        chunk_size: int,
+        keep_cosines: bool,
+        matmul_dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        lowered = directions.to(dtype)
-        # Filled in place: small blocks kept between the chunks' large ones would stop those being reused.
-        inverse, kept = directions.new_empty(len(weight)), []
-        others = directions.new_full(labels.shape, _EXCLUDED)
-        shared = torch.zeros_like(others)
-        for chunk, rows, is_own in _chunks(labels, len(weight), size):
-            inverse[chunk] = inverse_norms(weight[chunk].to(directions.dtype))
-            cosines = _cosines(lowered, weight[chunk], inverse[chunk])
-            logits = _set_own(cosines * kappa, rows, is_own, _EXCLUDED)
-            top = logits.amax(0)
-            total = logits.sub_(top).clamp_(min=_SMALLEST_EXPONENT).exp_().sum(0)
-            others = torch.logaddexp(others, total.log_().add_(top))
-            if shares is not None:
-                shared = shared + shares[chunk] @ cosines
-            if keep:
-                kept.append(cosines)
-        # In full precision even under autocast: margins and the loss of a well-placed face depend on it.
+        """Return the fields of `FusedTerms`."""
+        cast_directions = directions.to(matmul_dtype)
+        # This is filled in place: small allocations between the chunks' large ones would prevent their reuse.
+        inverse_norm = directions.new_empty(len(weight))
+        others_logsumexp = directions.new_full(labels.shape, EXCLUDED_LOGIT)
+        cosine_sum = torch.zeros_like(others_logsumexp)
+        kept_cosines = []
+        for chunk in _chunks(labels, len(weight), chunk_size):
+            inverse_norm[chunk.classes] = inverse_norms(weight[chunk.classes].to(directions.dtype))
+            cosines = _cosines(cast_directions, weight[chunk.classes], inverse_norm[chunk.classes])
+            other_logits = _set_true_class(cosines * kappa, chunk, EXCLUDED_LOGIT)
+            others_logsumexp = torch.logaddexp(others_logsumexp, _logsumexp_in_place(other_logits))
+            if smoothing_weights is not None:
+                cosine_sum = cosine_sum + smoothing_weights[chunk.classes] @ cosines
+            if keep_cosines:
+                kept_cosines.append(cosines)
+
+        # The true cosine has full precision even under autocast, because margins and small losses need it.
         nearest = labels.clamp(0, len(weight) - 1)
-        own = (directions * weight[nearest]).sum(1) * inverse[nearest] * (nearest == labels)
-        ctx.save_for_backward(lowered, weight, kappa, labels, shares, inverse, others, shared, *kept)
-        ctx.size = size
-        return own, others, shared
+        true_cosine = (directions * weight[nearest]).sum(1) * inverse_norm[nearest]
+        true_cosine = true_cosine * (nearest == labels)  # It is zero for a label outside `weight`.
+
+        inputs = (cast_directions, weight, kappa, labels, smoothing_weights)
+        ctx.save_for_backward(*inputs, inverse_norm, others_logsumexp, cosine_sum, *kept_cosines)
+        ctx.chunk_size = chunk_size
+        return true_cosine, others_logsumexp, cosine_sum
 
     @staticmethod
     @once_differentiable
     def backward(
-        ctx: Any, grad_own: Tensor, grad_others: Tensor, grad_shared: Tensor
+        ctx: _Context, grad_true_cosine: Tensor, grad_others: Tensor, grad_cosine_sum: Tensor
     ) -> tuple[Tensor | None, ...]:
-        directions, weight, kappa, labels, shares, inverse, others, shared, *kept = ctx.saved_tensors
-        grad_directions = torch.zeros_like(directions, dtype=inverse.dtype)
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        # ∂L/∂κ is Σ cosine × ∂L/∂cosine / κ, less the terms that κ has no part in.
-        pull = torch.zeros_like(kappa) if shares is None else -(grad_shared * shared).sum()
-        scale = grad_others * kappa
+        """Return the gradients of the directions, the weights and κ."""
+        directions, weight, kappa, labels, smoothing_weights, *results = ctx.saved_tensors
+        inverse_norm, others_logsumexp, cosine_sum, *kept_cosines = results
+        weight_needs_grad = ctx.needs_input_grad[1]
+        kappa_needs_grad = ctx.needs_input_grad[2]
+
+        grad_directions = torch.zeros_like(directions, dtype=inverse_norm.dtype)
+        grad_weight = torch.empty_like(weight) if weight_needs_grad else None
+        # κ ∂L/∂κ is Σ cosine × ∂L/∂cosine, minus the terms of the two outputs that do not depend on κ.
+        if smoothing_weights is None:
+            grad_log_kappa = torch.zeros_like(kappa)
+        else:
+            grad_log_kappa = -(grad_cosine_sum * cosine_sum).sum()
+        softmax_scale = grad_others * kappa
+
         with _without_autocast(weight.device.type):
-            for index, (chunk, rows, is_own) in enumerate(_chunks(labels, len(weight), ctx.size)):
-                block, block_inverse = weight[chunk], inverse[chunk, None]
-                lowered = block.to(directions.dtype)
-                cosines = kept[index] if kept else _cosines(directions, lowered, inverse[chunk])
-                exponents = torch.addcmul(-others, cosines, kappa).clamp_(_SMALLEST_EXPONENT, 0)
-                grad = _set_own(exponents.exp_().mul_(scale), rows, is_own, grad_own)  # ∂L/∂cosine
-                if shares is not None:
-                    grad.addcmul_(shares[chunk, None], grad_shared)
-                radial = torch.linalg.vecdot(grad, cosines)[:, None]
-                if ctx.needs_input_grad[2]:
-                    pull += radial.sum() - (grad_own * cosines.gather(0, rows) * is_own).sum()
-                grad = grad.mul_(block_inverse).to(directions.dtype)
-                grad_directions += grad.T @ lowered
+            for index, chunk in enumerate(_chunks(labels, len(weight), ctx.chunk_size)):
+                rows = weight[chunk.classes]
+                row_scale = inverse_norm[chunk.classes, None]
+                cast_rows = rows.to(directions.dtype)
+                if kept_cosines:
+                    cosines = kept_cosines[index]
+                else:
+                    cosines = _cosines(directions, cast_rows, inverse_norm[chunk.classes])
+
+                # `grad` is ∂L/∂cosine. For the other classes, it is proportional to their softmax.
+                log_softmax = torch.addcmul(-others_logsumexp, cosines, kappa).clamp_(_SMALLEST_EXPONENT, 0)
+                grad = _set_true_class(log_softmax.exp_().mul_(softmax_scale), chunk, grad_true_cosine)
+                if smoothing_weights is not None:
+                    grad.addcmul_(smoothing_weights[chunk.classes, None], grad_cosine_sum)
+
+                radial = torch.linalg.vecdot(grad, cosines)[:, None]  # Σ cosine × ∂L/∂cosine for each class
+                if kappa_needs_grad:
+                    grad_log_kappa += radial.sum() - _true_class_sum(cosines, chunk, grad_true_cosine)
+
+                # From here, `grad` is ∂L/∂(wᵀx).
+                grad = grad.mul_(row_scale).to(directions.dtype)
+                grad_directions += grad.T @ cast_rows
                 if grad_weight is not None:
-                    # Eq. 15: normalising w removes the gradient's part along w.
-                    along = -radial * block_inverse.square()
+                    # Eq. 15: normalising w removes the part of its gradient that lies along w.
+                    along_rows = -radial * row_scale.square()
                     if grad.dtype == weight.dtype and not torch.compiler.is_compiling():
-                        torch.mm(grad, directions, out=grad_weight[chunk]).addcmul_(block, along)
+                        # This is the same sum as below, without its temporaries.
+                        torch.mm(grad, directions, out=grad_weight[chunk.classes]).addcmul_(rows, along_rows)
                     else:
-                        grad_weight[chunk] = torch.addcmul(grad @ directions, block, along)
-        return grad_directions, grad_weight, pull / kappa, None, None, None, None, None
+                        grad_weight[chunk.classes] = torch.addcmul(grad @ directions, rows, along_rows)
+        return grad_directions, grad_weight, grad_log_kappa / kappa, None, None, None, None, None

@@ -2,60 +2,96 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from vmffl.losses.vmf_mixture import VMFMixtureLoss
+from vmffl.losses.vmf_mixture import ReducedClasses, SmoothingSums, VMFMixtureLoss, are_probabilities
 
-_SEED_BLOCK = 4096
+_CLASSES_PER_SEED = 4096  # The initial weights are drawn in blocks of this many classes.
+_SEED_LIMIT = 1 << 30
+_ALWAYS_SAMPLED = 2  # This priority is above every random one, which is below 1.
 
 
 def share(total: int, rank: int, ranks: int) -> slice:
-    """One rank's part of `total` things; parts differ in size by at most one."""
+    """Return one rank's part of `total` items. The parts differ in size by at most one."""
     return slice(total * rank // ranks, total * (rank + 1) // ranks)
 
 
-class _Exchange(torch.autograd.Function):
-    """Sums over the ranks: the value on the way forward, the gradient on the way back, or both."""
+class _Context(Protocol):
+    """What `_AllReduce` keeps in autograd's context."""
+
+    gradient_factor: int | None
+
+
+class _AllReduce(torch.autograd.Function):
+    """A sum over the ranks: of the value in the forward pass, the gradient in the backward pass, or both."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, value: bool, gradient_factor: int | None) -> Tensor:
+    def forward(ctx: _Context, tensor: Tensor, sum_value: bool, gradient_factor: int | None) -> Tensor:
+        """Return the sum of `tensor` over the ranks, or a copy without `sum_value`."""
         ctx.gradient_factor = gradient_factor
-        return _summed(tensor) if value else tensor.clone()
+        return _summed(tensor) if sum_value else tensor.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad if ctx.gradient_factor is None else _summed(grad) * ctx.gradient_factor, None, None
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None, None]:
+        """Return the gradient's sum over the ranks times the factor, or this rank's if there is no factor."""
+        if ctx.gradient_factor is not None:
+            grad = _summed(grad) * ctx.gradient_factor
+        return grad, None, None
+
+
+def _all_reduce(tensor: Tensor, *, sum_value: bool, gradient_factor: int | None) -> Tensor:
+    return _AllReduce.apply(tensor, sum_value, gradient_factor)
 
 
 def _summed(tensor: Tensor) -> Tensor:
+    """Return the sum of `tensor` over the ranks. Use `_all_reduce` where a gradient is needed."""
     tensor = tensor.clone(memory_format=torch.contiguous_format)
     if dist.is_initialized():
         dist.all_reduce(tensor)
     return tensor
 
 
+def _padded(tensor: Tensor, rows: slice, total: int) -> Tensor:
+    """Place `tensor` at `rows` among `total` rows of zeros.
+
+    Summing these over the ranks gathers parts of unequal sizes, and works on every backend.
+    """
+    later_dimensions = (0, 0) * (tensor.dim() - 1)  # `F.pad` lists the last dimension first.
+    return F.pad(tensor, (*later_dimensions, rows.start, total - rows.stop))
+
+
+def _is_miner_output(argument: object) -> bool:
+    """Return whether this is pytorch-metric-learning's `indices_tuple`, a tuple of index tensors."""
+    if not isinstance(argument, tuple):
+        return False
+    return any(torch.is_tensor(part) and part.dim() > 0 for part in argument)
+
+
 class ShardedVMFMixtureLoss(VMFMixtureLoss):
-    """Each process holds the rows `classes` of the weights, and all get the loss of the whole batch.
+    """A `VMFMixtureLoss` in which each process holds only the rows `classes` of the weights.
 
-    Wrap the network in DistributedDataParallel, but not this loss. The gradient that reaches the features
-    allows for DDP's averaging, so every parameter gets the gradient that one process would compute.
+    Every process gets the loss of the whole batch. Wrap the network in DistributedDataParallel, but not this
+    loss. The gradient that reaches the features allows for DDP's averaging, so every parameter gets the
+    gradient that one process would compute. It also works without `torch.distributed`.
 
-    With `sample_rate` below 1, a training step uses the batch's own classes and random others up to that
-    share of each shard (An et al., 2022). The weights' gradient is then sparse: use `SparseRowSGD`.
+    With `sample_rate` below 1, a training step uses the batch's own classes and random others, up to that
+    fraction of each shard (An et al., 2022). The weights' gradient is then sparse: use `SparseRowSGD`.
     So that no shape depends on the labels, a shard always uses at least as many rows as the whole batch has
-    faces, which in a small shard is more than that share. It also works without `torch.distributed`. Other
-    arguments are those of `VMFMixtureLoss`.
+    faces, which in a small shard is more than that fraction.
+
+    The other arguments are those of `VMFMixtureLoss`.
     """
 
     def __init__(
         self, in_features: int, num_classes: int, *args: Any, sample_rate: float = 1, **kwargs: Any
     ) -> None:
-        self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.ranks = dist.get_world_size() if dist.is_initialized() else 1
         if not 0 < sample_rate <= 1:
             raise ValueError(f"sample_rate must be above 0 and at most 1, not {sample_rate}")
         if kwargs.get("sub_centers", 1) != 1:
@@ -68,17 +104,20 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
         super().__init__(in_features, num_classes, *args, **kwargs)
 
     def _initial_weight(self) -> Tensor:
-        """Seeded by blocks of classes, so that the same seed gives the same rows however they are divided."""
-        seed, bound = int(torch.randint(1 << 30, (), device="cpu")), math.sqrt(3 / self.in_features)
-        start, stop = self.classes.start, self.classes.stop
+        """Seed each block of classes, so that one seed gives the same rows however they are divided."""
+        seed = int(torch.randint(_SEED_LIMIT, (), device="cpu"))
+        bound = math.sqrt(3 / self.in_features)
+        start = self.classes.start
+        stop = self.classes.stop
         weight = torch.empty(stop - start, self.in_features)
-        for first in range(start - start % _SEED_BLOCK, stop, _SEED_BLOCK):
-            generator = torch.Generator().manual_seed(seed + first)
-            block = torch.empty(_SEED_BLOCK, self.in_features, device="cpu").uniform_(
-                -bound, bound, generator=generator
-            )
-            low, high = max(first, start), min(first + _SEED_BLOCK, stop)
-            weight[low - start : high - start] = block[low - first : high - first]
+        for block_start in range(start - start % _CLASSES_PER_SEED, stop, _CLASSES_PER_SEED):
+            generator = torch.Generator().manual_seed(seed + block_start)
+            block = torch.empty(_CLASSES_PER_SEED, self.in_features, device="cpu")
+            block.uniform_(-bound, bound, generator=generator)
+            # The classes from `low` to `high` are in both the block and this shard.
+            low = max(block_start, start)
+            high = min(block_start + _CLASSES_PER_SEED, stop)
+            weight[low - start : high - start] = block[low - block_start : high - block_start]
         return weight
 
     def forward(  # type: ignore[override]
@@ -86,72 +125,106 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
         features: Tensor,
         labels: Tensor,
         batch_sizes: Sequence[int] | None = None,
-        ref_emb: Any = None,
-        ref_labels: Any = None,
+        ref_emb: object = None,
+        ref_labels: object = None,
     ) -> Tensor:
-        """`batch_sizes` lists every rank's N; without it they are exchanged, which waits for the device."""
-        is_mined = isinstance(batch_sizes, tuple) and any(
-            torch.is_tensor(part) and part.dim() for part in batch_sizes
-        )
-        self._refuse_mining(batch_sizes if is_mined else None, ref_emb, ref_labels)
-        if labels.is_floating_point() and labels.dim() == features.dim():
+        """Return the loss of all ranks' faces, or with `reduction="none"` that of each of this rank's.
+
+        Args:
+            features: this rank's features, (..., d).
+            labels: their classes among all `num_classes`, (...) integers.
+            batch_sizes: every rank's number of faces. Without it they are exchanged, which waits for
+                the device.
+            ref_emb, ref_labels: pytorch-metric-learning passes these. They must be None.
+        """
+        # pytorch-metric-learning passes a miner's output in the position of `batch_sizes`.
+        indices_tuple = batch_sizes if _is_miner_output(batch_sizes) else None
+        self._refuse_mining(indices_tuple, ref_emb, ref_labels)
+        if are_probabilities(labels, features):
             raise ValueError(
                 "probabilities do not work with sharded classes: for mixup, mix the two labels' losses"
             )
         directions, norms = self._split(features)
-        labels = self._checked(labels, features)
-        mine, total = self._place(len(labels), batch_sizes)
-        both = _padded(torch.cat([directions, norms.detach()[:, None]], dim=1), mine, total)
-        both = _Exchange.apply(both, True, self.ranks)
-        loss = self._loss(both[:, :-1], both[:, -1].detach(), _summed(_padded(labels, mine, total)))
-        return loss[mine].view(features.shape[:-1]) if self.reduction == "none" else loss
+        labels = self._checked_labels(labels, features)
+        own_rows, total = self._place_in_batch(len(labels), batch_sizes)
+
+        # The norms travel as a last column, which saves an exchange.
+        batch = _padded(torch.cat([directions, norms.detach()[:, None]], dim=1), own_rows, total)
+        # The factor cancels DDP's division of the network's gradients by the number of ranks.
+        batch = _all_reduce(batch, sum_value=True, gradient_factor=self.ranks)
+        all_directions = batch[:, :-1]
+        all_norms = batch[:, -1].detach()
+        all_labels = _summed(_padded(labels, own_rows, total))
+
+        loss = self._loss_on_labels(all_directions, all_norms, all_labels)
+        return loss[own_rows].view(features.shape[:-1]) if self.reduction == "none" else loss
 
     def logits(self, features: Tensor) -> Tensor:
-        """κ μ_jᵀx for this process's own `classes` only."""
+        """Return κ μ_jᵀx for this process's own `classes` only."""
         return super().logits(features)
 
     @torch.no_grad()
     def predict(self, features: Tensor) -> Tensor:
-        """The nearest of all classes. Every process must call it."""
+        """Return the nearest of all classes for each feature, (...). Every process must call it."""
         directions = self._split(features)[0]
-        mine, total = self._place(len(directions), None)
-        best, index = self.logits(_summed(_padded(directions, mine, total))).max(1)
-        winner = self._by_rank(best).argmax(0, keepdim=True)
-        return self._by_rank(index + self.classes.start).gather(0, winner)[0, mine].view(features.shape[:-1])
+        own_rows, total = self._place_in_batch(len(directions), None)
+        best_logit, best_row = self.logits(_summed(_padded(directions, own_rows, total))).max(1)
+        best_rank = self._all_gather(best_logit).argmax(0, keepdim=True)
+        best_class_by_rank = self._all_gather(best_row + self.classes.start)
+        best_class = best_class_by_rank.gather(0, best_rank)[0, own_rows]
+        return best_class.view(features.shape[:-1])
 
-    def _reduce_classes(self, directions: Tensor, kappa: Tensor, labels: Tensor) -> list[Tensor]:
-        weight, labels = self.weight, labels - self.classes.start
+    def _reduce_classes(self, directions: Tensor, kappa: Tensor, labels: Tensor) -> ReducedClasses:
+        weight: Tensor = self.weight
+        labels = labels - self.classes.start
         class_weight = None if self.class_weight is None else self.class_weight[self.classes]
         if self.training and self.sample_rate < 1:
-            rows, labels = self._sample(labels)
-            weight = F.embedding(rows, self.weight, sparse=True)  # type: ignore[assignment]
-            class_weight = None if class_weight is None else class_weight[rows]
-        kappa = _Exchange.apply(kappa, False, 1) if self.learn_kappa else kappa
-        parts = torch.stack(self._fused(directions, weight, class_weight, kappa, labels))
-        cosine, rivals, *sums = self._by_rank(parts).unbind(1)
-        return [cosine.sum(0), rivals.logsumexp(0), *(part.sum(0) for part in sums)]
+            rows, labels = self._sample_classes(labels)
+            weight = F.embedding(rows, self.weight, sparse=True)
+            if class_weight is not None:
+                class_weight = class_weight[rows]
+        if self.learn_kappa:
+            # Each rank computes only its own classes' part of κ's gradient.
+            kappa = _all_reduce(kappa, sum_value=False, gradient_factor=1)
+        return self._combine_shards(self._reduce_fused(directions, weight, class_weight, kappa, labels))
 
-    def _sample(self, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows to use, and the labels as positions among them. Their number depends on no label."""
-        count = len(self.weight)
-        is_mine = (labels >= 0) & (labels < count)
-        priority = torch.rand(count + 1, device=labels.device).index_fill_(0, labels.where(is_mine, count), 2)
-        wanted = min(count, max(math.ceil(self.sample_rate * count), len(labels)))
-        rows = priority[:count].topk(wanted, sorted=False).indices.sort().values
-        return rows, torch.searchsorted(rows, labels).where(is_mine, -1)
+    def _combine_shards(self, shard: ReducedClasses) -> ReducedClasses:
+        """Combine every rank's reduction of its own classes, in one exchange."""
+        terms = [shard.true_cosine, shard.others_logsumexp]
+        if shard.smoothing is not None:
+            terms.extend(shard.smoothing)
+        cosines, logsumexps, *smoothing_sums = self._all_gather(torch.stack(terms)).unbind(1)
+        true_cosine = cosines.sum(0)  # It is zero in every shard but the one with the true class.
+        others_logsumexp = logsumexps.logsumexp(0)
+        smoothing = None
+        if shard.smoothing is not None:
+            smoothing = SmoothingSums(*[by_rank.sum(0) for by_rank in smoothing_sums])
+        return ReducedClasses(true_cosine, others_logsumexp, smoothing)
 
-    def _by_rank(self, tensor: Tensor) -> Tensor:
-        """Every rank's `tensor`, stacked."""
-        return _Exchange.apply(_padded(tensor[None], slice(self.rank, self.rank + 1), self.ranks), True, None)
+    def _sample_classes(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the rows to use, and each label's position among them, or -1 if it is not in this shard.
 
-    def _place(self, count: int, batch_sizes: Sequence[int] | None) -> tuple[slice, int]:
+        The number of rows does not depend on the labels' values.
+        """
+        shard_size = len(self.weight)
+        is_in_shard = (labels >= 0) & (labels < shard_size)
+        # The labels of other shards all point at one spare entry at the end.
+        priority = torch.rand(shard_size + 1, device=labels.device)
+        priority.index_fill_(0, labels.where(is_in_shard, shard_size), _ALWAYS_SAMPLED)
+        count = max(math.ceil(self.sample_rate * shard_size), len(labels))
+        count = min(shard_size, count)
+        rows = priority[:shard_size].topk(count, sorted=False).indices.sort().values
+        return rows, torch.searchsorted(rows, labels).where(is_in_shard, -1)
+
+    def _all_gather(self, tensor: Tensor) -> Tensor:
+        """Return every rank's `tensor`, stacked in a new first dimension."""
+        padded = _padded(tensor[None], slice(self.rank, self.rank + 1), self.ranks)
+        return _all_reduce(padded, sum_value=True, gradient_factor=None)
+
+    def _place_in_batch(self, faces: int, batch_sizes: Sequence[int] | None) -> tuple[slice, int]:
+        """Return the rows of this rank's faces in the whole batch, and the size of that batch."""
         if batch_sizes is None:
-            own = torch.tensor(count, device=self.weight.device)
-            batch_sizes = self._by_rank(own).tolist() if self.ranks > 1 else [count]
+            own_size = torch.tensor(faces, device=self.weight.device)
+            batch_sizes = self._all_gather(own_size).tolist() if self.ranks > 1 else [faces]
         start = sum(batch_sizes[: self.rank])
-        return slice(start, start + count), sum(batch_sizes)
-
-
-def _padded(tensor: Tensor, rows: slice, total: int) -> Tensor:
-    """`tensor` at `rows` among zeros: summing these gathers uneven parts on any backend."""
-    return F.pad(tensor, (0, 0) * (tensor.dim() - 1) + (rows.start, total - rows.stop))
+        return slice(start, start + faces), sum(batch_sizes)
