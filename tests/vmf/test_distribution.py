@@ -15,8 +15,10 @@ def direction(*shape):
 
 @pytest.mark.parametrize(("dim", "kappa"), [(2, 0.5), (3, 10), (20, 300)])
 def test_density_and_entropy_equal_scipy(dim, kappa):
-    loc, points = direction(dim), direction(9, dim)
-    ours, theirs = VonMisesFisher(loc, kappa), stats.vonmises_fisher(loc.numpy(), kappa)
+    loc = direction(dim)
+    points = direction(9, dim)
+    ours = VonMisesFisher(loc, kappa)
+    theirs = stats.vonmises_fisher(loc.numpy(), kappa)
     np.testing.assert_allclose(ours.log_prob(points), theirs.logpdf(points.numpy()), rtol=1e-10)
     assert ours.entropy().item() == pytest.approx(theirs.entropy(), rel=1e-10)
 
@@ -46,7 +48,8 @@ def test_the_kappa_gradient_is_unbiased(dim, kappa):
 
 @pytest.mark.parametrize("dim", [2, 3, 8])
 def test_the_direction_gradient_is_unbiased(dim):
-    raw, target = direction(dim).requires_grad_(), direction(dim)
+    raw = direction(dim).requires_grad_()
+    target = direction(dim)
     distribution = VonMisesFisher(raw / raw.norm(), 3.0)
     (found,) = torch.autograd.grad((distribution.rsample((40_000,)) @ target).mean(), raw, retain_graph=True)
     (wanted,) = torch.autograd.grad(distribution.mean @ target, raw)
@@ -54,7 +57,8 @@ def test_the_direction_gradient_is_unbiased(dim):
 
 
 def test_kl_and_entropy_equal_monte_carlo_at_512_dimensions():
-    p, q = VonMisesFisher(direction(512), 400.0), VonMisesFisher(direction(512), 90.0)
+    p = VonMisesFisher(direction(512), 400.0)
+    q = VonMisesFisher(direction(512), 90.0)
     points = p.sample((4000,))
     for estimate, value in (
         (p.log_prob(points) - q.log_prob(points), kl_divergence(p, q)),
@@ -67,7 +71,8 @@ def test_kl_and_entropy_equal_monte_carlo_at_512_dimensions():
 def test_shapes_follow_torch():
     distribution = VonMisesFisher(direction(4, 1, 6).float(), torch.rand(3)).expand((2, 4, 3))
     sample = distribution.sample((5,))
-    assert (sample.shape, sample.dtype) == ((5, 2, 4, 3, 6), torch.float32)
+    assert sample.shape == (5, 2, 4, 3, 6)
+    assert sample.dtype == torch.float32
     assert distribution.log_prob(sample).shape == (5, 2, 4, 3)
     assert distribution.mode.shape == distribution.mean.shape == (2, 4, 3, 6)
 

@@ -10,13 +10,15 @@ from vmffl.vmf import estimate_kappa, log_normalizer, mean_resultant_length
 
 DIMS = [2, 3, 5, 16, 63, 64, 65, 66, 67, 128, 512, 4096]
 KAPPAS = [0, 1e-8, 1e-3, 0.5, 2, 12.8, 30, 100, 700, 4000, 1e5, 1e7, 1e9]
-dims, kappas = st.integers(2, 600), st.floats(-6, 9).map(lambda power: 10.0**power)
+dims = st.integers(2, 600)
+kappas = st.floats(-6, 9).map(lambda power: 10.0**power)
 
 
 def exact(kappa, dim):
     """log C, A and dA/dκ."""
     with mpmath.workdps(60):
-        order, kappa = mpmath.mpf(dim) / 2 - 1, mpmath.mpf(kappa)
+        order = mpmath.mpf(dim) / 2 - 1
+        kappa = mpmath.mpf(kappa)
         if kappa == 0:
             return float(mpmath.loggamma(order + 1) - mpmath.log(2 * mpmath.pi ** (order + 1))), 0.0, 1 / dim
         low, high = (mpmath.besseli(order + step, kappa, maxterms=10**6, maxprec=10**5) for step in (0, 1))

@@ -50,7 +50,8 @@ def test_opposite_faces_have_a_finite_gradient():
 
 @given(st.permutations(range(6)))
 def test_fusing_one_at_a_time_in_any_order_equals_fusing_at_once(order):
-    mu, kappa = directions(6, 9), 100 * torch.rand(6, dtype=torch.float64)
+    mu = directions(6, 9)
+    kappa = 100 * torch.rand(6, dtype=torch.float64)
     total = (kappa[:, None] * mu).sum(0)
     running = mu[order[0]], kappa[order[0]]
     for index in order[1:]:
@@ -61,4 +62,5 @@ def test_fusing_one_at_a_time_in_any_order_equals_fusing_at_once(order):
 
 def test_observations_that_cancel():
     mu, kappa = fuse(torch.tensor([[1.0, 0], [-1, 0]]), torch.tensor([3.0, 3]))
-    assert (mu.norm(), kappa) == (1, 0)
+    assert mu.norm() == 1
+    assert kappa == 0

@@ -1,6 +1,6 @@
 """The von Mises-Fisher distribution, exact at embedding sizes, in pure torch."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vmffl.vmf.distribution import VonMisesFisher
 from vmffl.vmf.normalizer import estimate_kappa, log_normalizer, mean_resultant_length
@@ -23,9 +23,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> type["VMFMixture"]:
+    """Import `VMFMixture` on first use, because it imports scikit-learn."""
     if name != "VMFMixture":
         raise AttributeError(f"module 'vmffl.vmf' has no attribute {name!r}")
-    from vmffl.vmf.mixture import VMFMixture  # on first use, since it brings scikit-learn
+    from vmffl.vmf.mixture import VMFMixture
 
     return VMFMixture

@@ -17,6 +17,7 @@ from torch import Tensor
 
 _LOWEST_ORDER = 32
 _TOLERANCE = 1e-16
+_FACTORS_PER_LOG = 8  # A product of ratios is moved into its logarithm this often, before it can underflow.
 
 
 @cache
@@ -53,6 +54,7 @@ def _horner(coefficients: tuple[float, ...], p: Tensor) -> Tensor:
 
 
 def _raised(order: float) -> tuple[float, int]:
+    """Return the order at which to use the expansion, and the recurrence steps from there to `order`."""
     steps = max(0, math.ceil(_LOWEST_ORDER - order))
     return order + steps, steps
 
@@ -67,32 +69,38 @@ def _debye_ratio(kappa: Tensor, order: float) -> Tensor:
 
 
 def log_scaled_bessel(kappa: Tensor, order: float) -> Tensor:
-    """log(I_ν(κ) / κ^ν)."""
+    """Return log(I_ν(κ) / κ^ν)."""
     top, steps = _raised(order)
     s = (kappa * kappa).add_(top**2).sqrt_()
     result = _horner(_series(top)[0], top / s).square_().div_(s).div_(2 * math.pi).log_().mul_(0.5)
     result.sub_((s + top).log_(), alpha=top).add_(s)
     if steps:
-        square, ratio, product = kappa * kappa, _debye_ratio(kappa, top), torch.ones_like(kappa)
+        square = kappa * kappa
+        ratio = _debye_ratio(kappa, top)
+        product = torch.ones_like(kappa)
         for step in range(steps):
             product.mul_(ratio.mul_(square).add_(2 * (top - step)).reciprocal_())
-            if step % 8 == 7 or step == steps - 1:  # before the product can underflow
+            if (step + 1) % _FACTORS_PER_LOG == 0 or step == steps - 1:
                 result.sub_(product.log_())
                 product.fill_(1)
     return result
 
 
 def bessel_ratio(kappa: Tensor, order: float) -> Tensor:
-    """I_{ν+1}(κ) / I_ν(κ)."""
+    """Return I_{ν+1}(κ) / I_ν(κ)."""
     top, steps = _raised(order)
-    square, ratio = kappa * kappa, _debye_ratio(kappa, top)
+    square = kappa * kappa
+    ratio = _debye_ratio(kappa, top)
     for step in range(steps):
         ratio.mul_(square).add_(2 * (top - step)).reciprocal_()
     return ratio.mul_(kappa)
 
 
 def bessel_ratio_slope(kappa: Tensor, order: float) -> Tensor:
-    """The ratio's derivative, itself differentiable. The textbook 1 − A² − (2ν+1)A/κ cancels at large κ."""
+    """Return the derivative of `bessel_ratio`, itself differentiable.
+
+    The textbook formula, 1 − A² − (2ν+1)A/κ, loses its digits to cancellation at large κ.
+    """
     top, steps = _raised(order)
     square = kappa * kappa
     s = (square + top**2).sqrt()

@@ -1,4 +1,7 @@
+"""The von Mises-Fisher distribution as a `torch.distributions.Distribution`."""
+
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,12 +11,23 @@ from vmffl.vmf.angle import sample_angle
 from vmffl.vmf.normalizer import as_float_tensor, log_normalizer, mean_resultant_length
 from vmffl.vmf.sphere import split_direction
 
+_LENGTH_TOLERANCE = 1e-4  # How far from 1 a unit vector's length may be, unless its type is coarser.
+
+
+class _Terms(NamedTuple):
+    """The terms of the entropy and KL divergence. They are float64, since they nearly cancel at large κ."""
+
+    kappa: Tensor
+    log_constant: Tensor  # log C_d(κ)
+    mean_length: Tensor  # A_d(κ)
+
 
 class _UnitSphere(constraints.Constraint):
     event_dim = 1
 
     def check(self, value: Tensor) -> Tensor:
-        tolerance = max(1e-4, 2 * torch.finfo(value.dtype).eps)
+        """Return whether each vector has unit length."""
+        tolerance = max(_LENGTH_TOLERANCE, 2 * torch.finfo(value.dtype).eps)
         return (torch.linalg.vector_norm(value, dim=-1) - 1).abs() < tolerance
 
     def __repr__(self) -> str:
@@ -25,7 +39,7 @@ class VonMisesFisher(Distribution):
 
     Args:
         loc: the mean direction μ, (..., d), of unit length.
-        concentration: κ ≥ 0, broadcast against `loc` less its last dimension.
+        concentration: κ ≥ 0, broadcast against `loc` without its last dimension.
     """
 
     arg_constraints = {"loc": _UnitSphere(), "concentration": constraints.nonnegative}  # noqa: RUF012
@@ -43,6 +57,7 @@ class VonMisesFisher(Distribution):
         super().__init__(batch_shape, loc.shape[-1:], validate_args)
 
     def expand(self, batch_shape: Sequence[int], _instance: Distribution | None = None) -> "VonMisesFisher":
+        """Return the same distribution with its parameters broadcast to `batch_shape`."""
         new = self._get_checked_instance(VonMisesFisher, _instance)
         new.loc = self.loc.expand(*batch_shape, -1)
         new.concentration = self.concentration.expand(tuple(batch_shape))
@@ -52,6 +67,7 @@ class VonMisesFisher(Distribution):
 
     @property
     def mode(self) -> Tensor:
+        """The mean direction μ."""
         return self.loc
 
     @property
@@ -59,12 +75,13 @@ class VonMisesFisher(Distribution):
         """A_d(κ) μ, which lies inside the sphere."""
         return self.loc * mean_resultant_length(self.concentration, self.event_shape[0]).unsqueeze(-1)
 
-    def _terms(self) -> tuple[Tensor, Tensor, Tensor]:
-        """κ, log C_d(κ) and A_d(κ) in float64: log C and κ cancel almost wholly when κ is large."""
-        kappa, dim = self.concentration.double(), self.event_shape[0]
-        return kappa, log_normalizer(kappa, dim), mean_resultant_length(kappa, dim)
+    def _terms(self) -> _Terms:
+        kappa = self.concentration.double()
+        dim = self.event_shape[0]
+        return _Terms(kappa, log_normalizer(kappa, dim), mean_resultant_length(kappa, dim))
 
     def log_prob(self, value: Tensor) -> Tensor:
+        """Return the log density, (...), at the unit vectors `value` (..., d)."""
         if self._validate_args:
             self._validate_sample(value)
         kappa = self.concentration.double()
@@ -72,25 +89,32 @@ class VonMisesFisher(Distribution):
         return (at_mode - kappa * _versine(self.loc, value)).to(self.loc.dtype)
 
     def entropy(self) -> Tensor:
-        kappa, log_constant, length = self._terms()
-        return (-log_constant - kappa * length).to(self.loc.dtype)
+        """Return the differential entropy, with shape `batch_shape`."""
+        terms = self._terms()
+        return (-terms.log_constant - terms.kappa * terms.mean_length).to(self.loc.dtype)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Samples whose gradients, in μ and in κ, are unbiased."""
+        """Draw samples (*sample_shape, *batch_shape, d) whose gradients in μ and κ are unbiased."""
         shape = self._extended_shape(torch.Size(sample_shape))
         loc = split_direction(self.loc)[0]
         angle = sample_angle(self.concentration.expand(shape[:-1]), shape[-1]).unsqueeze(-1)
-        tangent = torch.randn(shape, dtype=loc.dtype, device=loc.device)
-        if shape[-1] == 2:  # projecting would give gradients without a variance
-            tangent = tangent[..., :1].sign() * torch.stack([-loc[..., 1], loc[..., 0]], dim=-1)
-        else:
-            tangent = split_direction(tangent - (tangent * loc).sum(-1, keepdim=True) * loc)[0]
+        tangent = _sample_tangent(loc, shape)
         sample = angle.cos().to(loc.dtype) * loc + angle.sin().to(loc.dtype) * tangent
         return split_direction(sample)[0].to(self.loc.dtype)
 
 
+def _sample_tangent(loc: Tensor, shape: torch.Size) -> Tensor:
+    """Draw unit vectors uniformly from those that are perpendicular to `loc`."""
+    noise = torch.randn(shape, dtype=loc.dtype, device=loc.device)
+    if shape[-1] == 2:  # In a plane, projecting the noise would give gradients with no finite variance.
+        side = noise[..., :1].sign()
+        return side * torch.stack([-loc[..., 1], loc[..., 0]], dim=-1)
+    perpendicular = noise - (noise * loc).sum(-1, keepdim=True) * loc
+    return split_direction(perpendicular)[0]
+
+
 def _versine(first: Tensor, second: Tensor) -> Tensor:
-    """1 − cos of unit vectors, from their difference, which keeps its digits when they are close."""
+    """Return 1 − cos of unit vectors from their difference, which keeps its digits when they are close."""
     return (first - second).square().sum(-1).double() / 2
 
 
@@ -98,6 +122,10 @@ def _versine(first: Tensor, second: Tensor) -> Tensor:
 def _kl(p: VonMisesFisher, q: VonMisesFisher) -> Tensor:
     if p.event_shape != q.event_shape:
         raise ValueError(f"the spheres differ: {p.event_shape[0]} and {q.event_shape[0]} dimensions")
-    (p_kappa, p_log, p_length), (q_kappa, q_log, _) = p._terms(), q._terms()
-    divergence = p_log - q_log + p_length * (p_kappa - q_kappa + q_kappa * _versine(p.loc, q.loc))
+    p_terms = p._terms()
+    q_terms = q._terms()
+    log_constant_ratio = p_terms.log_constant - q_terms.log_constant
+    # This is κ_p − κ_q μ_pᵀμ_q.
+    kappa_gap = p_terms.kappa - q_terms.kappa + q_terms.kappa * _versine(p.loc, q.loc)
+    divergence = log_constant_ratio + p_terms.mean_length * kappa_gap
     return divergence.to(p.loc.dtype)

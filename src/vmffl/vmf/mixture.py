@@ -4,7 +4,7 @@ import math
 import warnings
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -20,8 +20,9 @@ from vmffl.vmf.distribution import VonMisesFisher
 from vmffl.vmf.normalizer import estimate_kappa, log_normalizer
 from vmffl.vmf.sphere import split_direction
 
-_EMPTY = 1e-10  # a component with fewer points than this keeps its direction and κ
-_SEEDING_STEPS = 10
+_EMPTY = 1e-10  # A component with fewer points than this keeps its direction and κ.
+_K_MEANS_STEPS = 10
+_SEED_LIMIT = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -31,24 +32,34 @@ class _Components:
     kappas: Tensor  # (K,)
 
     def log_joint(self, points: Tensor) -> Tensor:
-        """(N, K): log π_j + log vMF(x | μ_j, κ_j)."""
+        """Return log π_j + log vMF(x | μ_j, κ_j) for each point and component, (N, K)."""
         constant = self.weights.log() + log_normalizer(self.kappas, points.shape[1])
         return constant + self.kappas * (points @ self.means.T)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The result of EM from one start."""
+
+    components: _Components
+    log_likelihood: float  # The mean over the points.
+    iterations: int
+    converged: bool
 
 
 class VMFMixture(DensityMixin, BaseEstimator):
     """A vMF mixture with the interface of `sklearn.mixture.GaussianMixture`.
 
-    Rows are scaled to unit length first. A zero row has no direction, and pulls on no mean.
+    Rows are scaled to unit length first. A zero row has no direction, and does not move any mean.
 
     Args:
         n_components: the number of components.
         assignment: "soft" weighs each point by its posterior; "hard" gives it to its likeliest component.
         shared_kappa: one κ for all components, as in the vMF mixture loss.
-        n_init: restarts; the likeliest is kept.
+        n_init: the number of starts. The one with the highest likelihood is kept.
         max_iter, tol: EM stops when the mean log-likelihood gains less than `tol`.
         max_kappa: the κ of a component whose points are identical, which would be infinite.
-        random_state: for the starts and for `sample`.
+        random_state: seeds the starts and `sample`.
 
     Attributes:
         weights_ (K,), means_ (K, d), kappas_ (K,), converged_, n_iter_, lower_bound_.
@@ -75,113 +86,147 @@ class VMFMixture(DensityMixin, BaseEstimator):
         self.max_kappa = max_kappa
         self.random_state = random_state
 
-    def fit(self, X: ArrayLike, y: Any = None) -> Self:
-        for name in ("n_components", "n_init", "max_iter"):
-            check_scalar(getattr(self, name), name, Integral, min_val=1)
-        for name in ("tol", "max_kappa"):
-            check_scalar(getattr(self, name), name, Real, min_val=0)
-        if self.assignment not in ("soft", "hard"):
-            raise ValueError(f"assignment must be 'soft' or 'hard', not {self.assignment!r}")
-        points = self._points(X, ensure_min_features=2, ensure_min_samples=self.n_components)
+    def fit(self, X: ArrayLike, y: object = None) -> Self:
+        """Fit the mixture to the rows of `X` (N, d). `y` is ignored."""
+        self._check_parameters()
+        points = _unit_rows(
+            validate_data(
+                self,
+                X,
+                dtype=np.float64,
+                order="C",
+                ensure_min_features=2,
+                ensure_min_samples=self.n_components,
+            )
+        )
         random = check_random_state(self.random_state)
         runs = (self._run_em(points, random) for _ in range(self.n_init))
-        self.lower_bound_, best, self.n_iter_, self.converged_ = max(runs, key=lambda run: run[0])
-        self.weights_, self.means_, self.kappas_ = (
-            best.weights.numpy(),
-            best.means.numpy(),
-            best.kappas.numpy(),
-        )
+        best = max(runs, key=lambda run: run.log_likelihood)
+        self.lower_bound_ = best.log_likelihood
+        self.n_iter_ = best.iterations
+        self.converged_ = best.converged
+        self.weights_ = best.components.weights.numpy()
+        self.means_ = best.components.means.numpy()
+        self.kappas_ = best.components.kappas.numpy()
         if not self.converged_:
             warnings.warn("EM did not converge: raise max_iter or tol", ConvergenceWarning, stacklevel=2)
         return self
 
-    def fit_predict(self, X: ArrayLike, y: Any = None) -> np.ndarray:
+    def fit_predict(self, X: ArrayLike, y: object = None) -> np.ndarray:
+        """Fit the mixture, and return each row's most likely component, (N,)."""
         return self.fit(X).predict(X)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
+        """Return each row's most likely component, (N,)."""
         return self._log_joint(X).argmax(1).numpy()
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
+        """Return each row's posterior probability of each component, (N, K)."""
         return self._log_joint(X).softmax(1).numpy()
 
     def score_samples(self, X: ArrayLike) -> np.ndarray:
-        """The log density of each row on the unit sphere."""
+        """Return the log density of each row on the unit sphere, (N,)."""
         return self._log_joint(X).logsumexp(1).numpy()
 
-    def score(self, X: ArrayLike, y: Any = None) -> float:
+    def score(self, X: ArrayLike, y: object = None) -> float:
+        """Return the mean log density of the rows."""
         return float(self.score_samples(X).mean())
 
     def bic(self, X: ArrayLike) -> float:
-        """The Bayesian information criterion: lower is better."""
+        """Return the Bayesian information criterion. Lower is better."""
         scores = self.score_samples(X)
         return float(-2 * scores.sum() + self._free_parameters() * math.log(len(scores)))
 
     def aic(self, X: ArrayLike) -> float:
+        """Return the Akaike information criterion. Lower is better."""
         return float(-2 * self.score_samples(X).sum() + 2 * self._free_parameters())
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """Points (n, d), and the component of each."""
+        """Draw points (n_samples, d), and return them with the component of each."""
         check_is_fitted(self)
         check_scalar(n_samples, "n_samples", Integral, min_val=1)
         random = check_random_state(self.random_state)
         labels = random.choice(len(self.weights_), n_samples, p=self.weights_)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(random.randint(2**31 - 1)))
-            points = VonMisesFisher(
-                torch.tensor(self.means_[labels]), torch.tensor(self.kappas_[labels])
-            ).sample()
+        with torch.random.fork_rng(devices=[]):  # This restores the caller's generator afterwards.
+            torch.default_generator.manual_seed(int(random.randint(_SEED_LIMIT)))
+            means = torch.tensor(self.means_[labels])
+            kappas = torch.tensor(self.kappas_[labels])
+            points = VonMisesFisher(means, kappas).sample()
         return points.numpy(), labels
+
+    def _check_parameters(self) -> None:
+        check_scalar(self.n_components, "n_components", Integral, min_val=1)
+        check_scalar(self.n_init, "n_init", Integral, min_val=1)
+        check_scalar(self.max_iter, "max_iter", Integral, min_val=1)
+        check_scalar(self.tol, "tol", Real, min_val=0)
+        check_scalar(self.max_kappa, "max_kappa", Real, min_val=0)
+        if self.assignment not in ("soft", "hard"):
+            raise ValueError(f"assignment must be 'soft' or 'hard', not {self.assignment!r}")
 
     def _free_parameters(self) -> int:
         count, dim = self.means_.shape
-        return count * (dim - 1) + (1 if self.shared_kappa else count) + count - 1
-
-    def _points(self, X: ArrayLike, **checks: Any) -> Tensor:
-        return split_direction(torch.tensor(validate_data(self, X, dtype=np.float64, order="C", **checks)))[0]
+        in_means = count * (dim - 1)  # Each has unit length.
+        in_kappas = 1 if self.shared_kappa else count
+        in_weights = count - 1  # They sum to 1.
+        return in_means + in_kappas + in_weights
 
     def _log_joint(self, X: ArrayLike) -> Tensor:
         check_is_fitted(self)
-        fitted = _Components(*map(torch.tensor, (self.weights_, self.means_, self.kappas_)))
-        return fitted.log_joint(self._points(X, reset=False))
+        fitted = _Components(
+            torch.tensor(self.weights_), torch.tensor(self.means_), torch.tensor(self.kappas_)
+        )
+        points = _unit_rows(validate_data(self, X, dtype=np.float64, order="C", reset=False))
+        return fitted.log_joint(points)
 
-    def _run_em(self, points: Tensor, random: np.random.RandomState) -> tuple[float, _Components, int, bool]:
-        components, previous = self._start(points, random), -math.inf
+    def _run_em(self, points: Tensor, random: np.random.RandomState) -> _Run:
+        is_hard = self.assignment == "hard"
+        components = self._initial_components(points, random)
         log_joint = components.log_joint(points)
+        previous = -math.inf
         for iteration in range(1, self.max_iter + 1):
-            hard = self.assignment == "hard"
-            posterior = _one_hot(log_joint) if hard else log_joint.softmax(1)
-            components = self._maximise(points, posterior, components, self.shared_kappa)
+            posterior = _one_hot(log_joint) if is_hard else log_joint.softmax(1)
+            components = self._maximise(points, posterior, components, shared_kappa=self.shared_kappa)
             log_joint = components.log_joint(points)
-            likelihood = float((log_joint.amax(1) if hard else log_joint.logsumexp(1)).mean())
-            if abs(likelihood - previous) <= self.tol:
-                return likelihood, components, iteration, True
-            previous = likelihood
-        return previous, components, self.max_iter, False
+            by_point = log_joint.amax(1) if is_hard else log_joint.logsumexp(1)
+            log_likelihood = float(by_point.mean())
+            if abs(log_likelihood - previous) <= self.tol:
+                return _Run(components, log_likelihood, iteration, converged=True)
+            previous = log_likelihood
+        return _Run(components, previous, self.max_iter, converged=False)
 
-    def _start(self, points: Tensor, random: np.random.RandomState) -> _Components:
-        """Spherical k-means with one κ: with a κ each from the start, one component swallows the rest."""
-        seeds = torch.tensor(kmeans_plusplus(points.numpy(), self.n_components, random_state=random)[0])
-        seeds[~seeds.any(dim=1), 0] = 1
-        components = _Components(torch.empty(0), seeds, seeds.new_zeros(len(seeds)))
-        for _ in range(_SEEDING_STEPS):
-            components = self._maximise(points, _one_hot(points @ components.means.T), components, True)
+    def _initial_components(self, points: Tensor, random: np.random.RandomState) -> _Components:
+        """Run spherical k-means with a shared κ. With separate ones, one component would take every point."""
+        centers, _ = kmeans_plusplus(points.numpy(), self.n_components, random_state=random)
+        means = torch.tensor(centers)
+        is_zero = ~means.any(dim=1)
+        means[is_zero, 0] = 1  # A zero row has no direction, so it gets the first axis.
+        components = _Components(weights=torch.empty(0), means=means, kappas=means.new_zeros(len(means)))
+        for _ in range(_K_MEANS_STEPS):
+            nearest = _one_hot(points @ components.means.T)
+            components = self._maximise(points, nearest, components, shared_kappa=True)
         return components
 
-    def _maximise(self, points: Tensor, posterior: Tensor, before: _Components, shared: bool) -> _Components:
+    def _maximise(
+        self, points: Tensor, posterior: Tensor, previous: _Components, *, shared_kappa: bool
+    ) -> _Components:
+        """Take EM's M step, given each point's posterior (N, K)."""
         counts = posterior.sum(0)
         means, lengths = split_direction(posterior.T @ points)
-        r_bar = (
-            (lengths.sum() / len(points)).expand(len(counts))
-            if shared
-            else lengths / counts.clamp_min(_EMPTY)
-        )
+        means = torch.where((lengths > _EMPTY)[:, None], means, previous.means)
+        if shared_kappa:
+            r_bar = (lengths.sum() / len(points)).expand(len(counts))
+        else:
+            r_bar = lengths / counts.clamp_min(_EMPTY)
         kappas = estimate_kappa(r_bar, points.shape[1]).clamp_max(self.max_kappa)
-        return _Components(
-            counts / counts.sum(),
-            torch.where((lengths > _EMPTY)[:, None], means, before.means),
-            kappas if shared else torch.where(counts > _EMPTY, kappas, before.kappas),
-        )
+        if not shared_kappa:
+            kappas = torch.where(counts > _EMPTY, kappas, previous.kappas)
+        return _Components(counts / counts.sum(), means, kappas)
+
+
+def _unit_rows(rows: np.ndarray) -> Tensor:
+    return split_direction(torch.tensor(rows))[0]
 
 
 def _one_hot(scores: Tensor) -> Tensor:
+    """Return 1 at the largest score of each row, and 0 elsewhere."""
     return torch.zeros_like(scores).scatter_(1, scores.argmax(1, keepdim=True), 1)

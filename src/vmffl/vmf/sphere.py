@@ -1,16 +1,22 @@
+"""Splitting vectors into directions on the unit sphere and lengths."""
+
 import torch
 from torch import Tensor
 
+_ZERO = 1e-30  # A vector whose elements are all smaller than this counts as zero.
+
 
 def split_direction(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """Unit vectors (..., d) and lengths (...), in at least float32.
+    """Return the unit vectors (..., d) and lengths (...) of `vectors` (..., d), in at least float32.
 
     No length overflows when squared. A zero vector stays zero and passes its gradient on unscaled, where
     `F.normalize` would multiply it by 1e12.
     """
     vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
     largest = vectors.detach().abs().amax(dim=-1, keepdim=True)
-    is_zero = largest < 1e-30
+    is_zero = largest < _ZERO
     scaled = vectors / largest.masked_fill(is_zero, 1)
-    length = torch.linalg.vector_norm(scaled.masked_fill(is_zero, 1), dim=-1, keepdim=True)
-    return scaled / length.masked_fill(is_zero, 1), (length * largest).squeeze(-1)
+    scaled_length = torch.linalg.vector_norm(scaled.masked_fill(is_zero, 1), dim=-1, keepdim=True)
+    directions = scaled / scaled_length.masked_fill(is_zero, 1)
+    lengths = (scaled_length * largest).squeeze(-1)
+    return directions, lengths
