@@ -19,8 +19,10 @@ tied = st.lists(st.integers(-5, 5).map(lambda value: value / 10), min_size=1, ma
 
 @given(tied, tied, st.sampled_from([np.float32, np.float64]))
 def test_the_roc_equals_scikit_learn_with_ties(genuine, impostor, dtype):
-    genuine, impostor = np.array(genuine, dtype), np.array(impostor, dtype)
-    scores, truth = Scores.of(genuine, impostor), np.repeat([1, 0], [len(genuine), len(impostor)])
+    genuine = np.array(genuine, dtype)
+    impostor = np.array(impostor, dtype)
+    scores = Scores.of(genuine, impostor)
+    truth = np.repeat([1, 0], [len(genuine), len(impostor)])
     both = np.concatenate([genuine, impostor])
     far, tar, _ = roc_curve(truth, both, drop_intermediate=False)
     assert scores.auc() == pytest.approx(roc_auc_score(truth, both))
@@ -40,17 +42,20 @@ def test_halves_round_up():
 
 
 def test_identical_and_separated_scores():
-    same, folds = np.tile([True, False], 20), np.repeat(range(4), 10)
+    same = np.tile([True, False], 20)
+    folds = np.repeat(range(4), 10)
     for scores, accuracy, auc, eer in (np.ones(40), 0.5, 0.5, 0.5), (same * 1.0, 1, 1, 0):
         assert {fold.accuracy for fold in k_fold_accuracy(scores, same, folds)} == {accuracy}
         roc = Scores.of(scores[same], scores[~same])
-        assert (roc.auc(), roc.eer()) == (auc, eer)
+        assert roc.auc() == auc
+        assert roc.eer() == eer
     assert best_threshold(same * 1.0, same) == 0.5
 
 
 @given(st.integers(0, 1000), st.integers(1, 3))
 def test_k_fold_accuracy_equals_trying_every_threshold(seed, decimals):
-    same, folds = np.tile([True, False], 30), np.repeat(range(5), 12)
+    same = np.tile([True, False], 30)
+    folds = np.repeat(range(5), 12)
     scores = (np.random.default_rng(seed).normal(size=60) + same).round(decimals)
     found = np.mean([fold.accuracy for fold in k_fold_accuracy(scores, same, folds)])
     assert found == pytest.approx(naive_accuracy(scores, same, folds)[0])
@@ -58,26 +63,31 @@ def test_k_fold_accuracy_equals_trying_every_threshold(seed, decimals):
 
 def test_bounded_collection_keeps_low_fars_exact():
     random = np.random.default_rng(0)
-    genuine, impostor = random.normal(2, size=500), random.normal(size=100_000).round(3)
+    genuine = random.normal(2, size=500)
+    impostor = random.normal(size=100_000).round(3)
     collector = ScoreCollector(len(impostor), kept=5000)
     for parts in zip(np.array_split(genuine, 13), np.array_split(impostor, 13), strict=True):
         collector.add(*parts)
-    bounded, whole = collector.finish(), Scores.of(genuine, impostor)
+    bounded = collector.finish()
+    whole = Scores.of(genuine, impostor)
     assert len(bounded.top) == 5000
     assert all(bounded.tar_at_far(far) == whole.tar_at_far(far) for far in (0.05, 0.01, 0.00001))
-    assert (bounded.tar_at_far(0.2), bounded.auc()) == pytest.approx(
-        (whole.tar_at_far(0.2), whole.auc()), abs=0.01
-    )
+    assert bounded.tar_at_far(0.2) == pytest.approx(whole.tar_at_far(0.2), abs=0.01)
+    assert bounded.auc() == pytest.approx(whole.auc(), abs=0.01)
 
 
 @given(st.integers(0, 1000))
 def test_search_equals_the_naive_one_with_ties(seed):
-    gallery, probes = np.arange(12) // 2, np.arange(60) % 15
+    gallery = np.arange(12) // 2
+    probes = np.arange(60) % 15
     same = probes[:, None] == gallery
     table = (np.random.default_rng(seed).normal(size=same.shape) + 2 * same).round(1)
     search = SearchScores.of([(table[:7], same[:7]), (table[7:], same[7:])])
-    assert (search.rank_accuracy(1), search.dir_at_far(0.1)) == naive_search(table, probes, gallery, 0.1)
-    assert (search.rank_accuracy(12), search.dir_at_far(0.01)) == (1, None)
+    rank_accuracy, detection_rate = naive_search(table, probes, gallery, 0.1)
+    assert search.rank_accuracy(1) == rank_accuracy
+    assert search.dir_at_far(0.1) == detection_rate
+    assert search.rank_accuracy(12) == 1
+    assert search.dir_at_far(0.01) is None
 
 
 def test_error_against_rejection():

@@ -1,6 +1,7 @@
-"""A seeded bootstrap over people.
+"""A seeded bootstrap over identities, and confidence intervals from it.
 
-Models that are scored with one `Resampling` can be compared draw by draw.
+A draw is one bootstrap sample of the identities. Models that are scored with the same `Resampling` meet the
+same draws, and so can be compared draw by draw.
 """
 
 from collections.abc import Iterator
@@ -10,15 +11,25 @@ import numpy as np
 from scipy.sparse import csr_array
 
 DRAWS = 1000
-_CELLS = 1 << 22  # pairs × draws held at a time
 Interval = tuple[float, float]
+
+# These bound the memory. The first is the pairs × draws held at a time. The others are the number of parts in
+# which the counts are converted to floats.
+_WEIGHTS_PER_BLOCK = 1 << 22
+_FLOAT64_PARTS = 20
+_FLOAT32_PARTS = 10
+
+# Confidence intervals are at 95%: between these quantiles, or within z standard deviations.
+_QUANTILES = (0.025, 0.975)
+_Z = 1.96
+_Z_SQUARED = 3.84
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Scored pairs, by their people.
+    """Scored pairs, with the identities by which they are resampled. Each field has shape (N,).
 
-    A pair counts as often as `first` is drawn, times `second` if there is one.
+    In a draw, a pair counts as often as its `first` identity is drawn, times its `second` if it has one.
     """
 
     first: np.ndarray
@@ -29,73 +40,100 @@ class Sample:
         return len(self.scores)
 
     def where(self, kept: np.ndarray) -> "Sample":
-        return Sample(self.first[kept], None if self.second is None else self.second[kept], self.scores[kept])
+        """Return the pairs that a mask or an array of indices selects."""
+        second = None if self.second is None else self.second[kept]
+        return Sample(self.first[kept], second, self.scores[kept])
 
 
 class Resampling:
+    """`DRAWS` bootstrap samples of the identities 0 to `people` − 1. They are the same in every run."""
+
     def __init__(self, people: int) -> None:
-        random, self.people = np.random.default_rng(0), people
-        draws = [
-            np.bincount(random.integers(people, size=people), minlength=people).astype(np.uint8)
-            for _ in range(DRAWS)
-        ]
-        self._counts = np.stack(draws)  # (draws, people)
+        self.people = people
+        random = np.random.default_rng(0)
+        counts = []
+        for _ in range(DRAWS):
+            drawn = random.integers(people, size=people)
+            counts.append(np.bincount(drawn, minlength=people).astype(np.uint8))
+        self._counts = np.stack(counts)  # (draws, identities): how often each identity is drawn
 
     def _weights(self, sample: Sample) -> Iterator[tuple[slice, np.ndarray]]:
-        step = max(_CELLS // max(len(sample), 1), 1)
-        for draws in (slice(start, start + step) for start in range(0, DRAWS, step)):
-            weights = self._counts[draws].take(sample.first, axis=1)
+        """Yield blocks of draws, each with how often every pair counts in them, (draws, pairs)."""
+        draws_per_block = max(_WEIGHTS_PER_BLOCK // max(len(sample), 1), 1)
+        for start in range(0, DRAWS, draws_per_block):
+            draws = slice(start, start + draws_per_block)
+            counts = self._counts[draws]
+            weights = counts.take(sample.first, axis=1)
             if sample.second is not None:
-                weights = np.multiply(
-                    weights, self._counts[draws].take(sample.second, axis=1), dtype=np.uint16
-                )
+                weights = np.multiply(weights, counts.take(sample.second, axis=1), dtype=np.uint16)
             yield draws, weights
 
     def count(self, sample: Sample) -> np.ndarray:
-        """How many pairs the sample has in each draw."""
+        """Return how many pairs the sample has in each draw."""
         if sample.second is None:
-            pairs = np.bincount(sample.first, minlength=self.people).astype(float)
-            return np.concatenate([counts @ pairs for counts in np.array_split(self._counts, 20)])
+            pairs_by_identity = np.bincount(sample.first, minlength=self.people).astype(float)
+            parts = np.array_split(self._counts, _FLOAT64_PARTS)
+            return np.concatenate([counts @ pairs_by_identity for counts in parts])
         return np.concatenate([weights.sum(axis=1, dtype=float) for _, weights in self._weights(sample)])
 
     def kth_largest(self, sample: Sample, k: np.ndarray) -> np.ndarray:
-        """In each draw, the score that `k[draw]` pairs reach."""
-        sample, found = sample.where(np.argsort(-sample.scores)), np.empty(DRAWS)
-        for draws, weights in self._weights(sample):
-            places = (
-                weights.cumsum(axis=1, dtype=np.int32)
-                < np.maximum(k[draws, None].round(), 1).astype(np.int32)
-            ).sum(axis=1)
-            found[draws] = sample.scores[places.clip(max=len(sample) - 1)]
-        return found
+        """Return, for each draw, the highest score that `k[draw]` of its pairs reach."""
+        descending = sample.where(np.argsort(-sample.scores))
+        scores = np.empty(DRAWS)
+        for draws, weights in self._weights(descending):
+            wanted = np.maximum(k[draws, None].round(), 1).astype(np.int32)
+            # This is the first pair at which the running count reaches the wanted one.
+            positions = (weights.cumsum(axis=1, dtype=np.int32) < wanted).sum(axis=1)
+            scores[draws] = descending.scores[positions.clip(max=len(descending) - 1)]
+        return scores
 
     def count_from(self, sample: Sample, thresholds: np.ndarray) -> np.ndarray:
-        """In each draw, how many of one person's pairs reach that draw's threshold."""
-        levels, level_of = np.unique(thresholds, return_inverse=True)
-        passed = np.searchsorted(levels, sample.scores, "right")  # how many of the levels
-        table = csr_array(
-            (np.ones(len(sample), np.float32), (passed, sample.first)), shape=(len(levels) + 1, self.people)
+        """Return, for each draw, how many pairs reach `thresholds[draw]`. Only `sample.first` is used."""
+        # A pair's level is the number of distinct thresholds that it reaches.
+        distinct, threshold_index = np.unique(thresholds, return_inverse=True)
+        levels = np.arange(len(distinct) + 1)
+        level_of_pair = np.searchsorted(distinct, sample.scores, "right")
+        by_level_and_identity = csr_array(
+            (np.ones(len(sample), np.float32), (level_of_pair, sample.first)),
+            shape=(len(levels), self.people),
         )
-        by_level = np.hstack(
-            [table @ counts.T.astype(np.float32) for counts in np.array_split(self._counts, 10)]
+        parts = np.array_split(self._counts, _FLOAT32_PARTS)
+        by_level_and_draw = np.hstack(
+            [by_level_and_identity @ counts.T.astype(np.float32) for counts in parts]
         )
-        return (by_level * (np.arange(len(levels) + 1)[:, None] > level_of)).sum(axis=0, dtype=float)
+        reaches_threshold = levels[:, None] > threshold_index
+        return (by_level_and_draw * reaches_threshold).sum(axis=0, dtype=float)
 
 
 def interval(draws: np.ndarray) -> Interval | None:
-    """The middle 95%, of the draws that have the figure."""
+    """Return the middle 95% of a metric's finite draws, or None if fewer than half of `DRAWS` are finite."""
     draws = draws[np.isfinite(draws)]
     if len(draws) < DRAWS / 2:
         return None
-    low, high = np.quantile(draws, (0.025, 0.975))
+    low, high = np.quantile(draws, _QUANTILES)
     return float(low), float(high)
 
 
 def rate_interval(draws: np.ndarray, errors: int, pairs: int) -> Interval | None:
-    """At least as wide as Wilson's: resampling alone would be certain of a rate that has met no error yet."""
+    """Return the 95% confidence interval of an error rate, given its value in each draw. None without pairs.
+
+    It covers Wilson's interval too, because with no errors the bootstrap alone would be certain of 0.
+    """
     if not pairs:
         return None
-    centre = (errors + 1.92) / (pairs + 3.84)
-    half = 1.96 * (errors * (pairs - errors) / pairs + 0.96) ** 0.5 / (pairs + 3.84)
-    low, high = interval(draws) or (0, 1)
-    return max(min(low, centre - half), 0), min(max(high, centre + half), 1)
+    bootstrap = interval(draws)
+    if bootstrap is None:
+        bootstrap = (0, 1)
+    bootstrap_low, bootstrap_high = bootstrap
+    wilson_low, wilson_high = _wilson_interval(errors, pairs)
+    low = min(bootstrap_low, wilson_low)
+    high = max(bootstrap_high, wilson_high)
+    return max(low, 0), min(high, 1)
+
+
+def _wilson_interval(errors: int, pairs: int) -> Interval:
+    """Return Wilson's score interval, which assumes that the errors are independent."""
+    centre = (errors + _Z_SQUARED / 2) / (pairs + _Z_SQUARED)
+    variance = errors * (pairs - errors) / pairs
+    half_width = _Z * (variance + _Z_SQUARED / 4) ** 0.5 / (pairs + _Z_SQUARED)
+    return centre - half_width, centre + half_width

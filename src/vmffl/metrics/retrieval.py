@@ -6,11 +6,16 @@ import numpy as np
 
 
 def retrieval_sums(is_right: np.ndarray, relevant: np.ndarray, ranks: Sequence[int]) -> np.ndarray:
-    """Over these queries, the sum of Recall@K for each rank, and then of the average precision at R.
+    """Return sums over these queries: of Recall@K for each of `ranks`, and last of average precision at R.
 
-    `is_right` (queries, k) says which neighbours share a query's class, and `relevant` counts all who do.
+    Args:
+        is_right: whether each of a query's nearest neighbours has its class, (queries, k), nearest first.
+        relevant: R, the number of other items that have each query's class, (queries,).
+        ranks: the values of K.
     """
-    places = np.arange(1, is_right.shape[1] + 1)
-    counted = is_right & (places <= relevant[:, None])
-    precision = (counted * counted.cumsum(axis=1) / places).sum(axis=1) / relevant
-    return np.array([*(is_right[:, :rank].any(axis=1).sum() for rank in ranks), precision.sum()])
+    recalled = [is_right[:, :rank].any(axis=1).sum() for rank in ranks]
+    positions = np.arange(1, is_right.shape[1] + 1)
+    is_hit = is_right & (positions <= relevant[:, None])
+    precision_at_hits = is_hit * is_hit.cumsum(axis=1) / positions  # It is zero at the other positions.
+    average_precision = precision_at_hits.sum(axis=1) / relevant
+    return np.array([*recalled, average_precision.sum()])

@@ -1,4 +1,4 @@
-"""The ROC and what is read from it, by BLUFR's threshold rule: nothing is interpolated."""
+"""The ROC and the metrics that are read from it. Thresholds are chosen as in BLUFR, without interpolation."""
 
 import math
 from dataclasses import dataclass
@@ -7,24 +7,31 @@ import numpy as np
 
 from vmffl.metrics.accuracy import BEYOND
 
-KEPT_IMPOSTORS = 1 << 26
-_SAMPLED_IMPOSTORS = 1 << 22
+KEPT_IMPOSTORS = 1 << 26  # Beyond this many impostor scores, only the highest are kept, with a sample of all.
+_SAMPLED_IMPOSTORS = 1 << 22  # The largest size of that sample.
+_COUNT_DECIMALS = 6  # FAR × N is rounded to this many decimals, which removes its floating-point error.
 
 
-def _count_from(ascending: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
-    """How many are at least each threshold, without widening a large float32 array to compare it."""
+def _count_at_least(ascending: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
+    """Return how many scores are at least each threshold.
+
+    The thresholds are rounded up to the scores' type, so that a large float32 array is not copied to float64.
+    """
     exact = np.asarray(thresholds, np.float64)
-    narrow = exact.astype(ascending.dtype)
-    narrow = np.where(narrow < exact, np.nextafter(narrow, narrow.dtype.type(np.inf)), narrow)
-    return len(ascending) - np.searchsorted(ascending, narrow)
+    rounded = exact.astype(ascending.dtype)
+    rounded = np.where(rounded < exact, np.nextafter(rounded, rounded.dtype.type(np.inf)), rounded)
+    return len(ascending) - np.searchsorted(ascending, rounded)
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Genuine and impostor scores, ascending.
+    """Genuine and impostor scores, each in ascending order. Build it with `of` or a `ScoreCollector`.
 
-    Past KEPT_IMPOSTORS, `top` holds only the highest impostor scores, so low FARs stay exact, and an
-    even `sample` of all of them stands in for the rest.
+    Attributes:
+        genuine: all genuine scores.
+        top: the impostor scores. Beyond `KEPT_IMPOSTORS` it has only the highest, so low FARs stay exact.
+        sample: an even sample of all impostor scores, which stands in for those that `top` lacks.
+        impostors: the number of all impostor scores.
     """
 
     genuine: np.ndarray
@@ -34,71 +41,92 @@ class Scores:
 
     @classmethod
     def of(cls, genuine: np.ndarray, impostor: np.ndarray) -> "Scores":
-        if not len(genuine) or not len(impostor):
+        """Sort two one-dimensional arrays of scores, and keep all of them."""
+        if len(genuine) == 0 or len(impostor) == 0:
             raise ValueError("a ROC needs both genuine and impostor scores")
         ascending = np.sort(impostor)
-        return cls(np.sort(genuine), ascending, ascending, len(ascending))
+        return cls(np.sort(genuine), top=ascending, sample=ascending, impostors=len(ascending))
 
     @property
     def is_exact(self) -> bool:
+        """Whether every impostor score was kept."""
         return len(self.top) == self.impostors
 
     def true_accepts(self, thresholds: np.ndarray | float) -> np.ndarray:
-        return _count_from(self.genuine, thresholds)
+        """Return how many genuine pairs each threshold accepts."""
+        return _count_at_least(self.genuine, thresholds)
 
     def false_accepts(self, thresholds: np.ndarray | float) -> np.ndarray:
-        exact = _count_from(self.top, thresholds)
+        """Return how many impostor pairs each threshold accepts. Below all of `top`, it is an estimate."""
+        in_top = _count_at_least(self.top, thresholds)
         if self.is_exact:
-            return exact
-        estimate = _count_from(self.sample, thresholds) * self.impostors // len(self.sample)
-        return np.where(exact < len(self.top), exact, np.maximum(estimate, exact))
+            return in_top
+        estimate = _count_at_least(self.sample, thresholds) * self.impostors // len(self.sample)
+        return np.where(in_top < len(self.top), in_top, np.maximum(estimate, in_top))
 
     def threshold_at_far(self, far: float) -> float | None:
-        """The k-th largest impostor score, k = FAR × N with halves rounded up. None below one impostor."""
-        expected = round(far * self.impostors, 6)
+        """Return the k-th largest impostor score, where k is FAR × N with halves rounded up.
+
+        Return None if FAR × N is below one.
+        """
+        expected = round(far * self.impostors, _COUNT_DECIMALS)
         if expected < 1:
             return None
         k = math.floor(expected + 0.5)
         if k >= self.impostors:
-            return float(min(self.genuine[0], self.sample[0], self.top[0])) - BEYOND
+            lowest = min(self.genuine[0], self.sample[0], self.top[0])
+            return float(lowest) - BEYOND
         if k <= len(self.top):
             return float(self.top[-k])
-        return float(self.sample[-max(1, k * len(self.sample) // self.impostors)])
+        k_in_sample = max(1, k * len(self.sample) // self.impostors)
+        return float(self.sample[-k_in_sample])
 
     def tar_at_far(self, far: float) -> float | None:
+        """Return the true accept rate at `threshold_at_far`, or None if there are too few impostors."""
         threshold = self.threshold_at_far(far)
-        return None if threshold is None else float(self.true_accepts(threshold) / len(self.genuine))
+        if threshold is None:
+            return None
+        return float(self.true_accepts(threshold) / len(self.genuine))
 
     def errors(self, threshold: float) -> tuple[int, int]:
-        """False accepts and false rejects."""
-        return int(self.false_accepts(threshold)), len(self.genuine) - int(self.true_accepts(threshold))
+        """Return the numbers of false accepts and false rejects."""
+        false_accepts = int(self.false_accepts(threshold))
+        false_rejects = len(self.genuine) - int(self.true_accepts(threshold))
+        return false_accepts, false_rejects
 
     def balanced_threshold(self) -> float:
-        """The threshold with the least FAR + FRR."""
-        gain = (
-            self.true_accepts(self.genuine) / len(self.genuine)
-            - self.false_accepts(self.genuine) / self.impostors
-        )
-        return self.clear_of_scores(float(self.genuine[gain.argmax()]))
+        """Return the threshold with the smallest FAR + FRR."""
+        candidates = self.genuine
+        tar = self.true_accepts(candidates) / len(self.genuine)
+        far = self.false_accepts(candidates) / self.impostors
+        best = candidates[(tar - far).argmax()]
+        return self.clear_of_scores(float(best))
 
     def clear_of_scores(self, threshold: float) -> float:
-        """A threshold that makes the same decisions from halfway between two scores, safe from rounding."""
-        accepted, rejected = [], []
+        """Return a threshold that decides alike, but is halfway between two scores and safe from rounding."""
+        lowest_accepted = []
+        highest_rejected = []
         for scores in self.genuine, self.top:
-            first = len(scores) - int(_count_from(scores, threshold))
-            accepted += scores[first : first + 1].tolist()
-            rejected += scores[max(first - 1, 0) : first].tolist()
-        return (min(accepted) + max(rejected)) / 2 if accepted and rejected else threshold
+            rejected = len(scores) - int(_count_at_least(scores, threshold))
+            if rejected < len(scores):
+                lowest_accepted.append(scores[rejected].item())
+            if rejected > 0:
+                highest_rejected.append(scores[rejected - 1].item())
+        if not lowest_accepted or not highest_rejected:
+            return threshold
+        return (min(lowest_accepted) + max(highest_rejected)) / 2
 
     def auc(self) -> float:
-        """The chance that a genuine pair outscores an impostor pair, a tie counting half."""
+        """Return the probability that a genuine pair outscores an impostor pair. A tie counts as half."""
         genuine = self.genuine.astype(np.float64)
-        higher = self.false_accepts(genuine).mean() + self.false_accepts(np.nextafter(genuine, np.inf)).mean()
-        return float(1 - higher / 2 / self.impostors)
+        impostors_at_or_above = self.false_accepts(genuine).mean()
+        impostors_above = self.false_accepts(np.nextafter(genuine, np.inf)).mean()
+        return float(1 - (impostors_at_or_above + impostors_above) / 2 / self.impostors)
 
     def eer(self) -> float:
-        """Where the ROC, drawn with straight lines between its points, has FAR = FRR."""
+        """Return the error rate at which FAR = FRR, with straight lines between the ROC's points."""
         values = np.unique(self.genuine).astype(np.float64)
+        # The ROC turns at each genuine score, and just above it.
         thresholds = np.stack([values, np.nextafter(values, np.inf)], axis=1).ravel()
         far = np.concatenate([[1], self.false_accepts(thresholds) / self.impostors, [0]])
         frr = np.concatenate([[0], 1 - self.true_accepts(thresholds) / len(self.genuine), [1]])
@@ -106,40 +134,71 @@ class Scores:
 
 
 class ScoreCollector:
-    """Gathers a known number of impostor scores, block by block, in bounded memory."""
+    """Gathers scores block by block, in bounded memory.
+
+    Args:
+        impostors: the number of impostor scores that will be added in all.
+        kept: how many of the highest impostor scores to keep.
+    """
 
     def __init__(self, impostors: int, kept: int = KEPT_IMPOSTORS) -> None:
-        self._impostors, self._kept = impostors, kept
-        self._stride = -(-impostors // min(kept, _SAMPLED_IMPOSTORS))
+        self._impostors = impostors
+        self._kept = kept
         self._genuine: list[np.ndarray] = []
+
         self._sample: list[np.ndarray] = []
-        self._buffer, self._filled, self._seen, self._floor = np.empty(0), 0, 0, -np.inf
+        self._sample_stride = math.ceil(impostors / min(kept, _SAMPLED_IMPOSTORS))
+        self._seen = 0
+
+        self._buffer = np.empty(0)  # It is allocated with the first block, which gives the scores' type.
+        self._filled = 0
+        self._floor = -np.inf  # A lower score can no longer be among the highest.
 
     def add(self, genuine: np.ndarray, impostor: np.ndarray) -> None:
+        """Add a block of scores. `genuine` is one-dimensional, and `impostor` may have any shape."""
         self._genuine.append(genuine)
-        if not len(self._buffer):
-            self._buffer = np.empty(min(self._impostors, self._kept + self._kept // 4 + 1), impostor.dtype)
+        if len(self._buffer) == 0:
+            spare = self._kept // 4 + 1  # With room to spare, the lowest scores are dropped only rarely.
+            self._buffer = np.empty(min(self._impostors, self._kept + spare), impostor.dtype)
         if self._impostors <= self._kept:
-            self._buffer[self._filled : self._filled + impostor.size].reshape(impostor.shape)[:] = impostor
-            self._filled += impostor.size
-            return
-        self._sample.append(impostor.flat[-self._seen % self._stride :: self._stride])
-        self._seen += impostor.size
-        impostor = impostor[impostor >= self._floor]
-        while len(impostor):
-            if self._filled == len(self._buffer):
-                self._drop_lowest()
-            part, impostor = np.split(impostor, [len(self._buffer) - self._filled])
-            self._buffer[self._filled : self._filled + len(part)] = part
-            self._filled += len(part)
-
-    def _drop_lowest(self) -> None:
-        held = self._buffer[: self._filled]
-        np.negative(held, out=held).partition(self._kept - 1)
-        self._filled, self._floor = self._kept, np.negative(held, out=held)[self._kept - 1]
+            self._append(impostor)
+        else:
+            self._add_to_sample(impostor)
+            self._add_to_highest(impostor)
 
     def finish(self) -> Scores:
+        """Return all that was added, as `Scores`."""
         top = self._buffer[: self._filled]
         top.sort()
         sample = np.sort(np.concatenate(self._sample)) if self._sample else top
-        return Scores(np.sort(np.concatenate(self._genuine)), top[-self._kept :], sample, self._impostors)
+        genuine = np.sort(np.concatenate(self._genuine))
+        return Scores(genuine, top[-self._kept :], sample, self._impostors)
+
+    def _append(self, scores: np.ndarray) -> None:
+        # The destination is reshaped, because flattening the scores could copy them.
+        destination = self._buffer[self._filled : self._filled + scores.size]
+        destination.reshape(scores.shape)[:] = scores
+        self._filled += scores.size
+
+    def _add_to_sample(self, impostor: np.ndarray) -> None:
+        first = -self._seen % self._sample_stride  # The stride continues from the previous block.
+        self._sample.append(impostor.flat[first :: self._sample_stride])
+        self._seen += impostor.size
+
+    def _add_to_highest(self, impostor: np.ndarray) -> None:
+        remaining = impostor[impostor >= self._floor]
+        while len(remaining) > 0:
+            if self._filled == len(self._buffer):
+                self._drop_lowest()
+            room = len(self._buffer) - self._filled
+            self._append(remaining[:room])
+            remaining = remaining[room:]
+
+    def _drop_lowest(self) -> None:
+        """Move the `kept` highest scores to the front of the buffer, in place, and forget the others."""
+        scores = self._buffer[: self._filled]
+        np.negative(scores, out=scores)  # `partition` puts the smallest values first.
+        scores.partition(self._kept - 1)
+        np.negative(scores, out=scores)
+        self._filled = self._kept
+        self._floor = scores[self._kept - 1]
