@@ -32,8 +32,9 @@ def test_an_imported_graph_trains_takes_a_head_and_exports(cli, crops):
 
     data = f"data.root={crops}", "data.aligned=true", "data.held_out_people=0.4", "optim.batch_size=8"
     cli("train", "--config", "finetune", "init=mine.safetensors", *data, "optim.max_steps=1", "output=run")
-    before, after = weights(".", "mine"), weights("run", "model")
-    for name, parameter in model.encoder.named_parameters():  # Adam's first step is its rate
+    before = weights(".", "mine")
+    after = weights("run", "model")
+    for name, parameter in model.encoder.named_parameters():  # Adam's first step is its learning rate
         assert (after[name] - before[name]).abs().max() == pytest.approx(
             2e-3 * parameter.square().mean().sqrt().clamp_min(1e-3).item(), rel=0.05
         )
@@ -103,7 +104,8 @@ def test_graphs_that_are_refused(cli, text, message):
 @pytest.mark.filterwarnings("ignore")
 def test_an_onnx_file_keeps_a_threshold_and_a_kappa_beside_it(cli, crops):
     export(nn.Sequential(nn.AvgPool2d(16), nn.Flatten()))
-    before, options = Path("theirs.onnx").read_bytes(), ("--model", "theirs.onnx", "--aligned")
+    before = Path("theirs.onnx").read_bytes()
+    options = ("--model", "theirs.onnx", "--aligned")
     cli(
         "eval",
         "folder",
@@ -117,11 +119,9 @@ def test_an_onnx_file_keeps_a_threshold_and_a_kappa_beside_it(cli, crops):
     )
     cli("calibrate", crops, *options)
     result = json.loads(cli("verify", crops / "p0/0.png", crops / "p0/1.png", *options, "--json").out)
-    assert (result["same"], min(result["kappa"]) > 0, Path("theirs.onnx").read_bytes()) == (
-        True,
-        True,
-        before,
-    )
+    assert result["same"] is True
+    assert min(result["kappa"]) > 0
+    assert Path("theirs.onnx").read_bytes() == before
     for score in "cosine", "mls":
         cli("eval", "folder", "--root", crops, *options, "--score", score, "--json", score)
     assert read_json("mls")["auc"] >= read_json("cosine")["auc"] - 1e-3

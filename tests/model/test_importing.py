@@ -37,7 +37,8 @@ class Sum(nn.Module):
 
 
 def iresnet(adaface, blocks=(1, 2, 11, 1)):
-    stages, channels = [], 2
+    stages = []
+    channels = 2
     for number, count in enumerate(blocks):
         stages.append([])
         for stride in [2] + [1] * (count - 1):
@@ -56,16 +57,14 @@ def iresnet(adaface, blocks=(1, 2, 11, 1)):
                 parts = zip(("bn1", "conv1", "bn2", "prelu", "conv2", "bn3"), branch, strict=True)
                 stages[-1].append(Sum(6, **dict(parts), downsample=shortcut))
             channels = width
-    first, last = (
-        [*conv(3, 2), nn.PReLU(2)],
-        [
-            nn.BatchNorm2d(16),
-            nn.Dropout(),
-            nn.Flatten(),
-            nn.Linear(16 * 49, 8),
-            nn.BatchNorm1d(8, affine=not adaface),
-        ],
-    )
+    first = [*conv(3, 2), nn.PReLU(2)]
+    last = [
+        nn.BatchNorm2d(16),
+        nn.Dropout(),
+        nn.Flatten(),
+        nn.Linear(16 * 49, 8),
+        nn.BatchNorm1d(8, affine=not adaface),
+    ]
     if adaface:
         return named(
             input_layer=nn.Sequential(*first),

@@ -1,10 +1,11 @@
-"""Another project's ONNX file: its picture input, its embedding output, and what it expects."""
+"""Reading another project's ONNX file, and finding its image input and its embedding output."""
 
 import logging
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,52 +14,85 @@ from vmffl.errors import InputError, require_extra
 from vmffl.files import existing_file
 from vmffl.model.preprocessing import Preprocessing
 
+if TYPE_CHECKING:
+    from onnx import ModelProto, TensorProto
+    from onnxruntime import InferenceSession, NodeArg
+
 logger = logging.getLogger(__name__)
-_TYPES = {"float": "float32", "double": "float64"}
-_EMBEDDING = re.compile("emb|feat|descr|fc1", re.IGNORECASE)
-_OTHER = re.compile("logit|prob|class|score|age$|gender|landmark|box", re.IGNORECASE)
-_USUAL_SIZES = (128, 192, 256, 384, 512)
+
+NO_CUDA = "this onnxruntime cannot use CUDA: install onnxruntime-gpu in its place, or give --device cpu"
+
+_MIN_IR_VERSION = 4  # Earlier versions require every weight to be listed as an input too.
+_LOG_ONLY_FATAL_ERRORS = 4
+_NUMPY_TYPE_NAMES = {"float": "float32", "double": "float64"}  # ONNX's other names are NumPy's.
+
+_CHANNEL_COUNTS = (1, 3)
+_USUAL_INPUT_SHAPE = (3, 112, 112)
+_PROBE_BATCH_SIZE = 2
+
+# Of several outputs, the embedding is recognised by its name, and then by its size.
+_EMBEDDING_NAME = re.compile("emb|feat|descr|fc1", re.IGNORECASE)
+_OTHER_NAME = re.compile("logit|prob|class|score|age$|gender|landmark|box", re.IGNORECASE)
+_USUAL_EMBEDDING_SIZES = (128, 192, 256, 384, 512)
+
+# A mean or standard deviation above this is taken to be meant for pixels from 0 to 255.
+_PIXEL_SCALE = 16
+_REARRANGING_OPERATORS = ("Cast", "Transpose", "Identity", "Gather")
+_ARITHMETIC_OPERATORS = ("Add", "Sub", "Mul", "Div")
 
 
-def read_graph(path: Path) -> Any:
-    """Less the inputs that no node uses, and those that are weights, which could then not be folded."""
+def read_graph(path: Path) -> "ModelProto":
+    """Read an ONNX file, and remove the inputs that are unused or are weights.
+
+    onnxruntime cannot fold a weight that is also an input.
+    """
     require_extra("onnx", "onnx")
     import onnx
 
     existing_file(path)
     try:
         model = onnx.load(path)
-    except Exception as error:  # protobuf's and onnx's errors share no narrower base
+    except Exception as error:  # The errors of protobuf and onnx share no narrower base class.
         raise InputError(f"{path}: truncated, or not an ONNX model ({error})") from None
-    stored = {tensor.name for tensor in model.graph.initializer}
-    used = {name for node in model.graph.node for name in node.input}
+
+    weights = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in weights]
     has_subgraphs = any(attribute.HasField("g") for node in model.graph.node for attribute in node.attribute)
-    inputs = [v for v in model.graph.input if v.name not in stored and (v.name in used or has_subgraphs)]
+    if not has_subgraphs:  # A subgraph can use an input that its node does not list.
+        used = {name for node in model.graph.node for name in node.input}
+        inputs = [value for value in inputs if value.name in used]
     model.graph.ClearField("input")
     model.graph.input.extend(inputs)
-    model.ir_version = max(model.ir_version, 4)
+    model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
     return model
 
 
-def open_session(path: Path, model: Any, device: torch.device, folded_to: Path | None = None) -> Any:
-    """`folded_to` gets the graph with its constants and batch norms folded, in standard operators."""
+def open_session(
+    path: Path, model: "ModelProto", device: torch.device, folded_to: Path | None = None
+) -> "InferenceSession":
+    """Open `model` in onnxruntime. `path` is only for messages.
+
+    With `folded_to`, also write the graph there in standard operators, with constants and batch norms folded.
+    """
     require_extra("onnxruntime", "onnx")
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    # So that quantised weights are folded too.
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
+    # This lets quantised weights be folded too.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the detector needs the cores
+    # Idle threads must not spin, because the face detector needs the cores.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if folded_to is not None:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(folded_to)
-    providers: list[Any] = ["CPUExecutionProvider"]
+    providers: list[str | tuple[str, dict[str, int]]] = ["CPUExecutionProvider"]
     if device.type == "cuda":
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
-    except Exception as error:  # onnxruntime's errors share no narrower base
+    except Exception as error:  # The errors of onnxruntime share no narrower base class.
         raise InputError(
             f"{path}: truncated, or not an ONNX model that onnxruntime can run ({error})"
         ) from None
@@ -67,58 +101,65 @@ def open_session(path: Path, model: Any, device: torch.device, folded_to: Path |
     return session
 
 
-NO_CUDA = "this onnxruntime cannot use CUDA: install onnxruntime-gpu in its place, or give --device cpu"
+def needed_for(model: "ModelProto", outputs: Iterable[str]) -> set[str]:
+    """Return the names of these outputs, and of every value that they depend on."""
+    needed = set(outputs)
+    for node in reversed(model.graph.node):
+        if needed.intersection(node.output):
+            needed.update(node.input)
+    return needed
 
 
 @dataclass(frozen=True)
 class Ports:
-    picture: str
+    """How to give images to a graph, and which of its outputs is the embedding."""
+
+    image: str  # The name of the image input.
     dtype: str
     channels_last: bool
-    batch: int | None  # if it is fixed
-    unused: dict[str, np.ndarray]  # values for the inputs that the embedding does not depend on
-    embedding: str = ""
+    batch_size: int | None  # None if the graph takes any.
+    unused_inputs: dict[str, np.ndarray]  # Values for the inputs that the embedding does not depend on.
+    embedding: str = ""  # The name of the embedding output.
 
     def feed(self, images: np.ndarray) -> dict[str, np.ndarray]:
-        """`images` is (N, C, H, W)."""
-        images = images.transpose(0, 2, 3, 1) if self.channels_last else images
-        images = images.round() if np.dtype(self.dtype).kind in "iu" else images
-        return {**self.unused, self.picture: np.ascontiguousarray(images, self.dtype)}
+        """Return the values of all the graph's inputs, for `images` (N, C, H, W)."""
+        if self.channels_last:
+            images = images.transpose(0, 2, 3, 1)
+        if _is_integer(self.dtype):
+            images = images.round()
+        return {**self.unused_inputs, self.image: np.ascontiguousarray(images, self.dtype)}
 
-    def features(self, session: Any, images: np.ndarray) -> np.ndarray:
-        size, parts = self.batch or len(images), []
-        for start in range(0, len(images), size):  # a fixed batch size is filled up by repeating pictures
-            part = np.resize(images[start : start + size], (size, *images.shape[1:]))
-            parts.append(session.run([self.embedding], self.feed(part))[0].reshape(size, -1))
+    def features(self, session: "InferenceSession", images: np.ndarray) -> np.ndarray:
+        """Return the float32 features (N, dim) of `images` (N, C, H, W)."""
+        batch_size = len(images) if self.batch_size is None else self.batch_size
+        parts = []
+        for start in range(0, len(images), batch_size):
+            # `np.resize` fills up a short last batch by repeating its images.
+            batch = np.resize(images[start : start + batch_size], (batch_size, *images.shape[1:]))
+            (features,) = session.run([self.embedding], self.feed(batch))
+            parts.append(features.reshape(batch_size, -1))
         return np.concatenate(parts)[: len(images)].astype(np.float32)
 
 
-def find_ports(path: Path, model: Any, session: Any, preprocessing: Preprocessing | None) -> Ports:
-    inputs = session.get_inputs()
-    pictures = [
-        port
-        for port in inputs
-        if len(port.shape) == 4 and port.name in needed_for(model, session.get_outputs())
-    ]
-    if not pictures:
-        raise InputError(f"{path} is no face model: none of its inputs is a batch of pictures")
-    picture, others = pictures[0], [port for port in inputs if port is not pictures[0]]
-    fixed = [size if isinstance(size, int) and size > 0 else None for size in picture.shape]
-    channels_last = fixed[3] in (1, 3) and fixed[1] not in (1, 3)
-    batch, taken = fixed[0], [fixed[3], *fixed[1:3]] if channels_last else fixed[1:]
-    unused = {
-        port.name: np.zeros([size if isinstance(size, int) else 1 for size in port.shape], _dtype(port))
-        for port in others
-    }
-    # With other inputs of one row, the pictures go one at a time too.
-    ports = Ports(picture.name, _dtype(picture), channels_last, batch or (1 if others else None), unused)
+def find_ports(
+    path: Path, model: "ModelProto", session: "InferenceSession", preprocessing: Preprocessing | None
+) -> Ports:
+    """Find a graph's image input and embedding output, and check that `preprocessing` suits it.
 
-    given = preprocessing.input_shape if preprocessing else (3, 112, 112)
-    trial = np.zeros([ports.batch or 2, *(size or usual for size, usual in zip(taken, given, strict=True))])
-    embedding = _embedding(
-        path, session, ports.feed(trial), len(trial), preprocessing.output if preprocessing else None
-    )
-    if needed := sorted(needed_for(model, [embedding]) & unused.keys()):
+    Missing preprocessing is an error too, but only after the graph has been found to be a face model.
+    """
+    image_input = _image_input(path, model, session)
+    ports = _input_ports(session, image_input)
+
+    stated_shape = _USUAL_INPUT_SHAPE if preprocessing is None else preprocessing.input_shape
+    stated_output = None if preprocessing is None else preprocessing.output
+    image_shape = _image_shape(image_input, ports.channels_last, default=stated_shape)
+    batch_size = _PROBE_BATCH_SIZE if ports.batch_size is None else ports.batch_size
+    outputs = _run_probe(path, session, ports.feed(np.zeros((batch_size, *image_shape))))
+    embedding = _choose_embedding(path, outputs, batch_size, stated_output)
+
+    needed = sorted(needed_for(model, [embedding]) & ports.unused_inputs.keys())
+    if needed:
         raise InputError(
             f"{path}: its embedding also needs the input '{needed[0]}', and vmffl can give only a picture"
         )
@@ -128,12 +169,13 @@ def find_ports(path: Path, model: Any, session: Any, preprocessing: Preprocessin
             "InsightFace's (112×112 RGB in [-1, 1]), or what differs from that, as in "
             "'{color: bgr, mean: 0, std: 1}'"
         )
-    if trial.shape[1:] != given:
+    if image_shape != stated_shape:
         raise InputError(
-            f"{path} takes input of shape {picture.shape}, but this preprocessing gives {['N', *given]}"
+            f"{path} takes input of shape {image_input.shape}, but this preprocessing gives "
+            f"{['N', *stated_shape]}"
         )
-    takes_pixels = np.dtype(ports.dtype).kind in "iu" or _scales_pixels(model, picture.name)
-    if takes_pixels and np.min(preprocessing.std) > 16:
+    takes_pixels = _is_integer(ports.dtype) or _normalises_pixels(model, ports.image)
+    if takes_pixels and np.min(preprocessing.std) > _PIXEL_SCALE:
         raise InputError(
             f"{path} takes pixels from 0 to 255 and normalises them itself, so this preprocessing would "
             "do it twice: state --preprocessing '{mean: 0, std: 1}'"
@@ -141,74 +183,141 @@ def find_ports(path: Path, model: Any, session: Any, preprocessing: Preprocessin
     return replace(ports, embedding=embedding)
 
 
-def _dtype(port: Any) -> str:
+def _image_input(path: Path, model: "ModelProto", session: "InferenceSession") -> "NodeArg":
+    """Return the first four-dimensional input that an output depends on."""
+    needed = needed_for(model, [output.name for output in session.get_outputs()])
+    for port in session.get_inputs():
+        if len(port.shape) == 4 and port.name in needed:
+            return port
+    raise InputError(f"{path} is no face model: none of its inputs is a batch of pictures")
+
+
+def _input_ports(session: "InferenceSession", image_input: "NodeArg") -> Ports:
+    """Return the `Ports` without their embedding, which is found by running the graph."""
+    unused_inputs = {}
+    for port in session.get_inputs():
+        if port.name != image_input.name:
+            shape = [size if isinstance(size, int) else 1 for size in port.shape]
+            unused_inputs[port.name] = np.zeros(shape, _dtype(port))
+    sizes = _fixed_sizes(image_input)
+    channels_last = sizes[3] in _CHANNEL_COUNTS and sizes[1] not in _CHANNEL_COUNTS
+    batch_size = sizes[0]
+    if batch_size is None and unused_inputs:
+        batch_size = 1  # The other inputs have one row, so the images go one at a time too.
+    return Ports(image_input.name, _dtype(image_input), channels_last, batch_size, unused_inputs)
+
+
+def _fixed_sizes(port: "NodeArg") -> list[int | None]:
+    """Return the port's shape, with None for each size that is free."""
+    return [size if isinstance(size, int) and size > 0 else None for size in port.shape]
+
+
+def _image_shape(
+    image_input: "NodeArg", channels_last: bool, default: tuple[int, int, int]
+) -> tuple[int, ...]:
+    """Return the (C, H, W) that the input takes. A free size is taken from `default`."""
+    if channels_last:
+        _, height, width, channels = _fixed_sizes(image_input)
+    else:
+        _, channels, height, width = _fixed_sizes(image_input)
+    sizes = zip((channels, height, width), default, strict=True)
+    return tuple(default_size if size is None else size for size, default_size in sizes)
+
+
+def _dtype(port: "NodeArg") -> str:
     name = port.type.removeprefix("tensor(").removesuffix(")")
-    return _TYPES.get(name, name)
+    return _NUMPY_TYPE_NAMES.get(name, name)
 
 
-def needed_for(model: Any, outputs: list[Any]) -> set[str]:
-    """The names of all that these outputs depend on."""
-    needed = {getattr(output, "name", output) for output in outputs}
-    for node in reversed(model.graph.node):
-        if needed.intersection(node.output):
-            needed.update(node.input)
-    return needed
+def _is_integer(dtype: str) -> bool:
+    return np.issubdtype(dtype, np.integer)
 
 
-def _embedding(path: Path, session: Any, feed: dict[str, np.ndarray], batch: int, wanted: str | None) -> str:
+def _run_probe(path: Path, session: "InferenceSession", feed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Run the graph once, and return all its outputs by name."""
     names = [port.name for port in session.get_outputs()]
     try:
-        outputs = dict(zip(names, map(np.asarray, session.run(None, feed)), strict=True))
+        outputs = session.run(None, feed)
+        return {name: np.asarray(output) for name, output in zip(names, outputs, strict=True)}
     except Exception as error:
         raise InputError(f"{path} cannot run on a face crop; is it a detector? ({error})") from None
+
+
+def _is_one_vector_per_image(output: np.ndarray, batch_size: int) -> bool:
+    """Return whether this is (N, dim) floats, apart from dimensions of size 1 such as in (N, dim, 1, 1)."""
+    if output.dtype.kind != "f" or output.ndim < 2 or len(output) != batch_size:
+        return False
+    size = output[0].size
+    return size > 1 and size == max(output.shape[1:])
+
+
+def _choose_embedding(path: Path, outputs: dict[str, np.ndarray], batch_size: int, stated: str | None) -> str:
+    """Return the name of the output that is the embedding: the stated one, or else the most likely."""
     sizes = {
-        name: values[0].size
-        for name, values in outputs.items()
-        if values.dtype.kind == "f"
-        and values.shape[:1] == (batch,)
-        and max(values.shape[1:], default=0) == values[0].size > 1
+        name: output[0].size
+        for name, output in outputs.items()
+        if _is_one_vector_per_image(output, batch_size)
     }
-    if wanted is not None and wanted not in sizes:
-        raise InputError(f"{path} has no embedding called '{wanted}'. Choose from: {', '.join(sizes)}")
+    if stated is not None:
+        if stated not in sizes:
+            raise InputError(f"{path} has no embedding called '{stated}'. Choose from: {', '.join(sizes)}")
+        return stated
     if not sizes:
-        shapes = ", ".join(f"{name} {values.shape}" for name, values in list(outputs.items())[:4])
+        shapes = [f"{name} {output.shape}" for name, output in outputs.items()]
         raise InputError(
-            f"{path} gives no embedding, one vector a picture; is it a detector? Its outputs: {shapes}"
+            f"{path} gives no embedding, one vector a picture; is it a detector? Its outputs: "
+            f"{', '.join(shapes[:4])}"
         )
-    likely = [name for name in sizes if _EMBEDDING.search(name) and not _OTHER.search(name)]
-    likely = (
-        [wanted] if wanted else likely or [name for name in sizes if not _OTHER.search(name)] or list(sizes)
-    )
-    chosen = next(
-        (name for name in likely if sizes[name] in _USUAL_SIZES), max(likely, key=sizes.__getitem__)
-    )
-    if len(likely) > 1:
+    candidates = _most_likely_names(list(sizes))
+    of_usual_size = [name for name in candidates if sizes[name] in _USUAL_EMBEDDING_SIZES]
+    largest = max(candidates, key=lambda name: sizes[name])
+    chosen = of_usual_size[0] if of_usual_size else largest
+    if len(candidates) > 1:
         logger.warning(
-            f"{path}: the output '{chosen}' is taken as the embedding, of {', '.join(likely)}; the "
+            f"{path}: the output '{chosen}' is taken as the embedding, of {', '.join(candidates)}; the "
             "preprocessing key `output` chooses"
         )
     return chosen
 
 
-def _scales_pixels(model: Any, picture: str) -> bool:
-    """Whether the first nodes subtract or scale as only pixels from 0 to 255 would need."""
+def _most_likely_names(names: list[str]) -> list[str]:
+    """Prefer names that suggest an embedding, and then names that do not suggest something else."""
+    possible = [name for name in names if not _OTHER_NAME.search(name)]
+    likely = [name for name in possible if _EMBEDDING_NAME.search(name)]
+    if likely:
+        return likely
+    if possible:
+        return possible
+    return names
+
+
+def _normalises_pixels(model: "ModelProto", image_input: str) -> bool:
+    """Return whether the first nodes shift or scale the image as only pixels from 0 to 255 would need."""
     from onnx.numpy_helper import to_array
 
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    constants |= {
-        node.output[0]: node.attribute[0].t
-        for node in model.graph.node
-        if node.op_type == "Constant" and node.attribute[0].name == "value"
-    }
-    value = picture
-    for node in (node for node in model.graph.node if value in node.input):
-        amounts = [np.abs(to_array(constants[name])).mean() for name in node.input if name in constants]
-        if node.op_type not in ("Cast", "Transpose", "Identity", "Gather", "Add", "Sub", "Mul", "Div"):
-            break
-        if amounts and node.op_type in ("Add", "Sub", "Mul", "Div"):
-            if amounts[0] < 1 / 16 if node.op_type == "Mul" else amounts[0] > 16:
+    constants = _constants(model)
+    image = image_input  # The name of the image's value, as it passes from node to node.
+    for node in model.graph.node:
+        if image not in node.input:
+            continue
+        magnitudes = [np.abs(to_array(constants[name])).mean() for name in node.input if name in constants]
+        if node.op_type not in _REARRANGING_OPERATORS + _ARITHMETIC_OPERATORS:
+            return False
+        if node.op_type == "Mul" and magnitudes:
+            if magnitudes[0] < 1 / _PIXEL_SCALE:
                 return True
-            if node.op_type == "Mul" and amounts[0] > 16:
-                break  # it makes pixels of its input
-        value = node.output[0]
+            if magnitudes[0] > _PIXEL_SCALE:
+                return False  # The graph scales its input up to pixels.
+        elif node.op_type in _ARITHMETIC_OPERATORS and magnitudes and magnitudes[0] > _PIXEL_SCALE:
+            return True
+        image = node.output[0]
     return False
+
+
+def _constants(model: "ModelProto") -> dict[str, "TensorProto"]:
+    """Return the graph's weights and the values of its Constant nodes, by name."""
+    constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            constants[node.output[0]] = node.attribute[0].t
+    return constants

@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -14,243 +14,254 @@ from vmffl.devices import exact_inference
 from vmffl.errors import InputError
 from vmffl.model.encoder import Encoder
 from vmffl.model.onnx_graph import Ports, find_ports, needed_for, open_session, read_graph
+from vmffl.model.onnx_options import DEFAULT_EPSILON, Options, torch_options
 from vmffl.model.onnx_runner import own_card
 from vmffl.model.preprocessing import Preprocessing, to_input
 from vmffl.model.runners import trial_pixels
 from vmffl.model.spec import ModelCard, ModelSettings
 
+if TYPE_CHECKING:
+    from onnx import ModelProto, NodeProto
+    from onnxruntime import InferenceSession
+
 _CPU = torch.device("cpu")
+
+# The ONNX operators that run as another one of `OPERATORS`.
 _RENAMED = {
-    **dict.fromkeys(("Flatten", "Squeeze", "Unsqueeze"), "Reshape"),
-    **dict.fromkeys(("Dropout", "Cast"), "Identity"),
+    "Flatten": "Reshape",
+    "Squeeze": "Reshape",
+    "Unsqueeze": "Reshape",
+    "Dropout": "Identity",
+    "Cast": "Identity",
     "GlobalAveragePool": "ReduceMean",
     "GlobalMaxPool": "ReduceMax",
 }
 _WITH_WEIGHTS = ("Conv", "Gemm", "MatMul", "PRelu", "LayerNormalization")
-# The other operators' further inputs are options.
-_OF_SEVERAL = (*_WITH_WEIGHTS, "Add", "Sub", "Mul", "Div", "Max", "Pow", "Concat")
-_NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
+# Every input of these operators is a tensor. For the others, the inputs after the first are options.
+_WITH_SEVERAL_TENSORS = (*_WITH_WEIGHTS, "Add", "Sub", "Mul", "Div", "Max", "Pow", "Concat")
+_BATCH_NORM_TENSORS = ("weight", "bias", "running_mean", "running_var")
+_IMAGE_CHANNELS = 3
+
+# The imported network is compared with onnxruntime on this many images, and may differ by these fractions.
+_CHECKED_IMAGES = 3
+_TOLERANCE = 1e-3
+_FLOAT16_TOLERANCE = 2e-2
+
+_TRANSLATION_ERRORS = (ValueError, RuntimeError, LookupError, TypeError)
 _STILL_RUNS = "It can still be run as it is, with --model"
 
 
-def import_onnx(path: Path, preprocessing: Preprocessing | None) -> tuple[ModelCard, Encoder, float]:
-    """Also returns how far its features are from onnxruntime's, as a share of the largest."""
+class ImportedGraph(NamedTuple):
+    """An ONNX graph as a network in torch."""
+
+    card: ModelCard
+    encoder: Encoder
+    difference: float  # The largest difference from onnxruntime's features, relative to their largest value.
+
+
+def import_onnx(path: Path, preprocessing: Preprocessing | None) -> ImportedGraph:
+    """Translate an ONNX file to torch, and check that the two give the same features."""
     model = read_graph(path)
     if own_card(path, model) is not None:
         raise InputError(f"{path} was exported by vmffl: use the .safetensors model that it came from")
     session = open_session(path, model, _CPU)
     ports = find_ports(path, model, session, preprocessing)
-    assert preprocessing is not None
+    assert preprocessing is not None  # `find_ports` has raised an error otherwise.
+
     folded = _folded(path, model, ports, preprocessing)
     needed = needed_for(folded, [ports.embedding])
     nodes = [node for node in folded.graph.node if needed.intersection(node.output)]
-    if lacking := sorted({node.op_type for node in nodes} - OPERATORS.keys() - _RENAMED.keys()):
-        raise InputError(f"{path}: vmffl cannot import the operator {', '.join(lacking)}. {_STILL_RUNS}")
+    unknown = sorted({node.op_type for node in nodes} - OPERATORS.keys() - _RENAMED.keys())
+    if unknown:
+        raise InputError(f"{path}: vmffl cannot import the operator {', '.join(unknown)}. {_STILL_RUNS}")
+
     try:
         program, state = _Translation(folded, ports, preprocessing).run(nodes)
         backbone = {"name": "graph", "program": program.model_dump_json(exclude_defaults=True)}
         card = ModelCard(model=ModelSettings(**dict(preprocessing), backbone=backbone))
         encoder = Encoder(card.model).eval()
         encoder.backbone.load_state_dict(state)
-        with exact_inference():
-            images = encoder.normalise(to_input(torch.from_numpy(trial_pixels(3, preprocessing.crop))))
-            ours, theirs = encoder.backbone(images).numpy(), ports.features(session, images.numpy())
-        difference = float(np.abs(ours - theirs).max() / np.abs(theirs).max())
-    except (ValueError, RuntimeError, LookupError, TypeError) as error:
+        difference = _difference_from_onnxruntime(encoder, session, ports, preprocessing)
+    except _TRANSLATION_ERRORS as error:
         raise InputError(f"{path}: vmffl cannot import this graph: {error}. {_STILL_RUNS}") from error
-    is_half = any(tensor.data_type == tensor.FLOAT16 for tensor in model.graph.initializer)
-    if not difference < (2e-2 if is_half else 1e-3):
+
+    has_float16 = any(tensor.data_type == tensor.FLOAT16 for tensor in model.graph.initializer)
+    tolerance = _FLOAT16_TOLERANCE if has_float16 else _TOLERANCE
+    if math.isnan(difference) or difference >= tolerance:
         raise InputError(f"{path}: imported, it differs from onnxruntime by {difference:.2g}. {_STILL_RUNS}")
-    return card, encoder, difference
+    return ImportedGraph(card, encoder, difference)
 
 
-def _folded(path: Path, model: Any, ports: Ports, preprocessing: Preprocessing) -> Any:
-    """With every size fixed, so that arithmetic on shapes is folded away too."""
-    shape = ports.feed(np.zeros((ports.batch or 1, *preprocessing.input_shape)))[ports.picture].shape
-    (picture,) = (value for value in model.graph.input if value.name == ports.picture)
-    for dimension, size in zip(picture.type.tensor_type.shape.dim, shape, strict=True):
+def _difference_from_onnxruntime(
+    encoder: Encoder, session: "InferenceSession", ports: Ports, preprocessing: Preprocessing
+) -> float:
+    with exact_inference():
+        pixels = torch.from_numpy(trial_pixels(_CHECKED_IMAGES, preprocessing.crop))
+        images = encoder.normalise(to_input(pixels))
+        ours = encoder.backbone(images).numpy()
+        theirs = ports.features(session, images.numpy())
+    return float(np.abs(ours - theirs).max() / np.abs(theirs).max())
+
+
+def _example_shape(ports: Ports, preprocessing: Preprocessing) -> tuple[int, ...]:
+    """Return the (N, C, H, W) for which the graph is folded and translated."""
+    batch_size = 1 if ports.batch_size is None else ports.batch_size
+    return batch_size, *preprocessing.input_shape
+
+
+def _folded(path: Path, model: "ModelProto", ports: Ports, preprocessing: Preprocessing) -> "ModelProto":
+    """Return the graph with its constants folded.
+
+    This first fixes every size of the image input in `model`, so that arithmetic on shapes is folded too.
+    """
+    example = ports.feed(np.zeros(_example_shape(ports, preprocessing)))[ports.image]
+    (image_input,) = (value for value in model.graph.input if value.name == ports.image)
+    for dimension, size in zip(image_input.type.tensor_type.shape.dim, example.shape, strict=True):
         dimension.dim_value = size
     with TemporaryDirectory() as folder:
-        open_session(path, model, _CPU, folded_to=Path(folder, "folded.onnx"))
-        return read_graph(Path(folder, "folded.onnx"))
+        folded_path = Path(folder, "folded.onnx")
+        open_session(path, model, _CPU, folded_to=folded_path)
+        return read_graph(folded_path)
 
 
 class _Translation:
-    """Runs each node as it is translated, which gives the shapes that later ones need."""
+    """Translates ONNX nodes to a `Program`. It runs each node at once, since later ones need its shape.
 
-    def __init__(self, model: Any, ports: Ports, preprocessing: Preprocessing) -> None:
+    A node's input is a value's number or a stored tensor's name. Value 0 is the image, and value n is the
+    output of the n-th node.
+    """
+
+    def __init__(self, model: "ModelProto", ports: Ports, preprocessing: Preprocessing) -> None:
         from onnx.numpy_helper import to_array
 
-        self._stored = {tensor.name: to_array(tensor) for tensor in model.graph.initializer}
-        self._batch = ports.batch or 1
-        self._values = [torch.zeros(self._batch, *preprocessing.input_shape, dtype=torch.float32)]
+        self._initializers = {tensor.name: to_array(tensor) for tensor in model.graph.initializer}
+        self._values = [torch.zeros(_example_shape(ports, preprocessing), dtype=torch.float32)]
         self._nodes: list[Node] = []
         self._tensors: dict[str, Tensor] = {}
-        self._kinds: dict[str, dict[str, Any]] = {"weights": {}, "constants": {}, "norms": {}}
+        self._weight_shapes: dict[str, tuple[int, ...]] = {}
+        self._constant_shapes: dict[str, tuple[int, ...]] = {}
+        self._batch_norms: dict[str, tuple[int, float]] = {}  # Each one's channels and epsilon.
         if ports.channels_last:
             self._append("Transpose", [0], {"dims": (0, 2, 3, 1)})
-        self._numbers = {ports.picture: len(self._nodes)}
+        self._value_numbers = {ports.image: self._last_value()}  # By ONNX's name for the value.
 
-    def run(self, nodes: list[Any]) -> tuple[Program, dict[str, Tensor]]:
+    def run(self, nodes: list["NodeProto"]) -> tuple[Program, dict[str, Tensor]]:
+        """Translate the nodes, and return the program with the state dict of its backbone."""
         for node in nodes:
             try:
                 self._translate(node)
-            except (ValueError, RuntimeError, LookupError, TypeError) as error:
+            except _TRANSLATION_ERRORS as error:
                 raise ValueError(
                     f"its {node.op_type} node {node.name} is of an unusual form ({error!r:.200})"
                 ) from error
-            self._numbers[node.output[0]] = len(self._nodes)
-        self._append("Reshape", [len(self._nodes)], {"shape": (-1,)})
-        body = self._last_map()
-        neck = [
-            node.model_copy(
-                update={"inputs": tuple(i - body if isinstance(i, int) else i for i in node.inputs)}
-            )
-            for node in self._nodes[body:]
-        ]
-        in_neck = {name for node in neck for name in node.inputs}
-        state = {
-            f"{'neck' if key.partition('.')[0] in in_neck else 'body'}.{key}": t
-            for key, t in self._tensors.items()
-        }
-        shapes = {"map_shape": self._values[body].shape[1:], "dim": self._values[-1].shape[1]}
-        return Program.model_validate(
-            {"nodes": [*self._nodes[:body], *neck], "body": body, **self._kinds, **shapes}
-        ), state
+            self._value_numbers[node.output[0]] = self._last_value()
+        self._append("Reshape", [self._last_value()], {"shape": (-1,)})
 
-    def _last_map(self) -> int:
-        """The last value with rows and columns that no later node reaches past."""
-        earliest = len(self._nodes)
-        for number in range(len(self._nodes) - 1, 0, -1):
-            earliest = min(
-                earliest, *(source for source in self._nodes[number].inputs if isinstance(source, int))
-            )
-            if (
-                earliest == number
-                and self._values[number].dim() == 4
-                and math.prod(self._values[number].shape[2:]) > 1
-            ):
+        # The body computes the last feature map, and the neck takes that to the feature.
+        last_map = self._last_feature_map()
+        body = self._nodes[:last_map]
+        neck = [_renumbered(node, first_value=last_map) for node in self._nodes[last_map:]]
+        program = Program.model_validate(
+            {
+                "nodes": [*body, *neck],
+                "body": len(body),
+                "weights": self._weight_shapes,
+                "constants": self._constant_shapes,
+                "norms": self._batch_norms,
+                "map_shape": self._values[last_map].shape[1:],
+                "dim": self._values[-1].shape[1],
+            }
+        )
+        return program, self._state_dict(neck)
+
+    def _last_value(self) -> int:
+        return len(self._nodes)
+
+    def _last_feature_map(self) -> int:
+        """Return the number of the last value that has rows and columns, and that no later node bypasses."""
+        earliest_used = self._last_value()
+        for number in reversed(range(1, len(self._nodes))):
+            next_node = self._nodes[number]
+            used = [source for source in next_node.inputs if isinstance(source, int)]
+            earliest_used = min(earliest_used, *used)
+            value = self._values[number]
+            is_feature_map = value.dim() == 4 and math.prod(value.shape[2:]) > 1
+            if is_feature_map and earliest_used == number:
                 return number
         return 0
 
-    def _append(self, operator: str, inputs: list[int | str], options: dict[str, Any]) -> None:
-        self._nodes.append(Node(operator=operator, inputs=tuple(inputs), options=options))
-        if operator == "BatchNormalization":
-            self._values.append(self._values[int(inputs[0])])
-            return
-        tensors = [
-            self._values[source] if isinstance(source, int) else self._tensors[source] for source in inputs
-        ]
-        with exact_inference():
-            self._values.append(OPERATORS[operator](*tensors, **self._nodes[-1].options))
+    def _state_dict(self, neck: list[Node]) -> dict[str, Tensor]:
+        neck_inputs = {source for node in neck for source in node.inputs}
+        state = {}
+        for key, tensor in self._tensors.items():
+            source = key.partition(".")[0]  # A batch norm's tensors are named `source.part`.
+            part = "neck" if source in neck_inputs else "body"
+            state[f"{part}.{key}"] = tensor
+        return state
 
-    def _translate(self, node: Any) -> None:
+    def _translate(self, node: "NodeProto") -> None:
         from onnx.helper import get_attribute_value
 
         attributes = {attribute.name: get_attribute_value(attribute) for attribute in node.attribute}
-        stem = f"{node.op_type.lower()}{len(self._nodes)}"
-        names = [name for name in node.input if name] if node.op_type in _OF_SEVERAL else node.input[:1]
+        layer = f"{node.op_type.lower()}{len(self._nodes)}"
+        # An empty name stands for an optional input that is left out.
+        if node.op_type in _WITH_SEVERAL_TENSORS:
+            tensor_names = [name for name in node.input if name]
+        else:
+            tensor_names = node.input[:1]
+
         inputs: list[int | str] = []
-        for place, name in enumerate(names):
-            if name in self._stored:
-                self._tensors[key := f"{stem}_{place}"] = torch.tensor(
-                    self._stored[name], dtype=torch.float32
-                )
-                is_weight = node.op_type in _WITH_WEIGHTS or (
-                    node.op_type == "Add" and self._stored[name].size > 3
-                )
-                self._kinds["weights" if is_weight else "constants"][key] = self._stored[name].shape
-            inputs.append(key if name in self._stored else self._numbers[name])
-        further = [self._stored[name] if name else None for name in node.input[len(names) :]]
+        for position, name in enumerate(tensor_names):
+            if name in self._initializers:
+                key = f"{layer}_{position}"
+                self._store_tensor(key, self._initializers[name], node.op_type)
+                inputs.append(key)
+            else:
+                inputs.append(self._value_numbers[name])
+        shapes = [self._tensor(source).shape for source in inputs]
+
+        other_names = node.input[len(tensor_names) :]
+        other_inputs = [self._initializers[name] if name else None for name in other_names]
         if node.op_type == "BatchNormalization":
-            self._kinds["norms"][stem] = len(self._stored[node.input[1]]), attributes.get("epsilon", 1e-5)
-            for part, values in zip(_NORM_PARTS, further, strict=True):
-                self._tensors[f"{stem}.{part}"] = torch.tensor(values, dtype=torch.float32)
-            self._tensors[f"{stem}.num_batches_tracked"] = torch.tensor(0)
-            inputs.append(stem)
-        shapes = [
-            (self._values[i] if isinstance(i, int) else self._tensors.get(i, torch.empty(0))).shape
-            for i in inputs
-        ]
-        options = _options(
-            node.op_type, attributes, [None if v is None else v.tolist() for v in further], shapes
-        )
+            channels = len(self._initializers[node.input[1]])
+            self._batch_norms[layer] = (channels, attributes.get("epsilon", DEFAULT_EPSILON))
+            self._store_batch_norm(layer, other_inputs)
+            inputs.append(layer)
+
+        options = torch_options(node.op_type, attributes, other_inputs, shapes)
         self._append(_RENAMED.get(node.op_type, node.op_type), inputs, options)
 
+    def _store_tensor(self, key: str, array: np.ndarray, operator: str) -> None:
+        """Store an initializer as a weight, which trains, or as a constant."""
+        self._tensors[key] = torch.tensor(array, dtype=torch.float32)
+        # A smaller addend is a scalar, or shifts the image's channels.
+        is_bias = operator == "Add" and array.size > _IMAGE_CHANNELS
+        if operator in _WITH_WEIGHTS or is_bias:
+            self._weight_shapes[key] = array.shape
+        else:
+            self._constant_shapes[key] = array.shape
 
-def _options(
-    operator: str, given: dict[str, Any], further: list[Any], shapes: list[torch.Size]
-) -> dict[str, Any]:
-    """ONNX's attributes and constant inputs, as the options of `OPERATORS`."""
-    shape, (first, second, *_) = shapes[0], [*further, None, None]
-    axes = given.get("axes", first)
-    match operator:
-        case "Conv" | "MaxPool" | "AveragePool":
-            return _window(operator, given, shapes)
-        case "Gemm":
-            return {
-                "transposed": given.get("transB", 0),
-                "alpha": given.get("alpha", 1),
-                "beta": given.get("beta", 1),
-            }
-        case "LayerNormalization":
-            return {"eps": given.get("epsilon", 1e-5)}
-        case "LeakyRelu":
-            return {"negative_slope": given.get("alpha", 0.01)}
-        case "HardSigmoid":
-            return {"alpha": given.get("alpha", 0.2), "beta": given.get("beta", 0.5)}
-        case "Gelu":
-            return {"approximate": given.get("approximate", b"none").decode()}
-        case "Softmax" | "Concat":
-            return {"dim": given.get("axis", -1)}
-        case "LpNormalization":
-            return {"dim": given.get("axis", -1), "p": given.get("p", 2)}
-        case "Clip":
-            limits = {"min": given.get("min", first), "max": given.get("max", second)}
-            return {key: limit for key, limit in limits.items() if limit is not None and math.isfinite(limit)}
-        case "Flatten":
-            return {"shape": (-1,)}
-        case "Reshape":
-            return {"shape": [size or shape[axis] for axis, size in enumerate(first)][1:]}
-        case "Expand":
-            return {"shape": np.broadcast_shapes(shape, first)[1:]}
-        case "Squeeze":
-            squeezed = range(len(shape)) if axes is None else [axis % len(shape) for axis in axes]
-            return {
-                "shape": [
-                    size for axis, size in enumerate(shape) if axis and (size > 1 or axis not in squeezed)
-                ]
-            }
-        case "Unsqueeze":
-            return {"shape": np.expand_dims(np.empty(shape), axes).shape[1:]}
-        case "Transpose":
-            return {"dims": given["perm"]}
-        case "Pad":
-            return {"pads": given.get("pads", first), "value": given.get("value", second or 0)}
-        case "GlobalAveragePool" | "GlobalMaxPool":
-            return {"dim": (2, 3), "keepdim": True}
-        case "ReduceMean" | "ReduceSum" | "ReduceMax" | "ReduceL2":
-            return {"dim": axes, "keepdim": bool(given.get("keepdims", 1))}
-    return {}
+    def _store_batch_norm(self, layer: str, arrays: list[np.ndarray | None]) -> None:
+        for part, array in zip(_BATCH_NORM_TENSORS, arrays, strict=True):
+            self._tensors[f"{layer}.{part}"] = torch.tensor(array, dtype=torch.float32)
+        self._tensors[f"{layer}.num_batches_tracked"] = torch.tensor(0)
+
+    def _tensor(self, source: int | str) -> Tensor:
+        return self._values[source] if isinstance(source, int) else self._tensors[source]
+
+    def _append(self, operator: str, inputs: list[int | str], options: Options) -> None:
+        """Add a node to the program, and compute its value."""
+        node = Node(operator=operator, inputs=tuple(inputs), options=options)
+        self._nodes.append(node)
+        if operator == "BatchNormalization":  # Only its shape matters, which is that of its input.
+            self._values.append(self._values[int(inputs[0])])
+            return
+        tensors = [self._tensor(source) for source in inputs]
+        with exact_inference():
+            self._values.append(OPERATORS[operator](*tensors, **node.options))
 
 
-def _window(operator: str, given: dict[str, Any], shapes: list[torch.Size]) -> dict[str, Any]:
-    kernel = shapes[1][2:] if operator == "Conv" else given["kernel_shape"]
-    strides, dilations = given.get("strides", (1, 1)), given.get("dilations", (1, 1))
-    pads, automatic = given.get("pads", (0, 0, 0, 0)), given.get("auto_pad", b"")
-    if automatic.startswith(b"SAME"):
-        sides = zip(shapes[0][2:], kernel, strides, dilations, strict=True)
-        totals = [max((math.ceil(n / s) - 1) * s + (k - 1) * d + 1 - n, 0) for n, k, s, d in sides]
-        less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
-        pads = less + more if automatic == b"SAME_UPPER" else more + less
-    if operator == "Conv":
-        return {"pads": pads, "stride": strides, "dilation": dilations, "groups": given.get("group", 1)}
-    options = {
-        "pads": pads,
-        "stride": strides,
-        "kernel_size": kernel,
-        "ceil_mode": bool(given.get("ceil_mode")),
-    }
-    if operator == "MaxPool":
-        return options | {"dilation": dilations}
-    return options | {"count_include_pad": bool(given.get("count_include_pad"))}
+def _renumbered(node: Node, first_value: int) -> Node:
+    """Return the node with its values numbered from `first_value`, which becomes value 0."""
+    inputs = tuple(source - first_value if isinstance(source, int) else source for source in node.inputs)
+    return node.model_copy(update={"inputs": inputs})

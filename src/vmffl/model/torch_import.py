@@ -3,10 +3,11 @@
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, NotRequired, TypedDict
 
 import torch
 from safetensors.torch import load_file
@@ -21,51 +22,84 @@ from vmffl.model.spec import ModelCard, ModelSettings
 
 Weights = dict[str, Tensor]
 
-# A tensor that only this layout has; then its modules in the order in which they run, and those of a block.
-_LAYOUTS = {
-    "arcface_torch IResNet": (
-        "layer1.0.prelu.weight",
-        ["conv1", "bn1", "prelu", "layer1", "layer2", "layer3", "layer4", "bn2", "fc", "features"],
-        ["bn1", "conv1", "bn2", "prelu", "conv2", "bn3", "downsample"],
-    ),
-    "AdaFace IResNet": (
-        "body.0.res_layer.1.weight",
-        ["input_layer", "body", "output_layer"],
-        ["res_layer", "shortcut_layer"],
-    ),
-    "arcface_torch MobileFaceNet": (
-        "conv_sep.layers.0.weight",
-        ["layers", "conv_sep", "features"],
-        ["layers"],
-    ),
-}
-_UNKNOWN = (
+_MOBILEFACENET_STAGES = 4
+_DEEPEST_PREFIX = 4  # A nested dictionary whose prefix has more parts is not searched for tensors.
+_LIGHTNING_MODULES = ("argparse.", "pytorch_lightning.", "lightning.")
+_CVLFACE_CONFIGS = ("config.json", "model.yaml", "pretrained_model/model.yaml")
+_KNOWN_NETWORKS = (
     "vmffl knows the IResNets of arcface_torch, AdaFace and CVLface, and arcface_torch's MobileFaceNet. "
     "Export any other network to ONNX, and import that"
 )
 
 
-def import_weights(path: Path, preprocessing: Preprocessing | None) -> tuple[ModelCard, Encoder, str]:
-    """Also returns what was recognised, in words."""
-    layout, prefix, weights = _recognise(path, _read(path))
-    is_cvlface = "net" in prefix.split(".")
-    order, source = _channel_order(path, layout, is_cvlface)
-    if preprocessing is None:
-        preprocessing = stated({"color": order})
+class ImportedWeights(NamedTuple):
+    """Another project's weights in one of vmffl's networks."""
+
+    card: ModelCard
+    encoder: Encoder
+    description: str  # What was recognised, for the user to read.
+
+
+class _Backbone(TypedDict):
+    """The `backbone` section of a config."""
+
+    name: str
+    blocks: list[int]
+    width: int
+    dim: int
+    first_shortcut: NotRequired[str]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """How one project names the tensors of one kind of network."""
+
+    name: str
+    marker: str  # A tensor that only this layout has.
+    modules: list[str]  # The top-level modules, in the order in which they run.
+    block_modules: list[str]  # The modules inside a block, in the order in which they run.
+    infer_backbone: Callable[[Weights], _Backbone]
+    channel_order: str = "rgb"
+    last_norm_is_affine: bool = True
+
+
+class _Recognised(NamedTuple):
+    layout: _Layout
+    prefix: str  # What precedes the network's tensor names in the file, such as DDP's `module.`.
+    weights: Weights
+
+
+def import_weights(path: Path, preprocessing: Preprocessing | None) -> ImportedWeights:
+    """Load a file of weights into the matching network. Without `preprocessing`, use its publisher's."""
+    layout, prefix, weights = _recognise(path, _flattened(_read(path)))
+
+    is_cvlface = "net" in prefix.split(".")  # CVLface wraps the network in a module of this name.
+    if is_cvlface:
+        channel_order, origin = _cvlface_channel_order(path)
     else:
-        order, source = preprocessing.channel_order, "as you stated"
+        channel_order = layout.channel_order
+        origin = "as its publisher's"
+    if preprocessing is None:
+        preprocessing = stated({"color": channel_order})
+    else:
+        channel_order = preprocessing.channel_order
+        origin = "as you stated"
+
     try:
-        backbone = _network(layout, weights)
+        backbone = layout.infer_backbone(weights)
         card = ModelCard(model=ModelSettings(**dict(preprocessing), backbone=backbone))
         encoder = Encoder(card.model).eval()
-        _fill(encoder.backbone, weights, layout)
+        _load_in_running_order(encoder.backbone, weights, layout)
     except (ValueError, LookupError, RuntimeError) as error:
         raise InputError(
-            f"{path}: like {layout}, but not that network on this crop ({error!s:.200}). {_UNKNOWN}"
+            f"{path}: like {layout.name}, but not that network on this crop ({error!s:.200}). "
+            f"{_KNOWN_NETWORKS}"
         ) from None
-    layout = f"CVLface's {layout}" if is_cvlface else layout
-    found = f"{backbone['name']}, blocks {list(backbone['blocks'])}, {backbone['dim']} dimensions"
-    return card, encoder, f"{layout} layout: {found}; {order.upper()} input ({source})"
+
+    layout_name = f"CVLface's {layout.name}" if is_cvlface else layout.name
+    network = f"{backbone['name']}, blocks {backbone['blocks']}, {backbone['dim']} dimensions"
+    description = f"{layout_name} layout: {network}; {channel_order.upper()} input ({origin})"
+    return ImportedWeights(card, encoder, description)
 
 
 class _Inert(dict):
@@ -73,109 +107,182 @@ class _Inert(dict):
 
     __hash__ = object.__hash__  # type: ignore[assignment]
 
-    def __init__(self, *_: Any) -> None:
+    def __init__(self, *_: object) -> None:
         super().__init__()
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path) -> object:
+    """Read a safetensors or PyTorch file, without running any code from it."""
     existing_file(path)
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-        inert = [
-            (_Inert, name)
-            for name in names
-            if name.startswith(("argparse.", "pytorch_lightning.", "lightning."))
-        ]
-        with torch.serialization.safe_globals(inert):  # type: ignore[arg-type]
+        stand_ins = []
+        if zipfile.is_zipfile(path):  # torch can list the classes only in its newer, zipped format.
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            stand_ins = [(_Inert, name) for name in names if name.startswith(_LIGHTNING_MODULES)]
+        with torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
             return torch.load(path, "cpu", weights_only=True)
-    except Exception:  # a damaged pickle can raise nearly anything
+    except Exception:  # A damaged pickle can raise nearly anything.
         raise InputError(
             f"{path}: truncated, or not a file of weights alone. vmffl runs no code from a file: "
             "save the network's state_dict(), or export it to ONNX"
         ) from None
 
 
-def _flattened(values: Any, prefix: str = "") -> Weights:
-    if not isinstance(values, Mapping) or prefix.count(".") > 4:
-        return {prefix[:-1]: values} if isinstance(values, Tensor) else {}
+def _flattened(contents: object, prefix: str = "") -> Weights:
+    """Return the tensors in nested dictionaries, by their dotted names."""
+    if isinstance(contents, Tensor):
+        return {prefix.removesuffix("."): contents}
+    tensors: Weights = {}
+    if isinstance(contents, Mapping) and prefix.count(".") <= _DEEPEST_PREFIX:
+        for key, value in contents.items():
+            tensors.update(_flattened(value, f"{prefix}{key}."))
+    return tensors
+
+
+def _recognise(path: Path, tensors: Weights) -> _Recognised:
+    """Find a network of a known layout among a file's tensors."""
+    for layout in _LAYOUTS:
+        for name in tensors:
+            if name == layout.marker or name.endswith(f".{layout.marker}"):
+                prefix = name.removesuffix(layout.marker)
+                return _Recognised(layout, prefix, _backbone_weights(tensors, prefix))
+    examples = ", ".join(list(tensors)[:3]) or "none"
+    raise InputError(f"{path}: an unknown layout, with tensors such as {examples}. {_KNOWN_NETWORKS}")
+
+
+def _backbone_weights(tensors: Weights, prefix: str) -> Weights:
+    """Return the tensors under `prefix`, without that prefix and without the classification head."""
     return {
-        name: t for key, value in values.items() for name, t in _flattened(value, f"{prefix}{key}.").items()
+        name.removeprefix(prefix): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(prefix) and not name.startswith(f"{prefix}head.")
     }
 
 
-def _recognise(path: Path, contents: Any) -> tuple[str, str, Weights]:
-    weights = _flattened(contents)
-    for layout, (mark, _, _) in _LAYOUTS.items():
-        for prefix in (name.removesuffix(mark) for name in weights if f".{name}".endswith(f".{mark}")):
-            own = {name.removeprefix(prefix): t for name, t in weights.items() if name.startswith(prefix)}
-            return layout, prefix, {name: t for name, t in own.items() if not name.startswith("head.")}
-    raise InputError(
-        f"{path}: an unknown layout, with tensors such as {', '.join(list(weights)[:3]) or 'none'}. "
-        f"{_UNKNOWN}"
-    )
-
-
-def _channel_order(path: Path, layout: str, is_cvlface: bool) -> tuple[str, str]:
-    if not is_cvlface:
-        return "bgr" if layout.startswith("AdaFace") else "rgb", "as its publisher's"
-    for name in "config.json", "model.yaml", "pretrained_model/model.yaml":
-        text = (path.parent / name).read_text(errors="replace") if (path.parent / name).is_file() else ""
-        if found := re.search(r"color_space\W+(rgb|bgr)", text, re.IGNORECASE):
+def _cvlface_channel_order(path: Path) -> tuple[str, str]:
+    """Return the channel order in a config beside the weights, and words that say where it came from."""
+    for name in _CVLFACE_CONFIGS:
+        config = path.parent / name
+        if not config.is_file():
+            continue
+        found = re.search(r"color_space\W+(rgb|bgr)", config.read_text(errors="replace"), re.IGNORECASE)
+        if found:
             return found[1].lower(), f"from {name}"
     return "rgb", "assumed, with no config.json or model.yaml beside it"
 
 
-def _network(layout: str, weights: Weights) -> dict[str, Any]:
-    def counts(pattern: str) -> list[int]:
-        stages = Counter(int(found[1]) for name in weights if (found := re.fullmatch(pattern, name)))
-        return [stages[stage] for stage in sorted(stages)]
-
-    if layout.endswith("MobileFaceNet"):
-        blocks = [1, *counts(r"layers\.(\d)\.layers\.\d+\.layers\.0\.layers\.0\.weight")][-4:]
-        sizes = {
-            "width": len(weights["layers.0.layers.0.weight"]),
-            "dim": len(weights["features.layers.2.weight"]),
-        }
-        return {"name": "mobilefacenet", "blocks": blocks, **sizes}
-    options: dict[str, Any]
-    if layout.startswith("AdaFace"):
-        widths = [
-            len(weights[f"body.{block}.res_layer.1.weight"])
-            for block in range(len(counts(r"body\.(\d+)\..*")))
-        ]
-        blocks = [len(list(stage)) for _, stage in groupby(widths)]
-        options = {
-            "width": widths[0],
-            "dim": len(weights["output_layer.3.weight"]),
-            "first_shortcut": "subsample",
-        }
-    else:
-        blocks = counts(r"layer(\d)\.\d+\.prelu\.weight")
-        options = {"width": len(weights["conv1.weight"]), "dim": len(weights["fc.weight"])}
-    name = next((name for name, usual in IRESNET_BLOCKS.items() if list(usual) == blocks), "iresnet50")
-    return {"name": name, "blocks": blocks, **options}
+def _count_by_number(weights: Weights, pattern: str) -> list[int]:
+    """Count the names that match `pattern` for each number that it captures, in the numbers' order."""
+    counts: Counter[int] = Counter()
+    for name in weights:
+        found = re.fullmatch(pattern, name)
+        if found:
+            counts[int(found[1])] += 1
+    return [counts[number] for number in sorted(counts)]
 
 
-def _fill(network: torch.nn.Module, weights: Weights, layout: str) -> None:
-    """Their modules and ours hold the same tensors, once both are in the order in which they run."""
-    _, outer, inner = _LAYOUTS[layout]
+def _iresnet_name(blocks: list[int]) -> str:
+    for name, usual_blocks in IRESNET_BLOCKS.items():
+        if list(usual_blocks) == blocks:
+            return name
+    return "iresnet50"  # Any of the names would do, since `blocks` overrides the depth.
 
-    def place(module: str) -> list[int]:
-        first, *rest = module.split(".")
-        return [outer.index(first), *(int(part) if part.isdigit() else inner.index(part) for part in rest)]
 
-    theirs = sorted({name.rpartition(".")[0] for name in weights}, key=place)
+def _arcface_iresnet(weights: Weights) -> _Backbone:
+    blocks = _count_by_number(weights, r"layer(\d)\.\d+\.prelu\.weight")
+    return _Backbone(
+        name=_iresnet_name(blocks),
+        blocks=blocks,
+        width=len(weights["conv1.weight"]),
+        dim=len(weights["fc.weight"]),
+    )
+
+
+def _adaface_iresnet(weights: Weights) -> _Backbone:
+    # All blocks are in one list, so a stage is a run of blocks of equal width.
+    block_count = len(_count_by_number(weights, r"body\.(\d+)\..*"))
+    widths = [len(weights[f"body.{block}.res_layer.1.weight"]) for block in range(block_count)]
+    blocks = [len(list(stage)) for _, stage in groupby(widths)]
+    return _Backbone(
+        name=_iresnet_name(blocks),
+        blocks=blocks,
+        width=widths[0],
+        dim=len(weights["output_layer.3.weight"]),
+        first_shortcut="subsample",
+    )
+
+
+def _arcface_mobilefacenet(weights: Weights) -> _Backbone:
+    blocks = _count_by_number(weights, r"layers\.(\d)\.layers\.\d+\.layers\.0\.layers\.0\.weight")
+    if len(blocks) < _MOBILEFACENET_STAGES:
+        blocks.insert(0, 1)  # A first stage of one block is a plain convolution, which the pattern misses.
+    return _Backbone(
+        name="mobilefacenet",
+        blocks=blocks[-_MOBILEFACENET_STAGES:],
+        width=len(weights["layers.0.layers.0.weight"]),
+        dim=len(weights["features.layers.2.weight"]),
+    )
+
+
+_LAYOUTS = (
+    _Layout(
+        name="arcface_torch IResNet",
+        marker="layer1.0.prelu.weight",
+        modules=["conv1", "bn1", "prelu", "layer1", "layer2", "layer3", "layer4", "bn2", "fc", "features"],
+        block_modules=["bn1", "conv1", "bn2", "prelu", "conv2", "bn3", "downsample"],
+        infer_backbone=_arcface_iresnet,
+    ),
+    _Layout(
+        name="AdaFace IResNet",
+        marker="body.0.res_layer.1.weight",
+        modules=["input_layer", "body", "output_layer"],
+        block_modules=["res_layer", "shortcut_layer"],
+        infer_backbone=_adaface_iresnet,
+        channel_order="bgr",
+        last_norm_is_affine=False,
+    ),
+    _Layout(
+        name="arcface_torch MobileFaceNet",
+        marker="conv_sep.layers.0.weight",
+        modules=["layers", "conv_sep", "features"],
+        block_modules=["layers"],
+        infer_backbone=_arcface_mobilefacenet,
+    ),
+)
+
+
+def _load_in_running_order(network: torch.nn.Module, weights: Weights, layout: _Layout) -> None:
+    """Load the weights. Their modules match ours one to one, once both are in the order in which they run."""
     state = network.state_dict()
-    ours = dict.fromkeys(name.rpartition(".")[0] for name in state)
+    theirs = sorted(_module_names(weights), key=lambda module: _running_position(module, layout))
+    ours = _module_names(state)
     if len(ours) != len(theirs):
         raise ValueError(f"it has {len(theirs)} layers, not {len(ours)}")
-    renamed = dict(zip(theirs, ours, strict=True))
-    found = {
-        f"{renamed[name.rpartition('.')[0]]}.{name.rpartition('.')[2]}": t for name, t in weights.items()
-    }
-    # AdaFace's last batch norm has no scale or shift, as ours starts out.
-    optional = [name for name in state if name.endswith("num_batches_tracked")]
-    optional += [f"{list(ours)[-1]}.{part}" for part in ("weight", "bias")] * layout.startswith("AdaFace")
-    network.load_state_dict({name: state[name] for name in optional} | found)
+    our_name = dict(zip(theirs, ours, strict=True))
+
+    # Their file may lack these tensors, which then keep our initial values.
+    loaded = {name: tensor for name, tensor in state.items() if name.endswith("num_batches_tracked")}
+    if not layout.last_norm_is_affine:  # Ours starts with a scale of 1 and a shift of 0, which is the same.
+        for name in f"{ours[-1]}.weight", f"{ours[-1]}.bias":
+            loaded[name] = state[name]
+
+    for name, tensor in weights.items():
+        module, _, tensor_name = name.rpartition(".")
+        loaded[f"{our_name[module]}.{tensor_name}"] = tensor
+    network.load_state_dict(loaded)
+
+
+def _module_names(weights: Weights) -> list[str]:
+    """Return the modules that hold these tensors, each once and in their order."""
+    return list(dict.fromkeys(name.rpartition(".")[0] for name in weights))
+
+
+def _running_position(module: str, layout: _Layout) -> list[int]:
+    """Return a key that sorts dotted module names into the order in which they run."""
+    top_level, *inner = module.split(".")
+    position = [layout.modules.index(top_level)]
+    for part in inner:
+        position.append(int(part) if part.isdigit() else layout.block_modules.index(part))
+    return position
