@@ -20,7 +20,7 @@ from vmffl.data.degrade import KINDS
 from vmffl.data.sources import open_source
 from vmffl.devices import reuse_freed_memory
 from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
-from vmffl.evaluation.faces import rows_for
+from vmffl.evaluation.matching import rows_for
 from vmffl.images.people import person_key, read_people, shared_people
 from vmffl.lists import find_list
 from vmffl.model import Embeddings

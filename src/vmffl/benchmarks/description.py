@@ -116,7 +116,8 @@ def into_folds(pairs: Pairs, folds: Sequence[object] | np.ndarray, origin: objec
     """Split pairs by the name that the list file gives each one's fold."""
     names = np.asarray(folds)
     return [
-        require_both_classes(pairs.where(names == name), f"{origin}: fold {name}") for name in np.unique(names)
+        require_both_classes(pairs.where(names == name), f"{origin}: fold {name}")
+        for name in np.unique(names)
     ]
 
 

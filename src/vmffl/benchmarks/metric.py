@@ -9,10 +9,10 @@ import numpy as np
 from vmffl.benchmarks.comparisons import AllPairs, Pairs, Search
 from vmffl.embeddings.templates import Templates
 from vmffl.metrics import Scores, SearchScores
+from vmffl.metrics.bootstrap import Interval
 
 NOT_MEASURABLE = "not measurable"
 PERCENT = ".2%"
-Interval = tuple[float, float]
 
 
 class Scoring(Protocol):
@@ -36,8 +36,7 @@ class Scoring(Protocol):
 class Metric:
     """One number that describes a model on a benchmark.
 
-    A benchmark adds a metric of its own by listing it in `Benchmark.metrics` with a `measure` function. That
-    function returns the value, or the value and its 95% confidence interval, or None if it cannot be measured.
+    A benchmark adds a metric of its own by listing it in `Benchmark.metrics` with a `measure` function.
 
     Attributes:
         key: The name that programs and configs use, such as `tar@0.01`.
@@ -47,6 +46,9 @@ class Metric:
         higher_is_better: Which model `validation.best` keeps.
         format: The format specification of the value in tables, such as `.2%`.
         deviation: The spread over folds or trials, which tables show after ±.
+        json_path: The keys that lead to the value in the JSON output. By default, that is `key` alone.
+        deviation_path: The keys that lead to the deviation there, if tables show one.
+        measure: Returns the value, or the value and its interval, or None if it cannot be measured.
     """
 
     key: str
@@ -57,9 +59,19 @@ class Metric:
     _: KW_ONLY
     format: str = ".4f"
     deviation: float | None = None
+    json_path: tuple[str, ...] = field(default=(), repr=False)
+    deviation_path: tuple[str, ...] = field(default=(), repr=False)
     measure: Callable[[Scoring], float | tuple[float, Interval] | None] | None = field(
         default=None, repr=False, compare=False
     )
+
+    def __post_init__(self) -> None:
+        if not self.json_path:
+            object.__setattr__(self, "json_path", (self.key,))  # The record is frozen.
+
+    def is_better(self, value: float, than: float) -> bool:
+        """Return whether one value of this metric is better than another."""
+        return value > than if self.higher_is_better else value < than
 
     def value_text(self) -> str:
         """Return the value as tables show it, with its deviation."""

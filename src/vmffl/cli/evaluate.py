@@ -1,4 +1,5 @@
-import json
+"""`vmffl eval`."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -18,10 +19,11 @@ _SUBSETS = (
 
 
 class Command(TyperCommand):
+    """Remembers the order of --model and --embeddings, which Typer parses into one list each."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Remember the order of --model and --embeddings, which are parsed into a list each."""
         flags = (word.partition("=")[0] for word in args)
-        ctx.meta["sources"] = [flag[2:] for flag in flags if flag in ("--model", "--embeddings")]
+        ctx.meta["source_flags"] = [flag for flag in flags if flag in ("--model", "--embeddings")]
         return super().parse_args(ctx, args)
 
 
@@ -68,40 +70,44 @@ def evaluate(
     precision: Precision = None,
 ) -> None:
     """Evaluate models or embeddings files on a benchmark."""
-    apart = "context", "options", "config", "model", "embeddings", "json_file", "store_threshold", "apart"
-    flags = {key: value for key, value in locals().items() if key not in apart}
-    from vmffl.devices import reuse_freed_memory
-    from vmffl.evaluation import load_settings, run_benchmark
-    from vmffl.evaluation.run import compare, prepare
-    from vmffl.evaluation.summary import listed_pairs
+    from vmffl.evaluation import load_settings
     from vmffl.settings import apply_overrides
 
-    given = {"model": iter(model or []), "embeddings": iter(embeddings or [])}
-    flags |= {
-        "models": [{kind: next(given[kind])} for kind in context.meta["sources"]] or None,
+    flags: dict[str, object] = {
+        "benchmark": benchmark,
+        "root": root,
+        "protocol": protocol,
+        "subset": subset,
+        "models": _in_given_order(context.meta["source_flags"], model or [], embeddings or []),
+        "aligned": aligned,
+        "score": score,
+        "pool": pool,
+        "frames": frames,
+        "groups": groups,
         "json": json_file,
+        "report": report,
+        "table": table,
+        "scores": scores,
+        "preprocessing": preprocessing,
+        "device": device,
+        "detector": detector,
+        "precision": precision,
     }
     apply_overrides(flags, options or [])
     settings = load_settings(config, flags)
     _check_outputs(settings, config)
-    if any(job.model for job in settings.benchmarks):
-        reuse_freed_memory()
-    with_details = settings.report is not None
-    if store_threshold is None:
-        models: dict[Any, Any] = {}
-        prepared = [prepare(jobs, models) for jobs in settings.comparisons()]
-        if settings.scores:
-            listed_pairs(prepared[0][0].benchmark)
-        comparisons = [compare(entrants, with_details) for entrants in prepared]
-    elif len(settings.benchmarks) > 1:
-        raise InputError("--store-threshold needs one model and one benchmark: name that after `eval`")
-    else:
-        comparisons = [[run_benchmark(settings.benchmarks[0], with_details, store_threshold)]]
+    comparisons = _run(settings, store_threshold)
     _print(comparisons)
     _write(settings, comparisons)
 
 
+def _in_given_order(flags: list[str], models: list[Path], embeddings: list[Path]) -> list[dict[str, Path]]:
+    remaining = {"--model": iter(models), "--embeddings": iter(embeddings)}
+    return [{flag.removeprefix("--"): next(remaining[flag])} for flag in flags]
+
+
 def _check_outputs(settings: "EvaluationSettings", config: Path | None) -> None:
+    """Refuse, before any work, an output that cannot be written or would replace an input."""
     from vmffl.files import check_outputs
     from vmffl.model.file import model_file
     from vmffl.tables import table_suffix
@@ -110,49 +116,70 @@ def _check_outputs(settings: "EvaluationSettings", config: Path | None) -> None:
         raise InputError("--scores needs one benchmark: name it after `eval`")
     inputs = [config]
     for job in settings.benchmarks:
-        inputs += [job.model and model_file(job.model), job.embeddings, job.protocol, job.groups]
-        inputs += [job.root / "pairs.csv"] if job.root and job.benchmark == "pairs" else []
+        inputs += [job.embeddings, job.protocol, job.groups]
+        if job.model:
+            inputs.append(model_file(job.model))
+        if job.root and job.benchmark == "pairs":
+            inputs.append(job.root / "pairs.csv")
     outputs = {".json": settings.json_file, ".html": settings.report, ".csv": settings.scores}
     check_outputs(outputs, inputs)
     if settings.table:
         check_outputs({table_suffix(settings.table): settings.table}, [*inputs, *outputs.values()])
 
 
-def _print(comparisons: list[list["Result"]]) -> None:
-    from vmffl.evaluation.result import PAPER
-    from vmffl.evaluation.summary import INTERVALS, PAPERS, groups_table, notes_of, summary_table
+def _run(settings: "EvaluationSettings", store_threshold: str | None) -> list[list["Result"]]:
+    from vmffl.devices import reuse_freed_memory
+    from vmffl.evaluation.outputs import require_listed_pairs
+    from vmffl.evaluation.run import OpenModels, compare, prepare, run_benchmark
 
-    header, rows = summary_table(comparisons)
+    if any(job.model for job in settings.benchmarks):
+        reuse_freed_memory()
+    with_details = settings.report is not None
+    if store_threshold is not None:
+        if len(settings.benchmarks) > 1:
+            raise InputError("--store-threshold needs one model and one benchmark: name that after `eval`")
+        return [[run_benchmark(settings.benchmarks[0], with_details, store_threshold)]]
+    # Every benchmark is checked before the first is run, so that a mistake costs no waiting.
+    open_models: OpenModels = {}
+    grid = [prepare(jobs, open_models) for jobs in settings.comparisons()]
+    if settings.scores:
+        require_listed_pairs(grid[0][0].benchmark)
+    return [compare(evaluations, with_details) for evaluations in grid]
+
+
+def _print(comparisons: list[list["Result"]]) -> None:
+    from vmffl.evaluation import summary
+
+    header, rows = summary.summary_table(comparisons)
     print_table(header, rows)
     for results in comparisons:
-        for result in (result for result in results if "groups" in result.figures):
-            print(f"\n{result.benchmark.title}, {result.label}")
-            print_table(*groups_table(result))
-        for note in notes_of(results):
+        for result in results:
+            if "groups" in result.figures:
+                print(f"\n{result.benchmark.title}, {result.label}")
+                print_table(*summary.groups_table(result))
+        for note in summary.notes_of(results):
             print(f"{results[0].benchmark.title}: {note}")
-    footnotes = [INTERVALS] * any(results[0].draws for results in comparisons) + [PAPER] * (PAPERS in header)
-    print(*footnotes, sep="\n")
+    footnotes = []
+    if any(results[0].draws for results in comparisons):
+        footnotes.append(summary.INTERVAL_FOOTNOTE)
+    if summary.PAPER_COLUMN in header:
+        footnotes.append(summary.PAPER_FOOTNOTE)
+    print("\n".join(footnotes))
 
 
 def _write(settings: "EvaluationSettings", comparisons: list[list["Result"]]) -> None:
-    from vmffl.evaluation.summary import as_json, summary_table, write_scores
-    from vmffl.files import write_text
+    from vmffl.evaluation.outputs import write_json, write_scores
+    from vmffl.evaluation.summary import summary_table
     from vmffl.tables import write_table
 
     if settings.json_file:
-        several: dict[str, object] = {}
-        for (job, *_), results in zip(settings.comparisons(), comparisons, strict=True):
-            key = f"{job.label}-{len(several) + 1}" if job.label in several else job.label
-            several[key] = as_json(results)
-        write_text(
-            settings.json_file, json.dumps(several if len(several) > 1 else several[key], indent=2) + "\n"
-        )
+        write_json(settings.json_file, [jobs[0].label for jobs in settings.comparisons()], comparisons)
     if settings.table:
         write_table(settings.table, *summary_table(comparisons))
     if settings.scores:
         write_scores(settings.scores, comparisons[0])
     if settings.report:
-        from vmffl.evaluation.report import write_report
+        from vmffl.evaluation.report import write_report  # It imports Matplotlib, which is slow.
 
         write_report(settings.report, comparisons)
         print(f"report: {settings.report}")

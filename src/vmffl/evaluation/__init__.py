@@ -1,9 +1,10 @@
-"""A benchmark, embeddings and a scorer give a result."""
+"""Measuring models on benchmarks. `evaluate_model` is the simplest way in."""
 
-from vmffl.evaluation.config import BenchmarkSettings, EvaluationSettings, load_settings
+from vmffl.evaluation.config import BenchmarkSettings, EvaluationSettings
 from vmffl.evaluation.evaluate import evaluate
 from vmffl.evaluation.faces import open_benchmark
 from vmffl.evaluation.figures import Figures
+from vmffl.evaluation.loading import load_settings
 from vmffl.evaluation.result import Result
 from vmffl.evaluation.run import evaluate_model, run_benchmark
 

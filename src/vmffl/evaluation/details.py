@@ -1,83 +1,82 @@
-"""The curves and worst pairs that a report shows."""
+"""The curves and the worst pairs of one result, which only a report needs."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from vmffl.benchmarks import AllPairs, Benchmark, Pairs
-from vmffl.evaluation.comparisons import Scorer
-from vmffl.evaluation.result import Details, Mistake, Result
+from vmffl.align import Face
+from vmffl.benchmarks import Pairs
+from vmffl.evaluation.scorer import Scorer
 from vmffl.metrics import Scores
 
-_MISTAKES_SHOWN = 10
+_MISTAKES_SHOWN = 10  # Of each kind.
+_ROC_POINTS = 200
+_HISTOGRAM_BINS = 60
+_HISTOGRAM_PADDING = 1e-6  # It keeps the lowest and the highest score inside the bins.
 
 
-def add_roc(details: Details, scores: Scores) -> None:
-    """The ROC, and for the first trial the histogram too."""
-    fars = np.unique(np.geomspace(1, scores.impostors, 200).round()) / scores.impostors
-    details.rocs.append((fars, np.array([scores.tar_at_far(far) for far in fars])))
-    if details.histogram is None:
-        low, high = min(scores.genuine[0], scores.sample[0]), max(scores.genuine[-1], scores.top[-1])
-        edges = np.linspace(float(low) - 1e-6, float(high) + 1e-6, 61)
-        genuine, impostor = -np.diff(scores.true_accepts(edges)), -np.diff(scores.false_accepts(edges))
-        details.histogram = edges, genuine / len(scores.genuine), impostor / scores.impostors
+@dataclass(frozen=True)
+class Mistake:
+    """A pair that was decided wrongly."""
+
+    same: bool  # The truth.
+    score: float
+    faces: tuple[int, int]  # The first face of each template.
+    kappa: tuple[float, float] | None
 
 
-def add_mistakes(details: Details, scorer: Scorer, pairs: Pairs, thresholds: np.ndarray | float) -> None:
-    """The wrong decisions of each kind that lie furthest from their threshold."""
-    benchmark, kappa, scores = scorer.benchmark, scorer.templates.kappa, scorer.pairs(pairs)
-    details.threshold, margins = float(np.mean(thresholds)), scores - thresholds
+@dataclass
+class Details:
+    """What a report shows of a result, besides its tables.
 
-    first_faces = benchmark.first_faces() if benchmark.faces else np.arange(len(scorer.templates))
-    for same in (False, True):
-        wrong = np.flatnonzero((pairs.same == same) & ((margins >= 0) != same))
-        for index in wrong[np.argsort(-np.abs(margins[wrong]), kind="stable")[:_MISTAKES_SHOWN]]:
-            left, right = pairs.left[index], pairs.right[index]
-            both = None if kappa is None else (float(kappa[left]), float(kappa[right]))
-            details.mistakes.append(
-                Mistake(same, float(scores[index]), (int(first_faces[left]), int(first_faces[right])), both)
-            )
+    Attributes:
+        rocs: The FARs and TARs of each trial.
+        histogram: The bins' edges, and the fractions of the first trial's genuine and impostor pairs in them.
+        threshold: The threshold at which the mistakes were made.
+        cmc: The identification rate at each rank, from rank 1.
+        mistakes: The worst false accepts and false rejects.
+        faces: The faces of the mistakes by index, with their files if they have any.
+    """
+
+    rocs: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    histogram: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+    threshold: float | None = None
+    cmc: np.ndarray | None = None
+    mistakes: list[Mistake] = field(default_factory=list)
+    faces: dict[int, Face] = field(default_factory=dict)
+
+    def add_roc(self, scores: Scores) -> None:
+        """Add a trial's ROC and, if it is the first, its histogram."""
+        false_accepts = np.unique(np.geomspace(1, scores.impostors, _ROC_POINTS).round())
+        fars = false_accepts / scores.impostors
+        self.rocs.append((fars, np.array([scores.tar_at_far(far) for far in fars])))
+        if self.histogram is None:
+            self.histogram = _histogram(scores)
+
+    def add_mistakes(self, scorer: Scorer, pairs: Pairs, thresholds: np.ndarray | float) -> None:
+        """Add the wrong decisions of each kind that are furthest from their threshold."""
+        self.threshold = float(np.mean(thresholds))
+        scores = scorer.pairs(pairs)
+        margins = scores - thresholds
+        is_wrong = (margins >= 0) != pairs.same
+        kappa = scorer.templates.kappa
+        benchmark = scorer.benchmark
+        first_faces = benchmark.first_faces() if benchmark.faces else np.arange(len(scorer.templates))
+        for same in (False, True):
+            wrong = np.flatnonzero(is_wrong & (pairs.same == same))
+            worst_first = wrong[np.argsort(-np.abs(margins[wrong]), kind="stable")]
+            for index in worst_first[:_MISTAKES_SHOWN]:
+                left = pairs.left[index]
+                right = pairs.right[index]
+                faces = (int(first_faces[left]), int(first_faces[right]))
+                both_kappas = None if kappa is None else (float(kappa[left]), float(kappa[right]))
+                self.mistakes.append(Mistake(same, float(scores[index]), faces, both_kappas))
 
 
-def _first_trial(benchmark: Benchmark) -> Pairs | AllPairs:
-    return Pairs.join(benchmark.folds) if benchmark.folds else benchmark.trials[0]
-
-
-def disagreements(
-    results: Sequence[Result], pictured: Benchmark
-) -> tuple[str, list[tuple[list[int], list[str]]]]:
-    """A summary of the pairs that the models decide differently; and the clearest, with captions."""
-    scorers = [result.scorer for result in results if result.scorer]
-    trial, among = _first_trial(pictured), "pairs"
-    if isinstance(trial, Pairs):
-        pairs, listed = trial, [scorer.hardest(_first_trial(scorer.benchmark)) for scorer in scorers]
-    else:
-        hardest, among = Pairs.join([scorer.hardest(trial) for scorer in scorers]), "hardest pairs"
-        pairs = hardest.where(
-            np.unique(np.stack([hardest.left, hardest.right]), axis=1, return_index=True)[1]
-        )
-        listed = [pairs] * len(scorers)
-    scores = np.stack([scorer.pairs(own) for scorer, own in zip(scorers, listed, strict=True)])
-    margins = (scores - [[result.figures["threshold"]] for result in results]) / scores.std(
-        axis=1, keepdims=True
-    ).clip(min=1e-12)
-    accepted, first_faces = margins >= 0, pictured.first_faces()
-    split = np.flatnonzero(accepted.any(axis=0) & ~accepted.all(axis=0))
-    right = ", ".join(
-        f"{result.label} on {(own[split] == pairs.same[split]).sum():,}"
-        for result, own in zip(results, accepted, strict=True)
-    )
-    shown = []
-    for index in split[
-        np.argsort(-np.minimum(margins.max(axis=0), -margins.min(axis=0))[split])[: 2 * _MISTAKES_SHOWN]
-    ]:
-        verdicts = [
-            f"{result.label}: {'accepts' if accepted[n, index] else 'rejects'}, {scores[n, index]:.3f}"
-            for n, result in enumerate(results)
-        ]
-        faces = [int(first_faces[side[index]]) for side in (pairs.left, pairs.right)]
-        shown.append((faces, ["same person" if pairs.same[index] else "different people", *verdicts]))
-    return (
-        f"{len(split):,} of {len(pairs):,} {among}, each model at its own threshold. Right: {right}.",
-        shown,
-    )
+def _histogram(scores: Scores) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    lowest = float(min(scores.genuine[0], scores.sample[0]))
+    highest = float(max(scores.genuine[-1], scores.top[-1]))
+    edges = np.linspace(lowest - _HISTOGRAM_PADDING, highest + _HISTOGRAM_PADDING, _HISTOGRAM_BINS + 1)
+    genuine = -np.diff(scores.true_accepts(edges))
+    impostor = -np.diff(scores.false_accepts(edges))
+    return edges, genuine / len(scores.genuine), impostor / scores.impostors

@@ -1,7 +1,6 @@
-"""Getting a benchmark's faces: their files and crops, or their rows in an embeddings file."""
+"""Opening a benchmark, and finding and cropping its images."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,10 +10,10 @@ from vmffl.align import Aligner, CropSettings, Face, Status, refuse_aligned_crop
 from vmffl.benchmarks import READERS, Benchmark, Location
 from vmffl.data.crops import STATUSES, CachedCrops
 from vmffl.data.sources import file_face
-from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
+from vmffl.evaluation.catalogue import check_own_metrics
 from vmffl.evaluation.config import BenchmarkSettings
-from vmffl.images.folders import Locator, loose
+from vmffl.images.folders import Locator
 from vmffl.images.people import shared_people
 from vmffl.lists import find_list
 from vmffl.model import FaceModel
@@ -26,47 +25,59 @@ def open_benchmark(
     *,
     people: Sequence[str] | None = None,
     crop: CropSettings | None = None,
+    has_flags: bool = True,
 ) -> Benchmark:
-    """Read its lists and, unless the `names` of an embeddings file stand in, find every picture."""
-    root, protocol = settings.root, settings.protocol and settings.protocol.expanduser()
-    if protocol and root:
-        protocol = find_list([str(protocol)], [Path(), root, root.parent]) or protocol
-    location = Location(root, protocol, settings.subset, settings.frames, names, people)
+    """Read a benchmark's lists, and find all of its images.
+
+    Args:
+        settings: Which benchmark, and where it is.
+        names: The names in an embeddings file. With these, no images are needed.
+        people: The identity of each of those names, if the file says.
+        crop: The model's crop, to recognize images that are aligned already.
+        has_flags: Whether errors should name flags, such as `--root`, rather than config keys.
+    """
+    protocol = _find_protocol(settings)
+    location = Location(settings.root, protocol, settings.subset, settings.frames, names, people, has_flags)
     benchmark = READERS.create(settings.benchmark, location, **settings.options())
     if not isinstance(benchmark, Benchmark):
         raise InputError(
             f"the benchmark '{settings.benchmark}' gave a {type(benchmark).__name__}, not a Benchmark"
         )
+    check_own_metrics(benchmark)
     if names is not None or not benchmark.faces:
         return benchmark
     faces = locate(benchmark, range(len(benchmark.faces)), settings.aligned)
-    missing = [index for index, face in enumerate(faces) if face.source is None]
-    if missing:
-        others = f" (nor {len(missing) - 1} more of {len(faces)} pictures)" if len(missing) > 1 else ""
-        raise InputError(f"{(benchmark.root or Path()) / _file(benchmark, missing[0])}: no such file{others}")
+    _require_all_files(benchmark, faces)
     if settings.aligned is None:
         refuse_aligned_crops(faces, crop)
     return replace(benchmark, faces=faces)
 
 
-def _file(benchmark: Benchmark, index: int) -> str:
+def file_of(benchmark: Benchmark, index: int) -> str:
+    """Return the path of a face's file under the benchmark's root."""
     return benchmark.files[index] if benchmark.files else benchmark.faces[index].name
 
 
-def locate(benchmark: Benchmark, indices: Sequence[int], aligned: bool | None) -> list[Face]:
-    """These faces, with their files where those exist."""
-    locator = Locator(benchmark.root) if benchmark.root else None
+def locate(benchmark: Benchmark, indices: Iterable[int], aligned: bool | None) -> list[Face]:
+    """Return the faces with these indices, each with its file if that exists."""
+    if benchmark.root is None:
+        return [benchmark.faces[index] for index in indices]
+    locator = Locator(benchmark.root)
     faces = []
     for index in indices:
         face = benchmark.faces[index]
-        if locator and face.source is None and (path := locator.find(_file(benchmark, index))):
-            face = file_face(face.name, path, aligned, face.person) if aligned else replace(face, source=path)
-        faces.append(face)
+        path = locator.find(file_of(benchmark, index)) if face.source is None else None
+        if path is None:
+            faces.append(face)
+        elif aligned:
+            faces.append(file_face(face.name, path, aligned, face.person))
+        else:
+            faces.append(replace(face, source=path))
     return faces
 
 
 def crops_of(benchmark: Benchmark, model: FaceModel) -> CachedCrops:
-    """No face is dropped, so a picture that cannot be read is an error."""
+    """Crop every face. A benchmark drops no face, so an image that cannot be read is an error."""
     settings = model.card.model.crop
     crops = CachedCrops(benchmark.faces, settings, str(model.device))
     unreadable = np.flatnonzero(crops.statuses == STATUSES.index(Status.UNREADABLE))
@@ -83,6 +94,7 @@ def crops_of(benchmark: Benchmark, model: FaceModel) -> CachedCrops:
 def overlap_note(
     model: FaceModel, benchmark: Benchmark, effect: str = "its figures are too good"
 ) -> str | None:
+    """Return a warning if the model was trained on some of the benchmark's identities."""
     shared = shared_people(model.trained_on, benchmark.people)
     if not shared:
         return None
@@ -92,53 +104,19 @@ def overlap_note(
     )
 
 
-def rows_for(benchmark: Benchmark, stored: Embeddings, origin: object) -> Embeddings:
-    """The benchmark's faces, in its order. Names may differ by extension, case and one leading folder."""
-    exact: dict[str, int] = {}
-    for row, name in enumerate(stored.names):
-        earlier = exact.setdefault(name, row)
-        if earlier != row and (stored.embeddings[earlier] != stored.embeddings[row]).any():
-            raise InputError(f"{origin}: '{name}' has two different embeddings")
-    wanted = [(face.name, _file(benchmark, index)) for index, face in enumerate(benchmark.faces)]
-    rows = np.array([exact.get(name, exact.get(file, -1)) for name, file in wanted])
-    if rows.min() < 0:
-        _match_loosely(rows, wanted, exact)
-    if rows.min() < 0:
-        raise InputError(
-            f"{origin}: has no embedding for {wanted[rows.argmin()][1]} ({(rows < 0).sum():,} of "
-            f"{len(rows):,} are missing); its names look like {stored.names[0]}"
-        )
-    return stored.take(rows)
+def _find_protocol(settings: BenchmarkSettings) -> Path | None:
+    """A relative path may start in the current folder, in the root or beside the root."""
+    if settings.protocol is None:
+        return None
+    protocol = settings.protocol.expanduser()
+    if settings.root is None:
+        return protocol
+    return find_list([str(protocol)], [Path(), settings.root, settings.root.parent]) or protocol
 
 
-def in_order_of(first: Benchmark, other: Benchmark, labels: str) -> tuple[Benchmark, np.ndarray]:
-    """Another model's copy of a benchmark in the first's order, and the rows that its faces had."""
-    if first.folds or not all(face.person for face in first.faces):  # a list fixes the pairs and their order
-        return other, np.arange(len(other.faces))
-    ours, theirs = (
-        [f"{face.person}/{loose(f'/{face.name}'.split(f'/{face.person}/', 1)[-1])}" for face in b.faces]
-        for b in (first, other)
-    )
-    if sorted(ours) != sorted(theirs):
-        example = min(set(ours) ^ set(theirs), default=ours[0])
-        raise InputError(
-            f"{labels} cover different faces, {len(ours):,} and {len(theirs):,}: only one has {example}"
-        )
-    rows = np.empty(len(ours), int)
-    rows[np.argsort(ours, kind="stable")] = np.argsort(theirs, kind="stable")
-    return replace(first, faces=[other.faces[row] for row in rows], root=other.root), rows
-
-
-def _match_loosely(rows: np.ndarray, wanted: list[tuple[str, str]], exact: dict[str, int]) -> None:
-    similar = defaultdict(list)
-    for name, row in exact.items():
-        similar[loose(name)].append(row)
-    missing = np.flatnonzero(rows < 0)
-    tails = [f"/{loose(spelling)}" for spelling in wanted[missing[0]]]
-    prefixes = [name[: 1 - len(tail)] for tail in tails for name in similar if f"/{name}".endswith(tail)]
-    prefix = min(prefixes, key=len, default="")
-    for index in missing:
-        for spelling in wanted[index]:
-            if len(matches := similar.get(prefix + loose(spelling), [])) == 1:
-                rows[index] = matches[0]
-                break
+def _require_all_files(benchmark: Benchmark, faces: Sequence[Face]) -> None:
+    missing = [index for index, face in enumerate(faces) if face.source is None]
+    if missing:
+        path = (benchmark.root or Path()) / file_of(benchmark, missing[0])
+        others = f" (nor {len(missing) - 1} more of {len(faces)} pictures)" if len(missing) > 1 else ""
+        raise InputError(f"{path}: no such file{others}")

@@ -1,14 +1,14 @@
-"""The keys of `Result.figures`, which `--json` writes. Rates are fractions; None is "not measurable"."""
+"""The keys of `Result.figures`, which `--json` writes. Rates are fractions; None means "not measurable"."""
 
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from vmffl.embeddings.scoring import Pooling, Score
 
-ByLevel = dict[str, float | None]  # keyed by a FAR or a rank, as text
+ByLevel = dict[str, float | None]  # The keys are FARs or ranks, as text.
 
 
-class Verification(TypedDict, total=False):
-    """Of a fold, a trial or a whole benchmark."""
+class VerificationFigures(TypedDict, total=False):
+    """The 1:1 results of a fold, a trial or a whole benchmark."""
 
     accuracy: float | None
     standard_error: float | None
@@ -23,53 +23,75 @@ class Verification(TypedDict, total=False):
     impostor_pairs: int
 
 
-class Identification(TypedDict, total=False):
+class SearchFigures(TypedDict, total=False):
+    """The 1:N results of a search or a whole benchmark."""
+
     rank: ByLevel
     dir_at_far: ByLevel
     known_probes: int
     unknown_probes: int
 
 
-class Rate(TypedDict):
+class ErrorRate(TypedDict):
+    """An error rate, its 95% confidence interval from `low` to `high`, and the counts behind it."""
+
     rate: float | None
-    low: float | None  # its 95% interval
+    low: float | None
     high: float | None
     errors: int
     pairs: int
 
 
 class GroupFigures(TypedDict):
+    """The error rates of one of the user's groups."""
+
     people: int
-    false_match: Rate
-    false_non_match: Rate
+    false_match: ErrorRate
+    false_non_match: ErrorRate
     too_small: bool
 
 
+class StoredThreshold(TypedDict):
+    """The threshold that `--store-threshold` wrote, and its errors on the pairs that it was fitted on."""
+
+    value: float
+    score: Score
+    pool: Pooling
+    origin: str
+    pairs: int
+    false_accepts: int
+    false_rejects: int
+
+
 class Difference(TypedDict):
+    """The second model's value of a metric minus the first's, with its 95% confidence interval."""
+
     first: str
     second: str
     figure: str
-    difference: float  # second − first
+    difference: float
     low: float
     high: float
 
 
-class Figures(Verification, Identification, total=False):
+class Figures(VerificationFigures, SearchFigures, total=False):
+    """All results of one model on one benchmark. The benchmark's own metrics add their keys to these."""
+
     benchmark: str
     score: Score
     pool: Pooling
     faces: int
     operating_far: float
-    vr: float | None  # BLUFR's two: the mean less one deviation
+    vr: float | None  # `vr` and `dir` are BLUFR's: the mean minus one standard deviation.
     dir: float | None
-    folds: list[Verification]
-    trials: list[Verification]
-    searches: list[Identification]
-    deviation: dict[str, Any]  # over the trials or searches, under the keys of the means
+    folds: list[VerificationFigures]
+    trials: list[VerificationFigures]
+    searches: list[SearchFigures]
+    deviation: dict[str, float | ByLevel | None]  # Over the trials or searches, under the keys of the means.
     rejection: dict[str, list[float]]
     crops: dict[str, int]
-    stored_threshold: dict[str, Any]
-    intervals: dict[str, list[float]]  # 95%, of `accuracy` and each `tar@FAR`
+    stored_threshold: StoredThreshold
+    intervals: dict[str, list[float]]  # The 95% confidence intervals, by metric key.
     groups: dict[str, GroupFigures]
     recall_at: ByLevel
     map_at_r: float

@@ -1,7 +1,6 @@
-"""A result's figures in each draw of the bootstrap. Pairs share faces, so it is people who are drawn."""
+"""A result's metrics in each bootstrap sample, or draw. Pairs share faces, so identities are resampled."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,158 +9,233 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from vmffl.benchmarks import AllPairs, Benchmark, Pairs
-from vmffl.evaluation.comparisons import Scorer
+from vmffl.benchmarks.description import listed_pairs
+from vmffl.evaluation.scorer import Scorer
+from vmffl.evaluation.thinning import Tail, thin_all_pairs
 from vmffl.images.people import people_of
 from vmffl.metrics import Scores
 from vmffl.metrics.bootstrap import Resampling, Sample
 
+Draws = dict[str, np.ndarray]  # By metric key, the metric's value in each draw.
+
 # Impostor pairs are thinned to about this many at each threshold, which adds under 2% of noise to a FAR.
 _KEPT_IMPOSTORS = 10_000
-_FEW_IMPOSTORS_A_PERSON = 10
+# A draw's threshold for a FAR may be lower than the whole set's. So that it is among the kept scores, a
+# FAR's tail has this many times the pairs that the FAR accepts, and some more, for when those are few.
+_TAIL_FACTOR = 2
+_TAIL_EXTRA_PAIRS = 60
+_FEW_IMPOSTORS_PER_IDENTITY = 10
+# Identities are taken from the faces' names if they explain this much of a list. YTF's has wrong labels.
+_LEAST_AGREEMENT_WITH_LIST = 0.9
 _UNKNOWN = "This list does not say who is who, so the intervals resample faces, with those that a pair links."
 
 
-def people_of_templates(benchmark: Benchmark) -> list[str]:
-    """Whose each template is, by its first face; "" where that is unknown."""
-    faces = benchmark.faces
-    people = (
-        [face.person for face in faces]
-        if all(face.person for face in faces)
-        else people_of([face.name for face in faces])
-    )
-    return [people[face] for face in benchmark.first_faces()]
+def identities_of_templates(benchmark: Benchmark) -> list[str]:
+    """Return each template's identity, by its first face, or "" where that is unknown."""
+    identities = [face.person for face in benchmark.faces]
+    if not all(identities):
+        identities = people_of([face.name for face in benchmark.faces])
+    return [identities[face] for face in benchmark.first_faces()]
+
+
+@dataclass(frozen=True)
+class ErrorCount:
+    """How many pairs of one kind are decided wrongly, and the error rate in each draw."""
+
+    count: int
+    pairs: int
+    rates: np.ndarray
 
 
 @dataclass(frozen=True)
 class Errors:
-    """Of one kind of pair, at one threshold."""
+    """Both kinds of error at a fixed threshold."""
 
-    count: int
-    pairs: int
-    rates: np.ndarray  # in each draw
+    false_accepts: ErrorCount
+    false_rejects: ErrorCount
+
+    def accuracy(self) -> np.ndarray:
+        """Return the accuracy in each draw, with the two kinds of pair in their original proportion."""
+        accepts = self.false_accepts
+        rejects = self.false_rejects
+        wrong = accepts.pairs * accepts.rates + rejects.pairs * rejects.rates
+        return 1 - wrong / (accepts.pairs + rejects.pairs)
+
+    def balanced_accuracy(self) -> np.ndarray:
+        """Return the accuracy in each draw, with equal weight on the two kinds of pair."""
+        return 1 - (self.false_accepts.rates + self.false_rejects.rates) / 2
+
+
+class ResampledTrial:
+    """A trial's metrics in each draw, at the FARs and the threshold that `Bootstrap` gathered pairs for."""
+
+    def __init__(
+        self,
+        resampling: Resampling,
+        roc: Scores,
+        threshold: float | None,
+        genuine: Sample,
+        impostors: Mapping[Tail, Sample],
+    ) -> None:
+        self._resampling = resampling
+        self._roc = roc
+        self._threshold = threshold
+        self._genuine = genuine
+        self._impostors = impostors
+        # How many impostor pairs each draw has, relative to the whole set.
+        all_impostors = impostors[_tail_of_all(roc)]
+        self._relative_size = resampling.count(all_impostors) / max(len(all_impostors), 1)
+
+    @np.errstate(invalid="ignore", divide="ignore")  # A draw of very few identities may lack a kind of pair.
+    def tar(self, far: float) -> np.ndarray:
+        """Return the TAR at a FAR, whose threshold is found anew in each draw."""
+        tail = _tail_for_far(self._roc, far)
+        impostors = self._impostors[tail]
+        accepted = far * self._roc.impostors
+        if tail.stride > 1:
+            accepted = (impostors.scores >= self._roc.threshold_at_far(far)).sum()
+        thresholds = self._resampling.kth_largest(impostors, accepted * self._relative_size)
+        return self._resampling.count_from(self._genuine, thresholds) / self._resampling.count(self._genuine)
+
+    @np.errstate(invalid="ignore", divide="ignore")
+    def errors(self) -> Errors:
+        """Return the errors at the threshold, which is the same in every draw."""
+        assert self._threshold is not None
+        false_accepts, _ = self._roc.errors(self._threshold)
+        accepted = self._impostors[_tail_for_threshold(self._roc, self._threshold)]
+        far = false_accepts / self._roc.impostors
+        fars = far * self._resampling.count(accepted) / max(len(accepted), 1) / self._relative_size
+        is_rejected = self._genuine.scores < np.float64(self._threshold)
+        return Errors(
+            ErrorCount(false_accepts, self._roc.impostors, fars),
+            _count_errors(self._resampling, self._genuine, is_rejected),
+        )
 
 
 class Bootstrap:
-    """Made once for a benchmark, so that every model meets the same draws."""
+    """The resampling of one benchmark's identities. Models that share it meet the same draws."""
 
     def __init__(self, benchmark: Benchmark) -> None:
         self.benchmark = benchmark
         self.notes: list[str] = []
 
     @cached_property
-    def people(self) -> np.ndarray:
-        """Each template's person, numbered from 0."""
-        benchmark, subjects = self.benchmark, self.benchmark.subjects
+    def identities(self) -> np.ndarray:
+        """Each template's identity, numbered from 0."""
+        subjects = self.benchmark.subjects
         if subjects is not None and subjects.min() >= 0:
             return np.unique(subjects, return_inverse=True)[1]
-        listed = [part for part in (*benchmark.folds, *benchmark.trials) if isinstance(part, Pairs)]
-        names, people = np.unique(people_of_templates(benchmark), return_inverse=True)
-        # A few labels may be wrong, as YTF's are.
-        if names[0] and all(
-            ((people[part.left] == people[part.right]) == part.same).mean() > 0.9 for part in listed
-        ):
-            return people
+        listed = listed_pairs(self.benchmark)
+        names, identities = np.unique(identities_of_templates(self.benchmark), return_inverse=True)
+        if "" not in names and all(_agrees_with(pairs, identities) for pairs in listed):
+            return identities
         self.notes.append(_UNKNOWN)
-        genuine = Pairs.join([part.where(part.same) for part in listed])
-        links = coo_array((genuine.same, (genuine.left, genuine.right)), shape=(len(people), len(people)))
-        return connected_components(links, directed=False)[1]
+        return _linked_templates(Pairs.join(listed), len(identities))
+
+    def errors_of_pairs(self, pairs: Pairs, margins: np.ndarray) -> Errors:
+        """Return the errors of listed pairs, given each one's score minus its threshold."""
+        genuine, impostors = self._split(pairs, margins)
+        return Errors(
+            _count_errors(self._resampling, impostors, impostors.scores >= 0),
+            _count_errors(self._resampling, genuine, genuine.scores < 0),
+        )
+
+    def resample_pairs(
+        self,
+        pairs: Pairs,
+        scores: np.ndarray,
+        roc: Scores,
+        fars: Sequence[float],
+        threshold: float | None = None,
+    ) -> ResampledTrial:
+        """Resample listed pairs with these scores, to measure the TAR at `fars` and errors at `threshold`."""
+        genuine, impostors = self._split(pairs, scores)
+        tails = _tails(roc, fars, threshold)
+        thinned = {tail: impostors.where(tail.positions_in(impostors.scores)) for tail in tails}
+        return ResampledTrial(self._resampling, roc, threshold, genuine, thinned)
+
+    def resample_trial(
+        self,
+        scorer: Scorer,
+        trial: Pairs | AllPairs,
+        roc: Scores,
+        fars: Sequence[float],
+        threshold: float | None = None,
+    ) -> ResampledTrial:
+        """Do what `resample_pairs` does, for a trial of either kind."""
+        if isinstance(trial, Pairs):
+            return self.resample_pairs(trial, scorer.pairs(trial), roc, fars, threshold)
+        genuine, thinned = thin_all_pairs(scorer, trial, self.identities, _tails(roc, fars, threshold))
+        return ResampledTrial(self._resampling, roc, threshold, genuine, thinned)
 
     @cached_property
     def _resampling(self) -> Resampling:
-        return Resampling(int(self.people.max()) + 1)
+        return Resampling(int(self.identities.max()) + 1)
 
-    def at_thresholds(self, pairs: Pairs, margins: np.ndarray) -> tuple[Errors, Errors]:
-        """False accepts and false rejects of listed pairs, given each one's score less its threshold."""
-        genuine, impostors = self._samples(pairs, margins)
-        return self._errors(impostors, impostors.scores >= 0), self._errors(genuine, genuine.scores < 0)
+    def _split(self, pairs: Pairs, scores: np.ndarray) -> tuple[Sample, Sample]:
+        """Return the genuine pairs and the impostor pairs, with the identities that resample them."""
+        left = self.identities[pairs.left]
+        right = self.identities[pairs.right]
+        genuine = Sample(left, None, scores).where(pairs.same)
+        is_impostor = ~pairs.same
+        return genuine, _impostor_sample(left[is_impostor], right[is_impostor], scores[is_impostor])
 
-    def of_trial(
-        self,
-        scorer: Scorer | np.ndarray,
-        trial: Pairs | AllPairs,
-        scores: Scores,
-        fars: Sequence[float],
-        threshold: float | None = None,
-    ) -> tuple[list[np.ndarray], tuple[Errors, Errors] | None]:
-        """The TAR at each FAR, whose threshold is found anew in each draw; and the errors at `threshold`.
 
-        Listed pairs may come with their scores in place of a scorer.
-        """
-        total, draw = scores.impostors, self._resampling
-        points = [scores.threshold_at_far(far) or 0.0 for far in fars]
-        # Each tier's lowest score, and the impostors expected at its threshold.
-        tiers = [(-np.inf, float(total))]
-        tiers += [(scores.threshold_at_far(min(2 * far + 60 / total, 1)) or 0.0, far * total) for far in fars]
-        tiers += [] if threshold is None else [(threshold, scores.errors(threshold)[0])]
-        genuine, (everyone, *tails) = self._gather(
-            scorer, trial, [(low, int(n // _KEPT_IMPOSTORS) | 1) for low, n in tiers]
-        )
-        growth, tars, errors = draw.count(everyone) / max(len(everyone), 1), [], None
-        with np.errstate(
-            invalid="ignore", divide="ignore"
-        ):  # a draw of very few people may lack a kind of pair
-            for far, point, tail in zip(fars, points, tails, strict=False):
-                wanted = (tail.scores >= point).sum() if far * total >= 2 * _KEPT_IMPOSTORS else far * total
-                tars.append(
-                    draw.count_from(genuine, draw.kth_largest(tail, wanted * growth)) / draw.count(genuine)
-                )
-            if threshold is not None:
-                accepts = scores.errors(threshold)[0]
-                rates = accepts / total * draw.count(tails[-1]) / max(len(tails[-1]), 1) / growth
-                errors = (
-                    Errors(accepts, total, rates),
-                    self._errors(genuine, genuine.scores < np.float64(threshold)),
-                )
-        return tars, errors
+def _agrees_with(pairs: Pairs, identities: np.ndarray) -> bool:
+    is_same = identities[pairs.left] == identities[pairs.right]
+    return bool((is_same == pairs.same).mean() > _LEAST_AGREEMENT_WITH_LIST)
 
-    def _errors(self, sample: Sample, is_wrong: np.ndarray) -> Errors:
-        with np.errstate(invalid="ignore"):
-            rates = self._resampling.count(sample.where(is_wrong)) / self._resampling.count(sample)
-        return Errors(int(is_wrong.sum()), len(sample), rates)
 
-    def _samples(self, pairs: Pairs, scores: np.ndarray) -> tuple[Sample, Sample]:
-        """The genuine pairs, and the impostors."""
-        both = Sample(self.people[pairs.left], self.people[pairs.right], scores)
-        genuine, first, second = (
-            both.where(pairs.same),
-            both.first[~pairs.same],
-            self.people[pairs.right[~pairs.same]],
-        )
-        busy = np.bincount(np.concatenate([first, second]), minlength=1)
-        impostors = Sample(first, second, scores[~pairs.same])
-        # Weighting a pair by both its people triples its own noise. That is nothing where people share many
-        # pairs, and most of the interval in a list like LFW's: there a pair goes with the busier of its two.
-        if busy.sum() < _FEW_IMPOSTORS_A_PERSON * np.count_nonzero(busy):
-            impostors = Sample(np.where(busy[first] >= busy[second], first, second), None, impostors.scores)
-        return Sample(genuine.first, None, genuine.scores), impostors
+def _linked_templates(pairs: Pairs, template_count: int) -> np.ndarray:
+    """Give one number to all the templates that a chain of genuine pairs links."""
+    genuine = pairs.where(pairs.same)
+    links = coo_array((genuine.same, (genuine.left, genuine.right)), shape=(template_count, template_count))
+    _, components = connected_components(links, directed=False)
+    return components
 
-    def _gather(
-        self, scorer: Scorer | np.ndarray, trial: Pairs | AllPairs, tiers: list[tuple[float, int]]
-    ) -> tuple[Sample, list[Sample]]:
-        """The genuine pairs; and for each tier (lowest score, n), every n-th impostor that reaches it."""
-        if isinstance(trial, Pairs):
-            genuine, impostors = self._samples(
-                trial, scorer.pairs(trial) if isinstance(scorer, Scorer) else scorer
-            )
-            return genuine, [
-                impostors.where(stride * np.flatnonzero(impostors.scores[::stride] >= low))
-                for low, stride in tiers
-            ]
-        assert isinstance(scorer, Scorer)
-        parts: list[list[tuple[np.ndarray, ...]]] = [[] for _ in range(len(tiers) + 1)]
-        for rows, columns, table in scorer.triangle(trial):
-            left, right, flat = self.people[rows], self.people[columns], table.ravel()
-            row, column = np.nonzero(
-                np.triu(left[:, None] == right[: np.searchsorted(right, left[-1], "right")], 1)
-            )
-            parts[-1].append((left[row], left[row], table[row, column]))
-            for found, (low, stride) in zip(parts, tiers, strict=False):
-                while math.gcd(stride, len(columns)) > 1:  # or it would keep to a few columns
-                    stride += 1
-                row, column = np.divmod(stride * np.flatnonzero(flat[::stride] >= low), len(columns))
-                is_impostor = (column > row) & (left[row] != right[column])
-                found.append(
-                    tuple(values[is_impostor] for values in (left[row], right[column], table[row, column]))
-                )
-        *tails, same = (Sample(*map(np.concatenate, zip(*found, strict=True))) for found in parts)
-        return Sample(same.first, None, same.scores), tails
+
+def _impostor_sample(left: np.ndarray, right: np.ndarray, scores: np.ndarray) -> Sample:
+    """Resample each pair by both of its identities or, if identities have few pairs, by the one with more.
+
+    Weighting a pair by both triples its own noise. That is negligible where identities share many pairs, but
+    it would be most of the confidence interval in a list like LFW's.
+    """
+    pair_counts = np.bincount(np.concatenate([left, right]), minlength=1)
+    if pair_counts.sum() >= _FEW_IMPOSTORS_PER_IDENTITY * np.count_nonzero(pair_counts):
+        return Sample(left, right, scores)
+    return Sample(np.where(pair_counts[left] >= pair_counts[right], left, right), None, scores)
+
+
+@np.errstate(invalid="ignore")
+def _count_errors(resampling: Resampling, sample: Sample, is_wrong: np.ndarray) -> ErrorCount:
+    rates = resampling.count(sample.where(is_wrong)) / resampling.count(sample)
+    return ErrorCount(int(is_wrong.sum()), len(sample), rates)
+
+
+def _tails(roc: Scores, fars: Sequence[float], threshold: float | None) -> list[Tail]:
+    tails = [_tail_of_all(roc), *(_tail_for_far(roc, far) for far in fars)]
+    if threshold is not None:
+        tails.append(_tail_for_threshold(roc, threshold))
+    return tails
+
+
+def _tail_of_all(roc: Scores) -> Tail:
+    return Tail(-np.inf, _stride(roc.impostors))
+
+
+def _tail_for_far(roc: Scores, far: float) -> Tail:
+    far_of_tail = min(_TAIL_FACTOR * far + _TAIL_EXTRA_PAIRS / roc.impostors, 1)
+    lowest = roc.threshold_at_far(far_of_tail)
+    assert lowest is not None
+    return Tail(lowest, _stride(far * roc.impostors))
+
+
+def _tail_for_threshold(roc: Scores, threshold: float) -> Tail:
+    false_accepts, _ = roc.errors(threshold)
+    return Tail(threshold, _stride(false_accepts))
+
+
+def _stride(accepted_pairs: float) -> int:
+    """Return a stride that keeps about `_KEPT_IMPOSTORS` pairs. It is odd, because lists often alternate."""
+    stride = int(accepted_pairs // _KEPT_IMPOSTORS)
+    return stride if stride % 2 else stride + 1

@@ -1,30 +1,34 @@
-"""From settings to results: one model on one benchmark, or several side by side."""
+"""Running evaluations: `prepare` checks a benchmark's jobs, and `compare` runs them side by side."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from vmffl.align import Status
 from vmffl.benchmarks import Benchmark
-from vmffl.data.crops import STATUSES, CachedCrops
+from vmffl.data.crops import STATUSES, Crops
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError
 from vmffl.evaluation.config import BenchmarkSettings, JobSettings
 from vmffl.evaluation.evaluate import evaluate
-from vmffl.evaluation.faces import crops_of, in_order_of, locate, open_benchmark, overlap_note, rows_for
-from vmffl.evaluation.groups import group_figures, read_groups
+from vmffl.evaluation.faces import crops_of, locate, open_benchmark, overlap_note
+from vmffl.evaluation.group_file import Groups, read_groups
+from vmffl.evaluation.groups import measure_groups
 from vmffl.evaluation.intervals import Bootstrap
+from vmffl.evaluation.matching import in_order_of, rows_for
 from vmffl.evaluation.result import Result
 from vmffl.evaluation.threshold import parse_target, store_threshold_in
 from vmffl.model import FaceModel
 from vmffl.model.opening import card_file
 
-_WAYS = {
+OpenModels = dict[tuple[object, ...], FaceModel]  # By the arguments that each was loaded with.
+
+_BENCHMARKS_OF_OWN_IMAGES = ("folder", "pairs", "retrieval")
+_CROP_LABELS = {
     Status.DETECTED: "detected",
     Status.ALIGNED: "already aligned",
     Status.LANDMARKS: "given landmarks",
@@ -35,23 +39,34 @@ _WAYS = {
 
 
 @dataclass(frozen=True)
-class Entrant:
-    """A model, or its embeddings of the benchmark's faces, checked and ready to be scored."""
+class Evaluation:
+    """One model on one benchmark, checked and ready to run. Training's validation uses it too.
+
+    Attributes:
+        settings: How templates are pooled and scored.
+        source: The model, or its embeddings of the benchmark's faces in their order.
+        benchmark: What to compare.
+        label: The model's name in tables.
+        groups: The user's groups, if error rates are wanted for each.
+        crops: The crops of the benchmark's faces, if they are made already.
+    """
 
     settings: BenchmarkSettings
     source: FaceModel | Embeddings
     benchmark: Benchmark
     label: str = ""
-    groups: tuple[np.ndarray, list[str]] | None = None
+    groups: Groups | None = None
+    crops: Crops | None = None
 
     @classmethod
-    def of(
+    def open(
         cls,
         settings: BenchmarkSettings,
         source: FaceModel | Embeddings,
         label: str = "",
         origin: object = "the embeddings",
-    ) -> "Entrant":
+    ) -> "Evaluation":
+        """Read the benchmark, and find its images or its rows among the embeddings from `origin`."""
         if isinstance(source, FaceModel):
             require_kappa(source.card.has_kappa, settings.score, settings.pool)
             return cls(settings, source, open_benchmark(settings, crop=source.card.model.crop), label)
@@ -59,105 +74,127 @@ class Entrant:
         benchmark = open_benchmark(settings, source.names, people=source.people)
         return cls(settings, rows_for(benchmark, source, origin), benchmark, label)
 
+    def run(self, bootstrap: Bootstrap | None, with_details: bool = False) -> Result:
+        """Embed the faces if the source is a model, and measure everything."""
+        if isinstance(self.source, Embeddings):
+            result = self._measure(self.source, bootstrap, with_details)
+        else:
+            crops = self.crops or crops_of(self.benchmark, self.source)
+            faces = self.source.embed_cached(crops)
+            if self.benchmark.faces:  # A warning about an embedding can then name its image.
+                faces = replace(faces, names=[face.name for face in self.benchmark.faces])
+            result = self._measure(faces, bootstrap, with_details)
+            _count_crops(result, crops)
+            result.notes += self._notes_on_training_data(self.source)
+        if self.groups is not None:
+            assert result.scorer is not None and bootstrap is not None
+            threshold = result.figures["threshold"]
+            result.figures["groups"] = measure_groups(result.scorer, bootstrap, self.groups, threshold)
+            result.notes += self.groups.notes
+        return result
 
-def prepare(jobs: Sequence[JobSettings], models: dict[Any, FaceModel] | None = None) -> list[Entrant]:
-    """The jobs of one benchmark, over the same faces in the same order. `models` keeps those already open."""
-    models, entrants = {} if models is None else models, []
-    for job in jobs:
-        if job.model is None:
-            assert job.embeddings is not None
-            entrants.append(Entrant.of(job, Embeddings.load(job.embeddings), job.title, job.embeddings))
-            continue
-        how = job.model, job.device, job.preprocessing, job.detector, job.precision
-        models[how] = models.get(how) or FaceModel.load(*how)
-        entrants.append(Entrant.of(job, models[how], job.title))
-    first = entrants[0]
-    for place, other in enumerate(entrants[1:], 1):
-        benchmark, rows = in_order_of(first.benchmark, other.benchmark, f"{first.label} and {other.label}")
-        source = other.source.take(rows) if isinstance(other.source, Embeddings) else other.source
-        entrants[place] = replace(other, benchmark=benchmark, source=source)
-    groups = jobs[0].groups and read_groups(jobs[0].groups, first.benchmark)
-    return [replace(entrant, groups=groups or None) for entrant in entrants]
+    def _measure(self, faces: Embeddings, bootstrap: Bootstrap | None, with_details: bool) -> Result:
+        settings = self.settings
+        result = evaluate(self.benchmark, faces, settings.score, settings.pool, with_details, bootstrap)
+        result.label = self.label
+        if result.details is not None:
+            shown = [index for mistake in result.details.mistakes for index in mistake.faces]
+            result.details.faces = dict(
+                zip(shown, locate(self.benchmark, shown, settings.aligned), strict=True)
+            )
+        return result
+
+    def _notes_on_training_data(self, model: FaceModel) -> list[str]:
+        notes = []
+        if overlap := overlap_note(model, self.benchmark):
+            notes.append(overlap)
+        is_published = bool(model.card.licence)
+        if is_published and self.settings.benchmark not in _BENCHMARKS_OF_OWN_IMAGES:
+            notes.append(f"{model.card.licence}: its training people are not listed, and may include these.")
+        return notes
 
 
-def compare(entrants: Sequence[Entrant], with_details: bool = False) -> list[Result]:
-    """Each one's result, with intervals from the same draws."""
-    bootstrap = Bootstrap(entrants[0].benchmark)
-    return [_run(entrant, bootstrap, with_details) for entrant in entrants]
+def prepare(jobs: Sequence[JobSettings], open_models: OpenModels) -> list[Evaluation]:
+    """Open the jobs of one benchmark, with the same faces in the same order. Nothing is embedded yet.
+
+    A model is loaded only if it is not in `open_models`, and is then added to them.
+    """
+    first, *others = [_open_job(job, open_models) for job in jobs]
+    evaluations = [first, *(_in_order_of(first, other) for other in others)]
+    if jobs[0].groups is None:
+        return evaluations
+    groups = read_groups(jobs[0].groups, first.benchmark)
+    return [replace(evaluation, groups=groups) for evaluation in evaluations]
+
+
+def compare(evaluations: Sequence[Evaluation], with_details: bool = False) -> list[Result]:
+    """Run the evaluations of one benchmark. Their confidence intervals come from the same draws."""
+    bootstrap = Bootstrap(evaluations[0].benchmark)
+    return [evaluation.run(bootstrap, with_details) for evaluation in evaluations]
 
 
 def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold: str | None = None) -> Result:
-    """`store_threshold` is "accuracy" or a FAR: the threshold for it is written into the model's file."""
-    if store_threshold is not None:
-        parse_target(store_threshold)
-        if job.model is None:
-            raise InputError("--store-threshold needs a --model to store it in")
-        card_file(job.model)
-    (entrant,) = prepare([job])
-    (result,) = compare([entrant], with_details)
-    if store_threshold is not None and job.model is not None and isinstance(entrant.source, FaceModel):
-        store_threshold_in(entrant.source, job.model, result, parse_target(store_threshold))
+    """Run one job of `load_settings`.
+
+    Args:
+        job: The benchmark, and the model or the embeddings file.
+        with_details: Whether to gather the curves and the worst pairs that a report shows.
+        store_threshold: "accuracy" or a FAR. The threshold for it is written into the model's file.
+    """
+    if store_threshold is None:
+        return compare(prepare([job], {}), with_details)[0]
+    far = parse_target(store_threshold)
+    if job.model is None:
+        raise InputError("--store-threshold needs a --model to store it in")
+    card_file(job.model)  # A model that cannot store a threshold is refused before the work.
+    [evaluation] = prepare([job], {})
+    [result] = compare([evaluation], with_details)
+    assert isinstance(evaluation.source, FaceModel)
+    store_threshold_in(evaluation.source, job.model, result, far)
     return result
 
 
 def evaluate_model(
-    model: FaceModel | Embeddings | str | os.PathLike[str], benchmark: str, **options: Any
+    model: FaceModel | Embeddings | str | os.PathLike[str], benchmark: str, **options: object
 ) -> Result:
-    """`model` may also be the path of a model or of an `.npz`.
+    """Evaluate a model, embeddings, or the path of either on the benchmark with this name.
 
-    `options` are `vmffl eval`'s, such as `root`.
+    `options` are those of `vmffl eval`, such as `root`.
     """
     values = {"benchmark": benchmark, **options}
     if not isinstance(model, FaceModel | Embeddings):
         key = "embeddings" if Path(model).suffix.lower() == ".npz" else "model"
         return run_benchmark(JobSettings.parse({**values, key: model}, "evaluate_model"))
-    groups = values.pop("groups", None)
-    entrant = Entrant.of(BenchmarkSettings.parse(values, "evaluate_model"), model)
-    return compare(
-        [replace(entrant, groups=read_groups(Path(groups), entrant.benchmark) if groups else None)]
-    )[0]
+    groups_file = values.pop("groups", None)
+    evaluation = Evaluation.open(BenchmarkSettings.parse(values, "evaluate_model"), model)
+    if groups_file:
+        evaluation = replace(evaluation, groups=read_groups(Path(str(groups_file)), evaluation.benchmark))
+    return compare([evaluation])[0]
 
 
-def _run(entrant: Entrant, bootstrap: Bootstrap, with_details: bool) -> Result:
-    settings, source, benchmark = entrant.settings, entrant.source, entrant.benchmark
-    if isinstance(source, Embeddings):
-        result = evaluate(benchmark, source, settings.score, settings.pool, with_details, bootstrap)
-    else:
-        crops = crops_of(benchmark, source)
-        # Weights that someone else holds may differ at every call, and would only fill the cache.
-        is_fixed = getattr(source.runner, "is_fixed", False)
-        faces = (
-            source.embed_cached(crops)
-            if is_fixed
-            else Embeddings.join(source.embed_stored(crops, np.arange(len(crops.keys))))
-        )
-        faces = replace(faces, names=[face.name for face in benchmark.faces])
-        result = evaluate(benchmark, faces, settings.score, settings.pool, with_details, bootstrap)
-        _describe_model(result, source, crops, settings)
-    result.label = entrant.label
-    if entrant.groups is not None and result.scorer is not None:
-        result.figures["groups"] = group_figures(
-            result.scorer, bootstrap, entrant.groups[0], result.figures["threshold"]
-        )
-        result.notes += entrant.groups[1]
-    if result.details is not None:
-        shown = [index for mistake in result.details.mistakes for index in mistake.faces]
-        result.details.faces = dict(zip(shown, locate(benchmark, shown, settings.aligned), strict=True))
-    return result
+def _open_job(job: JobSettings, open_models: OpenModels) -> Evaluation:
+    if job.model is None:
+        assert job.embeddings is not None
+        return Evaluation.open(job, Embeddings.load(job.embeddings), job.title, origin=job.embeddings)
+    arguments = (job.model, job.device, job.preprocessing, job.detector, job.precision)
+    if arguments not in open_models:
+        open_models[arguments] = FaceModel.load(*arguments)
+    return Evaluation.open(job, open_models[arguments], job.title)
 
 
-def _describe_model(
-    result: Result, model: FaceModel, crops: CachedCrops, settings: BenchmarkSettings
-) -> None:
-    counts = np.bincount(crops.statuses)
-    result.figures["crops"] = {_WAYS[STATUSES[index]]: int(counts[index]) for index in counts.nonzero()[0]}
-    if faceless := result.figures["crops"].get(_WAYS[Status.NO_FACE]):
+def _in_order_of(first: Evaluation, other: Evaluation) -> Evaluation:
+    benchmark, rows = in_order_of(first.benchmark, other.benchmark, f"{first.label} and {other.label}")
+    source = other.source.take(rows) if isinstance(other.source, Embeddings) else other.source
+    return replace(other, benchmark=benchmark, source=source)
+
+
+def _count_crops(result: Result, crops: Crops) -> None:
+    """Report how many crops were made in each way."""
+    statuses, counts = np.unique(crops.statuses, return_counts=True)
+    by_status = {STATUSES[status]: int(count) for status, count in zip(statuses, counts, strict=True)}
+    result.figures["crops"] = {_CROP_LABELS[status]: count for status, count in by_status.items()}
+    if Status.NO_FACE in by_status:
         result.notes.append(
-            f"No face was found in {faceless:,} pictures: the central 55% of each was used instead."
-        )
-    if note := overlap_note(model, result.benchmark):
-        result.notes.append(note)
-    if model.card.licence and settings.benchmark not in ("folder", "pairs", "retrieval"):
-        result.notes.append(
-            f"{model.card.licence}: its training people are not listed, and may include these."
+            f"No face was found in {by_status[Status.NO_FACE]:,} pictures: "
+            "the central 55% of each was used instead."
         )

@@ -46,9 +46,7 @@ class NameIndex:
     def find(self, name: str, origin: object, any_start: bool = False) -> str | None:
         """Return the one name that `name` stands for, or None. An error about a tie starts with `origin`."""
         matches = self.matches(name, any_start)
-        if len(matches) > 1:
-            raise InputError(f"{origin}: '{name}' could be {' or '.join(matches[:_EXAMPLES_OF_A_TIE])}")
-        return matches[0] if matches else None
+        return _only_one(matches, name, origin) if matches else None
 
     def matches(self, name: str, any_start: bool = False) -> list[str]:
         """Return all the names that are equally the closest to `name`."""
@@ -59,12 +57,17 @@ class NameIndex:
                 return matches
         return _closest(name, self._by_ending) if any_start else []
 
-    def folders_before(self, name: str) -> list[str]:
-        """Return each path, ending in a slash, under which the index has a match for `name`."""
+    def folder_before(self, name: str, origin: object) -> str | None:
+        """Return the fewest leading folders, such as `data/lfw/`, that `name` lacks to match, or None."""
+        if self.matches(name):
+            return ""
         ending = f"/{image_key(name)}"
-        depth = ending.count("/")
-        longer = (names[0] for key, names in self._by_key.items() if key.endswith(ending))
-        return ["/".join(path_parts(match)[:-depth]) + "/" for match in longer]
+        longer = [names[0] for key, names in self._by_key.items() if key.endswith(ending)]
+        if not longer:
+            return None
+        depth = min(len(path_parts(match)) for match in longer)
+        match = _only_one([match for match in longer if len(path_parts(match)) == depth], name, origin)
+        return "/".join(path_parts(match)[: -len(path_parts(name))]) + "/"
 
     # These tables are built only when they are needed, because most names are spelled exactly.
     @cached_property
@@ -81,6 +84,12 @@ class NameIndex:
             for ending in _endings(key):
                 table.setdefault(ending, []).extend(names)
         return table
+
+
+def _only_one(matches: list[str], name: str, origin: object) -> str:
+    if len(matches) > 1:
+        raise InputError(f"{origin}: '{name}' could be {' or '.join(matches[:_EXAMPLES_OF_A_TIE])}")
+    return matches[0]
 
 
 def _endings(name: str) -> Iterator[str]:

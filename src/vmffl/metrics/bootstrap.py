@@ -4,7 +4,7 @@ A draw is one bootstrap sample of the identities. Models that are scored with th
 same draws, and so can be compared draw by draw.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +43,16 @@ class Sample:
         """Return the pairs that a mask or an array of indices selects."""
         second = None if self.second is None else self.second[kept]
         return Sample(self.first[kept], second, self.scores[kept])
+
+    @staticmethod
+    def join(parts: Sequence["Sample"]) -> "Sample":
+        """Return the pairs of all the parts, of which all or none have a `second`."""
+        seconds = [part.second for part in parts if part.second is not None]
+        return Sample(
+            np.concatenate([part.first for part in parts]),
+            np.concatenate(seconds) if seconds else None,
+            np.concatenate([part.scores for part in parts]),
+        )
 
 
 class Resampling:

@@ -1,39 +1,48 @@
-"""Keeping the model that does best on one validation figure."""
+"""Keeping the model that does best on one validation metric."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from vmffl.benchmarks import Metric
 from vmffl.errors import InputError, suggestion
 
 
 @dataclass(frozen=True)
 class Best:
-    key: str
+    """A metric's best value so far, if it has had one, and the step at which it had it."""
+
+    metric: Metric
     value: float | None = None
     step: int = 0
 
-    def after(self, figures: Mapping[str, float | None], step: int) -> "Best":
-        """Itself, unless these figures are better."""
-        value, sign = figures.get(self.key), -1 if self.key.endswith(("/loss", "/eer")) else 1
-        if (
-            value is None
-            or not math.isfinite(value)
-            or (self.value is not None and sign * value <= sign * self.value)
-        ):
+    @property
+    def key(self) -> str:
+        """The metric's key in the run's log."""
+        return self.metric.key
+
+    def after(self, values: Mapping[str, float | None], step: int) -> "Best":
+        """Return the best after a validation with these values, which is `self` unless they are better."""
+        value = values.get(self.key)
+        if value is None or not math.isfinite(value):
             return self
-        return Best(self.key, value, step)
+        if self.value is not None and not self.metric.is_better(value, than=self.value):
+            return self
+        return replace(self, value=value, step=step)
 
 
-def best_key(wanted: str, keys: Sequence[str]) -> str:
-    """`eer` serves for `held_out_people/eer` where no other figure ends so."""
-    matches = [key for key in keys if wanted in (key, key.rpartition("/")[2])]
-    if len(matches) == 1:
-        return matches[0]
-    if not keys:
+def choose_metric(wanted: str, metrics: Sequence[Metric]) -> Metric:
+    """Return the metric that `validation.best` names. `eer` is enough if only one key ends in `/eer`."""
+    if not metrics:
         raise InputError(
             "validation.best: this run validates nothing; raise data.held_out_people, name "
             "validation.benchmarks, or set validation.best=null"
         )
-    hint = f"Choose from: {', '.join(matches)}." if matches else suggestion(wanted, keys)
+    matches = [metric for metric in metrics if wanted in (metric.key, metric.key.rpartition("/")[2])]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        hint = f"Choose from: {', '.join(metric.key for metric in matches)}."
+    else:
+        hint = suggestion(wanted, [metric.key for metric in metrics])
     raise InputError(f"validation.best: '{wanted}' is not one figure of this run. {hint}")

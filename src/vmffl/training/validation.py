@@ -1,61 +1,74 @@
-"""Measuring a run as it goes: on held-out images, on held-out people, and on benchmarks."""
+"""Measuring a run as it goes: on held-out images, on held-out identities, and on benchmarks."""
 
 import logging
-import re
 import zlib
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypedDict, cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from vmffl.benchmarks import Benchmark, all_pairs_of
+from vmffl.benchmarks import Benchmark, Metric, all_pairs_of
 from vmffl.data.crops import Crops
 from vmffl.data.loading import seed_host
-from vmffl.embeddings import Embeddings
-from vmffl.embeddings.scoring import Pooling, Score
 from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError
-from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
+from vmffl.evaluation import BenchmarkSettings, Result, open_benchmark
+from vmffl.evaluation.catalogue import headline_metrics
 from vmffl.evaluation.faces import crops_of, overlap_note
 from vmffl.evaluation.intervals import Bootstrap
-from vmffl.evaluation.result import headline_keys
+from vmffl.evaluation.labels import unused_label
+from vmffl.evaluation.run import Evaluation
 from vmffl.losses.sharded import share
 from vmffl.model import FaceModel
 from vmffl.model.preprocessing import to_input
-from vmffl.training.best import best_key
+from vmffl.training.best import choose_metric
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
 from vmffl.training.objective import Objective
 from vmffl.training.world import World
 
 logger = logging.getLogger(__name__)
-Figures = dict[str, float | None]
+MetricValues = dict[str, float | None]  # By the key in the run's log, such as `lfw/accuracy`.
+
+HELD_OUT_LOSS = Metric("held_out/loss", "loss", higher_is_better=False)
+HELD_OUT_ACCURACY = Metric("held_out/accuracy", "accuracy")
+_DECIMALS_OF_DRAWS = 5
+
+
+class StoredDraws(TypedDict):
+    """One metric's entry in a run's bootstrap.json."""
+
+    people: int  # A checksum that tells whether two runs resampled the same identities.
+    draws: list[float]  # The metric in each bootstrap sample.
 
 
 def open_benchmarks(config: TrainConfig) -> list[tuple[BenchmarkSettings, Benchmark]]:
-    """Read every list and find every file. A benchmark without a root takes the training data's."""
+    """Read every list and find every image. A benchmark without a root takes that of the training data."""
     opened = []
     for settings in config.validation.benchmarks:
         require_kappa(config.stage == "confidence", settings.score, settings.pool)
         if settings.root is None and settings.benchmark != "bin" and config.data.root is not None:
             settings = settings.model_copy(update={"root": config.data.root, "aligned": config.data.aligned})
         try:
-            opened.append((settings, open_benchmark(settings, crop=config.model.crop)))
-        except InputError as error:  # here `vmffl eval`'s flags are keys
-            message = re.sub(r"--(root|protocol)\b", r"the key '\1'", str(error))
-            raise InputError(f"validation.benchmarks, {settings.label}: {message}") from None
+            opened.append((settings, open_benchmark(settings, crop=config.model.crop, has_flags=False)))
+        except InputError as error:
+            raise InputError(f"validation.benchmarks, {settings.label}: {error}") from None
     return opened
 
 
-class _Test(NamedTuple):
-    benchmark: Benchmark
-    crops: Crops
-    indices: np.ndarray
-    score: Score = "cosine"
-    pooling: Pooling | None = None
-
-
 class Validator:
+    """Measures a model during training.
+
+    Attributes:
+        model: The model that is measured, and that the run saves.
+        warnings: One for each benchmark that shares identities with the training data.
+        best_metric: The metric that `validation.best` names, if any.
+        draws: By key, the bootstrap samples of the last validation that resampled.
+    """
+
     def __init__(
         self,
         config: TrainConfig,
@@ -64,70 +77,109 @@ class Validator:
         data: TrainingData,
         world: World,
     ) -> None:
-        self.model, self._data, self._world = model, data, world
+        self.model = model
+        self._data = data
+        self._world = world
         self._batch_size = max(config.optim.batch_size // config.optim.accumulate, world.size)
-        self.warnings = [note for _, b in benchmarks if (note := overlap_note(model, b))]
+        self._has_held_out = len(data.held_out) >= world.size  # Every process needs an image.
+        self.draws: dict[str, StoredDraws] = {}
+        self.warnings = [note for _, benchmark in benchmarks if (note := overlap_note(model, benchmark))]
         for warning in self.warnings:
             logger.warning(warning)
-        self.draws: dict[str, dict[str, Any]] = {}
-        self._tests: dict[str, _Test] = {}
-        for settings, benchmark in benchmarks:
-            label = settings.label
-            label += f"-{len(self._tests) + 1}" if label in self._tests else ""
-            crops, indices = crops_of(benchmark, model), np.arange(len(benchmark.faces))
-            self._tests[label] = _Test(benchmark, crops, indices, settings.score, settings.pool)
-        if data.unseen.has_both_kinds_of_pair:
-            unseen = all_pairs_of("held-out people", data.unseen.labels)
-            self._tests["held_out_people"] = _Test(unseen, data.crops, data.unseen.indices)
-        keys = [
-            f"{label}/{key}" for label, test in self._tests.items() for key in headline_keys(test.benchmark)
-        ]
-        keys += ["held_out/loss", "held_out/accuracy"] if len(data.held_out) >= world.size else []
-        self.best_key = config.validation.best and best_key(config.validation.best, keys)
 
-    def __call__(self, objective: Objective, resample: bool = False) -> Figures:
-        """Every process must call this. Only the first one's figures are complete."""
-        figures = self._held_out_figures(objective) | (
-            self.verification_figures(resample) if self._world.is_first else {}
-        )
-        shown = [f"{key} {value:.4f}" for key, value in figures.items() if value is not None]
+        self._evaluations: dict[str, Evaluation] = {}
+        for settings, benchmark in benchmarks:
+            label = unused_label(settings.label, self._evaluations)
+            self._evaluations[label] = Evaluation(
+                settings, model, benchmark, crops=crops_of(benchmark, model)
+            )
+        if data.unseen.has_both_kinds_of_pair:
+            self._evaluations["held_out_people"] = Evaluation(
+                BenchmarkSettings(benchmark="folder"),
+                model,
+                all_pairs_of("held-out people", data.unseen.labels),
+                crops=_SomeCrops(data.crops, data.unseen.indices),
+            )
+        wanted = config.validation.best
+        self.best_metric = choose_metric(wanted, self._logged_metrics()) if wanted else None
+
+    def __call__(self, objective: Objective, resample: bool = False) -> MetricValues:
+        """Measure everything. Every process must call this, but only the first gets all of the values."""
+        values = self._held_out_metrics(objective) if self._has_held_out else {}
+        if self._world.is_first:
+            values |= self.benchmark_metrics(resample)
+        shown = [f"{key} {value:.4f}" for key, value in values.items() if value is not None]
         if shown:
             logger.info(", ".join(shown))
-        return figures
+        return values
 
-    def verification_figures(self, resample: bool = False) -> Figures:
-        """With `resample`, the figures in each draw of the bootstrap are left in `draws`."""
-        figures: Figures = {}
-        for label, test in self._tests.items():
-            seed_host(0)  # a dataset's random transforms are the same at every validation
-            faces = Embeddings.join(self.model.embed_stored(test.crops, test.indices))
-            bootstrap = Bootstrap(test.benchmark) if resample else None
-            result = evaluate(test.benchmark, faces, test.score, test.pooling, bootstrap=bootstrap)
-            figures |= {f"{label}/{key}": value for key, value in result.headline().items()}
-            for key in result.draws.keys() & result.headline().keys() if bootstrap else ():
-                assert bootstrap is not None
-                self.draws[f"{label}/{key}"] = {
-                    "people": zlib.crc32(bootstrap.people.tobytes()),
-                    "draws": result.draws[key].round(5).tolist(),
-                }
-        return figures
+    def benchmark_metrics(self, resample: bool = False) -> MetricValues:
+        """Measure the benchmarks and the held-out identities. With `resample`, also fill `draws`."""
+        values: MetricValues = {}
+        for label, evaluation in self._evaluations.items():
+            seed_host(0)  # A dataset's random transforms are then the same at every validation.
+            bootstrap = Bootstrap(evaluation.benchmark) if resample else None
+            result = evaluation.run(bootstrap)
+            values |= {f"{label}/{key}": value for key, value in result.headline().items()}
+            if bootstrap is not None:
+                self._keep_draws(label, result, bootstrap)
+        return values
+
+    def _logged_metrics(self) -> list[Metric]:
+        metrics = []
+        for label, evaluation in self._evaluations.items():
+            for metric in headline_metrics(evaluation.benchmark):
+                metrics.append(replace(metric, key=f"{label}/{metric.key}"))
+        if self._has_held_out:
+            metrics += [HELD_OUT_LOSS, HELD_OUT_ACCURACY]
+        return metrics
+
+    def _keep_draws(self, label: str, result: Result, bootstrap: Bootstrap) -> None:
+        for key in result.headline():
+            if key in result.draws:
+                self.draws[f"{label}/{key}"] = StoredDraws(
+                    people=zlib.crc32(bootstrap.identities.tobytes()),
+                    draws=result.draws[key].round(_DECIMALS_OF_DRAWS).tolist(),
+                )
 
     @torch.no_grad()
-    def _held_out_figures(self, objective: Objective) -> Figures:
-        held_out, world = self._data.held_out, self._world
-        if len(held_out) < world.size:
-            return {}
+    def _held_out_metrics(self, objective: Objective) -> MetricValues:
+        """Measure the loss and the classification accuracy on held-out images of the training identities."""
+        held_out = self._data.held_out
+        world = self._world
         objective.eval()
-        predict: Any = objective.loss.predict if hasattr(objective.first_loss, "predict") else None
-        totals = torch.zeros(2, device=world.device)
-        batches = max(len(held_out) // self._batch_size, 1)
-        for index in range(batches):
-            batch = held_out.where(share(len(held_out), index, batches))
-            mine = batch.where(share(len(batch), world.rank, world.size))
-            pixels = torch.from_numpy(self._data.crops.take(mine.indices)).to(world.device)
-            labels = torch.from_numpy(mine.labels).to(world.device).long()
+        predict = _prediction_of(objective)
+        totals = torch.zeros(2, device=world.device)  # The summed loss, and the number of right predictions.
+        batch_count = max(len(held_out) // self._batch_size, 1)
+        for index in range(batch_count):
+            batch = held_out.where(share(len(held_out), index, batch_count))
+            own_part = batch.where(share(len(batch), world.rank, world.size))
+            pixels = torch.from_numpy(self._data.crops.take(own_part.indices)).to(world.device)
+            labels = torch.from_numpy(own_part.labels).to(world.device).long()
             loss, features = objective(to_input(pixels), labels)
-            totals[0] += loss * len(mine)
-            totals[1] += (predict(features) == labels).sum() if predict else 0
+            totals[0] += loss * len(own_part)
+            if predict is not None:
+                totals[1] += (predict(features) == labels).sum()
         mean_loss, accuracy = (world.sum(totals) / len(held_out)).tolist()
-        return {"held_out/loss": mean_loss} | ({"held_out/accuracy": accuracy} if predict else {})
+        if predict is None:
+            return {HELD_OUT_LOSS.key: mean_loss}
+        return {HELD_OUT_LOSS.key: mean_loss, HELD_OUT_ACCURACY.key: accuracy}
+
+
+class _SomeCrops:
+    """The crops with these indices, numbered from 0."""
+
+    def __init__(self, crops: Crops, indices: np.ndarray) -> None:
+        self._crops = crops
+        self._indices = indices
+        self.statuses = crops.statuses[indices]
+
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        return self._crops.take(self._indices[indices])
+
+
+def _prediction_of(objective: Objective) -> Callable[[Tensor], Tensor] | None:
+    """Return the loss's `predict` method, which not every loss has."""
+    if not hasattr(objective.first_loss, "predict"):
+        return None
+    return cast(Callable[[Tensor], Tensor], objective.loss.predict)

@@ -1,0 +1,148 @@
+"""Which metrics a benchmark reports. This is the one place that spells their keys, labels and JSON paths."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+
+from vmffl.benchmarks import Benchmark, Metric
+from vmffl.benchmarks.metric import PERCENT
+from vmffl.errors import InputError
+from vmffl.evaluation.figures import Figures
+
+FARS = (0.1, 0.01, 0.001, 0.0001, 0.00001, 0.000001)
+SEARCH_FARS = (0.1, 0.01)
+RANKS = (1, 5, 10)
+RECALL_RANKS = (1, 2, 4, 8)
+# The few metrics that are worth a curve during training. All of them are fractions.
+HEADLINE_KEYS = ("accuracy", "eer", "vr", "dir", "tar@0.01", "tar@0.001", "rank1", "recall@1", "map@r")
+
+ACCURACY = Metric("accuracy", "accuracy", format=PERCENT, deviation_path=("standard_error",))
+AUC = Metric("auc", "AUC", format=".5f")
+EER = Metric("eer", "EER", higher_is_better=False, format=PERCENT)
+MAP_AT_R = Metric("map@r", "MAP@R", format=PERCENT, json_path=("map_at_r",))
+BLUFR_VR = Metric("vr", "VR at FAR 0.1%, mean − deviation", format=PERCENT)
+BLUFR_DIR = Metric("dir", "rank-1 DIR at FAR 1%, mean − deviation", format=PERCENT)
+
+# Tables show these beside the metrics, in the same way.
+THRESHOLD = Metric("threshold", "threshold")
+FALSE_ACCEPTS = Metric("false_accepts", "false accepts", format=",")
+FALSE_REJECTS = Metric("false_rejects", "false rejects", format=",")
+PAIRS = Metric("pairs", "pairs", format=",")
+FACES = Metric("faces", "faces", format=",")
+KNOWN_PROBES = Metric("known_probes", "known probes", format=",")
+UNKNOWN_PROBES = Metric("unknown_probes", "unknown probes", format=",")
+
+
+def tar_at(far: float) -> Metric:
+    """Return the true accept rate at a false accept rate."""
+    level = _decimal(far)
+    return _rate_at_level(f"tar@{level}", f"TAR at FAR {far_as_percent(far)}", "tar_at_far", level)
+
+
+def dir_at(far: float) -> Metric:
+    """Return the rank-1 detection and identification rate at a false accept rate."""
+    level = _decimal(far)
+    return _rate_at_level(f"dir@{level}", f"rank-1 DIR at FAR {far_as_percent(far)}", "dir_at_far", level)
+
+
+def accuracy_at_rank(rank: int) -> Metric:
+    """Return the fraction of mated probes whose mate is among the first `rank` matches."""
+    return _rate_at_level(f"rank{rank}", f"rank {rank}", "rank", str(rank))
+
+
+def recall_at(rank: int) -> Metric:
+    """Return the fraction of queries with an image of their class among the first `rank` results."""
+    return _rate_at_level(f"recall@{rank}", f"Recall@{rank}", "recall_at", str(rank))
+
+
+def far_as_percent(far: float) -> str:
+    """Return a FAR as a percentage without trailing zeros, such as 0.1% for 0.001."""
+    percentage = round(100 * far, 10)  # Rounding removes the product's floating-point error.
+    return f"{_decimal(percentage)}%"
+
+
+def metrics_of(benchmark: Benchmark) -> list[Metric]:
+    """Return the metrics that a benchmark reports, without values, in the order of its table."""
+    metrics = [BLUFR_VR, BLUFR_DIR] if benchmark.less_deviation else []
+    if benchmark.trials and benchmark.operating_far is None:
+        metrics.append(replace(ACCURACY, label="balanced accuracy"))
+    elif len(benchmark.folds) > 1:
+        metrics.append(replace(ACCURACY, label="accuracy ± standard error"))
+    elif benchmark.folds:
+        metrics.append(ACCURACY)
+    if benchmark.folds or benchmark.trials:
+        metrics += [AUC, EER, *map(tar_at, FARS)]
+    if benchmark.searches:
+        metrics += [*map(dir_at, SEARCH_FARS), *map(accuracy_at_rank, RANKS)]
+    if benchmark.retrieves:
+        metrics += [*map(recall_at, RECALL_RANKS), MAP_AT_R]
+    return [*metrics, *benchmark.metrics]
+
+
+def headline_metrics(benchmark: Benchmark) -> list[Metric]:
+    """Return the metrics that validation logs during training: a few built-in ones, and the benchmark's."""
+    by_key = {metric.key: metric for metric in metrics_of(benchmark)}
+    return [*(by_key[key] for key in HEADLINE_KEYS if key in by_key), *benchmark.metrics]
+
+
+def check_own_metrics(benchmark: Benchmark) -> None:
+    """Raise an `InputError` if one of the benchmark's own metrics could not be measured or reported."""
+    built_in = metrics_of(replace(benchmark, metrics=()))
+    taken = {"notes", *Figures.__annotations__, *HEADLINE_KEYS, *(metric.key for metric in built_in)}
+    earlier: list[Metric] = []
+    for metric in benchmark.metrics:
+        if not isinstance(metric, Metric) or metric.measure is None:
+            raise InputError(f"{benchmark.title}: {metric!r} must be a Metric with a `measure` function")
+        where = f"{benchmark.title}, metric '{metric.key}'"
+        if not metric.key or "/" in metric.key:  # Training logs a metric as BENCHMARK/KEY.
+            raise InputError(f"{where}: a key must not be empty or contain '/'")
+        if metric.key in taken or metric.json_path[0] in taken:
+            raise InputError(f"{where}: vmffl reports a result under that name itself. Choose another")
+        if any(_clash(metric, other) for other in earlier):
+            raise InputError(f"{where}: another of the benchmark's metrics has that name")
+        earlier.append(metric)
+
+
+def store(figures: Mapping[str, object], metric: Metric, value: float | None) -> None:
+    """Put a metric's value into the results of a benchmark, a trial or a search."""
+    *sections, last = metric.json_path
+    section = cast(dict[str, Any], figures)  # The keys of a TypedDict cannot be variables.
+    for key in sections:
+        section = section.setdefault(key, {})
+    section[last] = value
+
+
+def read(figures: Mapping[str, object], metric: Metric) -> Metric:
+    """Return a metric with the value, the deviation and the confidence interval that these results hold."""
+    bounds = _look_up(figures, ("intervals", metric.key))
+    return replace(
+        metric,
+        value=_look_up(figures, metric.json_path),
+        deviation=_look_up(figures, metric.deviation_path) if metric.deviation_path else None,
+        interval=None if bounds is None else (bounds[0], bounds[1]),
+    )
+
+
+def _rate_at_level(key: str, label: str, section: str, level: str) -> Metric:
+    path = (section, level)
+    return Metric(key, label, format=PERCENT, json_path=path, deviation_path=("deviation", *path))
+
+
+def _decimal(number: float) -> str:
+    return np.format_float_positional(number, trim="-")
+
+
+def _clash(first: Metric, second: Metric) -> bool:
+    depth = min(len(first.json_path), len(second.json_path))
+    return first.key == second.key or first.json_path[:depth] == second.json_path[:depth]
+
+
+def _look_up(figures: Mapping[str, object], path: Sequence[str]) -> Any:
+    found: Any = figures
+    for key in path:
+        if key not in found:
+            return None
+        found = found[key]
+    return found

@@ -1,0 +1,169 @@
+"""The 1:1 metrics: accuracy over folds, and the ROC of each trial."""
+
+import numpy as np
+
+from vmffl.benchmarks import Pairs
+from vmffl.evaluation.averaging import add_means, mean_and_deviation
+from vmffl.evaluation.catalogue import ACCURACY, AUC, EER, FARS, store, tar_at
+from vmffl.evaluation.figures import VerificationFigures
+from vmffl.evaluation.intervals import Bootstrap, Draws
+from vmffl.evaluation.result import Result
+from vmffl.evaluation.scorer import Scorer
+from vmffl.metrics import FoldResult, Scores, best_threshold, error_against_rejection, k_fold_accuracy
+
+_REJECTED_FRACTIONS = [step / 20 for step in range(11)]  # From 0 to 50%.
+_SMALLEST_QUALITY_RANGE = 1e-3  # Relative. The norms of unit embeddings differ only by rounding.
+_FITTED_ON_ITSELF = "The threshold was fitted on the pairs that it scores, so the accuracy is optimistic."
+_TIED = "Many scores are tied, so a TAR's threshold accepts more impostors than its FAR says."
+
+
+def measure_folds(result: Result, scorer: Scorer, bootstrap: Bootstrap | None) -> None:
+    """Add the accuracy over the folds, and the ROC of all their pairs together."""
+    pairs = Pairs.join(result.benchmark.folds)
+    sizes = [len(fold) for fold in result.benchmark.folds]
+    scores = scorer.pairs(pairs)
+    folds = _decide_folds(result, scorer, scores, pairs.same, np.repeat(np.arange(len(sizes)), sizes))
+    thresholds = np.repeat([fold.threshold for fold in folds], sizes)  # One for each pair.
+    roc = Scores.of(scores[pairs.same], scores[~pairs.same])
+
+    figures = result.figures
+    accuracy, deviation = mean_and_deviation([fold.accuracy for fold in folds])
+    store(figures, ACCURACY, accuracy)
+    figures["standard_error"] = None if deviation is None else deviation / len(folds) ** 0.5
+    figures["threshold"] = float(np.mean([fold.threshold for fold in folds]))
+    figures["false_accepts"] = sum(fold.false_accepts for fold in folds)
+    figures["false_rejects"] = sum(fold.false_rejects for fold in folds)
+    _measure_roc(result, roc, figures)
+    figures["folds"] = [_fold_figures(fold) for fold in folds]
+    figures["rejection"] = _rejection_curves(scorer, pairs, is_wrong=(scores >= thresholds) != pairs.same)
+
+    if bootstrap is not None:
+        listed = Pairs.join(bootstrap.benchmark.folds)  # The same pairs, numbered as the bootstrap's are.
+        result.draws[ACCURACY.key] = bootstrap.errors_of_pairs(listed, scores - thresholds).accuracy()
+        resampled = bootstrap.resample_pairs(listed, scores, roc, _measurable_fars(roc))
+        result.draws |= {tar_at(far).key: resampled.tar(far) for far in _measurable_fars(roc)}
+    if result.details is not None:
+        result.details.add_mistakes(scorer, pairs, thresholds)
+
+
+def measure_trials(result: Result, scorer: Scorer, bootstrap: Bootstrap | None) -> None:
+    """Add each trial's ROC and errors, and their means."""
+    benchmark = result.benchmark
+    trials: list[VerificationFigures] = []
+    draws: list[Draws] = []
+    for roc in scorer.trials():
+        trial = _measure_trial(result, roc)
+        if bootstrap is not None:
+            balanced_threshold = trial["threshold"] if benchmark.operating_far is None else None
+            draws.append(_resample_trial(bootstrap, scorer, len(trials), roc, balanced_threshold))
+        trials.append(trial)
+        del roc  # Its memory is freed before the next trial's scores are gathered.
+    result.figures["trials"] = trials
+    add_means(result.figures, trials)
+
+    if draws:
+        shared_keys = [key for key in draws[0] if all(key in own for own in draws)]
+        result.draws |= {key: np.mean([own[key] for own in draws], axis=0) for key in shared_keys}
+    if result.details is not None:
+        result.details.add_mistakes(scorer, scorer.hardest(benchmark.trials[0]), trials[0]["threshold"])
+
+
+def _decide_folds(
+    result: Result, scorer: Scorer, scores: np.ndarray, same: np.ndarray, fold_of_pair: np.ndarray
+) -> list[FoldResult]:
+    """Count each fold's errors at a threshold fitted on the training pairs, or else on the other folds."""
+    training_pairs = result.benchmark.fit
+    if training_pairs is None:
+        if len(result.benchmark.folds) == 1:
+            result.notes.append(_FITTED_ON_ITSELF)
+        return k_fold_accuracy(scores, same, fold_of_pair)
+    result.notes.append(
+        f"The threshold was fitted on the benchmark's {len(training_pairs):,} training pairs."
+    )
+    threshold = best_threshold(scorer.pairs(training_pairs), training_pairs.same)
+    masks = (fold_of_pair == number for number in range(len(result.benchmark.folds)))
+    return [FoldResult.at(threshold, scores[mask], same[mask]) for mask in masks]
+
+
+def _fold_figures(fold: FoldResult) -> VerificationFigures:
+    return VerificationFigures(
+        accuracy=fold.accuracy,
+        threshold=fold.threshold,
+        pairs=fold.pairs,
+        false_accepts=fold.false_accepts,
+        false_rejects=fold.false_rejects,
+    )
+
+
+def _rejection_curves(scorer: Scorer, pairs: Pairs, is_wrong: np.ndarray) -> dict[str, list[float]]:
+    """Return the error rate that remains as the pairs with the lowest κ or norm are rejected."""
+    curves = {
+        "rejected": list(_REJECTED_FRACTIONS),
+        "chance": [float(is_wrong.mean())] * len(_REJECTED_FRACTIONS),
+    }
+    for name, quality in ("kappa", scorer.templates.kappa), ("norm", scorer.templates.norms):
+        if quality is not None and np.ptp(quality) > _SMALLEST_QUALITY_RANGE * quality.max():
+            pair_quality = np.minimum(quality[pairs.left], quality[pairs.right])
+            curves[name] = error_against_rejection(is_wrong, pair_quality, _REJECTED_FRACTIONS).tolist()
+    return curves
+
+
+def _measure_trial(result: Result, roc: Scores) -> VerificationFigures:
+    figures = VerificationFigures()
+    _measure_roc(result, roc, figures)
+    operating_far = result.benchmark.operating_far
+    if operating_far is None:
+        threshold = roc.balanced_threshold()
+        result.notes.append(_FITTED_ON_ITSELF)
+    else:
+        # A list that is too short for that FAR is counted at its highest impostor score.
+        result.figures["operating_far"] = max(operating_far, 1 / roc.impostors)
+        threshold = roc.threshold_at_far(result.figures["operating_far"]) or 0.0
+    false_accepts, false_rejects = roc.errors(threshold)
+    figures["threshold"] = threshold
+    figures["false_accepts"] = false_accepts
+    figures["false_rejects"] = false_rejects
+    if operating_far is None:
+        store(figures, ACCURACY, 1 - (false_accepts / roc.impostors + false_rejects / len(roc.genuine)) / 2)
+        figures["standard_error"] = None
+    return figures
+
+
+def _measure_roc(result: Result, roc: Scores, figures: VerificationFigures) -> None:
+    """Add a ROC's metrics to `figures`, and its notes and its curve to `result`."""
+    store(figures, AUC, roc.auc())
+    store(figures, EER, roc.eer())
+    for far in FARS:
+        store(figures, tar_at(far), roc.tar_at_far(far))
+    figures["pairs"] = len(roc.genuine) + roc.impostors
+    figures["genuine_pairs"] = len(roc.genuine)
+    figures["impostor_pairs"] = roc.impostors
+
+    if any(_ties_double_the_far(roc, far) for far in FARS):
+        result.notes.append(_TIED)
+    if not roc.is_exact:
+        kept = len(roc.top) / roc.impostors
+        result.notes.append(
+            f"Figures that depend on FARs above {kept:.2%} come from an even sample of the impostors."
+        )
+    if result.details is not None:
+        result.details.add_roc(roc)
+
+
+def _ties_double_the_far(roc: Scores, far: float) -> bool:
+    threshold = roc.threshold_at_far(far)
+    return threshold is not None and bool(roc.false_accepts(threshold) > 2 * far * roc.impostors + 1)
+
+
+def _measurable_fars(roc: Scores) -> list[float]:
+    return [far for far in FARS if roc.threshold_at_far(far) is not None]
+
+
+def _resample_trial(
+    bootstrap: Bootstrap, scorer: Scorer, number: int, roc: Scores, balanced_threshold: float | None
+) -> Draws:
+    fars = _measurable_fars(roc)
+    trial = bootstrap.benchmark.trials[number]
+    resampled = bootstrap.resample_trial(scorer, trial, roc, fars, balanced_threshold)
+    draws = {} if balanced_threshold is None else {ACCURACY.key: resampled.errors().balanced_accuracy()}
+    return draws | {tar_at(far).key: resampled.tar(far) for far in fars}
