@@ -1,3 +1,5 @@
+"""`vmffl eval` with one model."""
+
 import re
 from pathlib import Path
 
@@ -36,7 +38,8 @@ def evaluate(cli, *options, code=0):
 
 def test_raw_aligned_and_embedded_photographs_agree(cli, photos, trained):
     raw = evaluate(cli, "--root", "data/lfw", "--model", trained)
-    assert (raw["crops"], raw["pairs"]) == ({"detected": 23, "no face": 1}, 24)
+    assert raw["crops"] == {"detected": 23, "no face": 1}
+    assert raw["pairs"] == 24
     cli("align", "data/lfw", "data/crops")
     aligned = evaluate(cli, "--root", "data/crops", "--model", trained, "--aligned")
     assert aligned == raw | {"crops": {"already aligned": 23, "no face": 1}}
@@ -73,7 +76,8 @@ def test_one_fold_view_1_and_one_class(cli, lfw):
     write("data/pairsDevTest.txt", ["4", *lines[9:17]])
     options = "--embeddings", "faces.npz", "--root", "data"
     train, test = (evaluate(cli, *options, "--protocol", f"pairsDev{part}.txt") for part in ("Train", "Test"))
-    assert (test["standard_error"], test["tar_at_far"]["0.01"]) == (None, None)
+    assert test["standard_error"] is None
+    assert test["tar_at_far"]["0.01"] is None
     assert "fitted on the pairs that it scores" in test["notes"][0]
     assert (
         evaluate(cli, *options, "--subset", "view1")["threshold"] == train["threshold"] != test["threshold"]
@@ -90,7 +94,8 @@ def test_one_fold_view_1_and_one_class(cli, lfw):
 def test_a_folder_can_be_limited_to_listed_people(cli, lfw):
     write("some.txt", ["2", "P_1\t2", "P_4\t2"])
     cli("eval", "folder", "--embeddings", "faces.npz", "--protocol", "some.txt", "--json", "out.json")
-    assert (read_json("out.json")["genuine_pairs"], read_json("out.json")["impostor_pairs"]) == (2, 4)
+    assert read_json("out.json")["genuine_pairs"] == 2
+    assert read_json("out.json")["impostor_pairs"] == 4
 
 
 def test_one_yaml_gives_one_table(cli, lfw):
@@ -105,7 +110,8 @@ def test_one_yaml_gives_one_table(cli, lfw):
         ],
     )
     out = cli("eval", "--config", "all.yaml").out
-    assert (out.count("measured"), out.count("AUC")) == (1, 2)
+    assert out.count("measured") == 1
+    assert out.count("AUC") == 2
     assert read_json("all.json")["lfw"] == evaluate(cli, "--config", "all.yaml")
     assert "Did you mean 'root'?" in evaluate(cli, "--config", write("bad.yaml", ["rot: x"]), code=2)
     assert "needs each face's κ" in evaluate(cli, "--config", "all.yaml", "--score", "mls", code=2)

@@ -23,12 +23,14 @@ COUNTS = [2 + person % 4 for person in range(60)]
 
 @pytest.fixture
 def files():
-    good, poor = made_up_faces(COUNTS, 12, noise=0.6), made_up_faces(COUNTS, 12, noise=1.1)
+    good = made_up_faces(COUNTS, 12, noise=0.6)
+    poor = made_up_faces(COUNTS, 12, noise=1.1)
     good.save("good.npz")
     replace(poor, names=[f"wrapper/{name}" for name in poor.names]).take(np.arange(len(poor))[::-1]).save(
         "=poor_1.npz"
     )
-    random, pairs = np.random.default_rng(0), list(combinations(good.names, 2))
+    random = np.random.default_rng(0)
+    pairs = combinations(good.names, 2)
     kept = [(a, b, int(Path(a).parent == Path(b).parent)) for a, b in pairs]
     write(
         "pairs.csv",
@@ -44,8 +46,11 @@ def files():
 @pytest.mark.parametrize("kept", [10_000, 400], ids=["exact", "thinned"])
 def test_the_draws_are_the_figures_of_resampled_people(files, kept, monkeypatch):
     monkeypatch.setattr(intervals, "_KEPT_IMPOSTORS", 10**9 if kept == 10_000 else kept)
-    result, people = evaluate_model(files, "folder"), np.unique(files.whose(), return_inverse=True)[1]
-    table, threshold, wanted = files.embeddings @ files.embeddings.T, result.figures["threshold"], []
+    result = evaluate_model(files, "folder")
+    _, people = np.unique(files.whose(), return_inverse=True)
+    table = files.embeddings @ files.embeddings.T
+    threshold = result.figures["threshold"]
+    wanted = []
     for counts in Resampling(60)._counts[:12]:
         drawn = [np.flatnonzero(people == person) for person in np.repeat(np.arange(60), counts)]
         genuine = np.array([table[a, b] for rows in drawn for a, b in combinations(rows, 2)])
@@ -66,7 +71,8 @@ def test_where_pairs_share_nobody_the_interval_is_the_binomial_one():
     numbered = Embeddings([f"{row}.jpg" for row in range(4000)], faces.embeddings)
     lines = [f"{2 * pair}.jpg,{2 * pair + 1}.jpg,{int(pair < 1000)}" for pair in range(2000)]
     result = evaluate_model(numbered, "pairs", protocol=write("pairs.csv", lines))
-    accuracy, (low, high) = result.figures["accuracy"], result.figures["intervals"]["accuracy"]
+    accuracy = result.figures["accuracy"]
+    low, high = result.figures["intervals"]["accuracy"]
     assert (high - low) / 2 == pytest.approx(1.96 * (accuracy * (1 - accuracy) / 2000) ** 0.5, rel=0.1)
     assert any("does not say who is who" in note for note in result.notes)
 
@@ -166,7 +172,8 @@ def test_groups_are_counted_at_the_shared_threshold(cli, files, benchmark):
         "--json",
         "out.json",
     ).out
-    figures, rows = read_json("out.json"), {name: row for row, name in enumerate(files.names)}
+    figures = read_json("out.json")
+    rows = {name: row for row, name in enumerate(files.names)}
     listed = [line.split(",")[:2] for line in Path("pairs.csv").read_text().split()]
     pairs = listed if benchmark[0] == "pairs" else combinations(files.names, 2)
     inside = [(a, b) for a, b in pairs if max(rows[a], rows[b]) < sum(COUNTS[:40])]
@@ -179,12 +186,12 @@ def test_groups_are_counted_at_the_shared_threshold(cli, files, benchmark):
     ]
     for key, same in ("false_match", False), ("false_non_match", True):
         rate = figures["groups"]["old"][key]
-        assert (rate["errors"], rate["pairs"]) == (
-            outcomes.count((same, not same)),
-            [s for s, _ in outcomes].count(same),
-        )
+        assert rate["errors"] == outcomes.count((same, not same))
+        assert rate["pairs"] == sum(is_same == same for is_same, _ in outcomes)
         assert rate["low"] < rate["rate"] < rate["high"]
-    assert (list(figures["groups"]), figures["groups"]["New"]["too_small"]) == (["New", "old"], True)
+    assert list(figures["groups"]) == ["New", "old"]
+    assert figures["groups"]["New"]["too_small"]
+    assert not figures["groups"]["old"]["too_small"]
     assert all(
         text in out
         for text in ("too small to judge", "1 lines of g.csv match nobody", "4 of 210 faces have no group")
@@ -226,11 +233,14 @@ def test_someones_own_loop_sees_its_current_weights(crops, device):
     network = torch.nn.Sequential(
         torch.nn.AvgPool2d(16), torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(147, 16)
     ).to(device)
-    model, aucs = FaceModel.from_module(network), []
+    model = FaceModel.from_module(network)
+    aucs = []
     for _ in range(2):
         aucs.append(evaluate_model(model, "folder", root=crops, aligned=True).figures["auc"])
         network[3].weight.data[2:] = 0
-    assert (aucs[0] > aucs[1], network[2].training, network[3].weight.device.type) == (True, True, device)
+    assert aucs[0] > aucs[1]
+    assert network[2].training
+    assert network[3].weight.device.type == device
 
 
 def test_retrieval_equals_pytorch_metric_learning(monkeypatch):
@@ -240,16 +250,17 @@ def test_retrieval_equals_pytorch_metric_learning(monkeypatch):
 
     monkeypatch.setattr("vmffl.embeddings.templates._BLOCK", 900)
     faces = made_up_faces([1, 1, 30, *COUNTS], 8, noise=0.8)
-    vectors, labels = unit(faces.embeddings), np.unique(faces.whose(), return_inverse=True)[1]
+    vectors = unit(faces.embeddings)
+    _, labels = np.unique(faces.whose(), return_inverse=True)
     calculator = AccuracyCalculator(
         ("precision_at_1", "mean_average_precision_at_r"),
         k="max_bin_count",
         knn_func=CustomKNN(CosineSimilarity()),
     )
-    theirs, figures = calculator.get_accuracy(vectors, labels), evaluate_model(faces, "retrieval").figures
-    assert (figures["recall_at"]["1"], figures["map_at_r"]) == pytest.approx(
-        (theirs["precision_at_1"], theirs["mean_average_precision_at_r"])
-    )
+    theirs = calculator.get_accuracy(vectors, labels)
+    figures = evaluate_model(faces, "retrieval").figures
+    assert figures["recall_at"]["1"] == pytest.approx(theirs["precision_at_1"])
+    assert figures["map_at_r"] == pytest.approx(theirs["mean_average_precision_at_r"])
     neighbours = np.argsort(-vectors @ vectors.T)[2:, 1:5]
     assert figures["recall_at"]["4"] == pytest.approx((labels[neighbours] == labels[2:, None]).any(1).mean())
 
@@ -274,7 +285,5 @@ def test_corrected_lfw_leaves_out_the_errata_and_says_so(cli):
         "--json",
         "out.json",
     ).out
-    assert (
-        read_json("out.json")["genuine_pairs"],
-        "not the standard figure: it leaves out 2 pairs" in out,
-    ) == (10, True)
+    assert read_json("out.json")["genuine_pairs"] == 10
+    assert "not the standard figure: it leaves out 2 pairs" in out

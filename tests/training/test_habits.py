@@ -150,7 +150,7 @@ def test_the_best_model_is_kept_across_a_resume(cli, crops, monkeypatch, key, st
     cli(*tiny_run(crops, "output=until", f"optim.max_steps={step}"))
     values = iter([0.5, 0.1, 0.9, 0.5, 0.8, 0.2])
     figures = "folder/eer", "folder/accuracy"
-    monkeypatch.setattr(Validator, "verification_figures", lambda *_: dict.fromkeys(figures, next(values)))
+    monkeypatch.setattr(Validator, "benchmark_metrics", lambda *_: dict.fromkeys(figures, next(values)))
     arguments = tiny_run(
         crops, f"validation={{best: {key}, every_steps: 1, benchmarks: [{{benchmark: folder}}]}}"
     )

@@ -102,6 +102,12 @@ def check_own_metrics(benchmark: Benchmark) -> None:
             raise InputError(f"{where}: vmffl reports a result under that name itself. Choose another")
         if any(_clash(metric, other) for other in earlier):
             raise InputError(f"{where}: another of the benchmark's metrics has that name")
+        try:
+            format(0.0, metric.format)
+        except ValueError:
+            raise InputError(
+                f"{where}: '{metric.format}' is not a format for a number, such as .2%"
+            ) from None
         earlier.append(metric)
 
 

@@ -3,9 +3,18 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypedDict
 
 from vmffl.benchmarks import Metric
 from vmffl.errors import InputError, suggestion
+
+
+class StoredBest(TypedDict):
+    """What a checkpoint keeps of a `Best`."""
+
+    key: str
+    value: float | None
+    step: int
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,10 @@ class Best:
         if self.value is not None and not self.metric.is_better(value, than=self.value):
             return self
         return replace(self, value=value, step=step)
+
+    def stored(self) -> StoredBest:
+        """Return what a checkpoint keeps."""
+        return StoredBest(key=self.key, value=self.value, step=self.step)
 
 
 def choose_metric(wanted: str, metrics: Sequence[Metric]) -> Metric:

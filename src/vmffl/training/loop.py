@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -74,7 +73,7 @@ class Loop:
         self.last_step = min(planned, config.optim.max_steps or planned)
         self.step = self._saved_step = 0
         self.warnings: list[str] = []
-        self.best = Best(validator.best_key) if validator.best_key else None
+        self.best = Best(validator.best_metric) if validator.best_metric else None
         self._losses: list[Tensor] = []
         self._seconds = 0.0  # spent on steps, over every start of this run
         self._since = self._last_line = time.monotonic()
@@ -91,7 +90,7 @@ class Loop:
             and kept["key"] == self.best.key
             and self._folder.best.exists()
         ):
-            self.best = Best(**kept)
+            self.best = Best(self.best.metric, kept["value"], kept["step"])
 
     def run(self) -> None:
         world = self._world
@@ -203,7 +202,7 @@ class Loop:
             "step": self.step,
             "seconds": self._seconds,
             "warnings": self.warnings,
-            "best": asdict(self.best) if self.best else None,
+            "best": self.best.stored() if self.best else None,
             "config": self._config.model_dump(mode="json"),
             "data": self._data_fingerprint,
             "left_out": self._data.left_out.tolist(),

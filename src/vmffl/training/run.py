@@ -128,7 +128,7 @@ def _finish(
 ) -> None:
     if config.stage == "confidence":
         calibrate(validator.model, data)
-        folder.log({"step": loop.step, **validator.verification_figures()})
+        folder.log({"step": loop.step, **validator.benchmark_metrics()})
     if folder.model.exists() and read_tensors(folder.model, "model", header_only=True)[1].get("threshold"):
         logger.warning(f"the threshold in {folder.model} was for its earlier weights: store one again")
     validator.model.save(folder.model)
@@ -147,7 +147,7 @@ def _harm_warning(best: Best, folder: RunFolder) -> str | None:
     if 0 not in values:
         return None
     start, last = values[0], values[max(values)]
-    if Best(best.key, last).after({best.key: start}, 0).value == last:
+    if not best.metric.is_better(start, than=last):
         return None
     remark = ", which has the starting weights" if best.step == 0 else ""
     return (
