@@ -26,7 +26,8 @@ def main() -> None:
     names = list_images(arguments.photos)
     sample = names[:: max(len(names) // (3 if arguments.tiny else PEER_SAMPLE), 1)]
     with TemporaryDirectory() as scratch:
-        peer, start = MTCNN(device=arguments.device), time.perf_counter()
+        peer = MTCNN(device=arguments.device)
+        start = time.perf_counter()
         for name in sample:
             peer(Image.open(arguments.photos / name).convert("RGB"), save_path=f"{scratch}/peer.png")
         theirs = len(sample) / (time.perf_counter() - start)
@@ -40,7 +41,8 @@ def main() -> None:
             dict(counts),
         )
 
-        aligner, large = Aligner(CropSettings(), arguments.device), Path(scratch, "large.jpg")
+        aligner = Aligner(CropSettings(), arguments.device)
+        large = Path(scratch, "large.jpg")
         pixels = cv2.resize(read_image(arguments.photos / names[0]), (6000, 4000))
         for kind, picture in ("a face", pixels), ("no face", pixels[::-1] // 16):
             Image.fromarray(picture).save(large, quality=95)

@@ -31,13 +31,12 @@ def write_recordio(folder: Path, count: int, image: bytes) -> Path:
     firsts = np.arange(1, count + 1, PER_PERSON)
     head = [("magic", "<u4"), ("length", "<u4"), ("flag", "<u4"), ("label", "<f4"), ("ids", "<u8", 2)]
     images = np.zeros(count, [*head, ("image", f"S{len(image) + -len(image) % 4}")])
-    images["length"], images["label"], images["image"] = (
-        24 + len(image),
-        np.arange(count) // PER_PERSON,
-        image,
-    )
+    images["length"] = 24 + len(image)
+    images["label"] = np.arange(count) // PER_PERSON
+    images["image"] = image
     ranges = np.zeros(len(firsts) + 1, [*head, ("keys", "<f4", 2)])
-    ranges["length"], ranges["flag"] = 32, 2
+    ranges["length"] = 32
+    ranges["flag"] = 2
     ranges["keys"] = [*zip(firsts, [*firsts[1:], count + 1], strict=True), (count + 1, count + len(ranges))]
     images["magic"] = ranges["magic"] = 0xCED7230A
     folder.mkdir()
@@ -54,7 +53,8 @@ def write_recordio(folder: Path, count: int, image: bytes) -> Path:
 
 
 def index_cost(root: Path, list_file: Path | None) -> tuple[float, float]:
-    before, start = peak_gigabytes(), time.perf_counter()
+    before = peak_gigabytes()
+    start = time.perf_counter()
     open_source(root, list_file)
     return time.perf_counter() - start, 1000 * (peak_gigabytes() - before)
 
@@ -73,10 +73,12 @@ def feed(recipe: str, root: Path, world: World, steps: int) -> float:
 
 def decoding(root: Path, encoded: bytes, steps: int) -> None:
     """From RecordIO without the cache, against OpenCV's decoder alone in as many processes."""
-    cores, cpu = torch.get_num_threads(), torch.device("cpu")
+    cores = torch.get_num_threads()
+    cpu = torch.device("cpu")
     config = load_config("casia", [f"data.root={root}", "data.cache=false", f"data.workers={cores}"])
     batches = Batches(load_data(config.data, config.model.crop, "cpu"), config, World(0, 1, cpu))
-    count, stream = steps * batches.sampler.batch_size, batches.steps(0, 5 * steps)
+    count = steps * batches.sampler.batch_size
+    stream = batches.steps(0, 5 * steps)
     with ProcessPoolExecutor(cores) as processes:
         works = {
             "bare": lambda: list(processes.map(decode, [encoded] * cores, [count // cores] * cores)),
@@ -98,7 +100,8 @@ def main() -> None:
     parser = options(__doc__)
     parser.add_argument("--no-index", action="store_true", help="leave out the slow part")
     arguments = parser.parse_args()
-    world, scale = World.from_environment(str(arguments.device)), 500 if arguments.tiny else 1
+    world = World.from_environment(str(arguments.device))
+    scale = 500 if arguments.tiny else 1
     print_machine(world.device)
     reuse_freed_memory()
     with TemporaryDirectory() as name:

@@ -25,7 +25,8 @@ class OpenCV:
         with (
             TemporaryDirectory() as folder
         ):  # folded, as vmffl runs it: faster, and OpenCV 5 needs that of int8bq
-            source, folded = published_file("sface"), Path(folder, "sface.onnx")
+            source = published_file("sface")
+            folded = Path(folder, "sface.onnx")
             open_session(source, read_graph(source), CPU, folded_to=folded)
             self.recogniser = cv2.FaceRecognizerSF.create(str(folded), "")
 
@@ -49,7 +50,8 @@ def main() -> None:
     paths = [
         arguments.photos / name for name in names[:: max(len(names) // (4 if arguments.tiny else 192), 1)]
     ]
-    model, theirs = FaceModel.load("sface", CPU, detector="yunet"), OpenCV()
+    model = FaceModel.load("sface", CPU, detector="yunet")
+    theirs = OpenCV()
     agreement = (model.embed(paths[:20]).embeddings * [theirs.embed(path) for path in paths[:20]]).sum(1)
     assert np.median(agreement) > 0.99
     works = {

@@ -17,7 +17,8 @@ DIM = 512
 def time_peers(batch: int, classes: int, device: torch.device, compiled: bool) -> None:
     loss = VMFMixtureLoss(DIM, classes).to(device)
     features = torch.randn(batch, DIM, device=device, requires_grad=True)
-    labels, weight = torch.randint(classes, (batch,), device=device), loss.weight
+    labels = torch.randint(classes, (batch,), device=device)
+    weight = loss.weight
 
     def plain() -> Tensor:
         return F.cross_entropy(F.linear(16 * F.normalize(features), F.normalize(weight)), labels)
@@ -61,7 +62,8 @@ def time_peers(batch: int, classes: int, device: torch.device, compiled: bool) -
 def extra_gigabytes(batch: int, classes: int, device: torch.device) -> tuple[float, float]:
     """Peak memory beyond the weights and their gradient, and the seconds taken."""
     with device:
-        loss, features = VMFMixtureLoss(DIM, classes), torch.randn(batch, DIM, requires_grad=True)
+        loss = VMFMixtureLoss(DIM, classes)
+        features = torch.randn(batch, DIM, requires_grad=True)
         labels = torch.randint(classes, (batch,))
     peak = (lambda: torch.cuda.max_memory_allocated() / 1e9) if device.type == "cuda" else peak_gigabytes
     before = peak()
@@ -71,7 +73,8 @@ def extra_gigabytes(batch: int, classes: int, device: torch.device) -> tuple[flo
 
 def main() -> None:
     arguments = options(__doc__).parse_args()
-    device, scale = arguments.device, 100 if arguments.tiny else 1
+    device = arguments.device
+    scale = 100 if arguments.tiny else 1
     print_machine(device)
     reuse_freed_memory()  # for every side alike
     print(f"batch × classes, d = {DIM}, float32")

@@ -10,13 +10,19 @@ from timing import in_new_process, options, peak_gigabytes, print_machine
 
 from vmffl.evaluation import load_settings, run_benchmark
 
-FACES, GEOMETRIES, GALLERY, PAIRS, DIM = 469_375, 23_124, 3531, 15_658_489, 512
+FACES = 469_375
+GEOMETRIES = 23_124
+GALLERY = 3531
+PAIRS = 15_658_489
+DIM = 512
 
 
 def write_job(folder: Path, scale: int) -> None:
     """As in IJB-C, each pair is of a gallery template and a probe template."""
     random = np.random.default_rng(0)
-    faces, templates, gallery = FACES // scale, GEOMETRIES // scale, GALLERY // scale
+    faces = FACES // scale
+    templates = GEOMETRIES // scale
+    gallery = GALLERY // scale
     owners = np.sort(np.arange(faces) % templates)
     vectors = random.standard_normal((faces, DIM), np.float32)
     vectors += 0.11 * random.standard_normal((gallery, DIM), np.float32)[owners % gallery]
@@ -26,10 +32,8 @@ def write_job(folder: Path, scale: int) -> None:
         f"{name} {owner} {row // 3}\n" for row, (name, owner) in enumerate(zip(names, owners, strict=True))
     )
     (folder / "ijbc_face_tid_mid.txt").write_text("".join(rows))
-    left, right = (
-        random.integers(gallery, size=PAIRS // scale),
-        random.integers(gallery, templates, PAIRS // scale),
-    )
+    left = random.integers(gallery, size=PAIRS // scale)
+    right = random.integers(gallery, templates, PAIRS // scale)
     with (folder / "ijbc_template_pair_label.txt").open("w") as file:
         file.writelines(
             f"{a} {b} {int(a == b % gallery)}\n" for a, b in zip(left.tolist(), right.tolist(), strict=True)

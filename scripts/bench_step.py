@@ -20,7 +20,8 @@ from vmffl.training.objective import Objective
 from vmffl.training.step import Stepper
 from vmffl.training.world import World
 
-RATE, PAPER_IMAGES = 1e-3, 21_500_000
+RATE = 1e-3
+PAPER_IMAGES = 21_500_000
 FLOP_PER_IMAGE = 3 * 6.0e9  # forward, and twice that backward
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}  # dense bf16
 
@@ -34,7 +35,8 @@ def create(tiny: bool, device: torch.device) -> Objective:
 def plain_step(objective: Objective, batch: MicroBatch, mode: str | None) -> Callable[[], Tensor]:
     """With vmffl's precision, memory layout and optimiser."""
     objective.to(memory_format=torch.channels_last)
-    network, weight = objective.network.eval(), objective.loss.weight  # eval only selects torch's own PReLU
+    network = objective.network.eval()  # eval only selects torch's own PReLU
+    weight = objective.loss.weight
     optimizer = torch.optim.SGD(objective.parameters(), RATE, momentum=0.9, weight_decay=5e-4, fused=True)
     dtype = choose_dtype("auto", weight.device)
 
@@ -60,7 +62,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=120)
     parser.add_argument("--compile", nargs="*", default=[], metavar="MODE", help="torch.compile modes to add")
     arguments = parser.parse_args()
-    world, batch = World.from_environment(str(arguments.device)), 4 if arguments.tiny else arguments.batch
+    world = World.from_environment(str(arguments.device))
+    batch = 4 if arguments.tiny else arguments.batch
     device = world.device
     print_machine(device)
     part = MicroBatch(
@@ -87,7 +90,8 @@ def main() -> None:
         assert max(first_losses) - min(first_losses) < 0.05
         times = compare(steps, device, rounds=2)
         for name, time in times.items():
-            speed, ratio = batch / time, times["plain PyTorch"] / time
+            speed = batch / time
+            ratio = times["plain PyTorch"] / time
             share = f", {speed * FLOP_PER_IMAGE / peak / 1e12:.0%} of the card's bf16 peak" if peak else ""
             minutes = PAPER_IMAGES / speed / 60
             text = f"{speed:,.1f} images/s, {ratio:.2f} × plain{share}; the paper's run in {minutes:,.0f} min"

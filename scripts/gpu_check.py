@@ -43,7 +43,9 @@ class Checks:
     """Each raises if it fails."""
 
     def __init__(self, scratch: Path, device: torch.device, tiny: bool) -> None:
-        self._scratch, self._device, self._data = scratch, device, training_data(scratch, tiny)
+        self._scratch = scratch
+        self._device = device
+        self._data = training_data(scratch, tiny)
         self._settings = [
             *self._data,
             f"run.device={device}",
@@ -60,7 +62,9 @@ class Checks:
     def _learns(self, name: str, *overrides: str) -> Path:
         config = load_config("small-data", [*self._settings, f"output={self._scratch / name}", *overrides])
         records = [record for record in train(config, resume=True).records() if record.get("loss")]
-        first, last, speed = records[0]["loss"], records[-1]["loss"], records[-1]["images_per_second"]
+        first = records[0]["loss"]
+        last = records[-1]["loss"]
+        speed = records[-1]["images_per_second"]
         report(
             name, f"loss {first:.2f} to {last:.2f}", first_loss=first, last_loss=last, images_per_second=speed
         )
@@ -106,17 +110,22 @@ def run(*arguments: str, deadline: float) -> None:
 
 
 def main() -> int:
-    deadline, parser = time.monotonic() + TIME_LIMIT, options(__doc__)
+    deadline = time.monotonic() + TIME_LIMIT
+    parser = options(__doc__)
     parser.add_argument("--output", type=Path, default=Path("runs/gpu-check.json"))
     parser.add_argument("--only", nargs="+", metavar="STAGE", help="those whose names start so")
     arguments = parser.parse_args()
-    device, tiny = arguments.device, arguments.tiny
+    device = arguments.device
+    tiny = arguments.tiny
     if device.type != "cuda" and not tiny:
         print("torch sees no CUDA GPU. To rehearse this script on a CPU, add --tiny.", file=sys.stderr)
         return 2
     sys.stdout.reconfigure(line_buffering=True)
     results = {"machine": print_machine(device), "stages": {}}
-    flags, script = ["--device", str(device), *["--tiny"] * tiny], partial(run, deadline=deadline)
+    flags = ["--device", str(device)]
+    if tiny:
+        flags.append("--tiny")
+    script = partial(run, deadline=deadline)
     tests = ["-m", "cuda"] if device.type == "cuda" else ["tests/losses/test_sampling.py"]
     with TemporaryDirectory() as scratch:
         figures = Path(scratch, "figures")
@@ -136,7 +145,8 @@ def main() -> int:
         for name in [name for name in stages if name.startswith(tuple(arguments.only or [""]))]:
             print(f"\n== {name}")
             figures.write_text("")
-            start, error = time.monotonic(), None
+            start = time.monotonic()
+            error = None
             try:
                 assert start < deadline, "out of time: run it alone with --only"
                 stages[name]()

@@ -20,13 +20,17 @@ DIM = 32
 
 
 def two_models(bootstrap: Bootstrap, noises: tuple[float, float], seed: int) -> list[Result]:
-    random, people, results = np.random.default_rng(seed), bootstrap.people, []
+    random = np.random.default_rng(seed)
+    people = bootstrap.identities
+    results = []
 
     def half_shared(*shape: int) -> np.ndarray:
         return (random.normal(size=shape) + random.normal(size=(2, *shape))) / 2**0.5
 
     count = people.max() + 1
-    centres, hardness, scatter = half_shared(count, DIM), half_shared(count), half_shared(len(people), DIM)
+    centres = half_shared(count, DIM)
+    hardness = half_shared(count)
+    scatter = half_shared(len(people), DIM)
     for model, noise in enumerate(noises):
         vectors = (
             centres[model, people] + noise * np.exp(0.2 * hardness[model, people, None]) * scatter[model]
@@ -39,7 +43,9 @@ def two_models(bootstrap: Bootstrap, noises: tuple[float, float], seed: int) -> 
 
 
 def study(benchmark: Benchmark, noises: tuple[float, float], trials: int) -> None:
-    bootstrap, holds, errors = Bootstrap(benchmark), {}, []
+    bootstrap = Bootstrap(benchmark)
+    holds = {}
+    errors = []
     for seed in range(trials):
         results = two_models(bootstrap, noises, seed)
         errors.append([1 - result.figures["accuracy"] for result in results])
@@ -54,7 +60,9 @@ def study(benchmark: Benchmark, noises: tuple[float, float], trials: int) -> Non
 
 
 def added_seconds(benchmark: Benchmark) -> None:
-    people, random, times = Bootstrap(benchmark).people, np.random.default_rng(0), []
+    people = Bootstrap(benchmark).identities
+    random = np.random.default_rng(0)
+    times = []
     vectors = random.normal(size=(people.max() + 1, 128))[people] + random.normal(size=(len(people), 128))
     for bootstrap in None, Bootstrap(benchmark):
         start = time.perf_counter()

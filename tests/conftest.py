@@ -38,7 +38,8 @@ def _isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
     logger = logging.getLogger("vmffl")
-    logger.handlers, logger.propagate = [], True
+    logger.handlers = []
+    logger.propagate = True
 
 
 @pytest.fixture

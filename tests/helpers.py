@@ -96,7 +96,9 @@ def naive_tar(genuine, impostor, far):
 
 def naive_accuracy(scores, same, folds):
     """Tries every threshold between two scores of the other folds, and takes the median of the best."""
-    scores, same, folds = np.array(scores), np.array(same, bool), np.array(folds)
+    scores = np.array(scores)
+    same = np.array(same, bool)
+    folds = np.array(folds)
     accuracies = []
     for fold in np.unique(folds):
         values = np.unique(scores[folds != fold])
@@ -180,7 +182,8 @@ def made_up_faces(counts, dim, noise=0.5, seed=0):
     """Unit embeddings with a κ, `counts[n]` of them around person n's direction."""
     from vmffl.embeddings import Embeddings
 
-    random, people = np.random.default_rng(seed), np.repeat(np.arange(len(counts)), counts)
+    random = np.random.default_rng(seed)
+    people = np.repeat(np.arange(len(counts)), counts)
     vectors = unit(
         random.normal(size=(len(counts), dim))[people] + noise * random.normal(size=(len(people), dim))
     )

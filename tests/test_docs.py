@@ -65,7 +65,9 @@ def run_line(cli, line):
     else:
         is_res27 = not any(word.startswith(("model.backbone.name", "init=")) for word in words)
         words = [word for word in words if word != "model.backbone.pretrained=true"]  # it would download
-        cli(*words[1:], *[*TINY * is_res27, *BRIEFLY] * (words[1] == "train"))
+        if words[1] == "train":
+            words += [*TINY, *BRIEFLY] if is_res27 else BRIEFLY
+        cli(*words[1:])
     if words[1] == "audit":  # the user deletes rows, of which a random network finds many
         write("findings.csv", Path("findings.csv").read_text().splitlines()[:2])
 

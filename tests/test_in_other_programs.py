@@ -52,7 +52,8 @@ HABITS = {
 @pytest.mark.parametrize("habit", HABITS)
 def test_a_programs_settings_change_no_result_and_stay(confident, orl, crops, habit, device):
     def work(name):
-        model, pictures = FaceModel.load(confident, device), [photograph(orl, 31), photograph(orl, 32)]
+        model = FaceModel.load(confident, device)
+        pictures = [photograph(orl, 31), photograph(orl, 32)]
         train(load_config("small-data", tiny_run(crops, f"output={name}", "optim.max_steps=2")[3:]))
         found = model.identify(pattern(1), crops, aligned=True)[0].matches[0].score
         return model.embed(pictures).embeddings, model.verify(*pictures).score, found, weights(name)
@@ -69,14 +70,13 @@ def test_threads_get_the_same_answers_and_leave_tf32_as_it_was(trained, orl):
             assert torch.backends.cudnn.conv.fp32_precision != "tf32"
             return model.embed(photograph(orl)).embeddings
 
-    model, before, random_state = (
-        FaceModel.load(trained, "cpu"),
-        torch.backends.cudnn.allow_tf32,
-        torch.get_rng_state(),
-    )
+    model = FaceModel.load(trained, "cpu")
+    before = torch.backends.cudnn.allow_tf32
+    random_state = torch.get_rng_state()
     with ThreadPoolExecutor(4) as threads:
         found = np.concatenate(list(threads.map(embed, range(12))))
-    assert (np.ptp(found, axis=0).max(), torch.backends.cudnn.allow_tf32) == (0, before)
+    assert np.ptp(found, axis=0).max() == 0
+    assert torch.backends.cudnn.allow_tf32 == before
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
@@ -91,10 +91,8 @@ def test_a_used_model_can_be_pickled_and_takes_an_empty_batch(name, orl):
 @pytest.mark.parametrize("margin", [None, losses.AdaFace, losses.ArcFace])
 @pytest.mark.parametrize("kind", [VMFMixtureLoss, losses.ShardedVMFMixtureLoss])
 def test_an_empty_or_ignored_batch_leaves_the_loss_as_it_was(kind, margin):
-    loss, features = (
-        kind(8, 5, margin=margin and margin(), reduction="sum"),
-        torch.randn(4, 8, requires_grad=True),
-    )
+    loss = kind(8, 5, margin=margin and margin(), reduction="sum")
+    features = torch.randn(4, 8, requires_grad=True)
     before = {key: value.clone() for key, value in loss.state_dict().items()}
     for count in 0, 4:
         loss(features[:count], torch.full((count,), -100)).backward()
@@ -123,7 +121,9 @@ def test_output_that_cannot_spell_a_name(trained):
         env=os.environ | {"PYTHONIOENCODING": "cp1252"},
         capture_output=True,
     )
-    assert (done.returncode, b"\\u674e" in done.stdout, b"Ren\\udce9" in done.stdout) == (0, True, True)
+    assert done.returncode == 0
+    assert b"\\u674e" in done.stdout
+    assert b"Ren\\udce9" in done.stdout
 
 
 @pytest.mark.parametrize("name", ["mps", "meta", "gpu"])

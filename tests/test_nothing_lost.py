@@ -55,7 +55,8 @@ def test_two_outputs_are_two_files_and_may_be_written_again(cli, crops, trained)
     assert "another output" in cli(*evaluation(crops, trained), "--json", "a", "--report", "a", code=2).err
     for _ in range(2):
         cli(*evaluation(crops, trained), "--json", "a", "--report", "b")
-    assert (Path("a").read_text()[0], Path("b").read_text()[0]) == ("{", "<")
+    assert Path("a").read_text()[0] == "{"
+    assert Path("b").read_text()[0] == "<"
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o664])
@@ -63,10 +64,8 @@ def test_a_rewritten_file_keeps_its_permissions_and_links(cli, crops, trained, m
     Path(shutil.copy(trained, "model.safetensors")).chmod(mode)
     Path("current.safetensors").symlink_to("model.safetensors")
     cli(*evaluation(crops, "current.safetensors"), "--store-threshold", "accuracy")
-    assert (Path("current.safetensors").is_symlink(), Path("model.safetensors").stat().st_mode & 0o777) == (
-        True,
-        mode,
-    )
+    assert Path("current.safetensors").is_symlink()
+    assert Path("model.safetensors").stat().st_mode & 0o777 == mode
     assert FaceModel.load("model.safetensors").card.threshold is not None
 
 

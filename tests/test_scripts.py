@@ -18,7 +18,8 @@ def test_gpu_check_rehearses_on_a_cpu_and_goes_on_past_a_failure():
         "gpu_check.py", "--tiny", "--only", *only, TORCH_COMPILE_DISABLE="1", PYTEST_ADDOPTS="--no-such-flag"
     )
     stages = read_json("runs/gpu-check.json")["stages"]
-    assert (result.returncode, len(stages)) == (1, len(only)), result.stderr
+    assert result.returncode == 1, result.stderr
+    assert len(stages) == len(only), result.stderr
     assert [name for name, stage in stages.items() if stage["error"]] == ["tests"], result.stderr
     for stage, name in ("resume", "resumed"), ("fp16 overflow", "fp16"), ("group of one", "gloo"):
         assert (
@@ -33,7 +34,8 @@ def test_gpu_check_rehearses_on_a_cpu_and_goes_on_past_a_failure():
 )
 def test_a_benchmark_script_runs(name, last_words):
     result = run(name, "--tiny")
-    assert (result.returncode, last_words in result.stdout) == (0, True), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert last_words in result.stdout, result.stderr
 
 
 def test_the_plain_example_learns(capsys):

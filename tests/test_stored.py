@@ -32,10 +32,12 @@ def embedded(model):
 @each_release
 @pytest.mark.parametrize("name", ["model.safetensors", "model.onnx", "saved again"])
 def test_a_model_embeds_and_decides_as_it_did(release, name):
-    path, expected = release / name, read_json(release / "expected.json")
+    path = release / name
+    expected = read_json(release / "expected.json")
     if name == "saved again":
         FaceModel.load(release / "model.safetensors").save(path := "again.safetensors")
-    faces, model = embedded(path), FaceModel.load(path, "cpu")
+    faces = embedded(path)
+    model = FaceModel.load(path, "cpu")
     np.testing.assert_allclose(faces.embeddings, expected["model"]["embeddings"], atol=1e-4)
     np.testing.assert_allclose(faces.kappa, expected["model"]["kappa"], rtol=1e-4)
     card = dict(interface.flattened(model.card.model_dump(mode="json")))
@@ -46,10 +48,8 @@ def test_a_model_embeds_and_decides_as_it_did(release, name):
 @each_release
 def test_a_gallery_is_still_its_models(release):
     model = FaceModel.load(release / "model.safetensors", "cpu")
-    stored, again = (
-        Embeddings.load(release / "gallery.npz"),
-        model.embed(write_people("g", 3, 2), aligned=True),
-    )
+    stored = Embeddings.load(release / "gallery.npz")
+    again = model.embed(write_people("g", 3, 2), aligned=True)
     assert stored.names == again.names
     for key in "embeddings", "kappa", "norms", "signature":
         np.testing.assert_allclose(getattr(stored, key), getattr(again, key), atol=1e-4, rtol=1e-4)

@@ -54,7 +54,8 @@ def test_a_full_disk_leaves_the_previous_file_whole(trained, kind):
         "text": lambda path: write_text(path, "x" * 100_000),
     }
     Path("file").write_text("previous")
-    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
     try:
         with pytest.raises(OSError, match="too large"):
@@ -62,4 +63,5 @@ def test_a_full_disk_leaves_the_previous_file_whole(trained, kind):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert (os.listdir(), Path("file").read_text()) == (["file"], "previous")  # noqa: PTH208
+    assert os.listdir() == ["file"]  # noqa: PTH208
+    assert Path("file").read_text() == "previous"

@@ -18,7 +18,9 @@ def test_anyones_module_embeds_and_exports_and_is_left_as_it_was():
     np.testing.assert_allclose(model.embed(list(PIXELS), aligned=True), wanted, atol=1e-5)
     model.export("mine.onnx")
     np.testing.assert_allclose(FaceModel.load("mine.onnx", "cpu").embed_crops(PIXELS), wanted, atol=1e-4)
-    assert (network.training, network.stem[1].training, network.neck[1].training) == (True, True, False)
+    assert network.training
+    assert network.stem[1].training
+    assert not network.neck[1].training
     with pytest.raises(InputError, match="needs a registered backbone"):
         model.save("mine.safetensors")
     before = model.signature()

@@ -8,7 +8,8 @@ from helpers import REPOSITORY, read_json
 
 from vmffl import FaceModel, InputError
 
-onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+onnx = pytest.importorskip("onnx")
+onnxruntime = pytest.importorskip("onnxruntime")
 
 
 def test_an_exported_model_evaluates_like_its_source(cli, confident, orl):
@@ -62,4 +63,5 @@ def test_cuda_without_onnxruntime_gpu_is_refused_unless_it_was_auto(monkeypatch,
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
     with pytest.raises(InputError, match="install onnxruntime-gpu"):
         FaceModel.load(path, "cuda")
-    assert (FaceModel.load(path).device.type, "runs on the CPU" in caplog.text) == ("cpu", True)
+    assert FaceModel.load(path).device.type == "cpu"
+    assert "runs on the CPU" in caplog.text

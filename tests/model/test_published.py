@@ -34,13 +34,16 @@ def test_by_name_by_checksum_and_imported_it_is_one_model(cli, stand_in, crops):
         "train", "--config", "finetune", f"data.root={crops}", "data.aligned=true", "data.held_out_people=0.4"
     )
     card = FaceModel.load("runs/finetune/best.safetensors").card
-    assert ("Apache-2.0" in card.licence, card.threshold, card.length_kappa) == (True, None, None)
+    assert "Apache-2.0" in card.licence
+    assert card.threshold is None
+    assert card.length_kappa is None
     stand_in.write_bytes(stand_in.read_bytes()[:-1] + b"?")
     assert "second.onnx: its checksum" in cli(*verify, "sface", code=2).err
 
 
 def test_it_is_fetched_once_from_a_hub(stand_in):
-    data, asked = stand_in.read_bytes(), []
+    data = stand_in.read_bytes()
+    asked = []
 
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -102,7 +105,8 @@ def test_yunets_points_are_brought_back_from_a_reduced_picture(monkeypatch):
 
         def detect(self, bgr):
             rows, columns = np.nonzero(bgr[..., 2] > 127)
-            corner, side = np.array([columns.min(), rows.min()]), np.ptp(rows) + 1
+            corner = np.array([columns.min(), rows.min()])
+            side = np.ptp(rows) + 1
             return 1, np.array([[*corner, side, side, *(corner + side * points - 0.5).ravel(), 0.95]])
 
     points = np.array([[0.3, 0.4], [0.7, 0.4], [0.5, 0.6], [0.3, 0.75], [0.7, 0.75]])
@@ -119,7 +123,8 @@ def test_yunets_points_are_brought_back_from_a_reduced_picture(monkeypatch):
 def test_the_real_files_tell_people_apart(orl, detector, monkeypatch):
     monkeypatch.setenv("VMFFL_MODELS", str(REAL))
     model = FaceModel.load("sface", detector=detector)
-    first, large = photograph(orl, 33, 1), photograph(orl, 33, 2, size=(3000, 4000), scale=15)
+    first = photograph(orl, 33, 1)
+    large = photograph(orl, 33, 2, size=(3000, 4000), scale=15)
     assert [model.verify(first, other).same for other in (large, np.rot90(first), photograph(orl, 35))] == [
         True,
         True,

@@ -34,7 +34,8 @@ def people(orl):
 
 
 def test_every_kind_of_input_gives_one_embedding(trained, people, device):
-    model, pixels = FaceModel.load(trained, device), np.array(Image.open(people[0]))
+    model = FaceModel.load(trained, device)
+    pixels = np.array(Image.open(people[0]))
     inputs = [
         people[0],
         str(people[0]),
@@ -62,7 +63,8 @@ def test_every_kind_of_input_gives_one_embedding(trained, people, device):
 def test_mirroring_follows_the_paper(trained, mirror):
     import torch
 
-    model, pixels = FaceModel.load(trained, "cpu"), pattern(0)[None, ..., :1].copy()
+    model = FaceModel.load(trained, "cpu")
+    pixels = pattern(0)[None, ..., :1].copy()
     model.encoder.mirror = mirror
     images = to_input(torch.from_numpy(pixels))
     plain, flipped = (
@@ -100,12 +102,11 @@ def test_verify_makes_the_decisions_that_the_evaluation_counted(cli, confident, 
         "out.json",
     )
     cli("eval", "folder", "--root", "people", *options)
-    counted, model = read_json("out.json")["stored_threshold"], FaceModel.load("model.safetensors")
+    counted = read_json("out.json")["stored_threshold"]
+    model = FaceModel.load("model.safetensors")
     outcomes = [(a.parent == b.parent, model.verify(a, b).same) for a, b in itertools.combinations(people, 2)]
-    assert (outcomes.count((False, True)), outcomes.count((True, False))) == (
-        counted["false_accepts"],
-        counted["false_rejects"],
-    )
+    assert outcomes.count((False, True)) == counted["false_accepts"]
+    assert outcomes.count((True, False)) == counted["false_rejects"]
     assert target == "accuracy" or counted["false_accepts"] == 5  # of 54 different-person pairs
     out = cli("verify", "--model", "model.safetensors", people[0], people[1]).out
     assert all(text in out for text in ("decision:", f"({score})", "66 pairs of folder people", "κ:"))
@@ -113,7 +114,8 @@ def test_verify_makes_the_decisions_that_the_evaluation_counted(cli, confident, 
 
 def test_verify_without_a_threshold_with_folders_and_when_unsure(cli, trained, confident, people):
     out = cli("verify", "--model", trained, people[0], people[1]).out
-    assert ("decision" in out, "has no threshold" in out) == (False, True)
+    assert "decision" not in out
+    assert "has no threshold" in out
     assert (
         "needs each face's κ" in cli("verify", "--model", trained, *people[:2], "--score", "mls", code=2).err
     )
@@ -138,7 +140,9 @@ def test_identify_from_a_folder_or_embeddings(cli, trained, people, orl):
         arguments = "identify", "--model", trained, "--gallery", gallery, probe
         (result,) = json.loads(cli(*arguments, "--json", "--top", 9, "--threshold", -1).out)
         scores = [match["score"] for match in result["matches"]]
-        assert (result["person"], len(scores), scores) == ("=1+1", 4, sorted(scores, reverse=True))
+        assert result["person"] == "=1+1"
+        assert len(scores) == 4
+        assert scores == sorted(scores, reverse=True)
         assert "probe.png: unknown" in cli(*arguments, "--threshold", 1).out
         assert "has no threshold" in cli(*arguments).out
     other = FaceModel.load(trained)
@@ -172,11 +176,14 @@ def test_half_precision_is_close_and_is_the_same_model(confident, people, precis
         FaceModel.load(confident, device, precision=p).embed(people[:2]) for p in ("fp32", precision)
     )
     assert 0 < np.abs(half.embeddings - exact.embeddings).max() < error
-    assert (half.embeddings.dtype, half.is_comparable_with(exact)) == (np.float32, True)
+    assert half.embeddings.dtype == np.float32
+    assert half.is_comparable_with(exact)
 
 
 def test_the_next_batch_is_read_while_one_is_used():
     made = [threading.Event() for _ in range(3)]
     batches = one_ahead(event.set() or number for number, event in enumerate(made))
-    assert (next(batches), made[1].wait(20), made[2].is_set()) == (0, True, False)
+    assert next(batches) == 0
+    assert made[1].wait(20)
+    assert not made[2].is_set()
     assert list(batches) == [1, 2]

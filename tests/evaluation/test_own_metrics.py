@@ -1,0 +1,106 @@
+"""A registered benchmark's own metrics."""
+
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import made_up_faces, read_json, records, tiny_run
+
+from vmffl import InputError, register_benchmark
+from vmffl.benchmarks import READERS, Metric, folder
+from vmffl.evaluation import evaluate_model
+
+
+@pytest.fixture
+def register():
+    """Registers `mine`: the `folder` benchmark, with the metrics that a function gives for its one trial."""
+
+    def register(metrics_for):
+        @register_benchmark("mine")
+        def mine(location):
+            benchmark = folder.read(location)
+            return replace(benchmark, metrics=metrics_for(benchmark.trials[0]))
+
+    yield register
+    del READERS["mine"]
+
+
+def worst_impostor(trial):
+    def measure(scoring):
+        return scoring.trial(trial).top[-1]
+
+    return [Metric("worst", "highest impostor score", higher_is_better=False, measure=measure)]
+
+
+def naive_worst_impostor(faces):
+    pairs = combinations(zip(faces.whose(), faces.embeddings, strict=True), 2)
+    return max(float(a @ b) for (first, a), (second, b) in pairs if first != second)
+
+
+def test_it_appears_in_every_output(cli, register):
+    register(worst_impostor)
+    faces = {"a": made_up_faces([3] * 5, 8), "b": made_up_faces([3] * 5, 8, seed=1)}
+    for label, own in faces.items():
+        own.save(f"{label}.npz")
+    sources = "--embeddings", "a.npz", "--embeddings", "b.npz"
+    out = cli("eval", "mine", *sources, "--json", "o.json", "--report", "o.html", "--table", "o.md").out
+    for label, own in faces.items():
+        expected = naive_worst_impostor(own)
+        assert read_json("o.json")["models"][label]["worst"] == pytest.approx(expected, abs=1e-6)
+        for text in out, Path("o.html").read_text(), Path("o.md").read_text():
+            assert "highest impostor score" in text
+            assert f"{expected:.4f}" in text
+
+
+def test_it_is_a_record_like_a_built_in_metric(register):
+    share = Metric(
+        "share", "share", format=".1%", json_path=("shares", "all"), measure=lambda _: (0.5, (0.25, 0.75))
+    )
+    register(lambda trial: [share, Metric("never", "never", measure=lambda _: np.nan)])
+    result = evaluate_model(made_up_faces([3] * 5, 8), "mine")
+    assert result.figures["shares"] == {"all": 0.5}
+    assert result.metrics["share"].interval == (0.25, 0.75)
+    assert result.metrics["share"].interval_text() == "[25.0, 75.0]"
+    assert ("share", "share", "50.0%") in result.lines()
+    assert ("never", "never", "not measurable") in result.lines()
+    assert result.metrics["tar@0.1"].value == result.figures["tar_at_far"]["0.1"]
+    assert result.metrics["tar@0.1"].interval == tuple(result.figures["intervals"]["tar@0.1"])
+    assert not result.metrics["eer"].higher_is_better
+
+
+def test_training_logs_it_and_keeps_the_model_that_is_best_by_it(cli, crops, register):
+    values = iter([3.0, 1.0, 2.0])
+    register(lambda trial: [Metric("cost", "cost", higher_is_better=False, measure=lambda _: next(values))])
+    validation = "validation={best: cost, every_steps: 1, benchmarks: [{benchmark: mine}]}"
+    done = cli(*tiny_run(crops, validation, "optim.max_steps=3", "output=run"))
+    assert [record["mine/cost"] for record in records("run") if "mine/cost" in record] == [3, 1, 2]
+    assert "the model of step 2, with mine/cost 1.0000" in done.err
+    assert "<td>2.0000</td>" in Path("run/report.html").read_text()  # It is not a percentage.
+
+
+def metric(key, measure=lambda scoring: 1.0, **options):
+    return Metric(key, "label", measure=measure, **options)
+
+
+@pytest.mark.parametrize(
+    ("metrics", "message"),
+    [
+        ([Metric("a", "label")], "must be a Metric with a `measure` function"),
+        ([len], "must be a Metric with a `measure` function"),
+        ([metric("a/b")], "must not be empty or contain '/'"),
+        ([metric("threshold")], "metric 'threshold': vmffl reports a result under that name"),
+        ([metric("tar@0.1")], "vmffl reports a result under that name"),
+        ([metric("a", json_path=("folds", "a"))], "vmffl reports a result under that name"),
+        ([metric("a"), metric("a")], "another of the benchmark's metrics has that name"),
+        ([metric("a"), metric("b", json_path=("a", "b"))], "another of the benchmark's metrics"),
+        ([metric("a", lambda _: 1 / 0)], r"metric 'a': ZeroDivisionError.*test_own_metrics\.py, line"),
+        ([metric("a", lambda _: "high")], "metric 'a': TypeError"),
+        ([metric("a", format="percent")], "'percent' is not a format for a number"),
+    ],
+)
+def test_a_wrong_metric_is_named(register, metrics, message):
+    register(lambda trial: metrics)
+    with pytest.raises(InputError, match=message):
+        evaluate_model(made_up_faces([3] * 5, 8), "mine")
