@@ -14,37 +14,45 @@ from vmffl.files import existing_file
 
 T = TypeVar("T")
 Line = tuple[int, str]
+"""A line's number, counted from 1, and its text."""
 
-FLAGS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "+1", "true", "t", "yes", "y", "same", "match", "genuine"), True),
-    **dict.fromkeys(
-        (
-            "0",
-            "0.0",
-            "0,0",
-            "-1",
-            "-1.0",
-            "false",
-            "f",
-            "no",
-            "n",
-            "different",
-            "diff",
-            "mismatch",
-            "impostor",
-        ),
-        False,
-    ),
-}
+_TRUE = ("1", "1.0", "1,0", "+1", "true", "t", "yes", "y", "same", "match", "genuine")
+_FALSE = (
+    "0",
+    "0.0",
+    "0,0",
+    "-1",
+    "-1.0",
+    "false",
+    "f",
+    "no",
+    "n",
+    "different",
+    "diff",
+    "mismatch",
+    "impostor",
+)
+FLAGS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False)
+"""The ways to say, in lower case, whether two faces have the same identity."""
+
 _MAX_HEADING_LINES = 5
 _PADDING = " \t\r\n,;"
 _FIELD = re.compile(r'[^\s,;"]+')
-# A broken first row must not pass for a title: rows start with a number, or hold a file name or a path.
-_LOOKS_LIKE_DATA = re.compile(r'^"?\d+"?([\s,;]+"?\d|$)|\.(jpe?g|png|bmp|pgm|webp)\b|[^\W\d][/\\]\d', re.I)
+_QUOTED = re.compile(r'"[^"]*"')
+_SEPARATORS = ("\t", ";", ",")
+# A broken first row must not pass for a title.
+_LOOKS_LIKE_DATA = re.compile(
+    r'^"?\d+"?([\s,;]+"?\d|$)'  # A number, alone or before another.
+    r"|\.(jpe?g|png|bmp|pgm|webp)\b"  # An image's extension.
+    r"|[^\W\d][/\\]\d",  # A path such as Name/1.
+    re.IGNORECASE,
+)
+# A spreadsheet may run a cell that starts with one of these. The apostrophe is the escape character.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """Each line that holds something, with its number."""
+    """Yield each line that has more than separators and quotes, with its number."""
     try:
         with existing_file(path).open(encoding="utf-8-sig") as lines:
             for number, line in enumerate(lines, 1):
@@ -55,18 +63,24 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 
 def fields(line: str) -> list[str]:
-    """Split a line whose fields hold no spaces, at any usual separator."""
+    """Split a line whose fields contain no spaces, at any usual separator. Backslashes become slashes."""
     return _FIELD.findall(line.replace("\\", "/"))
 
 
 def cells(line: str) -> list[str]:
-    """Split a CSV line, whose cells may be empty or hold spaces, at the separator it uses most."""
-    unquoted = re.sub(r'"[^"]*"', "", line) if '"' in line else line
-    separator = max("\t;, ", key=lambda mark: unquoted.count(mark) if mark != " " else 0.5)
+    """Split a CSV line, whose cells may be empty or contain spaces."""
     try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+        row = next(csv.reader([line], delimiter=_separator(line), skipinitialspace=True))
     except csv.Error as error:
         raise ValueError(str(error)) from None
+    return [cell.strip() for cell in row]
+
+
+def _separator(line: str) -> str:
+    """Return the separator that the line uses most outside quotes, or a space if it has none."""
+    unquoted = _QUOTED.sub("", line) if '"' in line else line
+    commonest = max(_SEPARATORS, key=unquoted.count)
+    return commonest if commonest in unquoted else " "
 
 
 def read_rows(
@@ -76,60 +90,82 @@ def read_rows(
     lines: Iterable[Line] | None = None,
     most_headings: int = _MAX_HEADING_LINES,
 ) -> Iterator[T]:
-    """Parse each line after any title and header. `parse` raises ValueError or LookupError on a bad one."""
-    headings, rows = 0, 0
-    for number, line in read_lines(path) if lines is None else lines:
+    """Parse each line after any title and header.
+
+    Args:
+        path: The file.
+        parse: Converts a line. It raises a ValueError or LookupError for one that is not a row.
+        expected: Describes a row, for error messages.
+        lines: The lines to parse, if not all of the file's.
+        most_headings: How many lines before the first row may fail to parse.
+    """
+    if lines is None:
+        lines = read_lines(path)
+    heading_count = 0
+    has_rows = False
+    for number, line in lines:
         try:
             row = parse(line)
         except (ValueError, LookupError, OverflowError):
-            headings += 1
-            if rows or headings > most_headings or _LOOKS_LIKE_DATA.search(line.strip(_PADDING)):
+            heading_count += 1
+            if has_rows or heading_count > most_headings or _LOOKS_LIKE_DATA.search(line.strip(_PADDING)):
                 raise InputError(f"{path}, line {number}: expected {expected}, found {line!r:.120}") from None
         else:
-            rows += 1
+            has_rows = True
             yield row
-    if not rows:
+    if not has_rows:
         raise InputError(f"{path}: found no line of {expected}")
 
 
 def read_integers(path: Path, columns: int, expected: str, dtype: type = np.int32) -> np.ndarray:
-    """A table of whole numbers, (rows, columns). Past any heading, a tidy one is read at NumPy's speed."""
+    """Return a (rows, columns) table of whole numbers. A tidy file is read at NumPy's speed."""
 
     def parse(line: str) -> np.ndarray:
         return np.array(fields(line), dtype=dtype).reshape(columns)
 
-    def line_by_line(lines: Iterable[Line] | None = None) -> np.ndarray:
+    def line_by_line(lines: Iterable[Line]) -> np.ndarray:
         return np.fromiter(read_rows(path, parse, expected, lines), (dtype, (columns,)))
 
-    start = list(islice(read_lines(path), 2 * _MAX_HEADING_LINES))
-    first = start[-len(line_by_line(start))]  # the first row after any heading
-    delimiter = next((mark for mark in ",;" if mark in first[1]), None)
+    # The first few lines show where the headings end, and what the delimiter is.
+    opening_lines = list(islice(read_lines(path), 2 * _MAX_HEADING_LINES))
+    heading_count = len(opening_lines) - len(line_by_line(opening_lines))
+    first_number, first_row = opening_lines[heading_count]
+    delimiter = next((mark for mark in (",", ";") if mark in first_row), None)  # None means any whitespace.
     try:
         table: np.ndarray = np.loadtxt(
-            path, dtype, None, delimiter, skiprows=first[0] - 1, ndmin=2, encoding="utf-8-sig"
+            path,
+            dtype,
+            comments=None,
+            delimiter=delimiter,
+            skiprows=first_number - 1,
+            ndmin=2,
+            encoding="utf-8-sig",
         )
         return table.reshape(len(table), columns)
     except (ValueError, OverflowError):
-        return line_by_line()
+        return line_by_line(read_lines(path))  # This accepts an untidy file, or names the broken line.
 
 
 def flag(text: str) -> bool:
-    """A cell saying whether two faces are one person's."""
+    """Parse a cell that says whether two faces have the same identity."""
     return FLAGS[text.lower()]
 
 
 def find_list(names: Sequence[str], folders: Iterable[Path]) -> Path | None:
-    """The first of these relative paths that exists in one of the folders."""
-    return next((folder / name for folder in folders for name in names if (folder / name).exists()), None)
-
-
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+    """Return the first of these relative paths that exists, trying the folders in order."""
+    for folder in folders:
+        for name in names:
+            if (folder / name).exists():
+                return folder / name
+    return None
 
 
 def as_cell(text: str) -> str:
-    """Text that a spreadsheet will not run as a formula. `from_cell` undoes it."""
+    """Escape text so that a spreadsheet will not run it as a formula."""
     return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
 
 
 def from_cell(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
+    """Undo `as_cell`."""
+    is_escaped = cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS)
+    return cell[1:] if is_escaped else cell

@@ -1,4 +1,4 @@
-"""Building blocks of the self-contained HTML reports. Every text is escaped here."""
+"""Building blocks of the self-contained HTML reports. All text is escaped here."""
 
 import base64
 import io
@@ -28,54 +28,66 @@ pre { background: #f4f6f9; padding: 1em; overflow-x: auto; }
 """
 
 
-def _image(data: bytes, kind: str, description: str, style: str = "") -> str:
-    encoded = base64.b64encode(data).decode()
-    return f'<img class="{style}" alt="{escape(description)}" src="data:image/{kind};base64,{encoded}">'
+def _image(data: bytes, subtype: str, description: str, css_class: str = "") -> str:
+    source = f"data:image/{subtype};base64,{base64.b64encode(data).decode()}"
+    return f'<img class="{css_class}" alt="{escape(description)}" src="{source}">'
+
+
+def _table_row(cell_tag: str, row: Sequence[object]) -> str:
+    cells = "".join(f"<{cell_tag}>{escape(str(cell))}</{cell_tag}>" for cell in row)
+    return f"<tr>{cells}</tr>"
 
 
 class Page:
+    """An HTML page that is built from top to bottom, and needs no other file."""
+
     def __init__(self, title: str) -> None:
         self._title = title
         self._parts: list[str] = []
         self.add("h1", title)
 
     def add(self, tag: str, text: str) -> None:
+        """Add text in an element such as `h2` or `p`."""
         self._parts.append(f"<{tag}>{escape(text)}</{tag}>")
 
     def note(self, text: str) -> None:
+        """Add a highlighted paragraph."""
         self._parts.append(f'<p class="note">{escape(text)}</p>')
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-        def line(tag: str, row: Sequence[object]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in row) + "</tr>"
-
-        self._parts.append(f"<table>{line('th', header)}{''.join(line('td', row) for row in rows)}</table>")
+        """Add a table."""
+        head = _table_row("th", header)
+        body = "".join(_table_row("td", row) for row in rows)
+        self._parts.append(f"<table>{head}{body}</table>")
 
     @contextmanager
     def plot(self, title: str, x_label: str, y_label: str) -> Iterator[Axes]:
+        """Yield axes to draw on, then add them as SVG, with a legend if anything has a label."""
         figure = Figure(figsize=(5.6, 3.8), layout="constrained")
         axes = figure.subplots()
         axes.set(title=title, xlabel=x_label, ylabel=y_label)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
         yield axes
-        if axes.get_legend_handles_labels()[0]:
+        labelled, _ = axes.get_legend_handles_labels()
+        if labelled:
             axes.legend(frameon=False)
         svg = io.BytesIO()
         figure.savefig(svg, format="svg", metadata={"Date": None})
         self._parts.append(_image(svg.getvalue(), "svg+xml", title, "plot"))
 
     def pictures(self, pngs: Sequence[bytes], caption: Sequence[str]) -> None:
+        """Add PNG images side by side, above the lines of a caption."""
         images = "".join(_image(png, "png", "face") for png in pngs)
         lines = "<br>".join(map(escape, caption))
         self._parts.append(f"<figure>{images}<figcaption>{lines}</figcaption></figure>")
 
     def save(self, path: Path) -> None:
+        """Write the page."""
         head = (
             '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
             f"<title>{escape(self._title)}</title><style>{_STYLE}</style>"
         )
         body = "\n".join(self._parts)
-        write_text(
-            path, f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{body}\n</body></html>\n'
-        )
+        document = f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{body}\n</body></html>\n'
+        write_text(path, document)

@@ -1,4 +1,7 @@
-"""Published model files, known by their checksums: from VMFFL_MODELS, or fetched once from Hugging Face."""
+"""Published model files, identified by their checksums.
+
+A file is taken from the folder in VMFFL_MODELS, or else downloaded once from Hugging Face.
+"""
 
 import hashlib
 import logging
@@ -18,9 +21,12 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Published:
+    """A model on Hugging Face."""
+
     repository: str
     licence: str
-    files: dict[str, tuple[int, str]]  # each variant's size and SHA-256; the first is the one downloaded
+    # Each variant's size and SHA-256, by file name, in order of preference.
+    files: dict[str, tuple[int, str]]
 
 
 PUBLISHED = {
@@ -56,41 +62,43 @@ PUBLISHED = {
 
 
 def name_in(path: Path) -> str | None:
-    """The published model that a `--model` names. A file or folder of that name comes first."""
+    """Return the published model that a `--model` names, unless a file or folder has that name."""
     name = str(path).lower()
     return name if name in PUBLISHED and not path.exists() else None
 
 
-ModelPath = Annotated[
-    Path, AfterValidator(lambda path: path if name_in(path) else path.expanduser().absolute())
-]
+def _absolute_unless_published(path: Path) -> Path:
+    return path if name_in(path) else path.expanduser().absolute()
+
+
+ModelPath = Annotated[Path, AfterValidator(_absolute_unless_published)]
+"""A model in a config: a path, or the name of a published model."""
 
 
 def checksum(path: Path) -> str:
+    """Return a file's SHA-256, which is remembered until the file changes."""
     return _checksum(path, file_stamp(path))
 
 
 @lru_cache(8)
-def _checksum(path: Path, version: str) -> str:
+def _checksum(path: Path, stamp: str) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def recognise(path: Path) -> str | None:
-    """Which published model this file is, whatever it is called."""
+    """Return which published model this file is, whatever it is called."""
     size = path.stat().st_size
     for name, published in PUBLISHED.items():
-        if any(
-            size == its_size and checksum(path) == its_sum for its_size, its_sum in published.files.values()
-        ):
-            return name
+        for known_size, known_checksum in published.files.values():
+            if size == known_size and checksum(path) == known_checksum:
+                return name
     return None
 
 
 def published_file(name: str) -> Path:
-    folder = os.environ.get("VMFFL_MODELS")
-    local = [Path(folder, file).expanduser() for file in PUBLISHED[name].files] if folder else []
-    path = next((path for path in local if path.is_file()), None) or _from_the_hub(name)
+    """Return the verified file of a published model, downloading it if necessary."""
+    path = _from_models_folder(name) or _from_the_hub(name)
     if recognise(path) != name:
         raise InputError(
             f"{path}: its checksum is not that of the published {name}; remove it, and get it again"
@@ -98,18 +106,30 @@ def published_file(name: str) -> Path:
     return path
 
 
+def _from_models_folder(name: str) -> Path | None:
+    folder = os.environ.get("VMFFL_MODELS")
+    if not folder:
+        return None
+    for file in PUBLISHED[name].files:
+        path = Path(folder, file).expanduser()
+        if path.is_file():
+            return path
+    return None
+
+
 def _from_the_hub(name: str) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     published = PUBLISHED[name]
     for file in published.files:
-        if isinstance(cached := try_to_load_from_cache(published.repository, file), str):
+        cached = try_to_load_from_cache(published.repository, file)
+        if isinstance(cached, str):
             return Path(cached)
     logger.info(f"Downloading {published.licence}")
     for file in published.files:
         try:
             return Path(hf_hub_download(published.repository, file))
-        except Exception as error:  # the hub's client and the network each have errors of their own
+        except Exception as error:  # The hub's client and the network each have errors of their own.
             cause = str(error).partition("\n")[0]
     raise InputError(
         f"could not download {name} from Hugging Face's {published.repository} ({cause}). "
