@@ -43,16 +43,16 @@ def test_every_photograph_has_a_row_that_reproduces_its_crop(cli, photos):
 
 def test_it_picks_up_where_it_stopped_and_redoes_changed_files(cli, photos):
     cli("align", photos, "out")
-    whole, kept = Path("out/manifest.csv").read_bytes(), Path("out/=Zoë 李/a.png").stat().st_mtime_ns
+    whole = Path("out/manifest.csv").read_bytes()
+    kept = Path("out/=Zoë 李/a.png").stat().st_mtime_ns
     Path("out/manifest.csv").write_bytes(whole[: whole.index(b"b/2.png") + 30])  # as a killed job leaves it
     cli("align", photos, "out")
-    assert (Path("out/manifest.csv").read_bytes(), Path("out/=Zoë 李/a.png").stat().st_mtime_ns) == (
-        whole,
-        kept,
-    )
+    assert Path("out/manifest.csv").read_bytes() == whole
+    assert Path("out/=Zoë 李/a.png").stat().st_mtime_ns == kept
     save("in/b/2.png", pattern(1, size=(200, 200)))
     cli("align", photos, "out")
-    assert (manifest()["b/2.png"]["status"], Path("out/b/2.png").exists()) == ("no_face", False)
+    assert manifest()["b/2.png"]["status"] == "no_face"
+    assert not Path("out/b/2.png").exists()
 
 
 def test_refusals(cli, photos, crops):
@@ -82,8 +82,10 @@ def test_an_earlier_releases_folder_gets_a_second_look_where_it_had_no_face(cli,
     Path("out/.alignment.json").write_text(
         '{"version":1,"crop":{"template":"112x96","color":"grey","face":"central"}}'
     )
-    files = Path("out/b/2.png"), Path("out/.no-face/b/wall.png")
-    for path in files:
+    with_face = Path("out/b/2.png")
+    faceless = Path("out/.no-face/b/wall.png")
+    for path in with_face, faceless:
         os.utime(path, (0, 0))
     cli("align", photos, "out")
-    assert [path.stat().st_mtime > 0 for path in files] == [False, True]
+    assert with_face.stat().st_mtime == 0
+    assert faceless.stat().st_mtime > 0

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import pattern, photograph, save
-from PIL import Image
+from PIL import ExifTags, Image
 from pillow_heif import from_pillow
 
 from vmffl.align import Aligner, CropSettings, Face, Status, UnusableImage, read_image
@@ -37,38 +37,40 @@ def test_landmarks_agree_with_facenet_pytorch(orl, device):
 
 def test_one_face_in_every_format_gives_one_crop(orl):
     rgb = photograph(orl, size=(240, 200))
-    image, grey = Image.fromarray(rgb), Image.fromarray(rgb[..., 0])
-    exact = {
+    image = Image.fromarray(rgb)
+    grey = Image.fromarray(rgb[..., 0])
+    lossless_images = {
         "rgb.png": image,
         "grey.png": grey,
         "palette.png": grey.convert("P"),
         "rgba.png": image.convert("RGBA"),
         "a.pgm": grey,
-    }
-    exact |= {
         "deep.png": Image.fromarray(rgb[..., 0].astype(np.uint16) * 257),
         "a.webp": image,
         "cmyk.tif": image.convert("CMYK"),
     }
-    for name, picture in exact.items():
+    for name, picture in lossless_images.items():
         picture.save(name, lossless=True)
+    exact = list(lossless_images)
     lossy = ["upper.JPG", "cmyk.jpg", "turned.avif", "phone.heic"]
     sideways = Image.Exif()
-    sideways[274] = 6
-    image.transpose(Image.Transpose.ROTATE_90).save(lossy[2], exif=sideways, quality=100)
-    from_pillow(image).save(lossy[3], quality=100)
+    sideways[ExifTags.Base.Orientation] = 6
+    image.transpose(Image.Transpose.ROTATE_90).save("turned.avif", exif=sideways, quality=100)
+    from_pillow(image).save("phone.heic", quality=100)
     image.save("damaged.png", exif=b"Exif\0\0no table here")
-    exact["damaged.png"] = None
-    image.save(lossy[0], quality=100)
-    image.convert("CMYK").save(lossy[1], quality=100)
+    exact.append("damaged.png")
+    image.save("upper.JPG", quality=100)
+    image.convert("CMYK").save("cmyk.jpg", quality=100)
     for orientation, inverse in INVERSE_OF_ORIENTATION.items():
         exif = Image.Exif()
-        exif[274] = orientation
+        exif[ExifTags.Base.Orientation] = orientation
         for suffix in "png", "webp", "tif", "jpg":
-            image.transpose(inverse).save(
-                name := f"turned{orientation}.{suffix}", exif=exif, lossless=True, quality=100
-            )
-            lossy.append(name) if suffix == "jpg" else exact.update({name: None})
+            name = f"turned{orientation}.{suffix}"
+            image.transpose(inverse).save(name, exif=exif, lossless=True, quality=100)
+            if suffix == "jpg":
+                lossy.append(name)
+            else:
+                exact.append(name)
     (reference,) = crops([rgb])
     for names, limit in (exact, 0), (lossy, 3):
         for opened in Path, Image.open, lambda name: as_source(io.BytesIO(Path(name).read_bytes()), name):
@@ -92,17 +94,17 @@ def test_bad_files_among_mixed_sizes_do_not_disturb_the_rest(orl):
     first, *rest, last = crops([good, *others, photograph(orl, size=(300, 411))])
     assert [crop.status for crop in rest] == [Status.NO_FACE] * 3 + [Status.UNREADABLE] * 4
     assert all(crop.pixels.shape == (112, 96, 1) for crop in rest[:3])
-    assert (difference(first, crops([good])[0]), last.status) == (0, Status.DETECTED)
+    assert difference(first, crops([good])[0]) == 0
+    assert last.status == Status.DETECTED
 
 
 def test_which_face_is_chosen(orl):
-    small, large = (
-        photograph(orl, 31, size=(400, 600), scale=0.45),
-        photograph(orl, 32, size=(400, 600), scale=2, centre=(110, 200)),
-    )
+    small = photograph(orl, 31, size=(400, 600), scale=0.45)
+    large = photograph(orl, 32, size=(400, 600), scale=2, centre=(110, 200))
     both = np.where(np.arange(600)[:, None] < 240, large, small)
     x = {face: crops([both], face=face)[0].landmarks[2, 0] for face in ("central", "largest", "confident")}
-    assert (x["central"], x["largest"]) == pytest.approx((300, 110), abs=20)
+    assert x["central"] == pytest.approx(300, abs=20)
+    assert x["largest"] == pytest.approx(110, abs=20)
     assert min(abs(x["confident"] - x["central"]), abs(x["confident"] - x["largest"])) < 5
 
 
@@ -123,9 +125,11 @@ def test_too_many_pixels_are_refused_from_the_header(side):
 
 
 def test_given_boxes_and_landmarks_in_order_of_preference(orl):
-    picture, points = photograph(orl, size=(250, 700), centre=(125, 125)), np.full((5, 2), np.nan)
+    picture = photograph(orl, size=(250, 700), centre=(125, 125))
+    points = np.full((5, 2), np.nan)
     points[:2] = (500, 100), (540, 100)
-    on_face, on_nothing = (70, 60, 180, 200), (470, 60, 580, 200)
+    on_face = (70, 60, 180, 200)
+    on_nothing = (470, 60, 580, 200)
     given = [
         (on_face, points),
         (on_nothing, points),

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from vmffl.align.warp import GEOMETRIES
 
-OURS, ARCFACE = GEOMETRIES["112x96"], GEOMETRIES["arcface"]
+OURS = GEOMETRIES["112x96"]
+ARCFACE = GEOMETRIES["arcface"]
 
 
 def least_squares(source, target):
@@ -40,10 +41,8 @@ def test_two_landmarks_suffice_and_one_does_not():
 
 
 def test_an_arcface_crop_is_moved_not_squeezed():
-    image, landmarks = (
-        np.random.default_rng(0).integers(256, size=(200, 200, 3), dtype=np.uint8),
-        OURS.points + 30,
-    )
+    image = np.random.default_rng(0).integers(256, size=(200, 200, 3), dtype=np.uint8)
+    landmarks = OURS.points + 30
     ours, arcface = (template.warp(image, template.from_landmarks(landmarks)) for template in (OURS, ARCFACE))
     np.testing.assert_array_equal(OURS.from_crop(arcface, ARCFACE)[:-1], ours[:-1])
 

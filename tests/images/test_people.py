@@ -38,17 +38,20 @@ def test_one_person_and_stray_pictures():
 
 @pytest.mark.parametrize("way", ["folder", "command", "paths", "folders", "numpy", "taken"])
 def test_a_gallery_knows_its_people(cli, trained, way):
-    root, model = write_people("download/set", people=3, each=2), FaceModel.load(trained, "cpu")
+    root = write_people("download/set", people=3, each=2)
+    model = FaceModel.load(trained, "cpu")
     save("download/set/cover.png", pattern(9))
     write("download/docs/read-me.txt", ["no pictures here"])
     gallery = "download"
     if way == "command":
-        cli("embed", "--model", trained, "download", "--aligned", "--output", gallery := "g.npz")
-    elif way != "folder":
-        given = {"paths": sorted(root.absolute().glob("*/*")), "folders": sorted(root.glob("p*"))}.get(
-            way, "download"
-        )
-        gallery = model.embed(given, aligned=True)
+        gallery = "g.npz"
+        cli("embed", "--model", trained, "download", "--aligned", "--output", gallery)
+    elif way == "paths":
+        gallery = model.embed(sorted(root.absolute().glob("*/*")), aligned=True)
+    elif way == "folders":
+        gallery = model.embed(sorted(root.glob("p*")), aligned=True)
+    elif way in ("numpy", "taken"):
+        gallery = model.embed("download", aligned=True)
     if way == "numpy":
         np.savez("g.npz", names=gallery.names, embeddings=gallery.embeddings)
         gallery = "g.npz"
@@ -76,7 +79,7 @@ def evaluate_pairs(cli, header, row, code=0):
     )
     lines = [
         row.format(
-            a=a, b=b, i=i, two=i % 2, five=i % 5, same=int(a[1] == b[1]), word=["No", "Y"][a[1] == b[1]]
+            a=a, b=b, i=i, two=i % 2, five=i % 5, same=int(a[1] == b[1]), word="Y" if a[1] == b[1] else "No"
         )
         for i, (a, b) in enumerate(combinations(NAMES, 2))
     ]
@@ -88,11 +91,7 @@ def evaluate_pairs(cli, header, row, code=0):
         "--json",
         "out.json",
     )
-    return (
-        cli("eval", "pairs", *arguments, code=code).err
-        if code
-        else cli("eval", "pairs", *arguments) and read_json("out.json")
-    )
+    return cli("eval", "pairs", *arguments, code=code)
 
 
 @pytest.mark.parametrize(
@@ -108,8 +107,11 @@ def evaluate_pairs(cli, header, row, code=0):
     ],
 )
 def test_a_pairs_files_columns_go_by_heading_and_content(cli, header, row, folds):
-    figures = evaluate_pairs(cli, header, row)
-    assert (figures["accuracy"], len(figures["folds"]), figures["genuine_pairs"]) == (1, folds, 24)
+    evaluate_pairs(cli, header, row)
+    figures = read_json("out.json")
+    assert figures["accuracy"] == 1
+    assert len(figures["folds"]) == folds
+    assert figures["genuine_pairs"] == 24
 
 
 @pytest.mark.parametrize(
@@ -123,7 +125,7 @@ def test_a_pairs_files_columns_go_by_heading_and_content(cli, header, row, folds
     ],
 )
 def test_an_unclear_label_column_is_asked_about(cli, header, row, message):
-    assert message in evaluate_pairs(cli, header, row, code=2)
+    assert message in evaluate_pairs(cli, header, row, code=2).err
 
 
 def test_a_zero_embedding_is_named(cli):
@@ -132,7 +134,8 @@ def test_a_zero_embedding_is_named(cli):
 
 
 def test_what_is_no_picture_in_a_folder_is_reported_and_passed_over(caplog, monkeypatch):
-    root, scandir = write_people("set", people=2, each=1), os.scandir
+    root = write_people("set", people=2, each=1)
+    scandir = os.scandir
     (root / "p0/gone.jpg").symlink_to("nowhere.jpg")
     (root / "p0/loop").symlink_to("loop")
     os.mkfifo(root / "p1/pipe.png")
@@ -145,6 +148,5 @@ def test_what_is_no_picture_in_a_folder_is_reported_and_passed_over(caplog, monk
 
     monkeypatch.setattr(os, "scandir", refusing)
     assert folders.list_images(root) == ["p0/0.png", "p1/0.png"]
-    assert [name in caplog.text for name in ("gone.jpg", "loop", "pipe.png", "closed: Permission")] == [
-        True
-    ] * 4
+    for name in "gone.jpg", "loop", "pipe.png", "closed: Permission":
+        assert name in caplog.text

@@ -1,4 +1,4 @@
-"""From a photograph to an aligned crop."""
+"""Face detection and alignment: from a photograph to an aligned crop."""
 
 from vmffl.align.description import Crop, CropSettings, Face, FaceChoice, Status
 from vmffl.align.pipeline import Aligner, refuse_aligned_crops

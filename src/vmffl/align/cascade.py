@@ -1,41 +1,73 @@
-"""MTCNN's three networks, run from facenet-pytorch's weight files: importing that package takes a second."""
+"""MTCNN's three networks, run directly from facenet-pytorch's weight files.
+
+The package itself is not imported, because that takes a second.
+"""
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# The max pool after each convolution (0: none), then the names of the output layers, with the scores last.
-_NETWORKS = {
-    "pnet": ((2, 0, 0), ("conv4_2", "conv4_1")),
-    "rnet": ((3, 3, 0), ("dense5_2", "dense5_1")),
-    "onet": ((3, 3, 2, 0), ("dense6_2", "dense6_3", "dense6_1")),
+
+class _Architecture(NamedTuple):
+    pools: tuple[int | None, ...]  # The size of the max pool after each convolution, if it has one.
+    has_dense_layer: bool
+    regressions: tuple[str, ...]  # The output layers for box offsets and, in O-Net, landmarks.
+    classifier: str  # The output layer for "no face" and "face".
+
+
+_ARCHITECTURES = {
+    "pnet": _Architecture((2, None, None), False, ("conv4_2",), "conv4_1"),
+    "rnet": _Architecture((3, 3, None), True, ("dense5_2",), "dense5_1"),
+    "onet": _Architecture((3, 3, 2, None), True, ("dense6_2", "dense6_3"), "dense6_1"),
 }
 
 
 class Stage:
-    def __init__(self, name: str, device: torch.device) -> None:
-        package = find_spec("facenet_pytorch")
-        assert package is not None and package.origin is not None
-        weights = torch.load(Path(package.origin).parent / f"data/{name}.pt", device, weights_only=True)
-        self._weights = {  # the files hold transposed matrices, whose products round differently
-            key: t.to(memory_format=torch.channels_last) if t.dim() == 4 else t.contiguous()
-            for key, t in weights.items()
-        }
-        self._pools, self._outputs = _NETWORKS[name]
+    """One network of the cascade: "pnet", "rnet" or "onet"."""
 
-    def _layer(self, name: str, inputs: Tensor) -> Tensor:
-        function = F.conv2d if name.startswith("conv") else F.linear
-        return function(inputs, self._weights[f"{name}.weight"], self._weights[f"{name}.bias"])
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._weights = _load_weights(name, device)
+        self._architecture = _ARCHITECTURES[name]
 
     def __call__(self, values: Tensor) -> list[Tensor]:
-        for number, pool in enumerate(self._pools, 1):
-            values = F.prelu(self._layer(f"conv{number}", values), self._weights[f"prelu{number}.weight"])
-            values = F.max_pool2d(values, pool, 2, ceil_mode=True) if pool else values
-        if self._outputs[0].startswith("dense"):
-            values = self._layer(f"dense{number + 1}", values.permute(0, 3, 2, 1).flatten(1))
-            values = F.prelu(values, self._weights[f"prelu{number + 1}.weight"])
-        *others, scores = (self._layer(name, values) for name in self._outputs)
-        return [*others, scores.softmax(1)]
+        """Return the box offsets, any landmarks, and the probabilities of "no face" and "face"."""
+        architecture = self._architecture
+        for number, pool in enumerate(architecture.pools, 1):
+            values = self._activation(number, self._layer(f"conv{number}", values))
+            if pool is not None:
+                values = F.max_pool2d(values, pool, stride=2, ceil_mode=True)
+        if architecture.has_dense_layer:
+            number = len(architecture.pools) + 1
+            values = values.permute(0, 3, 2, 1).flatten(1)
+            values = self._activation(number, self._layer(f"dense{number}", values))
+        regressions = [self._layer(name, values) for name in architecture.regressions]
+        probabilities = self._layer(architecture.classifier, values).softmax(1)
+        return [*regressions, probabilities]
+
+    def _layer(self, name: str, inputs: Tensor) -> Tensor:
+        weight = self._weights[f"{name}.weight"]
+        bias = self._weights[f"{name}.bias"]
+        if weight.dim() == 4:
+            return F.conv2d(inputs, weight, bias)
+        return F.linear(inputs, weight, bias)
+
+    def _activation(self, number: int, inputs: Tensor) -> Tensor:
+        return F.prelu(inputs, self._weights[f"prelu{number}.weight"])
+
+
+def _load_weights(name: str, device: torch.device) -> dict[str, Tensor]:
+    package = find_spec("facenet_pytorch")
+    assert package is not None and package.origin is not None
+    path = Path(package.origin).parent / f"data/{name}.pt"
+    weights = {}
+    for key, tensor in torch.load(path, device, weights_only=True).items():
+        if tensor.dim() == 4:
+            weights[key] = tensor.to(memory_format=torch.channels_last)
+        else:
+            # The files hold transposed matrices, whose products would round differently.
+            weights[key] = tensor.contiguous()
+    return weights

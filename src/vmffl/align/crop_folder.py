@@ -1,180 +1,194 @@
-"""`vmffl align`: a folder of photographs written again as a folder of crops, with a manifest."""
+"""The work of `vmffl align`: keeping a folder of crops up to date with a folder of photographs."""
 
-import csv
 import hashlib
-import io
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from vmffl.align.pipeline import Aligner, Crop, CropSettings, Face, Status, refuse_aligned_crops
+from vmffl.align.description import Crop, CropSettings, Face, Status
+from vmffl.align.manifest import appending_to_manifest, manifest_row, read_manifest, write_manifest
+from vmffl.align.pipeline import Aligner, refuse_aligned_crops
 from vmffl.errors import InputError
 from vmffl.files import replacing, write_text
 from vmffl.images.folders import NO_FACE_FOLDER, list_images, loose, walk_images
 from vmffl.images.reading import encode_png
-from vmffl.lists import as_cell, from_cell
+from vmffl.lists import from_cell
 from vmffl.settings import Settings, read_yaml
 
 logger = logging.getLogger(__name__)
-_LONGEST_NAME = 251  # bytes, before .png
+
 MANIFEST = "manifest.csv"
 _SETTINGS_FILE = ".alignment.json"
-_POINT_COLUMNS = [f"{axis}{number}" for number in range(1, 6) for axis in "xy"]
-_COLUMNS = ["path", "status", *_POINT_COLUMNS, "crop", "problem", "source"]
-Row = dict[str, str]
+_LONGEST_STEM = 255 - len(".png")  # In bytes. Common file systems allow 255 in a name.
 
 
 class _Stamp(Settings):
-    version: int = 2  # since 2, a photograph without a face has had a second look
+    """The contents of the settings file, which says how a folder's crops were made."""
+
+    version: int = 2  # From version 2, a photograph without a face has had a second look.
     crop: CropSettings
 
 
 def align_folder(
     source: Path, target: Path, settings: CropSettings, device: str = "auto", aligned: bool | None = None
 ) -> Counter[str]:
-    """Crop every photograph that has no current crop yet, and count the whole manifest by status."""
+    """Crop every photograph that has no current crop, and return the whole manifest's counts by status."""
     if target.resolve().is_relative_to(source.resolve()):
         raise InputError(f"{target} lies inside {source}: write the crops elsewhere")
-    names = list_images(source)
-    faces = [Face(name, source / name, aligned_as=Status.ALIGNED if aligned else None) for name in names]
+    aligned_as = Status.ALIGNED if aligned else None
+    faces = [Face(name, source / name, aligned_as=aligned_as) for name in list_images(source)]
     if aligned is None:
         refuse_aligned_crops(faces, settings)
     aligner = Aligner(settings, device)
-    is_older = _claim(target, settings)
+
+    wanted = _Stamp(crop=settings)
+    found = _claim(target, wanted)
+    retried = [Status.UNREADABLE]
+    if found.version < wanted.version:
+        retried.append(Status.NO_FACE)
     try:
         with FileLock(target / ".lock", timeout=0):
-            rows = _update(source, target, faces, aligner, [Status.UNREADABLE, *[Status.NO_FACE] * is_older])
-            write_text(target / _SETTINGS_FILE, _Stamp(crop=settings).model_dump_json())
+            folder = _CropFolder(source, target, faces)
+            folder.update(aligner, retried)
+            write_text(target / _SETTINGS_FILE, wanted.model_dump_json())
     except Timeout:
         raise InputError(f"{target}: another `vmffl align` is writing to this folder") from None
-    return Counter(row["status"] for row in rows)
+    return folder.status_counts()
 
 
-def _claim(target: Path, settings: CropSettings) -> bool:
-    """Make sure that the folder is for these crops, and say whether an earlier release wrote it."""
-    stamp, wanted = target / _SETTINGS_FILE, _Stamp(crop=settings)
-    if stamp.exists():
-        found = _Stamp.parse(read_yaml(stamp), stamp)
-        if found.crop != settings or found.version > wanted.version:
+def _claim(target: Path, wanted: _Stamp) -> _Stamp:
+    """Check that the folder is unused or holds crops with these settings, and return its stamp."""
+    path = target / _SETTINGS_FILE
+    if path.exists():
+        found = _Stamp.parse(read_yaml(path), path)
+        if found.crop != wanted.crop or found.version > wanted.version:
             raise InputError(f"{target} holds crops made with {found}, not {wanted}: use another folder")
-        return found.version < wanted.version
+        return found
     if target.exists() and (any(walk_images(target)) or (target / MANIFEST).exists()):
         raise InputError(f"{target} holds files that `vmffl align` did not write: use another folder")
-    write_text(stamp, wanted.model_dump_json())
-    return False
+    write_text(path, wanted.model_dump_json())
+    return wanted
 
 
-def _update(
-    source: Path, target: Path, faces: list[Face], aligner: Aligner, retried: list[Status]
-) -> list[Row]:
-    rows = _read_manifest(target / MANIFEST)
-    stems = Counter(loose(face.name) for face in faces)
-    stamps = {face.name: _source_stamp(source / face.name) for face in faces}
-    gone = [name for name in rows if name not in stamps and _is_gone(source / name)]
-    if gone and not rows.keys() & stamps.keys() and not _is_moved(rows, stamps):
-        raise InputError(
-            f"{target} holds the crops of other photographs, such as {gone[0]}: use another folder"
-        )
+class _CropFolder:
+    """The crops and manifest in `target`, and the photographs that are now in `source`."""
 
-    def crop_name(name: str) -> str:
-        folder, slash, file = (name if stems[loose(name)] > 1 else name.rpartition(".")[0]).rpartition("/")
-        if len(os.fsencode(file)) > _LONGEST_NAME:
-            file = f"{file[:50]}-{hashlib.sha256(os.fsencode(file)).hexdigest()[:16]}"
-        return f"{folder}{slash}{file}.png"
+    def __init__(self, source: Path, target: Path, faces: list[Face]) -> None:
+        self._source = source
+        self._target = target
+        self._faces = faces
+        self._manifest = target / MANIFEST
+        self._rows = read_manifest(self._manifest)
+        self._stem_counts = Counter(loose(face.name) for face in faces)
+        self._source_stamps = {face.name: _source_stamp(source / face.name) for face in faces}
 
-    def is_current(name: str) -> bool:
-        row = rows.get(name)
-        if row is None or row["source"] != stamps[name] or row["status"] in retried:
+    def update(self, aligner: Aligner, retried: list[Status]) -> None:
+        """Remove stale crops, and make those that are missing or have a `retried` status."""
+        gone = self._gone_photographs()
+        outdated = [face for face in self._faces if not self._is_current(face.name, retried)]
+        for name in gone:
+            self._remove(name)
+        for face in outdated:
+            self._remove(face.name)
+        if gone:
+            logger.info(f"Removed the crops of {len(gone):,} photographs that are gone, such as {gone[0]}")
+        write_manifest(self._manifest, self._rows.values())
+        self._add(outdated, aligner)
+        write_manifest(self._manifest, (self._rows[name] for name in sorted(self._rows)))
+
+    def status_counts(self) -> Counter[str]:
+        """Return how many rows of the manifest have each status."""
+        return Counter(row["status"] for row in self._rows.values())
+
+    def _gone_photographs(self) -> list[str]:
+        unlisted = [name for name in self._rows if name not in self._source_stamps]
+        gone = [name for name in unlisted if _is_gone(self._source / name)]
+        if gone and not self._shares_a_photograph():
+            raise InputError(
+                f"{self._target} holds the crops of other photographs, such as {gone[0]}: use another folder"
+            )
+        return gone
+
+    def _shares_a_photograph(self) -> bool:
+        """Return whether any photograph of the manifest is in the source, under its own name or another."""
+        if any(name in self._source_stamps for name in self._rows):
+            return True
+        recorded_stamps = {row["source"] for row in self._rows.values()}
+        return not recorded_stamps.isdisjoint(self._source_stamps.values())
+
+    def _is_current(self, name: str, retried: list[Status]) -> bool:
+        row = self._rows.get(name)
+        if row is None or row["source"] != self._source_stamps[name] or row["status"] in retried:
             return False
-        crop = from_cell(row["crop"])
-        return crop.removeprefix(f"{NO_FACE_FOLDER}/") == crop_name(name) and (target / crop).is_file()
+        crop_name = from_cell(row["crop"])
+        has_right_name = crop_name.removeprefix(f"{NO_FACE_FOLDER}/") == self._crop_name(name)
+        return has_right_name and (self._target / crop_name).is_file()
 
-    todo = [face for face in faces if not is_current(face.name)]
-    for name in [*gone, *(face.name for face in todo)]:
-        _remove(target, from_cell(rows.pop(name, {}).get("crop", "")))
-    if gone:
-        logger.info(f"Removed the crops of {len(gone):,} photographs that are gone, such as {gone[0]}")
-    _write_manifest(target / MANIFEST, rows.values())
-    done = len(faces) - len(todo)
-    with (target / MANIFEST).open("a", encoding="utf-8", errors="surrogateescape", newline="") as manifest:
-        writer = csv.DictWriter(manifest, _COLUMNS)
-        for crop in tqdm(
-            aligner.noted(aligner.crops(todo)),
-            "Aligning",
-            len(faces),
-            initial=done,
-            unit="photo",
-            disable=None,
-        ):
-            name = crop.face.name
-            rows[name] = _save(crop, target, crop_name(name)) | {"source": stamps[name]}
-            writer.writerow(rows[name])
-            manifest.flush()
-    _write_manifest(target / MANIFEST, (rows[name] for name in sorted(rows)))
-    return list(rows.values())
+    def _crop_name(self, name: str) -> str:
+        """Return a.png for a.jpg, or a.jpg.png if another photograph differs only by extension or case."""
+        if self._stem_counts[loose(name)] <= 1:
+            name = name.rpartition(".")[0]
+        folder, slash, stem = name.rpartition("/")
+        encoded = os.fsencode(stem)
+        if len(encoded) > _LONGEST_STEM:
+            stem = f"{stem[:50]}-{hashlib.sha256(encoded).hexdigest()[:16]}"
+        return f"{folder}{slash}{stem}.png"
+
+    def _remove(self, name: str) -> None:
+        """Remove a photograph's row and its crop, if it has them."""
+        row = self._rows.pop(name, None)
+        if row is None:
+            return
+        crop_name = from_cell(row["crop"])
+        path = self._target / crop_name
+        # The manifest may have been edited, so only a PNG file inside the folder is ever removed.
+        is_png_file = crop_name.endswith(".png") and path.is_file()
+        if is_png_file and path.resolve().is_relative_to(self._target.resolve()):
+            path.unlink()
+            with suppress(OSError):
+                path.parent.rmdir()  # This succeeds only if the folder is now empty.
+
+    def _add(self, faces: list[Face], aligner: Aligner) -> None:
+        total = len(self._faces)
+        crops = aligner.noted(aligner.crops(faces))
+        with appending_to_manifest(self._manifest) as append:
+            for crop in tqdm(
+                crops, "Aligning", total, initial=total - len(faces), unit="photo", disable=None
+            ):
+                name = crop.face.name
+                crop_name = self._save(crop)
+                self._rows[name] = manifest_row(crop, crop_name, self._source_stamps[name])
+                append(self._rows[name])
+
+    def _save(self, crop: Crop) -> str:
+        """Write the crop and return its name, which is empty if there are no pixels to write."""
+        if crop.pixels is None:
+            return ""
+        name = self._crop_name(crop.face.name)
+        if crop.status == Status.NO_FACE:
+            name = f"{NO_FACE_FOLDER}/{name}"
+        with replacing(self._target / name, durable=False) as partial:
+            partial.write_bytes(encode_png(crop.pixels))
+        return name
 
 
 def _is_gone(path: Path) -> bool:
-    """Not if it is only out of reach for now, behind a closed folder or a link to a missing disk."""
+    """Return whether a file was removed. One behind a closed folder or a link to a missing disk was not."""
     nearest = next(part for part in (path, *path.parents) if os.path.lexists(part))
-    return nearest != path and os.access(
-        nearest, os.R_OK | os.X_OK, effective_ids=os.access in os.supports_effective_ids
-    )
-
-
-def _is_moved(rows: dict[str, Row], stamps: dict[str, str]) -> bool:
-    return bool({row["source"] for row in rows.values()} & set(stamps.values()))
-
-
-def _remove(target: Path, crop: str) -> None:
-    path = target / crop
-    if crop.endswith(".png") and path.is_file() and path.resolve().is_relative_to(target.resolve()):
-        path.unlink()
-        with suppress(OSError):
-            path.parent.rmdir()  # if that was its last
+    if nearest == path:
+        return False
+    has_effective_ids = os.access in os.supports_effective_ids
+    return os.access(nearest, os.R_OK | os.X_OK, effective_ids=has_effective_ids)
 
 
 def _source_stamp(path: Path) -> str:
-    with suppress(OSError):
+    try:
         status = path.stat()
-        return f"{status.st_size} bytes at {status.st_mtime_ns}"
-    return ""
-
-
-def _save(crop: Crop, target: Path, name: str) -> Row:
-    row = {"path": as_cell(crop.face.name), "status": crop.status.value, "problem": crop.problem}
-    if crop.faces_seen > 1:
-        row["problem"] = f"{crop.faces_seen} faces"
-    if crop.landmarks is not None:
-        row |= {key: f"{value:.2f}" for key, value in zip(_POINT_COLUMNS, crop.landmarks.flat, strict=True)}
-    if crop.pixels is not None:
-        name = f"{NO_FACE_FOLDER}/{name}" if crop.status == Status.NO_FACE else name
-        with replacing(target / name, durable=False) as partial:
-            partial.write_bytes(encode_png(crop.pixels))
-        row["crop"] = as_cell(name)
-    return row
-
-
-def _read_manifest(path: Path) -> dict[str, Row]:
-    """The whole rows of an earlier manifest; a killed job may have left half of its last one."""
-    if not path.exists():
-        return {}
-    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
-    rows = csv.DictReader(io.StringIO(text))
-    return {from_cell(row["path"]): row for row in rows if list(row) == _COLUMNS and None not in row.values()}
-
-
-def _write_manifest(path: Path, rows: Iterable[Row]) -> None:
-    with (
-        replacing(path) as partial,
-        partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as manifest,
-    ):
-        writer = csv.DictWriter(manifest, _COLUMNS)
-        writer.writeheader()
-        writer.writerows(rows)
+    except OSError:
+        return ""
+    return f"{status.st_size} bytes at {status.st_mtime_ns}"

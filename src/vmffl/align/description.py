@@ -1,4 +1,4 @@
-"""What is to be cropped, how, and what came of it."""
+"""The inputs, settings and results of cropping."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -9,27 +9,39 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from vmffl.align.warp import GEOMETRIES, TemplateName
-from vmffl.images.reading import ImageSource, content_identity
+from vmffl.images.reading import ImageSource, content_stamp
 from vmffl.settings import Settings
 
 FaceChoice = Literal["central", "largest", "confident"]
 Faces = FaceChoice | Literal["all"]
 DetectorName = Literal["mtcnn", "yunet"]
-Box = tuple[float, float, float, float]
+Box = tuple[float, float, float, float]  # Left, top, right and bottom.
 
 Side = Annotated[int, Field(ge=8, le=2048)]
+_DEFAULT_RESIZE = (112, 112)
 
 
 class CropSettings(Settings):
+    """How an image becomes a network's input.
+
+    Attributes:
+        template: Where the five landmarks go: "112x96", or "arcface" (112×112). "resize" detects no face,
+            and scales the whole image.
+        size: The height and width for "resize". The default is 112×112.
+        color: Whether a crop has one channel or three.
+        face: Which face to take when an image has several.
+        detector: The face detector.
+    """
+
     template: TemplateName | Literal["resize"] = "112x96"
-    size: tuple[Side, Side] | None = None  # height and width, for `resize`
+    size: tuple[Side, Side] | None = None
     color: Literal["grey", "rgb"] = "grey"
     face: FaceChoice = "central"
     detector: DetectorName = "mtcnn"
 
     @model_validator(mode="after")
-    def _size_is_free(self) -> Self:
-        if self.size not in (None, self.shape[:2]):
+    def _check_size(self) -> Self:
+        if self.size is not None and self.size != self.shape[:2]:
             raise ValueError(
                 f"the template {self.template} has a size of its own: size is for template: resize"
             )
@@ -37,19 +49,22 @@ class CropSettings(Settings):
 
     @property
     def has_faces(self) -> bool:
+        """Whether the crops are aligned faces, rather than whole images resized."""
         return self.template != "resize"
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Height, width and channels of a crop."""
+        """The height, width and number of channels of a crop."""
         channels = 1 if self.color == "grey" else 3
         if self.template == "resize":
-            return *(self.size or (112, 112)), channels
-        return GEOMETRIES[self.template].height, GEOMETRIES[self.template].width, channels
+            height, width = self.size or _DEFAULT_RESIZE
+            return height, width, channels
+        geometry = GEOMETRIES[self.template]
+        return geometry.height, geometry.width, channels
 
 
 class Status(StrEnum):
-    """How a crop was made. The crop cache stores positions in this list: add only at its end."""
+    """How a crop was made. The crop cache stores positions in this list, so add only at its end."""
 
     DETECTED = "ok"
     ALIGNED = "already_aligned"
@@ -62,36 +77,61 @@ class Status(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Face:
-    """A face to crop. With a box it is searched for there; with landmarks alone they are trusted."""
+    """A face to crop: an image, and what is already known about it.
+
+    Attributes:
+        name: Identifies the face in results and messages.
+        source: The image, or None if it is missing.
+        box: Left, top, right and bottom, in pixels. The detector searches there.
+        landmarks: (5, 2) x and y of the eyes, nose and mouth corners, with NaN where unknown. Without a box
+            they are trusted, and no detector runs. With a box they are used if it finds nothing.
+        aligned_as: Set if the image is already a crop. It is the status to report.
+        person: The identity, if the folders give one.
+    """
 
     name: str
     source: ImageSource | None = None
-    box: Box | None = None  # left, top, right, bottom
-    landmarks: np.ndarray | None = None  # (5, 2), NaN where unknown
-    aligned_as: Status | None = None  # set if the picture is a crop already: the status to report
-    person: str = ""  # where the folders say
+    box: Box | None = None
+    landmarks: np.ndarray | None = None
+    aligned_as: Status | None = None
+    person: str = ""
 
     def stamp(self) -> str:
-        """Changes whenever the picture, or what is given about it, does."""
-        stamp = f"{content_identity(self.source)}:{bool(self.aligned_as)}"
+        """Return text that changes whenever the image, or what is known about it, does."""
+        stamp = f"{content_stamp(self.source)}:{bool(self.aligned_as)}"
         if self.box is None and self.landmarks is None:
             return stamp
-        return f"{stamp}:{self.box}:{None if self.landmarks is None else self.landmarks.tolist()}"
+        landmarks = None if self.landmarks is None else self.landmarks.tolist()
+        return f"{stamp}:{self.box}:{landmarks}"
 
     @property
     def place(self) -> str:
-        """What to call it in a message."""
+        """What to call the face in a message: its file if it has one, or else its name."""
         return str(self.source) if isinstance(self.source, Path) else self.name
 
 
 @dataclass(frozen=True, slots=True)
 class Crop:
+    """The result of cropping one face.
+
+    Attributes:
+        face: What was cropped.
+        status: How the crop was made.
+        pixels: A uint8 array of shape `CropSettings.shape`, or None if the image is unreadable.
+        landmarks: The (5, 2) points in the image that the crop was aligned by, if there were any.
+        problem: Why there is no face, or no crop.
+        faces_seen: The number of faces that the search saw. It may stop before it has seen them all.
+        confidence: The detector's confidence, for a detected face.
+        needed_second_look: Whether a face was found only after the image was padded or rotated.
+        box: Left, top, right and bottom of a detected face.
+    """
+
     face: Face
     status: Status
-    pixels: np.ndarray | None = None  # uint8, of CropSettings.shape; None if unreadable
+    pixels: np.ndarray | None = None
     landmarks: np.ndarray | None = None
     problem: str = ""
-    faces_seen: int = 0  # by the search, which may stop before it has seen them all
-    confidence: float | None = None  # the detector's
+    faces_seen: int = 0
+    confidence: float | None = None
     needed_second_look: bool = False
-    box: np.ndarray | None = None  # of the detected face
+    box: np.ndarray | None = None

@@ -1,4 +1,4 @@
-"""What a face detector gives, and how its confidence is read."""
+"""The interface of a face detector, and the meaning of its confidences."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,39 +6,56 @@ from typing import Protocol
 
 import numpy as np
 
+# Two boxes show one face if more than this share of the smaller one lies in the larger.
+_DUPLICATE_OVERLAP = 0.7
+
 
 @dataclass(frozen=True)
 class Detection:
-    box: np.ndarray  # left, top, right, bottom
+    """One detected face, in the pixel coordinates of the image that was searched."""
+
+    box: np.ndarray  # Left, top, right and bottom.
     landmarks: np.ndarray  # (5, 2)
     confidence: float
+
+    @property
+    def size(self) -> np.ndarray:
+        """The width and height of the box."""
+        return self.box[2:] - self.box[:2]
 
 
 @dataclass(frozen=True)
 class Confidences:
-    unlikely: float  # below this, a user is warned
-    sure: float  # from here, a face needs no search for smaller ones
-    upright: float  # upright faces are seldom below this, and turned ones seldom above
-    far_more: float  # how many times less doubt a turned face must leave to win
+    """The levels at which one detector's confidence changes what the search does."""
+
+    unlikely: float  # Below this, the user is warned that it may be no face.
+    sure: float  # From this level up, there is no need to search for smaller faces.
+    upright: float  # Upright faces are seldom below this, and rotated ones are seldom above it.
+    doubt_ratio: float  # A rotated face replaces an upright one if 1 − confidence is this many times lower.
 
 
 class Detector(Protocol):
+    """A face detector."""
+
     confidences: Confidences
 
     def detect(self, images: Sequence[np.ndarray], smallest: float) -> list[list[Detection]]:
-        """The faces in each RGB image, down to at least the `smallest` share of its shorter side."""
+        """Return the faces in each RGB image, down to at least the `smallest` share of its shorter side."""
 
 
-def distinct(faces: Sequence[Detection]) -> list[Detection]:
-    """The most confident first, less each one that mostly overlaps a better one."""
+def without_duplicates(faces: Sequence[Detection]) -> list[Detection]:
+    """Sort by falling confidence, and drop each face that mostly overlaps a more confident one."""
     kept: list[Detection] = []
     for face in sorted(faces, key=lambda face: -face.confidence):
-        if not any(_inside(face.box, other.box) for other in kept):
+        if not any(_is_duplicate(face, other) for other in kept):
             kept.append(face)
     return kept
 
 
-def _inside(box: np.ndarray, other: np.ndarray) -> bool:
-    """Whether most of the smaller box lies in the larger."""
-    overlap = (np.minimum(box[2:], other[2:]) - np.maximum(box[:2], other[:2]) + 1).clip(0).prod()
-    return overlap > 0.7 * min((box[2:] - box[:2] + 1).prod(), (other[2:] - other[:2] + 1).prod())
+def _is_duplicate(face: Detection, other: Detection) -> bool:
+    top_left = np.maximum(face.box[:2], other.box[:2])
+    bottom_right = np.minimum(face.box[2:], other.box[2:])
+    # A box includes the pixels on both of its edges, so each side is one longer than their distance.
+    intersection = (bottom_right - top_left + 1).clip(0).prod()
+    smaller_area = min((face.size + 1).prod(), (other.size + 1).prod())
+    return intersection > _DUPLICATE_OVERLAP * smaller_area

@@ -1,7 +1,12 @@
-"""The MTCNN cascade (Zhang et al., 2016) on facenet-pytorch's weights, batched over pictures of any sizes."""
+"""The MTCNN cascade (Zhang et al., 2016) on facenet-pytorch's weights, batched over images of any sizes.
 
-from collections import defaultdict
+P-Net proposes boxes at every level of an image pyramid, R-Net rejects and refines them, and O-Net gives the
+final boxes and their landmarks. As in the original MATLAB code, box coordinates count from 1.
+"""
+
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -9,143 +14,245 @@ import torch
 from torch import Tensor
 
 from vmffl.align.cascade import Stage
-from vmffl.align.detector import Confidences, Detection, distinct
+from vmffl.align.detector import Confidences, Detection, without_duplicates
 from vmffl.devices import exact_inference
 
-_THRESHOLDS = (0.6, 0.7, 0.7)
-_WINDOW, _STRIDE = 12, 2
-_PYRAMID_STEP = 0.709
-_PIXELS_PER_PASS = 1 << 19  # keeps a network's activations small
+# The face probability that a box needs to pass each stage.
+_PNET_THRESHOLD = 0.6
+_RNET_THRESHOLD = 0.7
+_ONET_THRESHOLD = 0.7
+# The side of each network's input, in pixels. P-Net slides over the image in steps of its stride.
+_PNET_SIDE = 12
+_PNET_STRIDE = 2
+_RNET_SIDE = 24
+_ONET_SIDE = 48
+# The intersection over union above which non-maximum suppression drops a box.
+_OVERLAP_WITHIN_LEVEL = 0.5
+_OVERLAP_BETWEEN_STAGES = 0.7
+
+_SMALLEST_FACE = 20  # In pixels.
+_PYRAMID_STEP = 0.709  # Each level has about half the area of the one before.
+_REUSABLE_LEVEL_SIDE = 200  # A first level larger than this is the source of the others, which is cheaper.
+_PIXELS_PER_PASS = 2**19  # This keeps a network's activations small.
 
 
-_SMALLEST_FACE = 20
+@dataclass(frozen=True)
+class _Candidates:
+    """Boxes that may hold a face, from all the images of a batch."""
+
+    boxes: Tensor  # (N, 4): left, top, right and bottom.
+    image_indices: Tensor  # (N,)
+
+    def select(self, rows: Tensor | list[int]) -> "_Candidates":
+        """Return only these rows."""
+        return _Candidates(self.boxes[rows], self.image_indices[rows])
 
 
-def pyramid(shorter_side: int, smallest_face: float) -> list[float]:
-    """The face sizes to look for, in pixels, smallest first."""
-    sizes = []
-    while smallest_face <= shorter_side:
-        sizes.append(smallest_face)
-        smallest_face /= _PYRAMID_STEP
-    return sizes
+class _Proposals(NamedTuple):
+    """P-Net's output for the windows that passed."""
+
+    boxes: Tensor  # (N, 4)
+    image_indices: Tensor  # (N,)
+    offsets: Tensor  # (N, 4)
+    scores: Tensor  # (N,)
+
+
+@dataclass(frozen=True)
+class _LevelBatch:
+    """Pyramid levels of one shape and face size, which P-Net can take together."""
+
+    face_size: float
+    image_indices: list[int]
+    levels: list[np.ndarray]
 
 
 class MTCNN:
-    confidences = Confidences(unlikely=0.9, sure=0.98, upright=0.99, far_more=10)
+    """A `Detector` that runs on any torch device."""
+
+    confidences = Confidences(unlikely=0.9, sure=0.98, upright=0.99, doubt_ratio=10)
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._propose, self._refine, self._output = (Stage(name, device) for name in ("pnet", "rnet", "onet"))
+        self._pnet = Stage("pnet", device)
+        self._rnet = Stage("rnet", device)
+        self._onet = Stage("onet", device)
 
     def detect(self, images: Sequence[np.ndarray], smallest: float) -> list[list[Detection]]:
-        shorter = [min(image.shape[:2]) for image in images]
-        face_sizes = [
-            [size for size in pyramid(side, _SMALLEST_FACE) if size >= smallest * side] for side in shorter
-        ]
+        """Return the faces in each RGB image, down to the `smallest` share of its shorter side."""
+        candidates = self._propose(images, smallest)
+        candidates = self._refine(images, candidates)
+        return self._finish(images, candidates)
+
+    def _propose(self, images: Sequence[np.ndarray], smallest: float) -> _Candidates:
+        parts = [self._scan(batch) for batch in _pyramids(images, smallest)]
+        if not parts:
+            return _Candidates(torch.empty(0, 4, dtype=torch.float32), torch.empty(0, dtype=torch.long))
+        boxes = torch.cat([part.boxes for part in parts])
+        image_indices = torch.cat([part.image_indices for part in parts])
+        offsets = torch.cat([part.offsets for part in parts])
+        scores = torch.cat([part.scores for part in parts])
+        kept = _non_maximum_suppression(boxes, scores, image_indices, _OVERLAP_BETWEEN_STAGES)
+        return _Candidates(_regressed(boxes, offsets, extra_pixels=0), image_indices).select(kept)
+
+    def _scan(self, batch: _LevelBatch) -> _Proposals:
+        """Run P-Net, whose outputs are maps with one cell for each position of its window."""
+        offsets, probabilities = self._run(self._pnet, batch.levels)
+        scores = probabilities[:, 1]
+        level, row, column = torch.nonzero(scores >= _PNET_THRESHOLD, as_tuple=True)
+        corners = torch.stack([column, row], dim=1) * _PNET_STRIDE
+        windows = torch.cat([corners + 1, corners + _PNET_SIDE], dim=1).float()
+        boxes = (windows * (batch.face_size / _PNET_SIDE)).floor()
+
+        kept = _non_maximum_suppression(boxes, scores[level, row, column], level, _OVERLAP_WITHIN_LEVEL)
+        level = level[kept]
+        row = row[kept]
+        column = column[kept]
+        return _Proposals(
+            boxes=boxes[kept],
+            image_indices=torch.tensor(batch.image_indices)[level],
+            offsets=offsets[level, :, row, column],
+            scores=scores[level, row, column],
+        )
+
+    def _refine(self, images: Sequence[np.ndarray], candidates: _Candidates) -> _Candidates:
+        candidates, patches = _square_patches(images, candidates, _RNET_SIDE)
+        if not patches:
+            return candidates
+        offsets, probabilities = self._run(self._rnet, patches)
+        scores = probabilities[:, 1]
+        passed = torch.nonzero(scores > _RNET_THRESHOLD).flatten()
+        best = _non_maximum_suppression(
+            candidates.boxes[passed],
+            scores[passed],
+            candidates.image_indices[passed],
+            _OVERLAP_BETWEEN_STAGES,
+        )
+        refined = replace(candidates, boxes=_regressed(candidates.boxes, offsets))
+        return refined.select(passed[best])
+
+    def _finish(self, images: Sequence[np.ndarray], candidates: _Candidates) -> list[list[Detection]]:
         found: list[list[Detection]] = [[] for _ in images]
-        boxes, owners = self._proposals(images, face_sizes)
-
-        boxes, owners, patches = _patches(images, _squared(boxes), owners, 24)
+        candidates, patches = _square_patches(images, candidates, _ONET_SIDE)
         if not patches:
             return found
-        shifts, scores = self._run(self._refine, patches)
-        kept = _best(boxes, scores[:, 1], owners, _THRESHOLDS[1])
+        offsets, points, probabilities = self._run(self._onet, patches)
+        boxes = _regressed(candidates.boxes, offsets).numpy()
+        landmarks = _landmarks_in_image(points, candidates.boxes).numpy()
+        scores = probabilities[:, 1].numpy()
+        for row in np.flatnonzero(scores > _ONET_THRESHOLD):
+            face = Detection(boxes[row], landmarks[row], float(scores[row]))
+            found[candidates.image_indices[row]].append(face)
+        return [without_duplicates(faces) for faces in found]
 
-        boxes, owners, patches = _patches(images, _squared(_shifted(boxes, shifts)[kept]), owners[kept], 48)
-        if not patches:
-            return found
-        shifts, points, scores = self._run(self._output, patches)
-        # As in the original MATLAB, boxes count from 1 and a patch starts one pixel before its box.
-        corners, sides = boxes[:, None, :2] - 2, boxes[:, None, 2:] - boxes[:, None, :2] + 1
-        landmarks = (points.view(-1, 2, 5).transpose(1, 2) * sides + corners).numpy()
-        final, confidences = _shifted(boxes, shifts).numpy(), scores[:, 1].numpy()
-        for index in np.flatnonzero(confidences > _THRESHOLDS[2]):
-            found[owners[index]].append(Detection(final[index], landmarks[index], float(confidences[index])))
-        return [distinct(faces) for faces in found]
-
-    def _run(self, network: Stage, pictures: Sequence[np.ndarray]) -> list[Tensor]:
-        count = max(1, _PIXELS_PER_PASS // (pictures[0].size // 3))
+    def _run(self, network: Stage, inputs: Sequence[np.ndarray]) -> list[Tensor]:
+        """Return the network's outputs, on the CPU, for RGB images of one shape."""
+        height, width = inputs[0].shape[:2]
+        batch_size = max(1, _PIXELS_PER_PASS // (height * width))
         outputs = []
-        for start in range(0, len(pictures), count):
-            pixels = torch.from_numpy(np.stack(pictures[start : start + count])).to(self._device)
+        for start in range(0, len(inputs), batch_size):
+            pixels = torch.from_numpy(np.stack(inputs[start : start + batch_size])).to(self._device)
             with exact_inference(self._device.type):
-                outputs.append(network(pixels.permute(0, 3, 1, 2).float().sub_(127.5).div_(128)))
+                outputs.append(network(_normalized(pixels)))
         return [torch.cat(parts).cpu() for parts in zip(*outputs, strict=True)]
 
-    def _proposals(
-        self, images: Sequence[np.ndarray], face_sizes: Sequence[list[float]]
-    ) -> tuple[Tensor, Tensor]:
-        levels = defaultdict(list)
-        for owner, (image, sizes) in enumerate(zip(images, face_sizes, strict=True)):
-            height, width = image.shape[:2]
-            for size in sizes:
-                shape = int(width * _WINDOW / size + 1), int(height * _WINDOW / size + 1)
-                level = cv2.resize(image, shape, interpolation=cv2.INTER_AREA)
-                levels[shape, size].append((owner, level))
-                if size == sizes[0] and min(shape) > 200:
-                    image = level  # large enough to shrink further, at a fraction of the cost
 
-        nothing = torch.empty(0, dtype=torch.float32)
-        all_boxes, all_shifts = [nothing.view(0, 4)], [nothing.view(0, 4)]
-        all_scores, all_owners = [nothing], [nothing.long()]
-        for (_, size), members in levels.items():
-            shifts, scores = self._run(self._propose, [level for _, level in members])
-            member, row, column = torch.nonzero(scores[:, 1] >= _THRESHOLDS[0], as_tuple=True)
-            corner = torch.stack([column, row], dim=1) * _STRIDE
-            boxes = (torch.cat([corner + 1, corner + _WINDOW], dim=1).float() * (size / _WINDOW)).floor()
-            kept = _suppressed(boxes, scores[member, 1, row, column], member, 0.5)
-            member, row, column = member[kept], row[kept], column[kept]
-            all_boxes.append(boxes[kept])
-            all_shifts.append(shifts[member, :, row, column])
-            all_scores.append(scores[member, 1, row, column])
-            all_owners.append(torch.tensor([owner for owner, _ in members])[member])
-        boxes, owners = torch.cat(all_boxes), torch.cat(all_owners)
-        kept = _best(boxes, torch.cat(all_scores), owners, 0)
-        return _shifted(boxes, torch.cat(all_shifts), margin=0)[kept], owners[kept]
+def _normalized(pixels: Tensor) -> Tensor:
+    """Convert (N, H, W, 3) uint8 to the (N, 3, H, W) floats that the networks were trained on."""
+    return pixels.permute(0, 3, 1, 2).float().sub_(127.5).div_(128)
 
 
-def _best(boxes: Tensor, scores: Tensor, owners: Tensor, threshold: float) -> Tensor:
-    passed = torch.nonzero(scores > threshold).flatten()
-    return passed[_suppressed(boxes[passed], scores[passed], owners[passed], 0.7)]
+def _face_sizes(shorter_side: int, smallest: float) -> list[float]:
+    """Return the face size that each pyramid level detects, in pixels, smallest first."""
+    sizes = []
+    size: float = _SMALLEST_FACE
+    while size <= shorter_side:
+        if size >= smallest * shorter_side:
+            sizes.append(size)
+        size /= _PYRAMID_STEP
+    return sizes
 
 
-def _suppressed(boxes: Tensor, scores: Tensor, owners: Tensor, overlap: float) -> Tensor:
-    """Non-maximum suppression within each picture: the rows kept, the best first."""
+def _pyramids(images: Sequence[np.ndarray], smallest: float) -> list[_LevelBatch]:
+    """Scale each image so that each face size in turn fills P-Net's window."""
+    batches: dict[tuple[tuple[int, int], float], _LevelBatch] = {}
+    for image_index, image in enumerate(images):
+        height, width = image.shape[:2]
+        source = image
+        for number, face_size in enumerate(_face_sizes(min(height, width), smallest)):
+            shape = int(width * _PNET_SIDE / face_size + 1), int(height * _PNET_SIDE / face_size + 1)
+            level = cv2.resize(source, shape, interpolation=cv2.INTER_AREA)
+            batch = batches.setdefault((shape, face_size), _LevelBatch(face_size, [], []))
+            batch.image_indices.append(image_index)
+            batch.levels.append(level)
+            if number == 0 and min(shape) > _REUSABLE_LEVEL_SIDE:
+                source = level
+    return list(batches.values())
+
+
+def _non_maximum_suppression(boxes: Tensor, scores: Tensor, image_indices: Tensor, overlap: float) -> Tensor:
+    """Return the rows that no better box of the same image overlaps, the best first."""
+    # OpenCV takes a box as its left, top, width and height.
     rectangles = torch.cat([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], dim=1).double().numpy()
-    values, pictures = scores.numpy(), owners.numpy()
-    kept = np.zeros(len(values), bool)
-    for rows in (np.flatnonzero(pictures == picture) for picture in np.unique(pictures)):
+    values = scores.numpy()
+    image_of_row = image_indices.numpy()
+    is_kept = np.zeros(len(values), bool)
+    for image_index in np.unique(image_of_row):
+        rows = np.flatnonzero(image_of_row == image_index)
         best = cv2.dnn.NMSBoxes(rectangles[rows].tolist(), values[rows].tolist(), 0, overlap)
-        kept[rows[list(best)]] = True
+        is_kept[rows[list(best)]] = True
     order = np.argsort(-values, kind="stable")
-    return torch.from_numpy(order[kept[order]])
+    return torch.from_numpy(order[is_kept[order]])
 
 
-def _shifted(boxes: Tensor, shifts: Tensor, margin: int = 1) -> Tensor:
-    return boxes + shifts * (boxes[:, 2:] - boxes[:, :2] + margin).repeat(1, 2)
+def _regressed(boxes: Tensor, offsets: Tensor, extra_pixels: int = 1) -> Tensor:
+    """Move each edge of each box by its offset, which is a share of the box's width or height."""
+    sides = boxes[:, 2:] - boxes[:, :2] + extra_pixels
+    return boxes + offsets * sides.repeat(1, 2)
+
+
+def _landmarks_in_image(points: Tensor, boxes: Tensor) -> Tensor:
+    """Convert O-Net's five x and then five y, as shares of a patch, to (N, 5, 2) pixels."""
+    shares = points.view(-1, 2, 5).transpose(1, 2)
+    sides = boxes[:, None, 2:] - boxes[:, None, :2] + 1
+    # As in the original MATLAB code, boxes count from 1 and a patch starts one pixel before its box.
+    corners = boxes[:, None, :2] - 2
+    return shares * sides + corners
 
 
 def _squared(boxes: Tensor) -> Tensor:
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-    half = (boxes[:, 2:] - boxes[:, :2]).amax(dim=1, keepdim=True) / 2
-    return torch.cat([centres - half, centres + half], dim=1)
+    half_side = (boxes[:, 2:] - boxes[:, :2]).amax(dim=1, keepdim=True) / 2
+    return torch.cat([centres - half_side, centres + half_side], dim=1)
 
 
-def _patches(
-    images: Sequence[np.ndarray], boxes: Tensor, owners: Tensor, side: int
-) -> tuple[Tensor, Tensor, list[np.ndarray]]:
-    """Cut out each box that touches its picture, black beyond the edge so that landmarks stay in place."""
-    boxes = boxes.round()
-    kept, patches = [], []
-    for index, (box, owner) in enumerate(zip(boxes.int().tolist(), owners.tolist(), strict=True)):
-        left, top, right, bottom = box[0] - 1, box[1] - 1, box[2], box[3]
-        patch = images[owner][max(top, 0) : max(bottom, 0), max(left, 0) : max(right, 0)]
-        if patch.size == 0:
-            continue
-        above, before = max(-top, 0), max(-left, 0)
-        below, after = bottom - top - above - patch.shape[0], right - left - before - patch.shape[1]
-        if above or below or before or after:
-            patch = cv2.copyMakeBorder(patch, above, below, before, after, cv2.BORDER_CONSTANT)
-        kept.append(index)
-        patches.append(cv2.resize(patch, (side, side), interpolation=cv2.INTER_AREA))
-    return boxes[kept], owners[kept], patches
+def _square_patches(
+    images: Sequence[np.ndarray], candidates: _Candidates, side: int
+) -> tuple[_Candidates, list[np.ndarray]]:
+    """Make the boxes square. Return those that touch their image, and their contents at this size."""
+    squares = replace(candidates, boxes=_squared(candidates.boxes).round())
+    boxes = squares.boxes.int().tolist()
+    kept = []
+    patches = []
+    for row, image_index in enumerate(squares.image_indices.tolist()):
+        patch = _cut_out(images[image_index], boxes[row])
+        if patch is not None:
+            kept.append(row)
+            patches.append(cv2.resize(patch, (side, side), interpolation=cv2.INTER_AREA))
+    return squares.select(kept), patches
+
+
+def _cut_out(image: np.ndarray, box: list[int]) -> np.ndarray | None:
+    """Return a box's pixels, padded with black beyond the image so that landmarks stay in place."""
+    left, top, right, bottom = box
+    left -= 1  # Boxes count from 1.
+    top -= 1
+    patch = image[max(top, 0) : max(bottom, 0), max(left, 0) : max(right, 0)]
+    if patch.size == 0:
+        return None
+    above = max(-top, 0)
+    below = bottom - top - above - patch.shape[0]
+    before = max(-left, 0)
+    after = right - left - before - patch.shape[1]
+    if above or below or before or after:
+        return cv2.copyMakeBorder(patch, above, below, before, after, cv2.BORDER_CONSTANT)
+    return patch

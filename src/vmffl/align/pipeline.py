@@ -1,11 +1,10 @@
-"""The one way from any described face to its crop."""
+"""The one path from a described face to its crop: read, detect and warp."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 import cv2
@@ -16,33 +15,51 @@ from vmffl.align.description import Box, Crop, CropSettings, Face, FaceChoice, F
 from vmffl.align.detector import Detector
 from vmffl.align.mtcnn import MTCNN
 from vmffl.align.search import Found, find_faces
-from vmffl.align.warp import GEOMETRIES, GEOMETRY_OF_SIZE, resized
+from vmffl.align.warp import GEOMETRIES, GEOMETRY_OF_SIZE, Geometry, resized
 from vmffl.align.yunet import YuNet
 from vmffl.devices import choose_device, in_threads
 from vmffl.errors import InputError
 from vmffl.images.reading import UnusableImage, image_size, read_image
 
 logger = logging.getLogger(__name__)
-_BATCH_IMAGES, _BATCH_PIXELS = 64, 50_000_000
-_BOX_MARGIN = 0.3
+
+# A batch ends when it reaches either limit, which bounds the memory in use.
+_BATCH_IMAGES = 64
+_BATCH_PIXELS = 50_000_000
+_MOST_READ_AT_ONCE = 8  # Few, so that a batch of large photographs does not go far past its limit.
+_BOX_MARGIN = 0.3  # How far around a given box to search, as a share of its longer side.
+_SAMPLED_SIZES = 16  # The most images whose size `refuse_aligned_crops` reads.
+
+_Loaded = tuple[Face, np.ndarray | UnusableImage]
+"""A face with its RGB image, or with the reason why that could not be read."""
 
 
 def report_several_faces(count: int, example: str, choice: str) -> None:
-    others = f", as in {count - 1:,} more pictures with several" if count > 1 else ""
-    logger.warning(f"{example}: the {choice} face was taken{others or ', of several'}")
+    """Warn that `count` images, one of which is `example`, had more than one face."""
+    ending = f", as in {count - 1:,} more pictures with several" if count > 1 else ", of several"
+    logger.warning(f"{example}: the {choice} face was taken{ending}")
+
+
+def _report_doubtful_faces(count: int, example: str) -> None:
+    others = f", as in {count - 1:,} more pictures" if count > 1 else ""
+    logger.warning(f"{example}: what was found may be no face{others}")
 
 
 def refuse_aligned_crops(faces: Sequence[Face], settings: CropSettings | None = None) -> None:
-    """Stop if a sample of supposed photographs all have the size of a crop."""
+    """Raise an `InputError` if supposed photographs all have the size of an aligned crop.
+
+    Only a sample of `faces` is read. Nothing is checked if `settings` resize whole images.
+    """
     if settings is not None and not settings.has_faces:
         return
     sizes = set()
-    for index in range(0, len(faces), len(faces) // 16 + 1):
+    stride = len(faces) // _SAMPLED_SIZES + 1
+    for index in range(0, len(faces), stride):
         face = faces[index]
         if face.aligned_as is None and face.source is not None:
             with suppress(UnusableImage):
                 sizes.add(image_size(face.source))
-    if sizes and sizes <= GEOMETRY_OF_SIZE.keys():
+    if sizes and sizes.issubset(GEOMETRY_OF_SIZE):
         height, width = sizes.pop()
         raise InputError(
             f"{faces[0].name}: these pictures are {height}×{width}, the size of aligned crops. Say which "
@@ -50,7 +67,40 @@ def refuse_aligned_crops(faces: Sequence[Face], settings: CropSettings | None = 
         )
 
 
+@dataclass
+class _Occurrences:
+    """How often something happened, and where it happened first."""
+
+    count: int = 0
+    example: str = ""
+
+    def add(self, place: str) -> None:
+        """Count one more."""
+        if self.count == 0:
+            self.example = place
+        self.count += 1
+
+
+@dataclass(frozen=True)
+class _Region:
+    """The part of an image that is searched."""
+
+    pixels: np.ndarray
+    corner: np.ndarray  # The x and y of its top left pixel in the image.
+
+    def to_image(self, points: np.ndarray) -> np.ndarray:
+        """Map points into the whole image, rounded as in the manifest so that it reproduces the crop."""
+        return (points + self.corner).round(2)
+
+
 class Aligner:
+    """Turns faces into crops. The detector is loaded when it is first needed.
+
+    Args:
+        settings: The template, colour, detector and choice of face.
+        device: Where MTCNN runs. YuNet always runs on the CPU.
+    """
+
     def __init__(self, settings: CropSettings, device: str | torch.device = "auto") -> None:
         self._settings = settings
         self._device = choose_device(device)
@@ -60,115 +110,147 @@ class Aligner:
         return YuNet() if self._settings.detector == "yunet" else MTCNN(self._device)
 
     def crops(self, faces: Iterable[Face], choice: Faces | None = None) -> Iterator[Crop]:
-        """One crop a picture, in order and in bounded memory; with the choice "all", one a face."""
-        pending: list[tuple[Face, np.ndarray | UnusableImage]] = []
-        faces, pixels = iter(faces), 0
-        while True:  # a few are read at a time, so that a batch of large photographs ends early
-            few = list(islice(faces, min(2 * torch.get_num_threads(), 8)))
-            images = in_threads(_read, few)
-            pending += zip(few, images, strict=True)
-            pixels += sum(image.size // 3 for image in images if isinstance(image, np.ndarray))
-            if pending and (not few or len(pending) >= _BATCH_IMAGES or pixels >= _BATCH_PIXELS):
-                yield from self._batch_of_crops(pending, choice or self._settings.face)
-                pending, pixels = [], 0
-            if not few:
-                return
+        """Yield one crop for each of `faces`, in order and in bounded memory.
 
-    def _batch_of_crops(
-        self, batch: list[tuple[Face, np.ndarray | UnusableImage]], choice: Faces
-    ) -> Iterator[Crop]:
-        faces, images = zip(*batch, strict=True)
-        # Only the search for the most confident face never stops early.
-        detected = (
-            self._detect(faces, images, "confident" if choice == "all" else choice)
-            if self._settings.has_faces
-            else {}
-        )
-        for index, (face, image) in enumerate(batch):
-            found = detected.get(index)
-            if found is None or choice != "all":
-                yield self._crop(face, image, found)
-                continue
-            likely = [
-                other for other in found.others if other.confidence >= self._detector.confidences.unlikely
-            ]
-            for one in sorted([found.face, *likely], key=lambda one: one.box[0]):
-                yield self._crop(face, image, replace(found, face=one, others=()))
+        `choice` overrides the settings' choice of face. With "all", an image gives one crop for each face in
+        it, from left to right. An image that is unreadable or has no face says so in its crop's status.
+        """
+        choice = choice or self._settings.face
+        faces = iter(faces)
+        batch: list[_Loaded] = []
+        pixel_count = 0
+        while loaded := _read_a_few(faces):
+            batch += loaded
+            pixel_count += sum(_pixel_count(image) for _, image in loaded)
+            if len(batch) >= _BATCH_IMAGES or pixel_count >= _BATCH_PIXELS:
+                yield from self._crop_batch(batch, choice)
+                batch = []
+                pixel_count = 0
+        yield from self._crop_batch(batch, choice)
 
     def undetected_crop(self, face: Face) -> Crop:
-        """The crop of a picture that is aligned already, or is to be resized."""
+        """Return the crop of an image that needs no detector: it is already aligned, or is only resized."""
         return self._crop(face, _read(face), None)
 
     def noted(self, crops: Iterable[Crop], choice: Faces | None = None) -> Iterator[Crop]:
-        """These crops, and then a warning if one face was taken of several, or a face was doubtful."""
-        several, doubtful = Counter[str](), Counter[str]()
+        """Yield the same crops, then warn about images with several faces or with a doubtful one.
+
+        `choice` is the one that the crops were made with, if it overrode the settings.
+        """
+        several = _Occurrences()
+        doubtful = _Occurrences()
         for crop in crops:
             if crop.faces_seen > 1:
-                several[next(iter(several), f"{crop.face.place} ({crop.faces_seen} faces)")] += 1
+                several.add(f"{crop.face.place} ({crop.faces_seen} faces)")
             if crop.confidence is not None and crop.confidence < self._detector.confidences.unlikely:
-                doubtful[next(iter(doubtful), crop.face.place)] += 1
+                doubtful.add(crop.face.place)
             yield crop
-        for example, count in several.items():
-            report_several_faces(count, example, choice or self._settings.face)
-        for example, count in doubtful.items():
-            others = f", as in {count - 1:,} more pictures" if count > 1 else ""
-            logger.warning(f"{example}: what was found may be no face{others}")
+        if several.count:
+            report_several_faces(several.count, several.example, choice or self._settings.face)
+        if doubtful.count:
+            _report_doubtful_faces(doubtful.count, doubtful.example)
 
-    def _detect(
-        self, faces: Sequence[Face], images: Sequence[np.ndarray | UnusableImage], preferred: FaceChoice
-    ) -> dict[int, Found]:
-        regions = {
-            index: _search_region(image, face.box)
-            for index, (face, image) in enumerate(zip(faces, images, strict=True))
-            if isinstance(image, np.ndarray) and not face.aligned_as and (face.box or face.landmarks is None)
-        }
-        if not regions:
-            return {}
-        detected = {}
-        for has_box in False, True:
-            indices = [index for index in regions if bool(faces[index].box) == has_box]
-            if not indices:
+    def _crop_batch(self, batch: list[_Loaded], choice: Faces) -> Iterator[Crop]:
+        detected: dict[int, Found] = {}
+        if self._settings.has_faces:
+            # The search for the most confident face never stops early, so it sees all the faces.
+            detected = self._detect(batch, "confident" if choice == "all" else choice)
+        for index, (face, image) in enumerate(batch):
+            found = detected.get(index)
+            if found is not None and choice == "all":
+                for single in self._each_likely_face(found):
+                    yield self._crop(face, image, single)
+            else:
+                yield self._crop(face, image, found)
+
+    def _each_likely_face(self, found: Found) -> list[Found]:
+        """Split into one result for the chosen face and one for each likely other, from left to right."""
+        unlikely = self._detector.confidences.unlikely
+        likely = [other for other in found.others if other.confidence >= unlikely]
+        left_to_right = sorted([found.face, *likely], key=lambda face: face.box[0])
+        return [replace(found, face=face, others=()) for face in left_to_right]
+
+    def _detect(self, batch: list[_Loaded], choice: FaceChoice) -> dict[int, Found]:
+        """Return the faces that were found, by their image's position in the batch."""
+        whole_images = {}
+        around_boxes = {}
+        boxes = {}
+        for index, (face, image) in enumerate(batch):
+            if isinstance(image, UnusableImage) or face.aligned_as:
                 continue
-            # In a given box the face is the central one, and the box or landmarks stand in for a second look.
-            choice = "central" if has_box else preferred
-            results = find_faces(
-                self._detector, [regions[index][0] for index in indices], choice, not has_box
-            )
-            for index, found in zip(indices, results, strict=True):
-                if found is not None:
-                    found = found.moved(partial(_in_picture, corner=regions[index][1]))
-                    if _in_box(found.face.landmarks.mean(axis=0), faces[index].box):
-                        detected[index] = replace(found, others=()) if has_box else found
+            if face.box:
+                around_boxes[index] = _region_around(image, face.box)
+                boxes[index] = face.box
+            elif face.landmarks is None:
+                whole_images[index] = _Region(image, corner=np.zeros(2))
+
+        detected = self._search(whole_images, choice, second_look=True)
+        # In a given box the face is the central one, and the box or landmarks stand in for a second look.
+        for index, found in self._search(around_boxes, "central", second_look=False).items():
+            if _is_inside(found.face.landmarks.mean(axis=0), boxes[index]):
+                detected[index] = replace(found, others=())
         return detected
+
+    def _search(self, regions: dict[int, _Region], choice: FaceChoice, second_look: bool) -> dict[int, Found]:
+        if not regions:
+            return {}  # Without loading the detector.
+        images = [region.pixels for region in regions.values()]
+        results = find_faces(self._detector, images, choice, second_look)
+        return {
+            index: found.moved(regions[index].to_image)
+            for index, found in zip(regions, results, strict=True)
+            if found is not None
+        }
 
     def _crop(self, face: Face, image: np.ndarray | UnusableImage, found: Found | None) -> Crop:
         if isinstance(image, UnusableImage):
             return Crop(face, Status.UNREADABLE, problem=str(image))
         if self._settings.template == "resize":
-            return Crop(face, Status.RESIZED, self._in_color(resized(image, *self._settings.shape[:2])))
-        geometry, (height, width) = GEOMETRIES[self._settings.template], image.shape[:2]
+            height, width, _ = self._settings.shape
+            return Crop(face, Status.RESIZED, self._in_color(resized(image, height, width)))
+        geometry = GEOMETRIES[self._settings.template]
         if face.aligned_as:
-            if (height, width) not in GEOMETRY_OF_SIZE:
-                raise InputError(
-                    f"{face.name} is {height}×{width}, but an aligned crop is 112×96 or 112×112: "
-                    "pass raw photographs without --aligned (in a config or in Python, leave `aligned` out)"
-                )
-            pixels = geometry.from_crop(self._in_color(image), GEOMETRY_OF_SIZE[height, width])
-            return Crop(face, face.aligned_as, pixels)
+            source = _geometry_of_crop(face, image)
+            return Crop(face, face.aligned_as, geometry.from_crop(self._in_color(image), source))
+        return self._warped_crop(face, image, found, geometry)
+
+    def _warped_crop(self, face: Face, image: np.ndarray, found: Found | None, geometry: Geometry) -> Crop:
+        """Align by the first that is usable: detected landmarks, given ones, a given box, or the centre."""
+
+        def warped(matrix: np.ndarray) -> np.ndarray:
+            return self._in_color(geometry.warp(image, matrix))
+
         if found is not None and (matrix := geometry.from_landmarks(found.face.landmarks)) is not None:
-            pixels = self._in_color(geometry.warp(image, matrix))
-            seen = 1 + sum(other.confidence >= self._detector.confidences.sure for other in found.others)
-            how = seen, found.face.confidence, found.needed_second_look, found.face.box
-            return Crop(face, Status.DETECTED, pixels, found.face.landmarks, "", *how)
+            sure = self._detector.confidences.sure
+            sure_others = [other for other in found.others if other.confidence >= sure]
+            return Crop(
+                face,
+                Status.DETECTED,
+                warped(matrix),
+                found.face.landmarks,
+                faces_seen=1 + len(sure_others),
+                confidence=found.face.confidence,
+                needed_second_look=found.needed_second_look,
+                box=found.face.box,
+            )
         if face.landmarks is not None and (matrix := geometry.from_landmarks(face.landmarks)) is not None:
-            return Crop(face, Status.LANDMARKS, self._in_color(geometry.warp(image, matrix)), face.landmarks)
-        if face.box and face.box[2] > face.box[0] and face.box[3] > face.box[1]:
-            return Crop(face, Status.BOX, self._in_color(geometry.warp(image, geometry.from_box(face.box))))
-        pixels = self._in_color(geometry.warp(image, geometry.from_centre(height, width)))
+            return Crop(face, Status.LANDMARKS, warped(matrix), face.landmarks)
+        if face.box and _has_area(face.box):
+            return Crop(face, Status.BOX, warped(geometry.from_box(face.box)))
+        height, width = image.shape[:2]
+        pixels = warped(geometry.from_centre(height, width))
         return Crop(face, Status.NO_FACE, pixels, problem="no face found")
 
     def _in_color(self, rgb: np.ndarray) -> np.ndarray:
-        return cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)[..., None] if self._settings.color == "grey" else rgb
+        if self._settings.color == "grey":
+            return cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)[..., None]
+        return rgb
+
+
+def _read_a_few(faces: Iterator[Face]) -> list[_Loaded]:
+    count = min(2 * torch.get_num_threads(), _MOST_READ_AT_ONCE)
+    few = list(islice(faces, count))
+    return list(zip(few, in_threads(_read, few), strict=True))
 
 
 def _read(face: Face) -> np.ndarray | UnusableImage:
@@ -180,20 +262,35 @@ def _read(face: Face) -> np.ndarray | UnusableImage:
         return error
 
 
-def _search_region(image: np.ndarray, box: Box | None) -> tuple[np.ndarray, np.ndarray]:
-    """The part of the picture to search, and its top-left corner."""
-    if box is None:
-        return image, np.zeros(2)
+def _pixel_count(image: np.ndarray | UnusableImage) -> int:
+    if isinstance(image, UnusableImage):
+        return 0
+    return image.shape[0] * image.shape[1]
+
+
+def _geometry_of_crop(face: Face, crop: np.ndarray) -> Geometry:
+    height, width = crop.shape[:2]
+    if (height, width) not in GEOMETRY_OF_SIZE:
+        raise InputError(
+            f"{face.name} is {height}×{width}, but an aligned crop is 112×96 or 112×112: "
+            "pass raw photographs without --aligned (in a config or in Python, leave `aligned` out)"
+        )
+    return GEOMETRY_OF_SIZE[height, width]
+
+
+def _region_around(image: np.ndarray, box: Box) -> _Region:
+    """Return the box with a margin. It has at least one pixel, even if the box lies outside the image."""
     margin = _BOX_MARGIN * max(box[2] - box[0], box[3] - box[1])
     height, width = image.shape[:2]
     left, top = np.clip(np.array(box[:2]) - margin, 0, (width - 1, height - 1)).astype(int)
     right, bottom = np.maximum(np.array(box[2:]) + margin, (left + 1, top + 1)).astype(int)
-    return image[top:bottom, left:right], np.array([left, top], dtype=float)
+    return _Region(image[top:bottom, left:right], corner=np.array([left, top], dtype=float))
 
 
-def _in_picture(points: np.ndarray, corner: np.ndarray) -> np.ndarray:
-    return (points + corner).round(2)  # as in the manifest, so that the manifest reproduces the crop
+def _is_inside(point: np.ndarray, box: Box) -> bool:
+    x, y = point
+    return box[0] <= x <= box[2] and box[1] <= y <= box[3]
 
 
-def _in_box(point: np.ndarray, box: Box | None) -> bool:
-    return box is None or (box[0] <= point[0] <= box[2] and box[1] <= point[1] <= box[3])
+def _has_area(box: Box) -> bool:
+    return box[2] > box[0] and box[3] > box[1]

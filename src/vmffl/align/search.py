@@ -1,5 +1,6 @@
-"""Choosing one face per picture, looking for large faces first and for small ones only when needed."""
+"""Choosing one face in each image. Large faces are looked for first, and small ones only when needed."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,112 +11,157 @@ import numpy as np
 from vmffl.align.description import FaceChoice
 from vmffl.align.detector import Detection, Detector
 
-_LONGEST_SIDE = 1600  # larger pictures are searched at this size, which bounds the time one can take
-_PASSES = (0.28, 0.14, 0.0)  # the smallest face of each pass, as a share of the shorter side
-_PADDING = 0.25
+_LONGEST_SIDE = 1600  # A larger image is reduced to at most this size, which bounds the time it can take.
+_PASSES = (0.28, 0.14, 0.0)  # The smallest face of each pass, as a share of the image's shorter side.
+_PADDING = 0.25  # The border that lets a close-up be detected, as a share of the shorter side.
+
+PointMap = Callable[[np.ndarray], np.ndarray]
+"""Maps (N, 2) points from one image's coordinates to another's."""
 
 
 @dataclass(frozen=True)
 class Found:
-    face: Detection
-    others: tuple[Detection, ...]  # that the search saw, which may stop before it has seen them all
-    needed_second_look: bool = False  # the picture as it is showed no face at all
+    """The chosen face of one image."""
 
-    def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> "Found":
-        """With every point mapped, as into another picture."""
-        face, *others = (
-            Detection(
-                np.sort(move(face.box.reshape(2, 2)), axis=0).ravel(), move(face.landmarks), face.confidence
-            )
-            for face in (self.face, *self.others)
-        )
-        return replace(self, face=face, others=tuple(others))
+    face: Detection
+    others: tuple[Detection, ...]  # Those that the search saw. It may stop before it has seen them all.
+    needed_second_look: bool = False  # The unchanged image showed no face at all.
+
+    def moved(self, move: PointMap) -> "Found":
+        """Return the same faces in another image's coordinates."""
+        others = tuple(_moved(other, move) for other in self.others)
+        return replace(self, face=_moved(self.face, move), others=others)
+
+
+def _moved(face: Detection, move: PointMap) -> Detection:
+    corners = move(face.box.reshape(2, 2))
+    box = np.sort(corners, axis=0).ravel()  # After a rotation, another corner is the top left one.
+    return Detection(box, move(face.landmarks), face.confidence)
 
 
 def find_faces(
-    detector: Detector, images: Sequence[np.ndarray], choice: FaceChoice, twice: bool = True
+    detector: Detector, images: Sequence[np.ndarray], choice: FaceChoice, second_look: bool = True
 ) -> list[Found | None]:
-    """With `twice`, a picture with no face or a doubtful one is searched again, padded and turned."""
-    reduced = [_reduce(image) for image in images]
-    results = _search(detector, [picture for picture, _ in reduced], choice)
-    for index, (picture, step) in enumerate(reduced):
-        found = results[index]
-        if twice and (found is None or found.face.confidence < detector.confidences.upright):
-            found = _second_look(detector, picture, choice, found)
-        results[index] = found and found.moved(partial(_enlarged, step=step))
+    """Return the chosen face of each image, or None if it has none.
+
+    With `second_look`, an image with no face or a doubtful one is searched again, padded and rotated.
+    """
+    steps = [_reduction_step(image) for image in images]
+    reduced = [_reduced(image, step) for image, step in zip(images, steps, strict=True)]
+    results = []
+    for image, step, found in zip(reduced, steps, _search(detector, reduced, choice), strict=True):
+        is_doubtful = found is None or found.face.confidence < detector.confidences.upright
+        if second_look and is_doubtful:
+            found = _second_look(detector, image, choice, found)
+        if found is not None:
+            found = found.moved(partial(_at_full_size, step=step))
+        results.append(found)
     return results
 
 
 def _search(detector: Detector, images: Sequence[np.ndarray], choice: FaceChoice) -> list[Found | None]:
-    sure = detector.confidences.sure
+    # A smaller face can always be the more confident one, so that choice needs the last pass in any case.
+    passes = _PASSES[-1:] if choice == "confident" else _PASSES
     results: list[Found | None] = [None] * len(images)
     pending = list(range(len(images)))
-    # A smaller face can always be the more confident one, so that choice has no shortcut.
-    for share in _PASSES[-1:] if choice == "confident" else _PASSES:
-        pictures = [images[index] for index in pending]
-        unsettled = []
-        for index, faces in zip(pending, detector.detect(pictures, share), strict=True):
-            face = _choose(faces, images[index], choice)
-            others = tuple(other for other in faces if other is not face)
-            results[index] = None if face is None else Found(face, others)
-            if face is None or face.confidence < sure or not _settles(face, images[index], choice):
-                unsettled.append(index)
-        pending = unsettled
+    for smallest in passes:
+        detections = detector.detect([images[index] for index in pending], smallest)
+        for index, faces in zip(pending, detections, strict=True):
+            results[index] = _choose(faces, images[index], choice)
+        pending = [
+            index for index in pending if not _is_settled(detector, results[index], images[index], choice)
+        ]
     return results
+
+
+def _choose(faces: list[Detection], image: np.ndarray, choice: FaceChoice) -> Found | None:
+    if not faces:
+        return None
+    if choice == "central":
+        chosen = min(faces, key=lambda face: _distance_from_centre(face, image))
+    elif choice == "largest":
+        chosen = max(faces, key=lambda face: face.size.prod())
+    else:
+        chosen = max(faces, key=lambda face: face.confidence)
+    return Found(chosen, others=tuple(face for face in faces if face is not chosen))
+
+
+def _is_settled(detector: Detector, found: Found | None, image: np.ndarray, choice: FaceChoice) -> bool:
+    """Return whether no smaller face could be chosen instead."""
+    if found is None or found.face.confidence < detector.confidences.sure:
+        return False
+    if choice == "largest":
+        return True
+    # No other face can lie nearer to a centre that this one covers.
+    return _distance_from_centre(found.face, image) < 0.5 * found.face.size.min()
+
+
+def _distance_from_centre(face: Detection, image: np.ndarray) -> float:
+    height, width = image.shape[:2]
+    offset = (face.box[:2] + face.box[2:] - (width, height)) / 2
+    return float(np.linalg.norm(offset))
 
 
 def _second_look(
     detector: Detector, image: np.ndarray, choice: FaceChoice, first: Found | None
 ) -> Found | None:
-    """Padding finds close-ups. An upright face stays unless one in another rotation is far more certain."""
-    margin = 0 if first else int(_PADDING * min(image.shape[:2]))
+    """Search the image's rotations. If the `first` look found nothing, also pad it, to find a close-up."""
+    if first is None:
+        margin = int(_PADDING * min(image.shape[:2]))
+        quarter_turns = [0, 1, 2, 3]
+    else:
+        margin = 0
+        quarter_turns = [1, 2, 3]
     padded = cv2.copyMakeBorder(image, margin, margin, margin, margin, cv2.BORDER_CONSTANT)
-    turns = [1, 2, 3] if first else [0, 1, 2, 3]
-    found = dict(
-        zip(turns, _search(detector, [np.rot90(padded, n).copy() for n in turns], choice), strict=True)
-    )
-    best, best_turn = found.pop(0, first), 0
-    doubt = 1 - best.face.confidence if best else 1
-    needed = max(detector.confidences.upright, 1 - doubt / detector.confidences.far_more)
-    for turn, other in found.items():
-        if other and other.face.confidence >= needed:
-            best, best_turn, needed = other, turn, other.face.confidence
+    rotations = [np.rot90(padded, turns).copy() for turns in quarter_turns]
+    found_at = dict(zip(quarter_turns, _search(detector, rotations, choice), strict=True))
+    if first is not None:
+        found_at[0] = first
+
+    turns = _best_rotation(detector, found_at)
+    best = found_at[turns]
     if best is None or best is first:
         return best
-    best = best.moved(lambda points: _turned_back(points, best_turn, padded.shape) - margin)
+    best = best.moved(lambda points: _rotated_back(points, turns, padded.shape) - margin)
     return replace(best, needed_second_look=first is None)
 
 
-def _turned_back(points: np.ndarray, turns: int, shape: tuple[int, ...]) -> np.ndarray:
-    """Points of `np.rot90(picture, turns)`, in the picture of this shape."""
-    (x, y), right, bottom = points.T, shape[1] - 1, shape[0] - 1
-    return np.stack([(x, y), (right - y, x), (right - x, bottom - y), (y, bottom - x)][turns], axis=1)
+def _best_rotation(detector: Detector, found_at: dict[int, Found | None]) -> int:
+    """Return a number of quarter turns: 0, unless a rotated face is far more certain than the upright one."""
+    upright = found_at[0]
+    doubt = 1 if upright is None else 1 - upright.face.confidence
+    needed = max(detector.confidences.upright, 1 - doubt / detector.confidences.doubt_ratio)
+    best_turns = 0
+    for turns in 1, 2, 3:
+        found = found_at[turns]
+        if found is not None and found.face.confidence >= needed:
+            best_turns = turns
+            needed = found.face.confidence
+    return best_turns
 
 
-def _reduce(image: np.ndarray) -> tuple[np.ndarray, int]:
-    step = min(-(-max(image.shape[:2]) // _LONGEST_SIDE), *image.shape[:2])
+def _rotated_back(points: np.ndarray, turns: int, shape: tuple[int, ...]) -> np.ndarray:
+    """Map points of `np.rot90(image, turns)` into the image, which has this shape."""
+    x, y = points.T
+    right = shape[1] - 1
+    bottom = shape[0] - 1
+    by_turns = {0: (x, y), 1: (right - y, x), 2: (right - x, bottom - y), 3: (y, bottom - x)}
+    return np.stack(by_turns[turns], axis=1)
+
+
+def _reduction_step(image: np.ndarray) -> int:
+    """Return the whole factor by which to shrink the image. It leaves at least one pixel on each side."""
+    height, width = image.shape[:2]
+    step = math.ceil(max(height, width) / _LONGEST_SIDE)
+    return min(step, height, width)
+
+
+def _reduced(image: np.ndarray, step: int) -> np.ndarray:
     if step == 1:
-        return image, 1
-    return cv2.resize(image, None, fx=1 / step, fy=1 / step, interpolation=cv2.INTER_AREA), step
+        return image
+    return cv2.resize(image, None, fx=1 / step, fy=1 / step, interpolation=cv2.INTER_AREA)
 
 
-def _enlarged(points: np.ndarray, step: int) -> np.ndarray:
+def _at_full_size(points: np.ndarray, step: int) -> np.ndarray:
+    """Map points of a reduced image, each of whose pixels is the centre of a block, into the original."""
     return points * step + (step - 1) / 2
-
-
-def _off_centre(face: Detection, image: np.ndarray) -> float:
-    return float(np.linalg.norm((face.box[:2] + face.box[2:] - image.shape[1::-1]) / 2))
-
-
-def _choose(faces: list[Detection], image: np.ndarray, choice: FaceChoice) -> Detection | None:
-    if choice == "central":
-        return min(faces, key=lambda face: _off_centre(face, image), default=None)
-    if choice == "largest":
-        return max(faces, key=lambda face: (face.box[2:] - face.box[:2]).prod(), default=None)
-    return max(faces, key=lambda face: face.confidence, default=None)
-
-
-def _settles(face: Detection, image: np.ndarray, choice: FaceChoice) -> bool:
-    """Whether no smaller face could be chosen instead: none can lie nearer a centre that this one covers."""
-    covers_centre = _off_centre(face, image) < 0.5 * (face.box[2:] - face.box[:2]).min()
-    return choice == "largest" or covers_centre

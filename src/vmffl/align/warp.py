@@ -9,41 +9,50 @@ import numpy as np
 
 TemplateName = Literal["112x96", "arcface"]
 
-# Eyes, nose and mouth corners, left to right in the picture, as published: counted from 1.
+# The eyes, nose and mouth corners, from left to right in the image. As published, they count from 1.
 _PUBLISHED = np.array(
     [[30.2946, 51.6963], [65.5318, 51.5014], [48.0252, 71.7366], [33.5493, 92.3655], [62.7299, 92.2041]]
 )
-# The mean of the same points in a detector's box, as shares of its width and height.
+# The mean position of the same points in a detector's box, as shares of its width and height.
 _POINTS_IN_BOX = np.array([[0.29, 0.39], [0.72, 0.39], [0.51, 0.59], [0.31, 0.75], [0.70, 0.75]])
+# LFW has its faces in this central share of each image.
 _CENTRE_SHARE = 0.55
 
 
 def _fit_similarity(source: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """The least-squares rotation, scale and shift from `source` to `target`, as a 2×3 matrix."""
-    start, end = source @ [1, 1j], target @ [1, 1j]
+    """Return the least-squares rotation, scale and shift from `source` to `target`, as a 2×3 matrix."""
+    # With points as complex numbers, a similarity is the straight line `factor * point + shift`.
+    start = source @ [1, 1j]
+    end = target @ [1, 1j]
     centred = start - start.mean()
-    turn = np.vdot(centred, end - end.mean()) / np.vdot(centred, centred)
-    shift = end.mean() - turn * start.mean()
-    return np.array([[turn.real, -turn.imag, shift.real], [turn.imag, turn.real, shift.imag]])
+    factor = np.vdot(centred, end - end.mean()) / np.vdot(centred, centred)
+    shift = end.mean() - factor * start.mean()
+    return np.array([[factor.real, -factor.imag, shift.real], [factor.imag, factor.real, shift.imag]])
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """Where a crop template puts the five points."""
+    """The size of a crop, and where it has the five landmarks.
+
+    `from_landmarks`, `from_box` and `from_centre` each return the 2×3 matrix from image coordinates to crop
+    coordinates, which `warp` applies.
+    """
 
     height: int
     width: int
-    offset: tuple[int, int]  # from the published points
-    fits_backwards: bool  # MATLAB's cp2tform fits template → landmarks and inverts; ArcFace fits forwards
+    offset: tuple[int, int]  # From the published points.
+    fits_backwards: bool  # MATLAB's cp2tform fits template → landmarks and inverts; ArcFace fits forwards.
 
     @property
     def points(self) -> np.ndarray:
+        """The (5, 2) landmarks of an ideal crop."""
         return _PUBLISHED + self.offset
 
     def from_landmarks(self, landmarks: np.ndarray) -> np.ndarray | None:
-        """The photograph → crop matrix from (5, 2) landmarks, NaN where unknown; None if too few remain."""
-        known = np.isfinite(landmarks).all(axis=1)
-        found, wanted = landmarks[known].astype(np.float64), self.points[known]
+        """Fit (5, 2) landmarks, with NaN where unknown. Return None without two that are a pixel apart."""
+        is_known = np.isfinite(landmarks).all(axis=1)
+        found = landmarks[is_known].astype(np.float64)
+        wanted = self.points[is_known]
         if len(found) < 2 or np.ptp(found, axis=0).max() < 1:
             return None
         if self.fits_backwards:
@@ -51,38 +60,49 @@ class Geometry:
         return _fit_similarity(found, wanted)
 
     def from_box(self, box: Sequence[float]) -> np.ndarray:
+        """Fit the landmarks that an average face would have in this box."""
         left, top, right, bottom = box
-        return _fit_similarity(_POINTS_IN_BOX * (right - left, bottom - top) + (left, top), self.points)
+        landmarks = _POINTS_IN_BOX * (right - left, bottom - top) + (left, top)
+        return _fit_similarity(landmarks, self.points)
 
     def from_centre(self, height: int, width: int) -> np.ndarray:
-        """The central 55% of the picture, where LFW has its faces; more if that would need enlarging."""
-        whole = max(self.height / height, self.width / width)
-        scale = max(whole, min(whole / _CENTRE_SHARE, 1))
-        shift_x, shift_y = self.width - 1 - scale * (width - 1), self.height - 1 - scale * (height - 1)
-        return np.array([[scale, 0, shift_x / 2], [0, scale, shift_y / 2]])
+        """Take the central 55% of an image of this size, or more if that part would have to be enlarged."""
+        scale_of_whole = max(self.height / height, self.width / width)
+        scale_of_centre = min(scale_of_whole / _CENTRE_SHARE, 1)
+        scale = max(scale_of_whole, scale_of_centre)
+        shift_x = (self.width - 1 - scale * (width - 1)) / 2
+        shift_y = (self.height - 1 - scale * (height - 1)) / 2
+        return np.array([[scale, 0, shift_x], [0, scale, shift_y]])
 
     def warp(self, image: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-        step = min(int(1 / np.hypot(*matrix[0, :2])), *image.shape[:2])
+        """Return the crop that a 2×3 matrix takes from the image."""
+        height, width = image.shape[:2]
+        scale = np.hypot(matrix[0, 0], matrix[0, 1])
+        step = min(int(1 / scale), height, width)
         if step > 1:
-            # Bilinear sampling alone would skip pixels of a large face and alias.
-            height, width = image.shape[0] // step, image.shape[1] // step
-            image = cv2.resize(
-                image[: height * step, : width * step], (width, height), None, 0, 0, cv2.INTER_AREA
-            )
-            matrix = matrix @ np.array([[step, 0, (step - 1) / 2], [0, step, (step - 1) / 2], [0, 0, 1]])
+            # Bilinear sampling alone would skip pixels of a large face and alias, so average blocks first.
+            rows = height // step
+            columns = width // step
+            whole_blocks = image[: rows * step, : columns * step]
+            image = cv2.resize(whole_blocks, (columns, rows), interpolation=cv2.INTER_AREA)
+            block_centre = (step - 1) / 2
+            to_full_size = np.array([[step, 0, block_centre], [0, step, block_centre], [0, 0, 1]])
+            matrix = matrix @ to_full_size
         return cv2.warpAffine(image, matrix, (self.width, self.height), flags=cv2.INTER_LINEAR)
 
     def from_crop(self, crop: np.ndarray, source: "Geometry") -> np.ndarray:
         """Move a crop of another template onto this one. They differ by whole pixels, so none is scaled."""
         if source is self:
             return crop
-        left, top = source.offset[0] - self.offset[0], source.offset[1] - self.offset[1]
+        left = source.offset[0] - self.offset[0]
+        top = source.offset[1] - self.offset[1]
         inside = crop[max(top, 0) : top + self.height, max(left, 0) : left + self.width]
-        above, before = max(-top, 0), max(-left, 0)
-        below, after = self.height - above - inside.shape[0], self.width - before - inside.shape[1]
-        return cv2.copyMakeBorder(inside, above, below, before, after, cv2.BORDER_REPLICATE).reshape(
-            self.height, self.width, -1
-        )
+        above = max(-top, 0)
+        below = self.height - above - inside.shape[0]
+        before = max(-left, 0)
+        after = self.width - before - inside.shape[1]
+        padded = cv2.copyMakeBorder(inside, above, below, before, after, cv2.BORDER_REPLICATE)
+        return padded.reshape(self.height, self.width, -1)  # OpenCV drops the axis of a single channel.
 
 
 GEOMETRIES: dict[TemplateName, Geometry] = {
@@ -93,6 +113,7 @@ GEOMETRY_OF_SIZE = {(geometry.height, geometry.width): geometry for geometry in 
 
 
 def resized(image: np.ndarray, height: int, width: int) -> np.ndarray:
-    """The whole picture at this size, whatever its proportions."""
+    """Return the whole image at this size, whatever its aspect ratio."""
     shrinks = image.shape[0] > height or image.shape[1] > width
-    return cv2.resize(image, (width, height), interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR)
+    interpolation = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
+    return cv2.resize(image, (width, height), interpolation=interpolation)

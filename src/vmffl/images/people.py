@@ -1,4 +1,4 @@
-"""Whose a picture is, and lists of people to train on or to leave out."""
+"""The identity of an image, from its path, and lists of identities to train on or to leave out."""
 
 import hashlib
 import logging
@@ -11,71 +11,103 @@ from vmffl.errors import InputError
 from vmffl.lists import read_lines
 
 logger = logging.getLogger(__name__)
+
+# A name, a separator and a number of images, as in LFW's `Ada_Lovelace 3`. Either may be quoted.
 _NAME_AND_COUNT = re.compile(r'(.*?[^\s,;"])"?\s*[\s,;]\s*"?\d+')
+_DRAW_BYTES = 6  # Few enough for a float to hold their value exactly.
 
 
 def is_wrapper(folders: int, pictures: int) -> bool:
-    """Whether a lone folder, holding so many of each, holds people rather than being one person's."""
-    return folders > pictures or not pictures
+    """Return whether a lone folder with so many subfolders and images holds identities, and is not one."""
+    return folders > pictures or pictures == 0
 
 
 def people_of(names: Sequence[str]) -> list[str]:
-    """Each picture's person: its first folder, past any that only wrap the people. "" if it is in none.
+    """Return each image's identity, or "" if it has none.
 
+    The identity is the first folder of the path, after any folders that only wrap the identities.
     `folders.people_root` finds the same level on disk.
     """
-    rests = [name.replace("\\", "/").removeprefix("./") for name in names]
-    while len({rest.partition("/")[0] for rest in rests if "/" in rest}) == 1:
-        inside = [rest.partition("/")[2] for rest in rests]
-        folders = {rest.partition("/")[0] for rest in inside if "/" in rest}
-        if not is_wrapper(len(folders), sum(bool(rest) and "/" not in rest for rest in inside)):
+    paths = [name.replace("\\", "/").removeprefix("./") for name in names]
+    while len(_first_folders(paths)) == 1:
+        inner_paths = [path.partition("/")[2] for path in paths]
+        image_count = sum(1 for path in inner_paths if path and "/" not in path)
+        if not is_wrapper(len(_first_folders(inner_paths)), image_count):
             break
-        rests = inside
-    return [person_in(rest) for rest in rests]
+        paths = inner_paths
+    return [person_in(path) for path in paths]
+
+
+def _first_folders(paths: Iterable[str]) -> set[str]:
+    return {path.partition("/")[0] for path in paths if "/" in path}
 
 
 def person_in(name: str) -> str:
-    """The person of a path that starts where the people's folders are."""
-    person, slash, _ = name.partition("/")
-    return person if slash else ""
+    """Return the identity of a path that starts at the identities' folders, or "" if it is in none."""
+    folder, slash, _ = name.partition("/")
+    return folder if slash else ""
 
 
 def file_stem(name: str) -> str:
+    """Return a path's file name without its extension."""
     file = name.replace("\\", "/").rpartition("/")[2]
     return file.rpartition(".")[0] or file
 
 
 def person_key(name: str) -> str:
-    """A name less its letter case and spelling of spaces, so that `ada lovelace` is `Ada_Lovelace`."""
-    return unicodedata.normalize("NFC", name).casefold().strip(' \t,;"/\\').replace(" ", "_")
+    """Normalise an identity's name, so that `ada lovelace` and `Ada_Lovelace` give the same key."""
+    folded = unicodedata.normalize("NFC", name).casefold()
+    return folded.strip(' \t,;"/\\').replace(" ", "_")
 
 
 def read_people(path: Path, known: Iterable[str]) -> set[str]:
-    """The keys of those `known` whom the file names: one a line, with or without LFW's image counts."""
-    keys = {person_key(name) for name in known}
+    """Return the keys of the `known` identities that a file names.
+
+    The file has one name on each line, with or without LFW's image counts.
+    """
+    known_keys = {person_key(name) for name in known}
     lines = [line.strip(' \t,;"') for _, line in read_lines(path)]
     if not lines:
         raise InputError(f"{path}: names nobody")
-    counted = {line: person_key(match[1]) for line in lines if (match := _NAME_AND_COUNT.fullmatch(line))}
-    counted = {line: key for line, key in counted.items() if key in keys and person_key(line) not in keys}
-    if counted:  # as in LFW's files, where a lone number is the size of a fold and nobody's name
+    keys_before_counts = _keys_before_counts(lines, known_keys)
+    if keys_before_counts:
+        # In LFW's files, a number by itself is the size of a fold, and not a name.
         lines = [line for line in lines if not line.isdigit()]
-    named = {line: counted.get(line) or person_key(line) for line in lines}
-    if unmatched := [line for line in lines if named[line] not in keys]:
+    key_of_line = {line: keys_before_counts.get(line) or person_key(line) for line in lines}
+
+    unmatched = [line for line in lines if key_of_line[line] not in known_keys]
+    if unmatched:
+        examples = ", ".join(f"{line!r:.60}" for line in unmatched[:3])
         logger.warning(
             f"{path}: {len(unmatched):,} of {len(lines):,} lines match nobody here, such as "
-            f"{', '.join(f'{line!r:.60}' for line in unmatched[:3])}; people are spelled like "
-            f"{min(keys, default='')!r}"
+            f"{examples}; people are spelled like {min(known_keys, default='')!r}"
         )
-    return keys & set(named.values())
+    return known_keys & set(key_of_line.values())
+
+
+def _keys_before_counts(lines: Iterable[str], known_keys: set[str]) -> dict[str, str]:
+    """Return the key of each line that is a known name and a count, unless the whole line is a name too."""
+    keys = {}
+    for line in lines:
+        match = _NAME_AND_COUNT.fullmatch(line)
+        if match is None:
+            continue
+        key = person_key(match[1])
+        if key in known_keys and person_key(line) not in known_keys:
+            keys[line] = key
+    return keys
 
 
 def shared_people(first: Iterable[str], second: Iterable[str]) -> list[str]:
+    """Return the identities that are in both, sorted, and spelled as in `second`."""
     keys = {person_key(name) for name in first}
     return sorted(name for name in second if person_key(name) in keys)
 
 
 def draw_for(name: str) -> float:
-    """A number in [0, 1) fixed by the name alone, so that every seed and recipe holds out the same people."""
+    """Return a number in [0, 1) that depends only on the name.
+
+    With it, every seed and recipe holds out the same identities.
+    """
     digest = hashlib.sha256(person_key(name).encode(errors="surrogateescape")).digest()
-    return int.from_bytes(digest[:6]) / 2**48
+    return int.from_bytes(digest[:_DRAW_BYTES]) / 256**_DRAW_BYTES

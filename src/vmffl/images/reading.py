@@ -1,4 +1,4 @@
-"""Reading any picture as 8-bit RGB."""
+"""Reading any image as 8-bit RGB."""
 
 import hashlib
 import io
@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, BinaryIO, TypeGuard
 
 import numpy as np
 from pi_heif import register_heif_opener
@@ -15,13 +15,19 @@ from PIL import ExifTags, Image
 from vmffl.errors import InputError
 from vmffl.files import file_stamp
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 MAX_PIXELS = 80_000_000
+"""The largest image that is read. A larger file is refused from its header."""
 ImageSource = Path | bytes | np.ndarray | Image.Image
+"""An image file, its encoded bytes, an array of pixels, or a PIL image."""
 
 register_heif_opener()
-# Not all that Pillow knows: for EPS it would start another program.
+# These are not all the formats that Pillow knows: for EPS it would start another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "JPEG2000", "AVIF", "HEIF")
 _TOO_LARGE = f"more than the limit of {MAX_PIXELS // 1_000_000} megapixels"
+# For each EXIF orientation, what makes the image upright.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -31,22 +37,24 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_CHANNEL_COUNTS = (1, 3, 4)  # Grey, RGB and RGBA.
+# An array that stays below a sixteenth of its supposed range may well have another range, and is refused.
+_LOWEST_8_BIT_PEAK = 2**8 // 16
+_LOWEST_16_BIT_PEAK = 2**16 // 16
 
 
 class UnusableImage(InputError):
-    """A file that is no whole picture. A job over many files records it and goes on."""
+    """A file is not a whole image, or is too large. A job over many files records this and continues."""
 
 
-def as_source(picture: Any, name: str) -> ImageSource:
-    """Whatever a program may hold a picture in. `name` is for the message if it is none."""
+def as_source(picture: object, name: str) -> ImageSource:
+    """Convert a path, binary file, buffer, tensor, array or PIL image. `name` is for the error message."""
     if isinstance(picture, str | os.PathLike):
         return Path(picture)
-    if hasattr(picture, "numpy"):  # a tensor
-        return (picture.float() if picture.is_floating_point() else picture).numpy(force=True)
-    if hasattr(picture, "read") and not isinstance(picture, io.TextIOBase):
-        if getattr(picture, "seekable", bool)():
-            picture.seek(0)
-        picture = picture.read()
+    if _is_tensor(picture):
+        return _tensor_pixels(picture)
+    if _is_binary_file(picture):
+        picture = _file_contents(picture)
     if isinstance(picture, bytearray | memoryview):
         return bytes(picture)
     if not isinstance(picture, np.ndarray | bytes | Image.Image):
@@ -54,28 +62,52 @@ def as_source(picture: Any, name: str) -> ImageSource:
     return picture
 
 
+def _is_tensor(value: object) -> TypeGuard["Tensor"]:
+    return hasattr(value, "numpy")  # This module does not import torch.
+
+
+def _is_binary_file(value: object) -> TypeGuard[BinaryIO]:
+    return hasattr(value, "read") and not isinstance(value, io.TextIOBase)
+
+
+def _tensor_pixels(tensor: "Tensor") -> np.ndarray:
+    if tensor.is_floating_point():
+        tensor = tensor.float()  # NumPy has no bfloat16.
+    return tensor.numpy(force=True)
+
+
+def _file_contents(file: BinaryIO) -> bytes:
+    if hasattr(file, "seekable") and file.seekable():
+        file.seek(0)
+    return file.read()
+
+
 @contextmanager
 def _opened(source: Path | bytes | Image.Image) -> Iterator[Image.Image]:
+    """Yield a PIL image. An error in opening it, or in the block that decodes it, becomes `UnusableImage`."""
     try:
         if isinstance(source, Image.Image):
             yield source
         else:
-            with Image.open(
-                io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS
-            ) as image:
+            file = io.BytesIO(source) if isinstance(source, bytes) else source
+            with Image.open(file, formats=_FORMATS) as image:
                 yield image
     except InputError as error:
-        raise (error if isinstance(source, Image.Image) else UnusableImage(error)) from None
+        if isinstance(source, Image.Image):
+            raise error from None  # A wrong image in memory is the caller's mistake, not a file to skip.
+        raise UnusableImage(error) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise UnusableImage(_TOO_LARGE) from None
     except Image.UnidentifiedImageError:
         raise UnusableImage("empty, or not a picture") from None
-    except Exception as error:  # each decoder has errors of its own
-        raise UnusableImage(getattr(error, "strerror", None) or "truncated or damaged") from None
+    except Exception as error:  # Each decoder has errors of its own.
+        if isinstance(error, OSError) and error.strerror:
+            raise UnusableImage(error.strerror) from None
+        raise UnusableImage("truncated or damaged") from None
 
 
 def image_size(source: ImageSource) -> tuple[int, int]:
-    """Height and width as stored, from the header alone."""
+    """Return the height and width as stored, before any EXIF rotation. Only a file's header is read."""
     if isinstance(source, np.ndarray):
         return _from_array(source).shape[:2]
     with _opened(source) as image:
@@ -83,7 +115,15 @@ def image_size(source: ImageSource) -> tuple[int, int]:
 
 
 def read_image(source: ImageSource) -> np.ndarray:
-    """An upright (height, width, 3) RGB array of uint8."""
+    """Return an upright (height, width, 3) RGB array of uint8.
+
+    An array may be (height, width), or have 1, 3 or 4 channels on its last or first axis. Its values may run
+    from 0 to 255, from 0 to 1 as floats, or over the whole range of uint16.
+
+    Raises:
+        UnusableImage: The file cannot be read, or the image has more than `MAX_PIXELS` pixels.
+        InputError: An array has another shape or range.
+    """
     if isinstance(source, np.ndarray):
         pixels = _from_array(source)
         _check_size(*pixels.shape[:2])
@@ -92,11 +132,20 @@ def read_image(source: ImageSource) -> np.ndarray:
         _check_size(image.height, image.width)
         image.load()
         image = _upright(image)
-        if not image.mode.startswith(("I", "F")):
-            return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-        deep = np.asarray(image)  # Pillow's own conversion would clip it to white or black
-        is_16_bits = image.mode == "I" and deep.min() >= 0 and 255 < deep.max() < 1 << 16
-        return _from_array(deep.astype(np.uint16) if is_16_bits else deep)
+        if image.mode.startswith(("I", "F")):  # Integers of more than 8 bits, or floats.
+            return _from_deep_image(image)
+        if image.mode == "RGB":
+            return np.asarray(image)
+        return np.asarray(image.convert("RGB"))
+
+
+def _from_deep_image(image: Image.Image) -> np.ndarray:
+    """Scale the values to 8 bits. Pillow's own conversion would clip them to white or black."""
+    values = np.asarray(image)
+    # Pillow gives some 16-bit files its mode for 32-bit integers.
+    if image.mode == "I" and values.min() >= 0 and 2**8 <= values.max() < 2**16:
+        values = values.astype(np.uint16)
+    return _from_array(values)
 
 
 def _check_size(height: int, width: int) -> None:
@@ -105,23 +154,26 @@ def _check_size(height: int, width: int) -> None:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """`ImageOps.exif_transpose` copies every picture, and fails on damaged EXIF."""
+    """Apply the EXIF orientation. `ImageOps.exif_transpose` copies every image, and fails on damaged EXIF."""
     try:
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        transposition = _UPRIGHT.get(orientation)
     except Exception:
         return image
-    return image if turn is None else image.transpose(turn)
+    return image if transposition is None else image.transpose(transposition)
 
 
 def encode_png(pixels: np.ndarray) -> bytes:
-    """A (height, width, 1 or 3) grey or RGB array as a PNG file's bytes."""
+    """Return the bytes of a PNG file for a (height, width, 1 or 3) grey or RGB array."""
+    if pixels.shape[2] == 1:
+        pixels = pixels[..., 0]
     encoded = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(encoded, "PNG", compress_level=1)
+    Image.fromarray(pixels).save(encoded, "PNG", compress_level=1)
     return encoded.getvalue()
 
 
-def content_identity(source: ImageSource | None) -> str:
-    """Changes whenever the picture does. A file is not read for it."""
+def content_stamp(source: ImageSource | None) -> str:
+    """Return text that changes whenever the image does. A file's contents are not read."""
     if source is None:
         return ""
     if isinstance(source, Path):
@@ -133,31 +185,41 @@ def content_identity(source: ImageSource | None) -> str:
 
 
 def _from_array(array: np.ndarray) -> np.ndarray:
-    shape, channel_counts = array.shape, (1, 3, 4)
-    if shape[2:] == (3,) and array.dtype == np.uint8 and array.size:
+    is_rgb_already = array.ndim == 3 and array.shape[2] == 3 and array.dtype == np.uint8
+    if is_rgb_already and array.size > 0:
         return np.ascontiguousarray(array)
+    without_alpha = _channels_last(array)[..., :3]
+    pixels = _to_eight_bits(without_alpha)
+    height, width = pixels.shape[:2]
+    return np.ascontiguousarray(np.broadcast_to(pixels, (height, width, 3)))
+
+
+def _channels_last(array: np.ndarray) -> np.ndarray:
+    shape = array.shape
     if array.ndim == 2:
         array = array[..., None]
-    elif array.ndim == 3 and shape[2] not in channel_counts and shape[0] in channel_counts:
+    elif array.ndim == 3 and shape[2] not in _CHANNEL_COUNTS and shape[0] in _CHANNEL_COUNTS:
         array = array.transpose(1, 2, 0)
-    if array.ndim != 3 or array.shape[2] not in channel_counts or array.size == 0:
+    if array.ndim != 3 or array.shape[2] not in _CHANNEL_COUNTS or array.size == 0:
         raise InputError(f"an array of shape {shape} is no picture: expected (height, width, 3), RGB")
-    array = _to_eight_bits(array[..., :3])
-    return np.ascontiguousarray(np.broadcast_to(array, (*array.shape[:2], 3)))
+    return array
 
 
 def _to_eight_bits(array: np.ndarray) -> np.ndarray:
+    """Convert to uint8, if the type and the range of the values show which value is white."""
     if array.dtype == np.uint8:
         return array
-    if array.dtype.kind not in "uif":
+    if array.dtype.kind not in ("u", "i", "f"):
         raise InputError(f"an array of {array.dtype} is no picture: expected uint8, uint16 or floats")
-    low, high = array.min(), array.max()
-    if array.dtype.kind == "u" and array.itemsize == 2:
-        if high >= 4096:
-            return (array >> 8).astype(np.uint8)
-    elif low >= 0 and high <= 1 and array.dtype.kind == "f":
+    low = array.min()
+    high = array.max()
+    is_uint16 = array.dtype.kind == "u" and array.itemsize == 2  # In either byte order.
+    is_float = array.dtype.kind == "f"
+    if is_uint16 and high >= _LOWEST_16_BIT_PEAK:
+        return (array >> 8).astype(np.uint8)
+    if is_float and low >= 0 and high <= 1:
         return np.rint(array * 255).astype(np.uint8)
-    elif low >= 0 and 16 <= high <= 255:
+    if not is_uint16 and low >= 0 and _LOWEST_8_BIT_PEAK <= high <= 255:
         return np.rint(array).astype(np.uint8)
     raise InputError(
         f"cannot tell white in an array of {array.dtype} that runs from {low:.4g} to {high:.4g}: "
