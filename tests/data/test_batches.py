@@ -39,7 +39,8 @@ def test_a_persons_faces_can_come_in_runs():
 
 
 def test_a_face_is_augmented_alike_in_any_batch(device):
-    batch, draws = images(12), torch.from_numpy(random_draws(0, 3, 12))
+    batch = images(12)
+    draws = torch.from_numpy(random_draws(0, 3, 12))
     whole = augment(batch, draws, EVERYTHING)
     torch.testing.assert_close(
         augment(batch[5:].to(device), draws[5:].to(device), EVERYTHING).cpu(), whole[5:], atol=1e-4, rtol=0
@@ -58,7 +59,8 @@ def test_mirroring_flips_about_half(settings):
 
 
 def test_rotation_equals_opencv():
-    batch, draws = images(1), torch.ones(1, random_draws(0, 0, 1).shape[1])
+    batch = images(1)
+    draws = torch.ones(1, random_draws(0, 0, 1).shape[1])
     wanted = cv2.warpAffine(batch[0, 0].numpy(), cv2.getRotationMatrix2D((47.5, 55.5), 20, 1), (96, 112))
     found = augment(batch, draws, AugmentSettings(rotate=20))[0, 0].numpy()
     np.testing.assert_allclose(found[25:-25, 25:-25], wanted[25:-25, 25:-25], atol=0.01)
@@ -66,7 +68,8 @@ def test_rotation_equals_opencv():
 
 def test_each_degradation_equals_its_reference():
     noise = torch.rand(1, 1, 112, 96).expand(3, -1, -1, -1)
-    kinds, position = torch.arange(3), torch.zeros(3, 3)
+    kinds = torch.arange(3)
+    position = torch.zeros(3, 3)
     torch.testing.assert_close(degrade(noise, kinds, torch.zeros(3), position), noise)
     blurred, coarse, covered = degrade(noise, kinds, torch.tensor([0.5, 3 / 11, 4 / 9]), position)[
         :, 0

@@ -23,7 +23,9 @@ class Numbers:
     """Record n is 1,000 bytes of n."""
 
     def __init__(self, numbers, before_each=lambda: None):
-        self.numbers, self.made, self.before_each = list(numbers), [], before_each
+        self.numbers = list(numbers)
+        self.made = []
+        self.before_each = before_each
         self.cache = RecordCache("crops", "test", keys_of(map(str, self.numbers)), 1000, self.produce)
         self.cache.fill("")
 
@@ -52,7 +54,10 @@ def test_only_what_is_new_is_made():
 def test_damage_is_noticed_and_mended_for_good(suffix, damage):
     Numbers(range(1, 20))
     path = next(Path("cache/crops").glob(f"*.{suffix}"))
-    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    if damage is None:
+        path.unlink()
+    else:
+        path.write_bytes(damage(path.read_bytes()))
     again = Numbers(range(1, 20))
     assert set(again.cache.tags) == {1}
     assert again.check()
@@ -69,19 +74,19 @@ def test_jobs_share_the_filling():
 def test_the_limit_evicts_the_least_recently_used_and_never_what_is_in_use(monkeypatch):
     for start in 0, 100, 200:
         Numbers(range(start, start + 10))
-    running, mine = Numbers(range(10)), write("cache/crops/notes.txt", ["not the cache's"])
+    running = Numbers(range(10))
+    mine = write("cache/crops/notes.txt", ["not the cache's"])
     gc.collect()
     for path in Path("cache/crops").iterdir():  # the one in use is the oldest
         os.utime(path, (0, int(path.name.split("-")[1], 16) / 1e9 - 100 if "-" in path.name else 0))
     monkeypatch.setenv("VMFFL_CACHE_LIMIT", "35kB")
     Numbers(range(300, 310))
     monkeypatch.delenv("VMFFL_CACHE_LIMIT")
-    assert (running.check(), mine.exists()) == ([], True)
-    assert [bool(Numbers(range(start, start + 10)).check()) for start in (100, 200, 300)] == [
-        True,
-        False,
-        False,
-    ]
+    assert running.check() == []
+    assert mine.exists()
+    assert Numbers(range(100, 110)).check() == list(range(100, 110))
+    assert Numbers(range(200, 210)).check() == []
+    assert Numbers(range(300, 310)).check() == []
     monkeypatch.setenv("VMFFL_CACHE_LIMIT", "lots")
     with pytest.raises(InputError, match="VMFFL_CACHE_LIMIT=lots: expected a size"):
         Numbers([1])
@@ -101,14 +106,26 @@ def test_one_more_photograph_costs_one_crop_and_one_embedding(cli, trained, monk
     )
     cli(*arguments)
     save("set/p0/new.png", pattern(0, 9))
-    read, embedded, reading, embedding = [], [], pipeline.read_image, FaceModel.embed_crops
-    monkeypatch.setattr(pipeline, "read_image", lambda path: read.append(path.name) or reading(path))
-    monkeypatch.setattr(
-        FaceModel, "embed_crops", lambda self, x: embedded.append(len(x)) or embedding(self, x)
-    )
+    read = []
+    embedded = []
+    reading = pipeline.read_image
+    embedding = FaceModel.embed_crops
+
+    def recording_read(path):
+        read.append(path.name)
+        return reading(path)
+
+    def recording_embed(model, pixels):
+        embedded.append(len(pixels))
+        return embedding(model, pixels)
+
+    monkeypatch.setattr(pipeline, "read_image", recording_read)
+    monkeypatch.setattr(FaceModel, "embed_crops", recording_embed)
     cli(*arguments)
     cli(*tiny_run("set", f"data.exclude={write('out.txt', ['p1'])}", "optim.max_steps=1"))
-    assert (read, embedded, read_json("out.json")["faces"]) == (["new.png"], [1], 10)
+    assert read == ["new.png"]
+    assert embedded == [1]
+    assert read_json("out.json")["faces"] == 10
 
 
 def test_a_read_error_is_not_kept_and_a_run_resumes_without_that_picture(cli, crops, monkeypatch):

@@ -90,7 +90,8 @@ def test_recordio_forms(form, array_labels):
 def test_a_record_split_at_the_magic_is_rejoined(tmp_path_factory, payload):
     folder = write_recordio(tmp_path_factory.mktemp("rec"), [payload, b"next"], [1, 2], "no_header")
     records = RecordFile(folder / "train.rec")
-    assert (records.record(0), records.labels.tolist()) == (((1.0,), payload), [1, 2])
+    assert records.record(0) == ((1.0,), payload)
+    assert records.labels.tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: struct.pack("<I", 1) + data[4:]])
@@ -105,7 +106,8 @@ def test_the_cache_resumes_and_is_never_stale(monkeypatch):
     monkeypatch.setenv("VMFFL_CACHE", "cache")
     for number in range(4):
         save(f"photos/p{number}/0.bmp", pattern(number))
-    faces, everything = open_source(Path("photos"), aligned=True), np.arange(4)
+    faces = open_source(Path("photos"), aligned=True)
+    everything = np.arange(4)
     before = cached(faces).take(everything)
     os.truncate(next(Path("cache").rglob("*.records")), 20_000)
     np.testing.assert_array_equal(cached(faces).take(everything), before)

@@ -1,180 +1,238 @@
-"""A cache of fixed-size records by key, shared by any number of processes and bounded in size.
+"""A cache of fixed-size records by key, which any number of processes can share.
 
-Each writer appends to segments of its own: `.records` holds the bytes, and `.keys` a key, a tag and a
-checksum for each. So a killed job loses nothing, and a damaged record is noticed and made again.
+Each writer appends to segments of its own. A segment is two files: `.records` holds the bytes, and `.keys`
+holds an entry for each record, with its key, a tag and a checksum. So a killed job loses nothing, and a
+damaged record is noticed and made again. `eviction` bounds the total size.
 """
 
 import hashlib
 import logging
 import os
-import re
 import time
-import uuid
-import weakref
 import zlib
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
-from pydantic import ByteSize, TypeAdapter, ValidationError
 from tqdm import tqdm
 
-from vmffl.errors import InputError
+from vmffl.data.eviction import Lease, evict
 from vmffl.files import cache_folder, kept_open
 
 logger = logging.getLogger(__name__)
-KINDS = ("crops", "embeddings")
-PASSING = 128  # tags from here on mark a result that may differ next time, and is not kept
+
+PASSING = 128
+"""Tags from this value up mark a result that may differ next time. It is not stored, and reads as zeros."""
+# Tags are used without reading their records, so each has a check of its own: its bitwise complement.
 _ENTRY = np.dtype([("key", "S16"), ("tag", "u1"), ("tag_check", "u1"), ("checksum", "<u4")])
-_SEGMENT_BYTES = 1 << 28
-_DEFAULT_LIMIT = "100GB"
-_OURS = re.compile(r"[0-9a-f-]{32,}\.(records|keys|pixels|statuses|lock|npz)")  # an earlier layout's too
+_SEGMENT_BYTES = 2**28  # A writer starts another segment when its current one reaches this size.
+_NOT_STORED = -1
 
 Produce = Callable[[np.ndarray], Iterable[tuple[int, bytes]]]
-"""The tag and the record of each of these positions."""
+"""Makes the tag and the record of each of these positions."""
 
 
 def keys_of(stamps: Iterable[str]) -> np.ndarray:
-    digests = (hashlib.blake2b(s.encode(errors="surrogateescape"), digest_size=16).digest() for s in stamps)
+    """Return a 16-byte key for each text."""
+    encoded = (stamp.encode(errors="surrogateescape") for stamp in stamps)
+    digests = (hashlib.blake2b(stamp, digest_size=16).digest() for stamp in encoded)
     return np.fromiter(digests, "S16")
 
 
 class RecordCache:
-    """The records of `keys`, by position. `recipe` is all else that they depend on."""
+    """The records of `keys`, by position. Call `fill` first.
 
-    def __init__(self, kind: str, recipe: str, keys: np.ndarray, size: int, produce: Produce) -> None:
+    Equal keys share a record. In this class a position indexes `keys`, a slot indexes the distinct keys, and
+    a row indexes the records of one segment.
+
+    Args:
+        kind: The cache's subfolder: "crops" or "embeddings".
+        fingerprint: Describes everything besides its key that a record depends on.
+        keys: From `keys_of`.
+        size: The number of bytes in a record.
+        produce: Makes the records that are missing or damaged.
+    """
+
+    def __init__(self, kind: str, fingerprint: str, keys: np.ndarray, size: int, produce: Produce) -> None:
         self._folder = cache_folder(kind)
-        self._prefix = hashlib.sha256(f"{size}:{recipe}".encode(errors="replace")).hexdigest()[:20]
-        self._size, self._produce = size, produce
-        self._keys, self._distinct = np.unique(keys, return_inverse=True)
-        self._segments: dict[str, int] = {}  # and how many entries of each have been read
-        self._where = np.full((len(self._keys), 2), -1, np.int32)  # segment and row
-        self._entries = np.zeros(len(self._keys), _ENTRY)
-        self._owner = uuid.uuid4().hex[:12]
-        self._writing: tuple[int, str] | None = None  # a process, and its segment
-        self._lease = _lease(self, self._owner)
+        self._prefix = _short_hash(f"{size}:{fingerprint}".encode(errors="replace"))
+        self._size = size
+        self._produce = produce
+        self._sorted_keys, self._slot_of = np.unique(keys, return_inverse=True)
+
+        # For each slot: its entry, and the number of the segment and the row that hold its record.
+        self._entries = np.zeros(len(self._sorted_keys), _ENTRY)
+        self._segment_of = np.full(len(self._sorted_keys), _NOT_STORED, np.int32)
+        self._row_of = np.zeros(len(self._sorted_keys), np.int32)
+
+        self._segments: list[str] = []  # The names of those that hold wanted records, by number.
+        self._entries_read: dict[str, int] = {}  # For every segment that has been seen, by name.
+        self._own_segment = ""
+        self._writing_process: int | None = None
+        self._lease = Lease(self)
 
     @property
     def tags(self) -> np.ndarray:
-        return self._entries["tag"][self._distinct]
+        """The tag of each position."""
+        return self._entries["tag"][self._slot_of]
 
     def fill(self, doing: str, block: int = 128) -> None:
-        """Make what is missing. Processes that want the same records each take the blocks that are free."""
-        self._block = block  # records that a process claims at a time
+        """Make the missing records. `doing` labels the progress bar.
+
+        Processes that want the same records share the work, each claiming `block` positions at a time.
+        """
         self._read_new_entries()
         evict()
-        missing = np.flatnonzero(self._where[self._distinct, 0] < 0)
-        blocks = (
-            np.split(missing, np.flatnonzero(np.diff(missing // self._block)) + 1) if len(missing) else []
-        )
+        missing = np.flatnonzero(self._segment_of[self._slot_of] == _NOT_STORED)
         with tqdm(desc=doing, total=len(missing), unit="photo", disable=None, leave=False, delay=1) as bar:
-            for patience in 0, -1:
-                blocks = [rows for rows in blocks if not self._fill_block(rows, patience, bar)]
+            claimed_by_others = []
+            for positions in _split_by_block(missing, block):
+                if self._fill_block(positions, block, wait=False):
+                    bar.update(len(positions))
+                else:
+                    claimed_by_others.append(positions)
+            for positions in claimed_by_others:
+                self._fill_block(positions, block, wait=True)
+                bar.update(len(positions))
         if len(missing):
             evict()
 
     def take(self, positions: np.ndarray) -> np.ndarray:
-        """(N, size) uint8."""
+        """Return the records as an (N, size) array of uint8. Any that is damaged is made again."""
         records = np.zeros((len(positions), self._size), np.uint8)
-        damaged = [i for i, position in enumerate(positions.tolist()) if not self._read(position, records[i])]
+        damaged = []
+        for index, position in enumerate(positions.tolist()):
+            if not self._read_into(records[index].data, position):
+                damaged.append(index)
         if damaged:
             logger.warning(f"the cache in {self._folder} was damaged: making {len(damaged)} records again")
             records[damaged] = [np.frombuffer(record, np.uint8) for record in self._make(positions[damaged])]
         return records
 
-    def _fill_block(self, block: np.ndarray, patience: int, bar: tqdm) -> bool:
-        start = block[0] - block[0] % self._block
-        name = hashlib.sha256(self._keys[self._distinct[start : start + self._block]].tobytes()).hexdigest()[
-            :20
-        ]
-        with _claim(cache_folder("locks") / f"{self._prefix}-{name}.block", patience) as is_mine:
-            if is_mine:
+    def _fill_block(self, positions: np.ndarray, block: int, wait: bool) -> bool:
+        """Make whichever of these are still missing. Return False if another process has claimed them."""
+        # The lock is named after the whole block, so that processes agree on it whatever each one lacks.
+        start = positions[0] - positions[0] % block
+        block_keys = self._sorted_keys[self._slot_of[start : start + block]]
+        lock_path = cache_folder("locks") / f"{self._prefix}-{_short_hash(block_keys.tobytes())}.block"
+        with _claim(lock_path, wait) as is_claimed:
+            if is_claimed:
                 self._read_new_entries()
-                self._make(block[self._where[self._distinct[block], 0] < 0])
-                bar.update(len(block))
-        return is_mine
+                is_missing = self._segment_of[self._slot_of[positions]] == _NOT_STORED
+                self._make(positions[is_missing])
+        return is_claimed
 
     def _make(self, positions: np.ndarray) -> list[bytes]:
-        made = list(self._produce(positions)) if len(positions) else []
+        """Produce these records, store those that are not passing results, and return them all."""
+        if len(positions) == 0:
+            return []
+        made = list(self._produce(positions))
+        records = [record for _, record in made]
+        slots = self._slot_of[positions]
         entries = np.zeros(len(made), _ENTRY)
-        entries["key"], entries["tag"] = self._keys[self._distinct[positions]], [tag for tag, _ in made]
-        entries["tag_check"] = ~entries["tag"]  # tags are used without reading their records
-        entries["checksum"] = [
-            _checksum(entry, record) for entry, (_, record) in zip(entries, made, strict=True)
-        ]
-        self._entries[self._distinct[positions]] = entries
-        if kept := [record for tag, record in made if tag < PASSING]:
-            # Records first, and appended: on a full disk a write fails, where a mapping would kill the
-            # process.
-            base = self._folder / self._segment_to_write()
-            for suffix, data in (
-                (".records", b"".join(kept)),
-                (".keys", entries[entries["tag"] < PASSING].tobytes()),
-            ):
-                with base.with_suffix(suffix).open("ab") as file:
-                    file.write(data)
+        entries["key"] = self._sorted_keys[slots]
+        entries["tag"] = [tag for tag, _ in made]
+        entries["tag_check"] = ~entries["tag"]
+        entries["checksum"] = [_checksum(*pair) for pair in zip(entries, records, strict=True)]
+        self._entries[slots] = entries
+
+        lasting = np.flatnonzero(entries["tag"] < PASSING)
+        if len(lasting):
+            self._append(entries[lasting], [records[index] for index in lasting])
             self._read_new_entries()
-        return [record for _, record in made]
+        return records
+
+    def _append(self, entries: np.ndarray, records: list[bytes]) -> None:
+        # The files are appended to, because on a full disk a memory map would kill the process.
+        # The records go first, so that an entry is never written without its record.
+        base = self._folder / self._segment_to_write()
+        with base.with_suffix(".records").open("ab") as file:
+            file.write(b"".join(records))
+        with base.with_suffix(".keys").open("ab") as file:
+            file.write(entries.tobytes())
 
     def _segment_to_write(self) -> str:
-        process, name = self._writing or (0, "")
-        if process != os.getpid() or self._segments.get(name, 0) * self._size >= _SEGMENT_BYTES:
-            name = f"{self._prefix}-{time.time_ns():x}-{os.getpid()}-{self._owner}"  # the newest sorts last
-            self._writing = os.getpid(), name
-        return name
+        """Return this process's own segment. Start another if it has none yet, or if that one is full."""
+        process = os.getpid()
+        is_full = self._entries_read.get(self._own_segment, 0) * self._size >= _SEGMENT_BYTES
+        if process != self._writing_process or is_full:
+            # The newest segment sorts last, so that a repaired record overrides the damaged one.
+            self._own_segment = f"{self._prefix}-{time.time_ns():x}-{process}-{self._lease.name}"
+            self._writing_process = process
+        return self._own_segment
 
     def _read_new_entries(self) -> None:
+        """Read what any process has appended since the last call."""
         for path in sorted(self._folder.glob(f"{self._prefix}-*.keys")):
-            done = self._segments.setdefault(path.stem, 0)
-            with suppress(OSError):  # evicted meanwhile, or another user's
-                whole = path.with_suffix(".records").stat().st_size // self._size
-                count = min(path.stat().st_size // _ENTRY.itemsize, whole) - done
-                if count > 0:
-                    self._adopt(path, np.fromfile(path, _ENTRY, count, offset=done * _ENTRY.itemsize), done)
-                    self._segments[path.stem] += count
+            done = self._entries_read.get(path.stem, 0)
+            with suppress(OSError):  # The segment may have been evicted, or belong to another user.
+                record_count = path.with_suffix(".records").stat().st_size // self._size
+                entry_count = path.stat().st_size // _ENTRY.itemsize
+                complete = min(record_count, entry_count)
+                if complete > done:
+                    entries = np.fromfile(path, _ENTRY, complete - done, offset=done * _ENTRY.itemsize)
+                    self._adopt(path, entries, first_row=done)
+                    self._entries_read[path.stem] = complete
 
     def _adopt(self, path: Path, entries: np.ndarray, first_row: int) -> None:
-        places = np.searchsorted(self._keys, entries["key"]).clip(max=len(self._keys) - 1)
-        rows = np.flatnonzero(
-            (self._keys[places] == entries["key"]) & (entries["tag_check"] == ~entries["tag"])
-        )
-        if len(rows):
-            self._where[places[rows], 0] = list(self._segments).index(path.stem)
-            self._where[places[rows], 1] = first_row + rows
-            self._entries[places[rows]] = entries[rows]
-            if self._owner not in path.stem:
-                with self._lease.open("a") as lease:
-                    lease.write(f"{path.stem}\n")
-            with suppress(OSError):
-                os.utime(path)  # the least recently used are evicted first
+        """Note where the wanted records among a segment's entries are."""
+        slots = np.searchsorted(self._sorted_keys, entries["key"]).clip(max=len(self._sorted_keys) - 1)
+        is_wanted = self._sorted_keys[slots] == entries["key"]
+        has_sound_tag = entries["tag_check"] == ~entries["tag"]
+        rows = np.flatnonzero(is_wanted & has_sound_tag)
+        if len(rows) == 0:
+            return
+        segment = path.stem
+        if segment not in self._segments:
+            self._segments.append(segment)
+        slots = slots[rows]
+        self._segment_of[slots] = self._segments.index(segment)
+        self._row_of[slots] = first_row + rows
+        self._entries[slots] = entries[rows]
+        self._lease.protect(segment)
+        with suppress(OSError):
+            os.utime(path)  # The least recently used segments are evicted first.
 
-    def _read(self, position: int, record: Any) -> bool:
-        place = self._distinct[position]
-        segment, row = self._where[place].tolist()
-        if segment < 0:
-            return True  # a passing result, which stays blank
+    def _read_into(self, record: memoryview, position: int) -> bool:
+        """Read one record, and return whether it is undamaged."""
+        slot = self._slot_of[position]
+        segment = self._segment_of.item(slot)
+        if segment == _NOT_STORED:
+            return True  # This is a passing result, which stays blank.
         try:
-            file = kept_open(f"{self._folder}/{next(islice(self._segments, segment, None))}.records")
-            file.seek(row * self._size)
+            file = kept_open(f"{self._folder}/{self._segments[segment]}.records")
+            file.seek(self._row_of.item(slot) * self._size)
             file.readinto(record)
         except OSError:
             return False
-        entry = self._entries[place]
+        entry = self._entries[slot]
         return _checksum(entry, record) == entry["checksum"]
 
 
-def _checksum(entry: Any, record: Any) -> int:
-    return zlib.crc32(record, zlib.crc32(entry["key"], int(entry["tag"])))
+def _short_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:20]
+
+
+def _checksum(entry: np.void, record: bytes | memoryview) -> int:
+    """Return one CRC of the tag, the key and the record."""
+    of_entry = zlib.crc32(entry["key"], int(entry["tag"]))
+    return zlib.crc32(record, of_entry)
+
+
+def _split_by_block(positions: np.ndarray, block: int) -> list[np.ndarray]:
+    """Split sorted positions at each multiple of `block`, leaving out the blocks that have none."""
+    if len(positions) == 0:
+        return []
+    starts = np.flatnonzero(np.diff(positions // block)) + 1
+    return np.split(positions, starts)
 
 
 @contextmanager
-def _claim(path: Path, patience: int) -> Iterator[bool]:
-    lock = FileLock(path, timeout=patience, mode=0o666)
+def _claim(path: Path, wait: bool) -> Iterator[bool]:
+    """Yield whether the lock was taken. With `wait`, it always is in the end."""
+    lock = FileLock(path, timeout=-1 if wait else 0, mode=0o666)
     try:
         lock.acquire()
     except Timeout:
@@ -184,58 +242,5 @@ def _claim(path: Path, patience: int) -> Iterator[bool]:
         yield True
     finally:
         with suppress(OSError):
-            path.unlink()  # at worst, two processes then make the same records
+            path.unlink()  # At worst, two processes then make the same records.
         lock.release()
-
-
-def _lease(user: object, owner: str) -> Path:
-    """A file to list the segments in use in. It holds while `user` lives, and never outlasts the process."""
-    path = cache_folder("locks") / f"{owner}.lease"
-    lock = FileLock(path.with_suffix(".held"), thread_local=False)
-    lock.acquire()
-    path.touch()
-
-    def end(process: int) -> None:
-        if process == os.getpid():  # not in a loading process
-            lock.release()
-            _remove([path, path.with_suffix(".held")])
-
-    weakref.finalize(user, end, os.getpid())
-    return path
-
-
-def _in_use() -> set[str]:
-    """The owners of live leases, and the segments that those list."""
-    names: set[str] = set()
-    for path in cache_folder("locks").glob("*.lease"):
-        with suppress(OSError), FileLock(path.with_suffix(".held"), timeout=0):  # Timeout is an OSError
-            _remove([path, path.with_suffix(".held")])
-        with suppress(OSError):
-            names |= {path.stem, *path.read_text().split()}
-    return names
-
-
-def evict() -> None:
-    """Remove the least recently used segments that no running job needs, down to VMFFL_CACHE_LIMIT."""
-    text = os.environ.get("VMFFL_CACHE_LIMIT") or _DEFAULT_LIMIT
-    try:
-        limit = TypeAdapter(ByteSize).validate_python(text)
-    except ValidationError:
-        raise InputError(f"VMFFL_CACHE_LIMIT={text}: expected a size, such as 20GB") from None
-    segments: dict[Path, list[tuple[Path, os.stat_result]]] = defaultdict(list)
-    for path in (path for kind in KINDS for path in cache_folder(kind).iterdir()):
-        if _OURS.fullmatch(path.name):
-            with suppress(OSError):
-                segments[path.with_suffix("")].append((path, path.stat()))
-    excess = sum(status.st_size for files in segments.values() for _, status in files) - limit
-    in_use = _in_use()
-    for base in sorted(segments, key=lambda base: max(status.st_mtime for _, status in segments[base])):
-        if excess > 0 and not in_use & {base.name, base.name.rpartition("-")[2]}:
-            _remove(path for path, _ in segments[base])
-            excess -= sum(status.st_size for _, status in segments[base])
-
-
-def _remove(paths: Iterable[Path]) -> None:
-    for path in paths:
-        with suppress(OSError):
-            path.unlink()

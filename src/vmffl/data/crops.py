@@ -1,103 +1,156 @@
-"""Crops by number: from the cache, or decoded as they are asked for."""
+"""Crops by number: from the cache, or decoded when they are asked for."""
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from vmffl.align import Aligner, CropSettings, Face, Status
+from vmffl.align import Aligner, Crop, CropSettings, Face, Status
 from vmffl.align.pipeline import report_several_faces
 from vmffl.data.cache import PASSING, RecordCache, keys_of
 from vmffl.data.sources import LabelledFaces
 from vmffl.errors import InputError
 
 logger = logging.getLogger(__name__)
-# Part of every key. Raise it with any change to reading, detection or warping.
+
+# Every cached crop depends on this. Raise it with any change to the results of reading, detection or warping.
 _CACHE_VERSION = 2
 STATUSES = list(Status)
-# A tag is a position in STATUSES, and these flags.
-_SECOND_LOOK, _SEVERAL, _STATUS_BITS = 32, 64, 31
+# A record's tag has its position in STATUSES in the low bits, and two flags above them.
+_STATUS_BITS = 0b001_1111
+_SECOND_LOOK = 0b010_0000
+_SEVERAL_FACES = 0b100_0000
 
 
 class Crops(Protocol):
-    statuses: np.ndarray  # positions in STATUSES
+    """A set of crops that can be read in any order."""
+
+    statuses: np.ndarray  # Each crop's position in STATUSES.
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        """(N, height, width, channels) uint8."""
+        """Return these crops as an (N, height, width, channels) array of uint8."""
 
 
 class _Cropper:
+    """Makes the cache's records. Unlike a closure, it can be pickled for a data-loading worker."""
+
     def __init__(self, faces: Sequence[Face], settings: CropSettings, device: str) -> None:
-        self._faces, self._settings, self.aligner = faces, settings, Aligner(settings, device)
+        self._faces = faces
+        self._settings = settings
+        self._aligner = Aligner(settings, device)
+
+    def move_to_cpu(self) -> None:
+        """Detect on the CPU from now on."""
+        self._aligner = Aligner(self._settings, "cpu")
 
     def __call__(self, indices: np.ndarray) -> Iterator[tuple[int, bytes]]:
-        for crop in self.aligner.crops(self._faces[index] for index in indices.tolist()):
-            tag = (
-                STATUSES.index(crop.status)
-                + _SECOND_LOOK * crop.needed_second_look
-                + _SEVERAL * (crop.faces_seen > 1)
-            )
-            if crop.pixels is None:
-                yield tag + PASSING, bytes(math.prod(self._settings.shape))
+        faces = (self._faces[index] for index in indices.tolist())
+        for crop in self._aligner.crops(faces):
+            if crop.pixels is None:  # The file may be readable next time.
+                blank = bytes(math.prod(self._settings.shape))
+                yield _tag(crop) + PASSING, blank
             else:
-                yield tag, crop.pixels.tobytes()
+                yield _tag(crop), crop.pixels.tobytes()
+
+
+def _tag(crop: Crop) -> int:
+    tag = STATUSES.index(crop.status)
+    if crop.needed_second_look:
+        tag |= _SECOND_LOOK
+    if crop.faces_seen > 1:
+        tag |= _SEVERAL_FACES
+    return tag
+
+
+def _stamps(faces: Sequence[Face]) -> Iterable[str]:
+    if isinstance(faces, LabelledFaces):
+        return faces.stamps()
+    return (face.stamp() for face in faces)
 
 
 class CachedCrops:
-    """Each picture is cropped once for these settings, whichever set it is in."""
+    """Crops from the cache. Each image is cropped once for these settings, whichever data set it is in.
+
+    Attributes:
+        keys: Each face's cache key.
+        recipe: The cache's fingerprint: everything besides its key that a crop depends on.
+        statuses: Each crop's position in `STATUSES`.
+        needed_second_look: Whether each face was found only after its image was padded or rotated.
+        usable: Whether each image is readable and has a face.
+    """
 
     def __init__(self, faces: Sequence[Face], settings: CropSettings, device: str = "auto") -> None:
-        self.keys = keys_of(
-            faces.stamps() if isinstance(faces, LabelledFaces) else (face.stamp() for face in faces)
-        )
-        self.recipe, self._shape = f"{_CACHE_VERSION}:{settings}", settings.shape
+        self.keys = keys_of(_stamps(faces))
+        self.recipe = f"{_CACHE_VERSION}:{settings}"
+        self._shape = settings.shape
         cropper = _Cropper(faces, settings, device)
         self._cache = RecordCache("crops", self.recipe, self.keys, math.prod(settings.shape), cropper)
         self._cache.fill("Cropping")
-        cropper.aligner = Aligner(settings, "cpu")  # a loading process may have to mend a record
+        cropper.move_to_cpu()  # A data-loading worker may have to repair a record.
+
         tags = self._cache.tags
-        self.statuses, self.needed_second_look = tags & _STATUS_BITS, tags & _SECOND_LOOK > 0
-        self.usable = ~np.isin(
-            self.statuses, [STATUSES.index(Status.NO_FACE), STATUSES.index(Status.UNREADABLE)]
-        )
-        if len(several := np.flatnonzero(tags & _SEVERAL)):
+        self.statuses = tags & _STATUS_BITS
+        self.needed_second_look = (tags & _SECOND_LOOK) != 0
+        unusable = [STATUSES.index(Status.NO_FACE), STATUSES.index(Status.UNREADABLE)]
+        self.usable = ~np.isin(self.statuses, unusable)
+        several = np.flatnonzero(tags & _SEVERAL_FACES)
+        if len(several):
             report_several_faces(len(several), faces[int(several[0])].place, settings.face)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
+        """Return these crops as an (N, height, width, channels) array of uint8."""
         return self._cache.take(indices).reshape(len(indices), *self._shape)
 
 
 class DecodedCrops:
-    """For sets that need no detector, and are too large to copy into the cache or change at every reading."""
+    """Crops that are decoded on demand.
+
+    This is for data sets that need no detector, and that are too large to copy into the cache or that change
+    each time they are read.
+    """
 
     def __init__(self, faces: LabelledFaces, settings: CropSettings) -> None:
-        self._faces, self._shape, self._aligner = faces, settings.shape, Aligner(settings, "cpu")
-        self._aligner.undetected_crop(faces[0])  # pictures of the wrong kind are refused now
+        self._faces = faces
+        self._shape = settings.shape
+        self._aligner = Aligner(settings, "cpu")
+        self._aligner.undetected_crop(faces[0])  # This refuses images of the wrong kind before training.
         self.statuses = np.full(len(faces), STATUSES.index(Status.ALIGNED), np.uint8)
-        self._damaged: set[int] = set()
+        self._reported: set[int] = set()
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        """A picture that cannot be read gives way to a neighbour of the same person, or else to black."""
-        pixels, labels = np.zeros((len(indices), *self._shape), np.uint8), self._faces.labels
+        """Return these crops as an (N, height, width, channels) array of uint8.
+
+        An unreadable image is replaced by a neighbour of the same identity, or else by black.
+        """
+        pixels = np.zeros((len(indices), *self._shape), np.uint8)
         for row, index in enumerate(indices.tolist()):
-            for candidate in index, index + 1, index - 1:
-                is_same_person = 0 <= candidate < len(labels) and labels[candidate] == labels[index]
-                if is_same_person and (crop := self._decode(candidate)) is not None:
-                    pixels[row] = crop
-                    break
+            crop = self._decode_or_substitute(index)
+            if crop is not None:
+                pixels[row] = crop
         return pixels
+
+    def _decode_or_substitute(self, index: int) -> np.ndarray | None:
+        labels = self._faces.labels
+        for candidate in index, index + 1, index - 1:
+            if 0 <= candidate < len(labels) and labels[candidate] == labels[index]:
+                crop = self._decode(candidate)
+                if crop is not None:
+                    return crop
+        return None
 
     def _decode(self, index: int) -> np.ndarray | None:
         try:
             crop = self._aligner.undetected_crop(self._faces[index])
-            if crop.pixels is not None:
-                return crop.pixels
-            problem = f"{crop.face.name}: {crop.problem}"
         except InputError as error:
-            problem = str(error)
-        if index not in self._damaged:
-            self._damaged.add(index)
+            self._warn_once(index, str(error))
+            return None
+        if crop.pixels is None:
+            self._warn_once(index, f"{crop.face.name}: {crop.problem}")
+        return crop.pixels
+
+    def _warn_once(self, index: int, problem: str) -> None:
+        if index not in self._reported:
+            self._reported.add(index)
             logger.warning(f"passed over {problem}")
-        return None

@@ -1,10 +1,10 @@
-"""A user's map-style dataset of (picture, label), as a source of labelled faces."""
+"""A user's map-style dataset of (image, label) pairs, as a source of labelled faces."""
 
 from collections.abc import Iterable, Sized
-from typing import Any
+from typing import Protocol, TypeGuard
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm import tqdm
 
 from vmffl.align import Face, Status
@@ -12,37 +12,64 @@ from vmffl.data.sources import LabelledFaces, indexed
 from vmffl.errors import InputError
 from vmffl.images.reading import as_source
 
-_CHECKED_TARGETS = 32
+_CHECKED_TARGETS = 32  # How many of a dataset's `targets` are compared with the labels that it returns.
+_LABELS_PER_BATCH = 256
 
 
-class _Items:
-    def __init__(self, dataset: Any, aligned: bool | None) -> None:
-        self._dataset, self._status = dataset, Status.ALIGNED if aligned else None
+class _MapStyle(Protocol):
+    def __len__(self) -> int: ...
 
-    def _item(self, row: int) -> tuple[Any, Any]:
-        item = self._dataset[row]
-        if not isinstance(item, tuple | list) or len(item) != 2:
-            raise InputError(f"dataset[{row}] must be a pair (picture, label), not {item!r:.80}")
-        return item[0], item[1]
+    def __getitem__(self, row: int, /) -> object: ...
+
+
+def _is_map_style(dataset: object) -> TypeGuard[_MapStyle]:
+    if isinstance(dataset, IterableDataset):
+        return False
+    return isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+
+
+def _image_and_label(dataset: _MapStyle, row: int) -> tuple[object, object]:
+    item = dataset[row]
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        raise InputError(f"dataset[{row}] must be a pair (picture, label), not {item!r:.80}")
+    return item[0], item[1]
+
+
+class _Images:
+    """A `Store` of the dataset's images."""
+
+    def __init__(self, dataset: _MapStyle, aligned: bool | None) -> None:
+        self._dataset = dataset
+        self._status = Status.ALIGNED if aligned else None
 
     def name(self, row: int) -> str:
+        """Return what to call a row in messages."""
         return f"dataset[{row}]"
 
     def face(self, row: int) -> Face:
+        """Return a row's face."""
         name = self.name(row)
-        return Face(name, as_source(self._item(row)[0], name), aligned_as=self._status)
+        image, _ = _image_and_label(self._dataset, row)
+        return Face(name, as_source(image, name), aligned_as=self._status)
 
     def stamps(self, rows: np.ndarray) -> Iterable[str]:
+        """Yield each row's stamp, for which its image has to be read."""
         for row in tqdm(rows.tolist(), "Reading", unit="picture", disable=None, leave=False, delay=2):
             yield self.face(row).stamp()
+
+
+class _Labels(Dataset[int | str]):
+    """The dataset's labels alone, so that data-loading workers need not send the images back."""
+
+    def __init__(self, dataset: _MapStyle) -> None:
+        self._dataset = dataset
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, row: int) -> int | str:
-        """The label alone, so that loading processes need not send the pictures back."""
-        label = self._item(row)[1]
-        plain = np.asarray(label).tolist()
+        _, label = _image_and_label(self._dataset, row)
+        plain = np.asarray(label).tolist()  # A tensor or NumPy number becomes a Python one.
         if isinstance(plain, list) and len(plain) == 1:
             plain = plain[0]
         if not isinstance(plain, int | str):
@@ -50,36 +77,33 @@ class _Items:
         return plain
 
 
-def open_dataset(dataset: Any, aligned: bool | None = None, workers: int = 0) -> LabelledFaces:
-    """People go by the dataset's `classes`, as torchvision's have them, or else by their labels."""
-    if isinstance(dataset, IterableDataset) or not (
-        isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
-    ):
+def open_dataset(dataset: object, aligned: bool | None = None, workers: int = 0) -> LabelledFaces:
+    """Index a dataset. Identities are named by its `classes`, as in torchvision, or else by their labels."""
+    if not _is_map_style(dataset):
         raise InputError(f"dataset: a {type(dataset).__name__} is not map-style; it needs len() and indexing")
-    if not len(dataset):
+    if len(dataset) == 0:
         raise InputError("dataset: it is empty")
-    items = _Items(dataset, aligned)
-    distinct, labels = np.unique(
-        _labels(items, getattr(dataset, "targets", None), workers), return_inverse=True
-    )
+    distinct, labels = np.unique(_read_labels(dataset, workers), return_inverse=True)
     classes = getattr(dataset, "classes", ())
-    is_named = distinct.dtype.kind == "i" and distinct[0] >= 0 and distinct[-1] < len(classes)
-    return indexed(items, labels, [str(classes[label] if is_named else label) for label in distinct.tolist()])
+    labels_index_classes = distinct.dtype.kind == "i" and distinct[0] >= 0 and distinct[-1] < len(classes)
+    if labels_index_classes:
+        identities = [str(classes[label]) for label in distinct.tolist()]
+    else:
+        identities = [str(label) for label in distinct.tolist()]
+    return indexed(_Images(dataset, aligned), labels, identities)
 
 
-def _labels(items: _Items, targets: Any, workers: int) -> np.ndarray:
-    """`targets` spares reading every picture, unless a transform makes the labels differ from it."""
-    sample = np.linspace(0, len(items) - 1, _CHECKED_TARGETS).astype(int).tolist()
-    sampled = [items[row] for row in sample]
-    if isinstance(targets, Sized) and len(targets) == len(items):
-        targets = np.asarray(targets)
-        if targets[sample].tolist() == sampled:
-            return targets
-    loader: DataLoader = DataLoader(items, 256, num_workers=workers, collate_fn=list)  # type: ignore[arg-type]
-    return np.array(
-        [
-            label
-            for batch in tqdm(loader, "Reading labels", disable=None, leave=False, delay=2)
-            for label in batch
-        ]
-    )
+def _read_labels(dataset: _MapStyle, workers: int) -> np.ndarray:
+    labels = _Labels(dataset)
+    targets = getattr(dataset, "targets", None)
+    sample_rows = np.linspace(0, len(labels) - 1, _CHECKED_TARGETS).astype(int).tolist()
+    sample = [labels[row] for row in sample_rows]
+    # torchvision's `targets` saves reading every image, unless a transform makes the labels differ from it.
+    if isinstance(targets, Sized) and len(targets) == len(labels):
+        target_array = np.asarray(targets)
+        if target_array[sample_rows].tolist() == sample:
+            return target_array
+
+    loader = DataLoader(labels, _LABELS_PER_BATCH, num_workers=workers, collate_fn=list)
+    batches = tqdm(loader, "Reading labels", disable=None, leave=False, delay=2)
+    return np.array([label for batch in batches for label in batch])

@@ -16,12 +16,14 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Remote:
+    """A file to download."""
+
     url: str
-    checksum: str
+    checksum: str  # SHA-256, unless it starts with the name of another algorithm and a colon.
     required: bool = True
 
 
-_FIGSHARE = "https://ndownloader.figshare.com/files"  # the copies that scikit-learn uses
+_FIGSHARE = "https://ndownloader.figshare.com/files"  # These are the copies that scikit-learn uses.
 _AUTHORS = (
     "https://raw.githubusercontent.com/umass-vis-lfw/umass-vis-lfw.github.io"
     "/2a620cd8cceb10430f8c7012fe9fa5f0837759e9"
@@ -42,37 +44,53 @@ FILES = {
     ),
     # Only the authors' repository has these, and evaluation can do without them.
     "peopleDevTrain.txt": Remote(
-        f"{_AUTHORS}/peopleDevTrain.txt", "md5:54eaac34beb6d042ed3a7d883e247a21", False
+        f"{_AUTHORS}/peopleDevTrain.txt", "md5:54eaac34beb6d042ed3a7d883e247a21", required=False
     ),
     "peopleDevTest.txt": Remote(
-        f"{_AUTHORS}/peopleDevTest.txt", "md5:e4bf5be0a43b5dcd9dc5ccfcb8fb19c5", False
+        f"{_AUTHORS}/peopleDevTest.txt", "md5:e4bf5be0a43b5dcd9dc5ccfcb8fb19c5", required=False
     ),
-    "people.txt": Remote(f"{_AUTHORS}/people.txt", "md5:450f0863dd89e85e73936a6d71a3474b", False),
+    "people.txt": Remote(f"{_AUTHORS}/people.txt", "md5:450f0863dd89e85e73936a6d71a3474b", required=False),
 }
 
 
 def download_lfw(folder: Path, mirror: str | None = None) -> Path:
-    """Put the lists in `folder` and the photographs in its `lfw`, which is returned. Whole files are kept."""
+    """Put the lists in `folder` and the photographs in its subfolder `lfw`, and return that subfolder.
+
+    Files that are already complete are kept. `mirror` is a URL that serves the same files under their names.
+    """
     pooch.get_logger().setLevel(logging.WARNING)
     folder.mkdir(parents=True, exist_ok=True)
     for name, remote in FILES.items():
-        path, url = folder / name, f"{mirror.rstrip('/')}/{name}" if mirror else remote.url
-        algorithm, _, digest = remote.checksum.rpartition(":")
-        if path.exists() and pooch.file_hash(str(path), algorithm or "sha256") != digest:
-            raise InputError(f"{path} exists but is not LFW's own {name}: move it away to download that")
-        try:
-            pooch.retrieve(
-                url, remote.checksum, name, folder, progressbar=name == ARCHIVE and sys.stderr.isatty()
-            )
-        except (OSError, ValueError) as error:
-            problem = f"could not download {name} from {url}: {error}"
-            if remote.required:
-                raise OSError(problem) from None
-            logger.warning(
-                f"{problem}. Evaluation does not need it; to train on those people, put a copy in {folder}"
-            )
+        url = f"{mirror.rstrip('/')}/{name}" if mirror else remote.url
+        _refuse_to_replace(folder / name, remote)
+        _fetch(url, remote, folder, name)
     if not (folder / "lfw").exists():
-        with TemporaryDirectory(dir=folder, prefix=".") as staging, tarfile.open(folder / ARCHIVE) as archive:
-            archive.extractall(staging, filter="data")
-            (Path(staging) / "lfw").rename(folder / "lfw")
+        _unpack(folder)
     return folder / "lfw"
+
+
+def _refuse_to_replace(path: Path, remote: Remote) -> None:
+    """Pooch would overwrite a file that has another checksum, but it may be the user's own."""
+    algorithm, _, digest = remote.checksum.rpartition(":")
+    if path.exists() and pooch.file_hash(str(path), algorithm or "sha256") != digest:
+        raise InputError(f"{path} exists but is not LFW's own {path.name}: move it away to download that")
+
+
+def _fetch(url: str, remote: Remote, folder: Path, name: str) -> None:
+    shows_progress = name == ARCHIVE and sys.stderr.isatty()
+    try:
+        pooch.retrieve(url, remote.checksum, name, folder, progressbar=shows_progress)
+    except (OSError, ValueError) as error:
+        problem = f"could not download {name} from {url}: {error}"
+        if remote.required:
+            raise OSError(problem) from None
+        logger.warning(
+            f"{problem}. Evaluation does not need it; to train on those people, put a copy in {folder}"
+        )
+
+
+def _unpack(folder: Path) -> None:
+    """Extract into a temporary folder, so that `lfw` appears only when it is complete."""
+    with TemporaryDirectory(dir=folder, prefix=".") as staging, tarfile.open(folder / ARCHIVE) as archive:
+        archive.extractall(staging, filter="data")
+        (Path(staging) / "lfw").rename(folder / "lfw")

@@ -1,4 +1,4 @@
-"""Each step's batch through torch's DataLoader, as a function of the seed and the step alone."""
+"""Loading batches with torch's DataLoader. Each is a function of the seed and the step alone."""
 
 import os
 import random
@@ -20,8 +20,9 @@ from vmffl.errors import InputError
 
 @contextmanager
 def keeping_random_state(devices: list[int] | None = None) -> Iterator[None]:
-    """Python's, NumPy's and torch's global generators are afterwards as they were, with these GPUs'."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Restore the global generators of Python, NumPy, torch and these GPUs when the block ends."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         with torch.random.fork_rng(devices or []):
             yield
@@ -31,8 +32,8 @@ def keeping_random_state(devices: list[int] | None = None) -> Iterator[None]:
 
 
 def seed_host(*keys: int) -> None:
-    """Seed the generators that a user's transforms draw from."""
-    seed = hash(keys) % 2**32
+    """Seed the CPU generators that a user's transforms draw from."""
+    seed = hash(keys) % 2**32  # NumPy accepts no larger seed.
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -40,13 +41,16 @@ def seed_host(*keys: int) -> None:
 
 @dataclass(frozen=True)
 class StepBatches(Dataset):
-    """Item `step` is that step's crops (N, H, W, C), labels (N,) and augmentation draws, at `positions`."""
+    """A dataset whose item `step` is this process's part of that step's batch.
+
+    An item is a list of the crops (N, H, W, C), their labels (N,) and their random numbers for `augment`.
+    """
 
     crops: Crops
-    indices: np.ndarray  # into the crops, of each face that the sampler draws from
-    labels: np.ndarray
+    indices: np.ndarray  # For each face that the sampler draws from, its index in `crops`.
+    labels: np.ndarray  # Of the same faces.
     sampler: BatchSampler
-    positions: np.ndarray  # in the whole batch
+    positions: np.ndarray  # The part of the whole batch that this process takes.
     seed: int
 
     def __getitem__(self, step: int) -> list[Tensor] | InputError:
@@ -56,10 +60,12 @@ class StepBatches(Dataset):
         try:
             pixels = self.crops.take(self.indices[faces])
         except InputError as error:
-            return error  # raised in a worker, it would reach the user inside a traceback
-        return [torch.from_numpy(array) for array in (pixels, self.labels[faces].astype(np.int64), draws)]
+            return error  # If a worker raised it, it would reach the user inside a traceback.
+        labels = self.labels[faces].astype(np.int64)
+        return [torch.from_numpy(pixels), torch.from_numpy(labels), torch.from_numpy(draws)]
 
     def load(self, steps: range, workers: int, device: torch.device) -> Iterator[list[Tensor]]:
+        """Yield the items of these steps on the device, loaded by this many worker processes."""
         loader = DataLoader(
             self,
             batch_size=None,
@@ -77,4 +83,5 @@ class StepBatches(Dataset):
 def _start_worker(_: int) -> None:
     cv2.setNumThreads(0)
     if hasattr(os, "setpgrp"):
-        os.setpgrp()  # or Ctrl-C would end it before the trainer has saved a checkpoint
+        # In its parent's process group, Ctrl-C would end the worker before the trainer saved a checkpoint.
+        os.setpgrp()

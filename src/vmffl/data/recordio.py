@@ -1,9 +1,17 @@
-"""InsightFace's MXNet RecordIO files, read without MXNet."""
+"""InsightFace's MXNet RecordIO files, read without MXNet.
+
+A `.rec` file is a sequence of records, and the `.idx` file beside it gives each record's key and offset. A
+record is stored as one or more chunks. Its payload is a header, an optional array of labels, and an image.
+
+InsightFace usually adds records that have no image. The one with key 0 is a summary, whose two labels are
+the keys at which the images and the identity records end. Each identity record gives its images' key range.
+"""
 
 import struct
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -14,116 +22,170 @@ from vmffl.files import existing_file, file_stamp, kept_open
 from vmffl.lists import read_integers
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
-_CHUNK = struct.Struct("<4sI")  # magic; part flag in the top 3 bits and length in the rest
-_HEADER = struct.Struct("<IfQQ")  # number of extra labels, label, two ids
-_WHOLE, _LAST = 0, 3
-_EXACT_KEYS = 2**24
-_LABEL_BYTES = _HEADER.size + 4
+# A chunk starts with the magic and a word, which has its kind in the top 3 bits and its length in the rest.
+_CHUNK = struct.Struct("<4sI")
+_LENGTH_BITS = 29
+_LENGTH_MASK = 2**_LENGTH_BITS - 1
+_WHOLE_RECORD = 0
+_LAST_PART = 3
+_ALIGNMENT = 4  # Chunks are padded to a multiple of this many bytes.
+# The length of the label array, the label to use if there is no array, and two ids.
+_HEADER = struct.Struct("<IfQQ")
+_LABEL_BYTES = 4
+# The fields of _CHUNK and _HEADER, and the first label of the array.
+_RECORD_START = struct.Struct("<4sI IfQQ f")
+_FLOAT32_EXACT = 2**24  # Labels are float32, which rounds whole numbers above this.
+
+
+class Record(NamedTuple):
+    """A record's labels and its encoded image, which is empty in a summary or an identity record."""
+
+    labels: tuple[float, ...]
+    image: bytes
 
 
 class RecordFile:
-    """The images of a `.rec` file, in key order, through the `.idx` beside it."""
+    """A `Store` of the images of a `.rec` file, in key order. `labels` has each one's identity."""
 
     def __init__(self, path: Path, aligned: bool = True) -> None:
-        self._path, self._status = path, Status.ALIGNED if aligned else None
-        self._absolute = str(path.absolute())
-        self._size, self._identity = existing_file(path).stat().st_size, file_stamp(path)
+        self._path = path
+        self._absolute_path = str(path.absolute())
+        self._status = Status.ALIGNED if aligned else None
+        self._size = existing_file(path).stat().st_size
+        self._stamp = file_stamp(path)
         index = read_integers(path.with_suffix(".idx"), 2, "'key offset'", np.int64)
         self._keys, self._offsets = index[np.argsort(index[:, 0], kind="stable")].T
-        is_whole = self._record(int(self._offsets.argmax()))[2] >= self._size  # or raises, if the file is cut
-        header, image = self.record(0)
-        # A header says where images and people end.
-        has_header = self._keys[0] == 0 and len(header) > 1 and not image
-        # Its numbers are float32, and so rounded past 2²⁴.
-        if not is_whole or (has_header and np.float32(self._keys[-1] + 1) < header[1]):
-            raise InputError(
-                f"{path.with_suffix('.idx')} is cut short: it does not list all the records of {path.name}"
-            )
-        ranges = []
-        if has_header:
-            rows = range(len(self._keys))
-            end = bisect_left(rows, True, lo=1, key=lambda row: not self.record(row)[1])
-            end = (
-                end
-                if np.float32(self._keys[end - 1] + 1) == header[0]
-                else int(np.searchsorted(self._keys, header[0]))
-            )
-            ranges = [self.record(row)[0][:2] for row in rows[end:]]
-            self._keys, self._offsets = self._keys[1:end], self._offsets[1:end]
-        if not len(self._keys):
+
+        summary = self._checked_summary()
+        key_ranges = []
+        if summary is not None:
+            end = self._end_of_images(summary)
+            key_ranges = [self.record(row).labels[:2] for row in range(end, len(self._keys))]
+            self._keys = self._keys[1:end]
+            self._offsets = self._offsets[1:end]
+        if len(self._keys) == 0:
             raise InputError(f"{path}: holds no images")
-        known = self._labels_in([keys for keys in ranges if len(keys) == 2 and keys[1] < _EXACT_KEYS])
-        rest = np.fromiter(map(self._label, range(len(known), len(self._keys))), np.int64)
-        self.labels = np.concatenate([known, rest])
+        self.labels = self._read_labels(key_ranges)
 
-    def _labels_in(self, ranges: list[tuple[float, ...]]) -> np.ndarray:
-        """The first labels, by the people's ranges of keys if those hold: reading each one is slow."""
-        if ranges:
-            starts, stops = np.searchsorted(self._keys, np.array(ranges)).T
-            if [0, *stops[:-1]] == [*starts] and (stops > starts).all():
-                firsts = [self._label(row) for row in starts]
-                if firsts == [self._label(row - 1) for row in stops]:
-                    return np.repeat(firsts, stops - starts)
-        return np.empty(0, np.int64)
+    def record(self, row: int) -> Record:
+        """Return a record's labels and its encoded image."""
+        payload, _ = self._payload(row)
+        return self._parse(row, payload)
 
-    def record(self, row: int) -> tuple[tuple[float, ...], bytes]:
-        """A record's labels and its encoded image."""
-        return self._record(row)[:2]
+    def name(self, row: int) -> str:
+        """Return the file's name and the record's key."""
+        return f"{self._path.name}#{self._keys[row]}"
 
-    def _record(self, row: int) -> tuple[tuple[float, ...], bytes, int]:
-        """Also where it ends."""
-        offset, parts = int(self._offsets[row]), []
+    def face(self, row: int) -> Face:
+        """Return a record's face. An aligned one is decoded here."""
+        name = self.name(row)
+        encoded = self.record(row).image
+        if self._status is None or not encoded:
+            return Face(name, encoded, aligned_as=self._status)
+        # OpenCV is what MXNet uses. For an image this small, Pillow takes longer to open it than to decode.
+        flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+        pixels = cv2.imdecode(np.frombuffer(encoded, np.uint8), flags)
+        if pixels is None:
+            return Face(name, b"", aligned_as=self._status)  # This is reported as unreadable.
+        return Face(name, pixels, aligned_as=self._status)
+
+    def stamps(self, rows: np.ndarray) -> Iterable[str]:
+        """Return text for each row that changes whenever the file does."""
+        prefix = f"{self._absolute_path}:{self._stamp}:{self._status}"
+        return (f"{prefix}:{offset}" for offset in self._offsets[rows])
+
+    def _checked_summary(self) -> tuple[float, ...] | None:
+        """Return the summary record's labels, if there is one. Refuse a truncated file or index."""
+        last_row = int(self._offsets.argmax())
+        payload, end = self._payload(last_row)
+        self._parse(last_row, payload)  # This raises an error if the record is damaged.
+        first = self.record(0)
+        has_summary = self._keys[0] == 0 and len(first.labels) > 1 and not first.image
+        lacks_last_offsets = end < self._size
+        lacks_last_keys = has_summary and np.float32(self._keys[-1] + 1) < first.labels[1]
+        if lacks_last_offsets or lacks_last_keys:
+            raise InputError(
+                f"{self._path.with_suffix('.idx')} is cut short: "
+                f"it does not list all the records of {self._path.name}"
+            )
+        return first.labels if has_summary else None
+
+    def _end_of_images(self, summary: tuple[float, ...]) -> int:
+        """Return the row after the last image."""
+        # The summary's key may have been rounded, so prefer the first record without an image if it agrees.
+        rows = range(len(self._keys))
+        end = bisect_left(rows, True, lo=1, key=lambda row: not self.record(row).image)
+        if np.float32(self._keys[end - 1] + 1) == summary[0]:
+            return end
+        return int(np.searchsorted(self._keys, summary[0]))
+
+    def _read_labels(self, key_ranges: list[tuple[float, ...]]) -> np.ndarray:
+        """Return every image's label. Reading each one is slow, so the identities' ranges are used first."""
+        exact_ranges = [keys for keys in key_ranges if len(keys) == 2 and keys[1] < _FLOAT32_EXACT]
+        known = self._labels_from_ranges(exact_ranges)
+        remaining_rows = range(len(known), len(self._keys))
+        remaining = np.fromiter(map(self._label, remaining_rows), np.int64)
+        return np.concatenate([known, remaining])
+
+    def _labels_from_ranges(self, key_ranges: Sequence[tuple[float, ...]]) -> np.ndarray:
+        """Return the labels of the leading rows that the ranges cover, or none if they look wrong."""
+        no_labels = np.empty(0, np.int64)
+        if not key_ranges:
+            return no_labels
+        starts, stops = np.searchsorted(self._keys, np.array(key_ranges)).T
+        are_consecutive = starts[0] == 0 and np.array_equal(starts[1:], stops[:-1])
+        if not are_consecutive or (stops <= starts).any():
+            return no_labels
+        first_labels = [self._label(start) for start in starts]
+        last_labels = [self._label(stop - 1) for stop in stops]
+        if first_labels != last_labels:
+            return no_labels
+        return np.repeat(first_labels, stops - starts)
+
+    def _label(self, row: int) -> int:
+        """Return a record's first label, if possible without reading its image."""
+        start = self._read(row, int(self._offsets[row]), _RECORD_START.size)
+        magic, word, array_length, scalar_label, _, _, first_in_array = _RECORD_START.unpack(start)
+        if magic != _MAGIC or word >> _LENGTH_BITS != _WHOLE_RECORD:
+            label = self.record(row).labels[0]
+        elif array_length:
+            label = first_in_array
+        else:
+            label = scalar_label
+        if not 0 <= label <= _FLOAT32_EXACT:
+            raise self._damaged(row)
+        return int(label)
+
+    def _payload(self, row: int) -> tuple[bytes, int]:
+        """Return a record's chunks joined together, and the offset at which the last one ends."""
+        offset = int(self._offsets[row])
+        parts = []
         while True:
             magic, word = _CHUNK.unpack(self._read(row, offset, _CHUNK.size))
             if magic != _MAGIC:
                 raise self._damaged(row)
-            length = word & (1 << 29) - 1
+            kind = word >> _LENGTH_BITS
+            length = word & _LENGTH_MASK
             parts.append(self._read(row, offset + _CHUNK.size, length))
-            offset += _CHUNK.size + length + -length % 4
-            if word >> 29 in (_WHOLE, _LAST):
-                break
-        payload = _MAGIC.join(parts)  # the writer splits a record wherever it holds the magic
+            padding = -length % _ALIGNMENT
+            offset += _CHUNK.size + length + padding
+            if kind in (_WHOLE_RECORD, _LAST_PART):
+                # The writer splits a record wherever it contains the magic, and leaves that out.
+                return _MAGIC.join(parts), offset
+
+    def _parse(self, row: int, payload: bytes) -> Record:
         try:
-            count, label, _, _ = _HEADER.unpack_from(payload)
-            labels = struct.unpack_from(f"<{count}f", payload, _HEADER.size) if count else (label,)
+            array_length, scalar_label, _, _ = _HEADER.unpack_from(payload)
+            array = struct.unpack_from(f"<{array_length}f", payload, _HEADER.size)
         except struct.error:
             raise self._damaged(row) from None
-        return labels, payload[_HEADER.size + 4 * count :], offset
-
-    def name(self, row: int) -> str:
-        return f"{self._path.name}#{self._keys[row]}"
-
-    def face(self, row: int) -> Face:
-        name, encoded = self.name(row), self.record(row)[1]
-        if self._status is None or not encoded:
-            return Face(name, encoded, aligned_as=self._status)
-        # As MXNet decodes them. On a picture this small, Pillow's opening takes longer than the decoding.
-        pixels = cv2.imdecode(
-            np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
-        )
-        return Face(name, b"" if pixels is None else pixels, aligned_as=self._status)
-
-    def stamps(self, rows: np.ndarray) -> Iterable[str]:
-        return (
-            f"{self._absolute}:{self._identity}:{self._status}:{offset}" for offset in self._offsets[rows]
-        )
-
-    def _label(self, row: int) -> int:
-        start = self._read(row, int(self._offsets[row]), _CHUNK.size + _LABEL_BYTES)
-        magic, word, count, scalar, _, _, first = struct.unpack("<4sIIfQQf", start)
-        label = (
-            (first if count else scalar)
-            if magic == _MAGIC and word >> 29 == _WHOLE
-            else self.record(row)[0][0]
-        )
-        if not 0 <= label <= 2**24:
-            raise self._damaged(row)
-        return int(label)
+        labels = array if array_length else (scalar_label,)
+        return Record(labels, payload[_HEADER.size + _LABEL_BYTES * array_length :])
 
     def _read(self, row: int, offset: int, length: int) -> bytes:
         if not 0 <= offset <= self._size - length:
             raise self._damaged(row)
-        file = kept_open(self._absolute, self._identity)
+        file = kept_open(self._absolute_path, self._stamp)
         file.seek(offset)
         return file.read(length)
 

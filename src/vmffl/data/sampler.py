@@ -1,12 +1,22 @@
+"""Choosing the images of each training batch."""
+
 import numpy as np
+
+_RANDOM_STREAM = 0  # This keeps the order independent of the augmentation, which has the same seed.
 
 
 class BatchSampler:
-    """The faces of any step, from the seed and the step alone: resuming and splitting need no state.
+    """Gives any step's batch from the seed and the step alone, so resuming and splitting need no state.
 
-    An epoch is a shuffle of all faces, less the last incomplete batch. With `balance` above 0, faces are
-    instead drawn with weight n^-balance, where n is their person's count: at 1, all people equally often.
-    With `per_person` above 1, a person's faces come in runs of up to that many.
+    An epoch is a shuffle of all the images, without the last incomplete batch.
+
+    Args:
+        labels: Each image's identity, as a number.
+        batch_size: The number of images in a batch, if there are that many.
+        seed: The seed of the order.
+        balance: Above 0, images are drawn with weight n^-balance instead, where n is the number of images
+            of their identity. At 1, all identities are drawn equally often.
+        per_person: Above 1, an identity's images come in runs of up to this many.
     """
 
     def __init__(
@@ -14,27 +24,42 @@ class BatchSampler:
     ) -> None:
         self.batch_size = min(batch_size, len(labels))
         self.steps_per_epoch = len(labels) // self.batch_size
-        self._labels, self._seed, self._per_person = labels, seed, per_person
-        self._cumulative = np.cumsum(np.bincount(labels)[labels] ** -float(balance)) if balance else None
-        self._current = -1, np.empty(0)
+        self._labels = labels
+        self._seed = seed
+        self._run_length = per_person
+        self._cumulative_weights: np.ndarray | None = None
+        if balance:
+            identity_sizes = np.bincount(labels)[labels]
+            self._cumulative_weights = np.cumsum(identity_sizes ** -float(balance))
+        self._epoch: int | None = None  # The epoch whose order is kept.
+        self._order = np.empty(0)
 
     def batch(self, step: int) -> np.ndarray:
+        """Return the indices of this step's images."""
         epoch, position = divmod(step, self.steps_per_epoch)
-        if self._current[0] != epoch:
-            self._current = epoch, self._shuffle(epoch)
-        return self._current[1][position * self.batch_size : (position + 1) * self.batch_size]
+        if epoch != self._epoch:
+            self._order = self._shuffle(epoch)
+            self._epoch = epoch
+        start = position * self.batch_size
+        return self._order[start : start + self.batch_size]
 
     def _shuffle(self, epoch: int) -> np.ndarray:
-        random = np.random.default_rng([self._seed, 0, epoch])
+        random = np.random.default_rng([self._seed, _RANDOM_STREAM, epoch])
         order = random.permutation(len(self._labels))
-        if self._cumulative is not None:
-            # Evenly spaced draws: every face comes up as often as its weight says, to within one.
-            spacing = self._cumulative[-1] / len(order)
-            order = np.searchsorted(self._cumulative, (order + random.random()) * spacing)
-        return self._in_runs(order, random) if self._per_person > 1 else order
+        if self._cumulative_weights is not None:
+            # With evenly spaced draws, every image comes up as often as its weight says, to within one.
+            spacing = self._cumulative_weights[-1] / len(order)
+            order = np.searchsorted(self._cumulative_weights, (order + random.random()) * spacing)
+        if self._run_length > 1:
+            order = self._in_runs(order, random)
+        return order
 
     def _in_runs(self, order: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Sort by identity, cut each identity into runs, and shuffle the runs."""
         order = order[np.argsort(self._labels[order], kind="stable")]
-        labels, places = self._labels[order], np.arange(len(order))
-        run_starts = places - (places - np.searchsorted(labels, labels)) % self._per_person
-        return order[np.argsort(random.random(len(order))[run_starts], kind="stable")]
+        labels = self._labels[order]
+        positions = np.arange(len(order))
+        position_in_run = (positions - np.searchsorted(labels, labels)) % self._run_length
+        # Each image takes the random key of the first image of its run, so that the run stays together.
+        sort_keys = random.random(len(order))[positions - position_in_run]
+        return order[np.argsort(sort_keys, kind="stable")]

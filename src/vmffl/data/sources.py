@@ -1,8 +1,7 @@
-"""An index of labelled faces. It holds arrays, not objects, so that millions take little memory."""
+"""An index of labelled faces. It holds arrays rather than objects, so that millions take little memory."""
 
 import logging
 import os
-import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,71 +12,85 @@ from typing import Protocol
 import numpy as np
 
 from vmffl.align import Face, Status
+from vmffl.data.label_lists import path_and_label
 from vmffl.data.recordio import RecordFile
 from vmffl.errors import InputError
 from vmffl.files import existing_folder, file_stamp
-from vmffl.images.folders import NO_FACE_FOLDER, Locator, is_image_name, people_root, walk_images
+from vmffl.images.folders import NO_FACE_FOLDER, Locator, people_root, walk_images
 from vmffl.images.people import person_in
-from vmffl.lists import cells, read_rows
+from vmffl.lists import read_rows
 
 logger = logging.getLogger(__name__)
 
 
 class Store(Protocol):
-    def name(self, row: int) -> str: ...
+    """Images by row number: files, a RecordIO file, or a user's dataset."""
 
-    def face(self, row: int) -> Face: ...
+    def name(self, row: int) -> str:
+        """Return an image's name, without reading it."""
+
+    def face(self, row: int) -> Face:
+        """Return an image as a face to crop."""
 
     def stamps(self, rows: np.ndarray) -> Iterable[str]:
-        """For each, text that changes whenever the picture does. Raises if one is missing."""
+        """Return text for each row that changes whenever its image does. Raise if an image is missing."""
 
 
 def file_face(name: str, path: Path, aligned: bool | None, person: str = "") -> Face:
+    """Describe an image file. A crop in which `vmffl align` found no face keeps that status."""
+    if not aligned:
+        return Face(name, path, person=person)
     status = Status.NO_FACE if NO_FACE_FOLDER in path.parts else Status.ALIGNED
-    return Face(name, path, aligned_as=status if aligned else None, person=person)
+    return Face(name, path, aligned_as=status, person=person)
 
 
 class _Files:
-    """Names under a root, packed end to end."""
+    """A `Store` of the files under a root. Their names are packed end to end."""
 
     def __init__(self, root: Path, aligned: bool | None) -> None:
-        self._locator, self._aligned = Locator(root), aligned
-        self._text, self._ends = bytearray(), array("q", [0])
+        self._locator = Locator(root)
+        self._aligned = aligned
+        self._packed_names = bytearray()
+        self._boundaries = array("q", [0])
 
     def append(self, name: str) -> None:
-        self._text += name.encode(errors="surrogateescape")
-        self._ends.append(len(self._text))
+        """Add a file by its path under the root."""
+        self._packed_names += name.encode(errors="surrogateescape")
+        self._boundaries.append(len(self._packed_names))
 
     def name(self, row: int) -> str:
-        return self._text[self._ends[row] : self._ends[row + 1]].decode(errors="surrogateescape")
+        """Return a file's path under the root."""
+        start = self._boundaries[row]
+        end = self._boundaries[row + 1]
+        return self._packed_names[start:end].decode(errors="surrogateescape")
 
-    def _path(self, name: str) -> Path:
+    def face(self, row: int) -> Face:
+        """Return a file as a face to crop."""
+        name = self.name(row)
         path = self._locator.find(name)
         if path is None:
             raise InputError(f"{self._locator.root / name}: no such file")
-        return path
-
-    def face(self, row: int) -> Face:
-        name = self.name(row)
-        return file_face(name, self._path(name), self._aligned)
+        return file_face(name, path, self._aligned)
 
     def stamps(self, rows: np.ndarray) -> Iterable[str]:
-        """As `Face.stamp`, in a fraction of its time."""
+        """Yield the same text as `Face.stamp`, in a fraction of its time."""
         prefix = f"{self._locator.root.absolute()}{os.sep}"
         for row in rows.tolist():
             path = prefix + self.name(row)
             try:
                 yield f"{path}:{file_stamp(path)}:{bool(self._aligned)}"
-            except OSError:
+            except OSError:  # The file may exist under a slightly different name.
                 yield self.face(row).stamp()
 
 
 @dataclass(frozen=True)
 class LabelledFaces(Sequence[Face]):
+    """A selection of a store's images, each with an identity."""
+
     store: Store
-    rows: np.ndarray  # in the store
-    labels: np.ndarray  # into `people`
-    people: list[str]
+    rows: np.ndarray  # Each face's row in the store.
+    labels: np.ndarray  # Each face's position in `people`.
+    people: list[str]  # The names of the identities, including any that have no face in this selection.
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -86,89 +99,95 @@ class LabelledFaces(Sequence[Face]):
         return self.store.face(int(self.rows[index]))
 
     def of_people(self, wanted: np.ndarray) -> "LabelledFaces":
-        """The faces of the people whose flag in `wanted` is set."""
+        """Return the faces of some identities. `wanted` has a flag for each of `people`."""
         return self.where(wanted[self.labels])
 
+    def where(self, kept: np.ndarray) -> "LabelledFaces":
+        """Return some of the faces. `kept` has a flag for each."""
+        if kept.all():
+            return self
+        return replace(self, rows=self.rows[kept], labels=self.labels[kept])
+
     def names(self) -> Iterable[str]:
+        """Return each face's name, without reading its image."""
         return map(self.store.name, self.rows.tolist())
 
-    def where(self, kept: np.ndarray) -> "LabelledFaces":
-        return self if kept.all() else replace(self, rows=self.rows[kept], labels=self.labels[kept])
-
     def stamps(self) -> Iterable[str]:
+        """Return text for each face that changes whenever its image does."""
         return self.store.stamps(self.rows)
 
 
+def indexed(store: Store, labels: Sequence[int] | np.ndarray, people: list[str]) -> LabelledFaces:
+    """Return all of a store's images, with these positions in `people` as their labels."""
+    rows = np.arange(len(labels), dtype=np.int32)
+    return LabelledFaces(store, rows, np.asarray(labels, np.int32), people)
+
+
 def open_source(root: Path, list_file: Path | None = None, aligned: bool | None = None) -> LabelledFaces:
-    """Index person/photo folders, a `path label` list under `root`, or a RecordIO file or its folder."""
+    """Index a training set.
+
+    Args:
+        root: A folder with one subfolder per identity, a RecordIO file, a folder that holds `train.rec`, or
+            the folder that the paths in `list_file` start from.
+        list_file: A file with a path and a label on each line.
+        aligned: Whether the images are already crops. By default, only those of a RecordIO file are.
+    """
     if list_file is not None:
         return _from_list(existing_folder(root), list_file, aligned)
     if root.suffix.lower() == ".rec" or (root / "train.rec").is_file():
-        records = RecordFile(root / "train.rec" if root.is_dir() else root, aligned is not False)
-        classes, labels = np.unique(records.labels, return_inverse=True)
-        return indexed(records, labels, [str(number) for number in classes.tolist()])
+        path = root / "train.rec" if root.is_dir() else root
+        return _from_recordio(path, aligned=aligned is not False)
     return _from_folders(people_root(root), aligned)
 
 
-def indexed(store: Store, labels: Sequence[int] | np.ndarray, people: list[str]) -> LabelledFaces:
-    return LabelledFaces(store, np.arange(len(labels), dtype=np.int32), np.asarray(labels, np.int32), people)
+def _from_recordio(path: Path, aligned: bool) -> LabelledFaces:
+    records = RecordFile(path, aligned)
+    distinct, labels = np.unique(records.labels, return_inverse=True)
+    return indexed(records, labels, [str(number) for number in distinct.tolist()])
 
 
 def _from_folders(root: Path, aligned: bool | None) -> LabelledFaces:
-    files, labels = _Files(root, aligned), array("i")
-    people: dict[str, int] = {}
-    loose = []
+    files = _Files(root, aligned)
+    labels = array("i")
+    numbers: dict[str, int] = {}  # Of the identities, in the order in which they are found.
+    strays = []
     for name in walk_images(root):
-        if person := person_in(name):
+        identity = person_in(name)
+        if identity:
             files.append(name)
-            labels.append(people.setdefault(person, len(people)))
+            labels.append(numbers.setdefault(identity, len(numbers)))
         else:
-            loose.append(name)
-    if not people:
+            strays.append(name)
+    if not numbers:
         raise InputError(
             f"{root}: expected one folder of photographs a person, as in {root / 'person' / '1.jpg'}"
         )
-    if loose:
+    if strays:
         logger.warning(
-            f"{root}: left out {len(loose)} pictures that are in no person's folder, as {loose[0]}"
+            f"{root}: left out {len(strays)} pictures that are in no person's folder, as {strays[0]}"
         )
-    return indexed(files, labels, list(people))
-
-
-# Index, label, path.
-_IM2REC = re.compile(r'"?\d+"?[\t,; ]+"?(\d+)(?:[.,]0*)?"?[\t,; ]+"?([^\t"]+\.[A-Za-z]\w{2,3})"?')
-_PATH_AND_LABEL = re.compile(r"(.*\.\w{3,4})[\s,;]+([^,;\t]+)")
-
-
-def _path_and_label(line: str) -> tuple[str, str]:
-    path, _, label = line.rpartition(" ")
-    if not (label.isdigit() and is_image_name(path)) or "\t" in path:
-        if listed := _IM2REC.fullmatch(line.strip(" \t,;")):
-            line = f'"{listed[2]}" {listed[1]}'
-        match = None if '"' in line else _PATH_AND_LABEL.fullmatch(line.strip(" \t,;"))
-        path, label = match.groups() if match else filter(None, cells(line))
-        if not is_image_name(path):
-            raise ValueError(path)
-    label = label.strip()
-    if number := re.fullmatch(r"0*(\d+)(\.0*)?", label) if not label.isdigit() or label[0] == "0" else None:
-        label = number[1]  # 007 and 7.0 are 7
-    return path.strip().replace("\\", "/"), label
+    return indexed(files, labels, list(numbers))
 
 
 def _from_list(root: Path, list_file: Path, aligned: bool | None) -> LabelledFaces:
-    files, labels = _Files(root, aligned), array("i")
-    numbers: dict[str, int] = {}
-    folders = []
-    for path, label in read_rows(list_file, _path_and_label, "'path label'"):
+    files = _Files(root, aligned)
+    labels = array("i")
+    numbers: dict[str, int] = {}  # Of the list's labels, in the order in which they are found.
+    first_folders = {}
+    for path, label in read_rows(list_file, path_and_label, "'path label'"):
         if label not in numbers:
             numbers[label] = len(numbers)
-            folders.append(Path(path).parent.name)
+            first_folders[label] = Path(path).parent.name
         files.append(path)
         labels.append(numbers[label])
-    # A numbered person goes by their folder's name where it is theirs alone, so lists of people match.
-    uses = Counter(folders)
-    people = [
-        folder if label.isdigit() and folder and uses[folder] == 1 else label
-        for label, folder in zip(numbers, folders, strict=True)
-    ]
-    return indexed(files, labels, people)
+    return indexed(files, labels, _identity_names(first_folders))
+
+
+def _identity_names(folder_of_label: dict[str, str]) -> list[str]:
+    """Name a numbered identity after its folder if no other shares it, so that lists of identities match."""
+    uses = Counter(folder_of_label.values())
+    names = []
+    for label, folder in folder_of_label.items():
+        has_own_folder = folder != "" and uses[folder] == 1
+        names.append(folder if label.isdigit() and has_own_folder else label)
+    return names
