@@ -34,17 +34,13 @@ def _people_of_pairs(folds, each):
     for fold in range(folds):
         for same in True, False:
             for pair in range(each):
-                yield (
-                    fold,
-                    pair,
-                    same,
-                    fold * each + pair,
-                    fold * each + (pair if same else (pair + 1) % each),
-                )
+                other = pair if same else (pair + 1) % each
+                yield fold, pair, same, fold * each + pair, fold * each + other
 
 
 def lfw(root):
-    layout, lines = Layout("lfw"), ["3\t4"]
+    layout = Layout("lfw")
+    lines = ["3\t4"]
     for fold, _, same, a, b in _people_of_pairs(3, 4):
         lines.append(f"P_{a}\t1\t2" if same else f"P_{a}\t1\tP_{b}\t2")
         sides = [layout.add(f"P_{a}/P_{a}_0001.jpg", a)], [layout.add(f"P_{b}/P_{b}_0002.jpg", b)]
@@ -54,10 +50,8 @@ def lfw(root):
 
 
 def ytf(root):
-    layout, lines = (
-        Layout("frame_images_DB"),
-        ["split number, pair number, first name, second name, is same:"],
-    )
+    layout = Layout("frame_images_DB")
+    lines = ["split number, pair number, first name, second name, is same:"]
     for fold, pair, same, a, b in _people_of_pairs(3, 3):
         lines.append(f"{fold + 1}, {pair + 1}, P_{a}/0, P_{b}/5, {int(same)}")
         videos = [
@@ -76,10 +70,13 @@ def ytf(root):
 
 
 def _cross(root, title, images, landmarks, name_of):
-    layout, lines = Layout(images), {True: [], False: []}
+    layout = Layout(images)
+    lines = {True: [], False: []}
     for fold, _, same, a, b in _people_of_pairs(10, 2):
         names = layout.add(name_of(a, 1), a), layout.add(name_of(b, 2), b)
-        lines[same] += [f"{name} {same * (fold + 1 if title == 'CALFW' else 1)}" for name in names]
+        mated_tag = fold + 1 if title == "CALFW" else 1
+        tag = mated_tag if same else 0
+        lines[same] += [f"{name} {tag}" for name in names]
         layout.pairs.append(([names[0]], [names[1]], same, fold))
     write(root / f"pairs_{title}.txt", lines[True] + lines[False])
     for name in layout.people:
@@ -100,13 +97,16 @@ def cacd(root):
     layout = Layout("CACD_VS")
     for pair in range(4000):
         same = pair % 400 < 200
-        sides = [[layout.add(f"{pair:04d}_{side}.jpg", (pair + side * (not same)) % 50)] for side in (0, 1)]
-        layout.pairs.append((*sides, same, pair // 400))
+        other = pair if same else pair + 1
+        first = layout.add(f"{pair:04d}_0.jpg", pair % 50)
+        second = layout.add(f"{pair:04d}_1.jpg", other % 50)
+        layout.pairs.append(([first], [second], same, pair // 400))
     return layout
 
 
 def cfp(root):
-    layout, folds = Layout("Data/Images"), {}
+    layout = Layout("Data/Images")
+    folds = {}
     for pose, letter in ("frontal", "F"), ("profile", "P"):
         names = [layout.add(f"{person:03d}/{pose}/01.jpg", person) for person in range(9)]
         order = names if letter == "F" else names[::-1]
@@ -123,7 +123,8 @@ def cfp(root):
 
 
 def pairs(root):
-    layout, lines = Layout("."), ["fold,first,second,same"]
+    layout = Layout(".")
+    lines = ["fold,first,second,same"]
     for fold, _, same, a, b in _people_of_pairs(2, 4):
         names = layout.add(f"=Zoë, {a}/1.jpg", a), layout.add(f"<script>李 {b}/2.jpg", b)
         lines.append(f'{fold},"{names[0]}",{names[1]},{same}')
@@ -174,10 +175,12 @@ def _templates(layout, name_of):
 
 
 def _add_comparisons(layout, templates, fold):
-    ids, names = list(templates), {t: [name for name, _ in faces] for t, faces in templates.items()}
+    ids = list(templates)
+    names = {t: [name for name, _ in faces] for t, faces in templates.items()}
     compared = [(a, b, ids.index(a) // 2 == ids.index(b) // 2) for a in ids[::2] for b in ids[1::2]][fold:]
     layout.pairs += [(names[a], names[b], same, fold) for a, b, same in compared]
-    gallery, probes = ids[2 * fold : 10 : 2], ids[1::2]
+    gallery = ids[2 * fold : 10 : 2]
+    probes = ids[1::2]
     layout.searches.append(([names[t] for t in gallery], [names[t] for t in probes]))
     return compared, gallery, probes
 
@@ -208,7 +211,8 @@ def ijba(root):
 
 
 def _insightface_ijb(root, prefix, galleries):
-    layout, meta = Layout("loose_crop"), root / "meta"
+    layout = Layout("loose_crop")
+    meta = root / "meta"
     templates = _templates(layout, lambda n, k: f"{3 * n + k + 1}.jpg")
     write(
         meta / f"{prefix}_face_tid_mid.txt",
@@ -240,12 +244,11 @@ LAYOUTS = {
 
 
 def _record(labels, image):
-    header = (
-        struct.pack(f"<IfQQ{len(labels)}f", len(labels), 0, 0, 0, *labels)
-        if isinstance(labels, list)
-        else None
-    )
-    payload = (header or struct.pack("<IfQQ", 0, labels, 0, 0)) + image
+    if isinstance(labels, list):
+        header = struct.pack(f"<IfQQ{len(labels)}f", len(labels), 0, 0, 0, *labels)
+    else:
+        header = struct.pack("<IfQQ", 0, labels, 0, 0)
+    payload = header + image
     cuts = [start for start in range(0, len(payload), 4) if payload[start : start + 4] == MAGIC]
     parts = [
         payload[start + 4 : stop] for start, stop in zip([-4, *cuts], [*cuts, len(payload)], strict=True)

@@ -55,10 +55,8 @@ def test_every_form_gives_the_same_pack(form):
 def test_it_runs_with_a_grey_model(cli, trained):
     read(FORMS["python 2"])
     cli("eval", "bin", "--protocol", "set.bin", "--model", trained, "--json", "out.json")
-    assert (read_json("out.json")["crops"], read_json("out.json")["auc"] > 0.8) == (
-        {"already aligned": 40},
-        True,
-    )
+    assert read_json("out.json")["crops"] == {"already aligned": 40}
+    assert read_json("out.json")["auc"] > 0.8
 
 
 class MakesAFolder:

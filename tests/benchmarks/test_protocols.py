@@ -16,7 +16,8 @@ ROOT = Path("download")
 
 
 def make_embeddings(layout, path="faces.npz", rename=lambda name: name):
-    random, people = np.random.default_rng(0), np.array(list(layout.people.values()))
+    random = np.random.default_rng(0)
+    people = np.array(list(layout.people.values()))
     vectors = random.normal(size=(people.max() + 1, 8))[people] + 0.9 * random.normal(size=(len(people), 8))
     kappa = random.uniform(3, 30, len(people))
     np.savez(path, names=[rename(name) for name in layout.people], embeddings=vectors, kappa=kappa)
@@ -62,9 +63,9 @@ def test_metrics_equal_a_naive_computation(cli, name, how):
     scores = np.array([naive_score(faces, first, second, how) for first, second, _, _ in layout.pairs])
     same, folds = (np.array([pair[column] for pair in layout.pairs]) for column in (2, 3))
     if "folds" in found:
-        assert (found["accuracy"], found["standard_error"]) == pytest.approx(
-            naive_accuracy(scores, same, folds)
-        )
+        accuracy, standard_error = naive_accuracy(scores, same, folds)
+        assert found["accuracy"] == pytest.approx(accuracy)
+        assert found["standard_error"] == pytest.approx(standard_error)
         folds[:] = 0
     trials = [(scores[folds == fold], same[folds == fold]) for fold in np.unique(folds)]
     assert found["pairs"] == len(scores)
@@ -82,7 +83,9 @@ def test_metrics_equal_a_naive_computation(cli, name, how):
         for gallery, probes in layout.searches
     ]
     if searches:
-        assert (found["rank"]["1"], found["dir_at_far"]["0.1"]) == pytest.approx(np.mean(searches, axis=0))
+        rank1, dir_at_far = np.mean(searches, axis=0)
+        assert found["rank"]["1"] == pytest.approx(rank1)
+        assert found["dir_at_far"]["0.1"] == pytest.approx(dir_at_far)
 
 
 WAYS = {
@@ -98,29 +101,22 @@ WAYS = {
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_it_runs_from_images_and_drops_no_faceless_one(cli, name, trained):
-    layout, aligned = LAYOUTS[name](ROOT), name == "cacd"
+    layout = LAYOUTS[name](ROOT)
+    aligned = name == "cacd"
     for number, (file, person) in enumerate(layout.people.items()):
         path = ROOT / layout.images / file.replace(".jpg", ".JPEG" if name == "ijba" else ".jpg")
         if aligned and number >= 100:
             os.link(path.with_name(f"{person:04d}_0.jpg"), path)
         else:
             save(path, pattern(person, number, (112, 96) if aligned else (150, 140)))
-    cli(
-        "eval",
-        name,
-        "--root",
-        ROOT,
-        "--model",
-        trained,
-        "--json",
-        "out.json",
-        "--report",
-        "out.html",
-        *["--aligned"] * aligned,
-    )
+    options = ["--json", "out.json", "--report", "out.html"]
+    if aligned:
+        options.append("--aligned")
+    cli("eval", name, "--root", ROOT, "--model", trained, *options)
     found = read_json("out.json")
     assert found["crops"] == WAYS.get(name, {"no face": len(layout.people)})
-    assert (found["pairs"], found["auc"] > 0.75) == (len(layout.pairs), True)
+    assert found["pairs"] == len(layout.pairs)
+    assert found["auc"] > 0.75
     assert "<script>" not in Path("out.html").read_text()
 
 
@@ -194,7 +190,8 @@ def test_embeddings_may_differ_by_extension_and_one_leading_folder(cli):
 def test_ijba_prefers_a_sightings_own_embedding(cli):
     layout = LAYOUTS["ijba"](ROOT)
     make_embeddings(layout)
-    clean, stored = figures(cli, "ijba"), dict(np.load("faces.npz"))
+    clean = figures(cli, "ijba")
+    stored = dict(np.load("faces.npz"))
     names = [f"{name}#{105 + 7 * (row // 3)}" for row, name in enumerate(layout.people)]
     vectors = np.concatenate([stored["embeddings"][::-1], stored["embeddings"]])
     np.savez("faces.npz", names=[*layout.people, *names], embeddings=vectors)

@@ -1,4 +1,4 @@
-"""BLUFR (Liao et al., 2014): all pairs and open-set search in ten trials on LFW."""
+"""BLUFR (Liao et al., 2014): all-pairs verification and open-set identification, in ten trials on LFW."""
 
 import zlib
 
@@ -14,19 +14,19 @@ from vmffl.errors import InputError
 
 
 def read(location: Location) -> Benchmark:
+    """Read the trials from BLUFR's MATLAB config file."""
     path = location.list_file("blufr_lfw_config.mat", "BLUFR/config/lfw/blufr_lfw_config.mat")
     try:
         config = loadmat(path)
         files = [str(cell[0]) for cell in config["imageList"].ravel()]
         subjects = config["labels"].ravel().astype(int)
-        tests, galleries, probes = (
-            [cell.ravel().astype(int) - 1 for cell in config[key].ravel()]
-            for key in ("testIndex", "galIndex", "probIndex")
-        )
+        tests = _indices_by_trial(config["testIndex"])
+        galleries = _indices_by_trial(config["galIndex"])
+        probes = _indices_by_trial(config["probIndex"])
     except (ValueError, LookupError, TypeError, OSError, MatReadError, zlib.error) as error:
         raise InputError(f"{path}: truncated, or not BLUFR's config file ({error!r})") from None
-    people = [file.rpartition("_")[0] for file in files]
-    faces = [Face(f"{person}/{file}") for person, file in zip(people, files, strict=True)]
+    identities = [file.rpartition("_")[0] for file in files]
+    faces = [Face(f"{identity}/{file}") for identity, file in zip(identities, files, strict=True)]
     return Benchmark(
         "BLUFR",
         faces,
@@ -36,7 +36,12 @@ def read(location: Location) -> Benchmark:
         searches=[Search(*sides) for sides in zip(galleries, probes, strict=True)],
         operating_far=0.001,
         less_deviation=True,
-        people=sorted({people[index] for index in np.concatenate(tests)}),
+        people=sorted({identities[index] for index in np.concatenate(tests)}),
         known_by=("vr", "dir"),
         paper={"vr": 0.9910},
     )
+
+
+def _indices_by_trial(cell_array: np.ndarray) -> list[np.ndarray]:
+    """Convert MATLAB's indices, which count from 1."""
+    return [cell.ravel().astype(int) - 1 for cell in cell_array.ravel()]

@@ -6,10 +6,12 @@ from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Pairs, into_folds
 from vmffl.benchmarks.location import Location
 
-_PAIRS, _FOLD = 4000, 400
+_PAIRS = 4000
+_FOLD = 400  # The number of pairs in a fold. The first half of them are mated.
 
 
 def read(location: Location) -> Benchmark:
+    """Describe the ten folds."""
     number = np.arange(_PAIRS)
     faces = [Face(f"{pair:04d}_{side}.jpg") for pair in number for side in (0, 1)]
     pairs = Pairs(2 * number, 2 * number + 1, number % _FOLD < _FOLD // 2)

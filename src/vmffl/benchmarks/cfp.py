@@ -1,44 +1,53 @@
-"""Celebrities in Frontal-Profile (Sengupta et al., 2016): FP or FF."""
+"""Celebrities in Frontal-Profile (Sengupta et al., 2016): frontal-profile (FP) or frontal-frontal (FF)."""
 
+from collections.abc import Iterator
 from pathlib import Path
-
-import numpy as np
 
 from vmffl.align import Face
 from vmffl.align.description import Box
 from vmffl.benchmarks.description import Benchmark, Numbering, require_both_classes
 from vmffl.benchmarks.location import Location
+from vmffl.benchmarks.points import read_points
 from vmffl.errors import InputError
 from vmffl.lists import fields, read_rows
 
-_TOPS = ("", "Protocol/", "cfp-dataset/Protocol/", "../")
+_LIST_FOLDERS = ("", "Protocol/", "cfp-dataset/Protocol/", "../")
+_IMAGE_FOLDERS = ("Data/Images", "Images", "cfp-dataset/Data/Images")
 
 
 def read(location: Location) -> Benchmark:
-    protocol = location.need(*(f"{top}Pair_list_F.txt" for top in _TOPS)).parent
-    named = location.protocol.name.upper() if location.protocol else ""
-    subset = (location.subset or (named if named in ("FP", "FF") else "FP")).upper()
-    first, second = (_read_names(protocol / f"Pair_list_{pose}.txt") for pose in subset)
-
-    def parse(line: str) -> tuple[str, str]:
-        one, other = map(int, fields(line))
-        return first[one], second[other]
+    """Read the folds of one subset, and a box for each face that has fiducials."""
+    protocol = location.need(*(f"{folder}Pair_list_F.txt" for folder in _LIST_FOLDERS)).parent
+    subset = _subset(location)
+    # The subset's two letters are the poses of a pair's first and second image.
+    first_names = _read_names(protocol / f"Pair_list_{subset[0]}.txt")
+    second_names = _read_names(protocol / f"Pair_list_{subset[1]}.txt")
 
     names: Numbering[str] = Numbering()
     folds = []
-    for folder in sorted((protocol / "Split" / subset).glob("[0-9]*")):
-        pairs = names.pairs(
-            (*pair, kind == "same")
-            for kind in ("same", "diff")
-            for pair in read_rows(folder / f"{kind}.txt", parse, "two numbers from the Pair_list files")
-        )
+    splits = protocol / "Split" / subset
+    for folder in sorted(splits.glob("[0-9]*")):
+        pairs = names.pairs(_read_fold(folder, first_names, second_names))
         folds.append(require_both_classes(pairs, str(folder)))
     if not folds:
-        raise InputError(f"{protocol / 'Split' / subset}: no folds here")
-    root = location.image_root(next(iter(names)), "Data/Images", "Images", "cfp-dataset/Data/Images")
-    fiducials = root.parent / "Fiducials" if root and location.names is None else None
-    faces = [Face(name, box=_box(fiducials / name) if fiducials else None) for name in names]
+        raise InputError(f"{splits}: no folds here")
+
+    root = location.image_root(next(iter(names)), *_IMAGE_FOLDERS)
+    if root is not None and location.names is None:
+        fiducials = root.parent / "Fiducials"
+        faces = [Face(name, box=_box(fiducials / name)) for name in names]
+    else:
+        faces = [Face(name) for name in names]
     return Benchmark(f"CFP-{subset}", faces, root, folds=folds)
+
+
+def _subset(location: Location) -> str:
+    """Return "FP" or "FF": the one that was asked for, or whose folder was named, or else "FP"."""
+    if location.subset:
+        return location.subset.upper()
+    if location.protocol is not None and location.protocol.name.upper() == "FF":
+        return "FF"
+    return "FP"
 
 
 def _read_names(path: Path) -> dict[int, str]:
@@ -49,10 +58,24 @@ def _read_names(path: Path) -> dict[int, str]:
     return dict(read_rows(path, parse, "'number path'"))
 
 
+def _read_fold(
+    folder: Path, first_names: dict[int, str], second_names: dict[int, str]
+) -> Iterator[tuple[str, str, bool]]:
+    def parse(line: str) -> tuple[str, str]:
+        first, second = map(int, fields(line))
+        return first_names[first], second_names[second]
+
+    for file, is_same in ("same.txt", True), ("diff.txt", False):
+        for first, second in read_rows(folder / file, parse, "two numbers from the Pair_list files"):
+            yield first, second, is_same
+
+
 def _box(image: Path) -> Box | None:
-    """Around the 30 fiducials: where to search, and what to crop when a profile is not detected."""
+    """Return the box around the 30 fiducials: where to search, and what to crop if no face is detected."""
     path = image.with_suffix(".txt")
     if not path.exists():
         return None
-    points = np.array(list(read_rows(path, lambda line: np.array(fields(line), float).reshape(2), "'x,y'")))
-    return (*points.min(axis=0).tolist(), *points.max(axis=0).tolist())
+    points = read_points(path, "'x,y'")
+    left, top = points.min(axis=0).tolist()
+    right, bottom = points.max(axis=0).tolist()
+    return left, top, right, bottom

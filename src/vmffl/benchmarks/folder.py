@@ -1,6 +1,8 @@
-"""Your own person/photo folders: every pair of photographs, of everyone or of those whom a list names."""
+"""A folder with one subfolder per identity: every pair of images, of all identities or of listed ones."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -13,34 +15,49 @@ from vmffl.images.people import people_of, person_in, person_key, read_people
 
 
 def read(location: Location) -> Benchmark:
+    """Describe one trial of all the pairs."""
     benchmark = labelled(location, "folder")
-    return replace(benchmark, trials=all_pairs_of(benchmark.title, np.asarray(benchmark.subjects)).trials)
+    all_pairs = all_pairs_of(benchmark.title, np.asarray(benchmark.subjects))
+    return replace(benchmark, trials=all_pairs.trials)
 
 
 def labelled(location: Location, kind: str) -> Benchmark:
-    """The faces and their people, with nothing to compare yet."""
+    """Return the faces and their identities, with nothing to compare yet. `kind` starts the title."""
     root = people_root(location.root) if location.root else None
-    if location.names is not None:
-        names, people = location.names, location.people or people_of(location.names)
-    elif root is not None:
-        faceless = root / NO_FACE_FOLDER
-        names = sorted([*list_images(root), *(walk_images(faceless) if faceless.is_dir() else ())])
-        people = [person_in(name) for name in names]
-    else:
-        raise InputError("give --root, a folder with one folder of photographs a person")
-    faces = [Face(name, person=person) for name, person in zip(names, people, strict=True)]
-    loose = [face.name for face in faces if not face.person]
-    notes = [
-        f"Left out {len(loose)} pictures that are in no person's folder, such as {name}."
-        for name in loose[:1]
-    ]
+    faces = _all_faces(location, root)
+    strays = [face.name for face in faces if not face.person]
+    notes = []
+    if strays:
+        notes.append(f"Left out {len(strays)} pictures that are in no person's folder, such as {strays[0]}.")
     faces = [face for face in faces if face.person]
+
     title = f"{kind} {root.name}" if root else kind
     if location.protocol is not None:
         listed = read_people(location.protocol, {face.person for face in faces})
         faces = [face for face in faces if person_key(face.person) in listed]
         title += f" ({location.protocol.name})"
-    distinct, labels = np.unique([face.person for face in faces], return_inverse=True)
-    if location.names is not None and location.root is not None:  # the names may start at a wrapping folder
-        root = next((base for base in (root, location.root) if base and (base / names[0]).exists()), root)
-    return Benchmark(title, faces, root, subjects=labels, people=distinct.tolist(), notes=notes)
+    if location.names is not None and location.root is not None and root is not None:
+        root = _root_of_names(location.names, root, location.root)
+    identities, labels = np.unique([face.person for face in faces], return_inverse=True)
+    return Benchmark(title, faces, root, subjects=labels, people=identities.tolist(), notes=notes)
+
+
+def _all_faces(location: Location, root: Path | None) -> list[Face]:
+    """Return the faces of the embeddings file if there is one, or else those under `root`."""
+    if location.names is not None:
+        identities = location.people or people_of(location.names)
+        return [Face(name, person=person) for name, person in zip(location.names, identities, strict=True)]
+    if root is None:
+        raise InputError("give --root, a folder with one folder of photographs a person")
+    names = list_images(root)
+    if (root / NO_FACE_FOLDER).is_dir():
+        names.extend(walk_images(root / NO_FACE_FOLDER))
+    return [Face(name, person=person_in(name)) for name in sorted(names)]
+
+
+def _root_of_names(names: Sequence[str], identities_root: Path, given_root: Path) -> Path:
+    """Return the folder that an embeddings file's names start from. They may include a wrapping folder."""
+    for root in identities_root, given_root:
+        if (root / names[0]).exists():
+            return root
+    return identities_root

@@ -1,4 +1,4 @@
-"""IJB-B and IJB-C as InsightFace packages them: loose crops, five landmarks each, and `meta/`."""
+"""IJB-B and IJB-C as InsightFace packages them: loose crops, five landmarks for each, and `meta/`."""
 
 from pathlib import Path
 
@@ -10,18 +10,98 @@ from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.lists import cells, fields, read_integers, read_rows
 
+_UNKNOWN_SUBJECT = -1
+
 
 def read_ijbb(location: Location) -> Benchmark:
-    return _read(location, "ijbb", "IJB-B", ("S1", "S2"))
+    """Read IJB-B's 1:1 protocol, its 1:N protocol, or both."""
+    return _read(location, "ijbb", "IJB-B", galleries=("S1", "S2"))
 
 
 def read_ijbc(location: Location) -> Benchmark:
-    return _read(location, "ijbc", "IJB-C", ("G1", "G2"))
+    """Read IJB-C's 1:1 protocol, its 1:N protocol, or both."""
+    return _read(location, "ijbc", "IJB-C", galleries=("G1", "G2"))
 
 
-def _parse_membership(line: str) -> tuple[str, int, int]:
-    name, template, media = fields(line)
-    return name, int(template), int(media)
+class _Templates:
+    """The templates of the membership list, numbered in the order of their ids.
+
+    `owners`, `members`, `media` and `subjects` are as in `Benchmark`.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._list_name = path.name
+        self.face_names: Numbering[str] = Numbering()
+        rows = np.array(list(read_rows(path, self._parse_membership, "'image template media'")))
+        self.members, template_ids, self.media = rows.T
+        self._ids, self.owners = np.unique(template_ids, return_inverse=True)
+        self.subjects = np.full(len(self._ids), _UNKNOWN_SUBJECT)  # Only the 1:N lists give subjects.
+
+    def read_pairs(self, path: Path) -> Pairs:
+        """Read the comparisons of the 1:1 protocol."""
+        left_ids, right_ids, labels = read_integers(path, 3, "'template template same'").T
+        if labels.min() < 0 or labels.max() > 1:
+            raise InputError(f"{path}: the third column must be 1 or 0")
+        pairs = Pairs(self._numbers(left_ids, path), self._numbers(right_ids, path), labels == 1)
+        return require_both_classes(pairs, str(path))
+
+    def read_search_list(self, path: Path) -> np.ndarray:
+        """Return the templates of a gallery or of the probes, and record their subjects."""
+        subject_of_id = dict(read_rows(path, _parse_subject, "'template,subject'"))
+        templates = self._numbers(np.array(list(subject_of_id)), path)
+        self.subjects[templates] = np.array(list(subject_of_id.values()))
+        return templates
+
+    def _parse_membership(self, line: str) -> list[int]:
+        name, template, media = fields(line)
+        ids = [int(template), int(media)]  # A header fails here, before its first word becomes a face.
+        return [self.face_names[name], *ids]
+
+    def _numbers(self, ids: np.ndarray, path: Path) -> np.ndarray:
+        numbers = np.searchsorted(self._ids, ids).clip(max=len(self._ids) - 1).astype(np.int32)
+        is_missing = self._ids[numbers] != ids
+        if is_missing.any():
+            raise InputError(f"{path}: template {ids[is_missing][0]} is not in {self._list_name}")
+        return numbers
+
+
+def _read(location: Location, prefix: str, title: str, galleries: tuple[str, ...]) -> Benchmark:
+    list_folders = ("", "meta/", f"{prefix.upper()}/meta/")
+    membership_list = location.need(*(f"{folder}{prefix}_face_tid_mid.txt" for folder in list_folders))
+    meta = membership_list.parent
+    templates = _Templates(membership_list)
+
+    trials = []
+    if location.subset != "identification":
+        trials.append(templates.read_pairs(meta / f"{prefix}_template_pair_label.txt"))
+
+    searches = []
+    probe_list = meta / f"{prefix}_1N_probe_mixed.csv"
+    if location.subset == "identification" or (location.subset is None and probe_list.exists()):
+        probes = templates.read_search_list(probe_list)
+        for name in galleries:
+            gallery = templates.read_search_list(meta / f"{prefix}_1N_gallery_{name}.csv")
+            searches.append(Search(gallery, probes))
+
+    landmarks: dict[str, np.ndarray] = {}
+    if not location.names:  # With an embeddings file, nothing is cropped.
+        landmark_list = meta / f"{prefix}_name_5pts_score.txt"
+        landmarks = dict(read_rows(landmark_list, _parse_landmarks, "'image x1 y1 … x5 y5 score'"))
+    faces = [Face(name, landmarks=landmarks.get(name)) for name in templates.face_names]
+    return Benchmark(
+        title,
+        faces,
+        location.image_root(faces[0].name, "loose_crop", f"{prefix.upper()}/loose_crop"),
+        owners=templates.owners,
+        members=templates.members,
+        media=templates.media,
+        subjects=templates.subjects,
+        trials=trials,
+        searches=searches,
+        operating_far=0.0001,
+        known_by=("tar@0.0001", "tar@0.00001", "rank1", "rank5"),
+        pools_by_media=True,
+    )
 
 
 def _parse_landmarks(line: str) -> tuple[str, np.ndarray]:
@@ -32,64 +112,3 @@ def _parse_landmarks(line: str) -> tuple[str, np.ndarray]:
 def _parse_subject(line: str) -> tuple[int, int]:
     template, subject = cells(line)[:2]
     return int(template), int(subject)
-
-
-def _read(location: Location, prefix: str, title: str, galleries: tuple[str, ...]) -> Benchmark:
-    listed = location.need(
-        *(f"{top}{prefix}_face_tid_mid.txt" for top in ("", "meta/", f"{prefix.upper()}/meta/"))
-    )
-    meta = listed.parent
-    names: Numbering[str] = Numbering()
-    rows = read_rows(listed, _parse_membership, "'image template media'")
-    members, template_ids, media = np.array(
-        [(names[name], template, medium) for name, template, medium in rows]
-    ).T
-    known, owners = np.unique(template_ids, return_inverse=True)
-
-    def numbered(ids: np.ndarray, path: Path) -> np.ndarray:
-        places = np.searchsorted(known, ids).clip(max=len(known) - 1).astype(np.int32)
-        if (missing := known[places] != ids).any():
-            raise InputError(f"{path}: template {ids[missing][0]} is not in {listed.name}")
-        return places
-
-    trials = []
-    if location.subset != "identification":
-        path = meta / f"{prefix}_template_pair_label.txt"
-        left, right, label = read_integers(path, 3, "'template template same'").T
-        if label.min() < 0 or label.max() > 1:
-            raise InputError(f"{path}: the third column must be 1 or 0")
-        trials = [
-            require_both_classes(Pairs(numbered(left, path), numbered(right, path), label == 1), str(path))
-        ]
-
-    subjects, searches = np.full(len(known), -1), []
-
-    def read_side(name: str) -> np.ndarray:
-        path = meta / f"{prefix}_1N_{name}.csv"
-        ids, people = np.array(list(dict(read_rows(path, _parse_subject, "'template,subject'")).items())).T
-        subjects[templates := numbered(ids, path)] = people
-        return templates
-
-    has_search = location.subset is None and (meta / f"{prefix}_1N_probe_mixed.csv").exists()
-    if has_search or location.subset == "identification":
-        probes = read_side("probe_mixed")
-        searches = [Search(read_side(f"gallery_{name}"), probes) for name in galleries]
-
-    points = meta / f"{prefix}_name_5pts_score.txt"
-    landmarks = (
-        {} if location.names else dict(read_rows(points, _parse_landmarks, "'image x1 y1 … x5 y5 score'"))
-    )
-    return Benchmark(
-        title,
-        [Face(name, landmarks=landmarks.get(name)) for name in names],
-        location.image_root(next(iter(names)), "loose_crop", f"{prefix.upper()}/loose_crop"),
-        owners=owners,
-        members=members,
-        media=media,
-        subjects=subjects,
-        trials=trials,
-        searches=searches,
-        operating_far=0.0001,
-        known_by=("tar@0.0001", "tar@0.00001", "rank1", "rank5"),
-        pools_by_media=True,
-    )

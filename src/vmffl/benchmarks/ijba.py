@@ -1,6 +1,7 @@
-"""IJB-A (Klare et al., 2015): 1:1 and 1:N over ten splits of templates."""
+"""IJB-A (Klare et al., 2015): 1:1 verification and 1:N identification, over ten splits of templates."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,78 +12,87 @@ from vmffl.errors import InputError
 from vmffl.lists import cells, fields, read_rows
 
 
+class _Row(NamedTuple):
+    """A line of a metadata file."""
+
+    template_id: int
+    subject: int
+    face: int  # Its position in `_Templates.faces`.
+    media_id: str
+
+
 class _Templates:
-    """Gathers the metadata files. A template's number means something only within its own file."""
+    """The templates of all the metadata files. A template's id means something only within its own file.
+
+    `faces`, `owners`, `members`, `media` and `subjects` are as in `Benchmark`.
+    """
 
     def __init__(self) -> None:
-        self.faces: dict[str, tuple[int, Face]] = {}
-        self.rows: list[tuple[int, int, int]] = []  # template, face, media
+        self.faces: list[Face] = []
+        self.owners: list[int] = []
+        self.members: list[int] = []
+        self.media: list[int] = []
         self.subjects: list[int] = []
+        self._face_numbers: dict[str, int] = {}
 
     def read(self, path: Path) -> dict[int, int]:
-        """Add a file's templates, and map its numbers for them to ours."""
+        """Add a file's templates, and return their numbers by their ids in that file."""
         numbers: dict[int, int] = {}
         media: Numbering[str] = Numbering()
-        for template, subject, face, medium in read_rows(path, self._parse, "IJB-A's metadata columns"):
-            if template not in numbers:
-                numbers[template] = len(self.subjects)
-                self.subjects.append(subject)
-            self.rows.append((numbers[template], face, media[medium]))
+        for row in read_rows(path, self._parse, "IJB-A's metadata columns"):
+            if row.template_id not in numbers:
+                numbers[row.template_id] = len(self.subjects)
+                self.subjects.append(row.subject)
+            self.owners.append(numbers[row.template_id])
+            self.members.append(row.face)
+            self.media.append(media[row.media_id])
         return numbers
 
-    def _parse(self, line: str) -> tuple[int, int, int, str]:
-        template, subject, file, medium, sighting, _, *numbers = cells(line)
+    def _parse(self, line: str) -> _Row:
+        template, subject, file, media_id, sighting, _frame, *geometry = cells(line)
+        template_id = int(template)
+        subject_id = int(subject)
+        # A file can show several subjects, so a face is one sighting in a file.
         name = f"{file}#{sighting}".replace("\\", "/")
-        ids = int(template), int(subject)
-        if name not in self.faces:
-            x, y, width, height = map(float, numbers[:4])
-            # The subject's right eye, left eye and nose: our first three points.
-            points = np.full(10, np.nan)
-            points[:6] = [float(value or "nan") for value in numbers[4:10]]
-            face = Face(name, box=(x, y, x + width, y + height), landmarks=points.reshape(5, 2))
-            self.faces[name] = len(self.faces), face
-        return *ids, self.faces[name][0], medium
+        if name not in self._face_numbers:
+            self.faces.append(_face(name, geometry))
+            self._face_numbers[name] = len(self.faces) - 1
+        return _Row(template_id, subject_id, self._face_numbers[name], media_id)
 
 
-def _splits(location: Location, sets: str, subset: str) -> list[tuple[Path, str]]:
-    if location.subset not in (None, subset):
-        return []
-    folder = location.find(sets, f"IJB-A/{sets}")
-    splits = (
-        [(path, path.name.removeprefix("split")) for path in folder.glob("split[0-9]*")] if folder else []
-    )
-    return sorted(splits, key=lambda split: split[1].zfill(3))
+def _face(name: str, geometry: list[str]) -> Face:
+    """Make a face from the cells of its box and of three landmarks, which may be empty."""
+    x, y, width, height = map(float, geometry[:4])
+    # The subject's right eye, left eye and nose are the first three of the five points.
+    coordinates = np.full(10, np.nan)
+    coordinates[:6] = [float(cell) if cell else np.nan for cell in geometry[4:10]]
+    return Face(name, box=(x, y, x + width, y + height), landmarks=coordinates.reshape(5, 2))
 
 
 def read(location: Location) -> Benchmark:
+    """Read every split of the 1:1 protocol, the 1:N protocol, or both."""
     templates = _Templates()
-    trials = [_read_trial(templates, *split) for split in _splits(location, "IJB-A_11_sets", "verification")]
-    searches = [
-        Search(
-            *(
-                np.array([*templates.read(folder / f"search_{side}_{n}.csv").values()])
-                for side in ("gallery", "probe")
-            )
-        )
-        for folder, n in _splits(location, "IJB-A_1N_sets", "identification")
-    ]
+    trials = []
+    if location.subset in (None, "verification"):
+        trials = [_read_trial(templates, folder) for folder in _split_folders(location, "IJB-A_11_sets")]
+    searches = []
+    if location.subset in (None, "identification"):
+        searches = [_read_search(templates, folder) for folder in _split_folders(location, "IJB-A_1N_sets")]
     if not trials and not searches:
         raise InputError(
             f"found no splits of IJB-A_11_sets or IJB-A_1N_sets in or beside "
             f"{location.protocol or location.root}: name the folder that holds them with --protocol"
         )
-    faces = [face for _, face in templates.faces.values()]
-    files = [face.name.rpartition("#")[0] for face in faces]
-    owners, members, media = np.array(templates.rows).T
+    files = [face.name.rpartition("#")[0] for face in templates.faces]
     return Benchmark(
         "IJB-A",
-        faces,
+        templates.faces,
         location.image_root(files[0], "images", "IJB-A/images"),
-        files,
-        owners,
-        members,
-        media,
-        np.array(templates.subjects),
+        files=files,
+        owners=np.array(templates.owners),
+        members=np.array(templates.members),
+        media=np.array(templates.media),
+        subjects=np.array(templates.subjects),
         trials=trials,
         searches=searches,
         operating_far=0.01,
@@ -91,16 +101,34 @@ def read(location: Location) -> Benchmark:
     )
 
 
-def _read_trial(templates: _Templates, folder: Path, split: str) -> Pairs:
-    numbers, path = (
-        templates.read(folder / f"verify_metadata_{split}.csv"),
-        folder / f"verify_comparisons_{split}.csv",
-    )
+def _split_folders(location: Location, sets: str) -> list[Path]:
+    """Return the folders split1, split2 and so on, in numerical order."""
+    parent = location.find(sets, f"IJB-A/{sets}")
+    if parent is None:
+        return []
+    return sorted(parent.glob("split[0-9]*"), key=lambda folder: _split_number(folder).zfill(3))
+
+
+def _split_number(folder: Path) -> str:
+    return folder.name.removeprefix("split")
+
+
+def _read_trial(templates: _Templates, folder: Path) -> Pairs:
+    split = _split_number(folder)
+    numbers = templates.read(folder / f"verify_metadata_{split}.csv")
+    path = folder / f"verify_comparisons_{split}.csv"
 
     def parse(line: str) -> tuple[int, int]:
-        one, other = map(int, fields(line))
-        return numbers[one], numbers[other]
+        first_id, second_id = map(int, fields(line))
+        return numbers[first_id], numbers[second_id]
 
     left, right = np.array(list(read_rows(path, parse, "two templates of the metadata file"))).T
     subjects = np.array(templates.subjects)
     return require_both_classes(Pairs(left, right, subjects[left] == subjects[right]), str(path))
+
+
+def _read_search(templates: _Templates, folder: Path) -> Search:
+    split = _split_number(folder)
+    gallery = templates.read(folder / f"search_gallery_{split}.csv")
+    probes = templates.read(folder / f"search_probe_{split}.csv")
+    return Search(np.array(list(gallery.values())), np.array(list(probes.values())))

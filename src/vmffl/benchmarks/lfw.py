@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,84 +13,146 @@ from vmffl.errors import InputError
 from vmffl.lists import fields, read_rows
 
 FOLDERS = ("lfw", "lfw_funneled", "lfw-deepfunneled")
-# The same-person pairs of View 2 that LFW's errata page lists as mislabelled.
+_VIEW2_FOLD_SIZES = [600] * 10
+# The mated pairs of View 2 that LFW's errata page lists as mislabelled.
 _MISLABELLED = (
-    *(f"{person} 1 2" for person in ("Janica_Kostelic", "Nora_Bendijo", "Martha_Bowen", "Jim_OBrien")),
-    *("Jim_OBrien 1 3", "Elisabeth_Schumacher 1 2", "Debra_Messing 1 2"),
+    "Janica_Kostelic 1 2",
+    "Nora_Bendijo 1 2",
+    "Martha_Bowen 1 2",
+    "Jim_OBrien 1 2",
+    "Jim_OBrien 1 3",
+    "Elisabeth_Schumacher 1 2",
+    "Debra_Messing 1 2",
 )
-_Row = tuple[str, str, bool]
+
+
+class _Pair(NamedTuple):
+    first: str
+    second: str
+    same: bool
+
+
+class _Counts(NamedTuple):
+    """The optional first line of a list."""
+
+    folds: int
+    mated_per_fold: int  # A fold has as many non-mated pairs, after these.
 
 
 def read(location: Location) -> Benchmark:
-    faces: Numbering[str] = Numbering()
+    """Read the folds of a list of pairs. View 1 also has training pairs, to fit the threshold on."""
     is_view1 = location.subset == "view1"
     path = location.list_file("pairsDevTest.txt" if is_view1 else "pairs.txt")
-    folds = _read_folds(path, faces)
-    people = sorted({name.partition("/")[0] for name in faces})
-    fit = Pairs.join(_read_folds(location.need("pairsDevTrain.txt"), faces)) if is_view1 else None
-    is_view2 = [len(fold) for fold in folds] == [600] * 10
+    names: Numbering[str] = Numbering()
+    folds = _read_folds(path, names)
+    test_identities = sorted({name.partition("/")[0] for name in names})
+    is_view2 = [len(fold) for fold in folds] == _VIEW2_FOLD_SIZES
+
+    fit = None
+    if is_view1:
+        title = "LFW View 1"
+        fit = Pairs.join(_read_folds(location.need("pairsDevTrain.txt"), names))
+    elif is_view2:
+        title = "LFW"
+    else:
+        title = f"LFW ({path.name})"
     benchmark = Benchmark(
-        "LFW View 1" if is_view1 else "LFW" if is_view2 else f"LFW ({path.name})",
-        [Face(name) for name in faces],
-        location.image_root(next(iter(faces)), *FOLDERS),
+        title,
+        [Face(name) for name in names],
+        location.image_root(next(iter(names)), *FOLDERS),
         folds=folds,
         fit=fit,
-        people=people,
+        people=test_identities,
         paper={"accuracy": 0.9963} if is_view2 else {},
     )
-    return _corrected(benchmark, faces) if location.subset == "corrected" else benchmark
+    return _corrected(benchmark, names) if location.subset == "corrected" else benchmark
 
 
-def _corrected(benchmark: Benchmark, faces: Numbering[str]) -> Benchmark:
-    wrong = {frozenset(faces.get(str(name)) for name in _parse(line)[:2]) for line in _MISLABELLED}
-    kept = [
-        [frozenset(pair) not in wrong for pair in zip(fold.left, fold.right, strict=True)]
-        for fold in benchmark.folds
-    ]
+def _corrected(benchmark: Benchmark, names: Numbering[str]) -> Benchmark:
+    """Leave out the mislabelled pairs, in whichever order a list has their two images."""
+    mislabelled = set()
+    for line in _MISLABELLED:
+        pair = _parse_pair(line.split())
+        mislabelled.add(frozenset([names.get(pair.first), names.get(pair.second)]))
+    folds = []
+    removed = 0
+    for fold in benchmark.folds:
+        is_kept = [frozenset(faces) not in mislabelled for faces in zip(fold.left, fold.right, strict=True)]
+        folds.append(fold.where(np.array(is_kept)))
+        removed += is_kept.count(False)
     return replace(
         benchmark,
         title=f"{benchmark.title}, corrected",
-        folds=[fold.where(np.array(own)) for fold, own in zip(benchmark.folds, kept, strict=True)],
+        folds=folds,
         paper={"accuracy": 0.9968} if benchmark.paper else {},
         notes=[
-            f"This is not the standard figure: it leaves out {sum(own.count(False) for own in kept)} "
+            f"This is not the standard figure: it leaves out {removed} "
             "pairs that LFW's errata list as mislabelled."
         ],
     )
 
 
-def _parse(line: str) -> _Row | list[int]:
-    words = fields(line)
-    if len(words) < 3:
-        return [int(word) for word in words]
-    same = len(words) == 3
-    first, one, second, other = (*words[:2], words[0], words[2]) if same else words
-    return f"{first}/{first}_{int(one):04d}.jpg", f"{second}/{second}_{int(other):04d}.jpg", same
+def _read_folds(path: Path, names: Numbering[str]) -> list[Pairs]:
+    rows = _read_list(path)
+    pairs = names.pairs(row for row in rows if isinstance(row, _Pair))
+    if isinstance(rows[0], _Counts):
+        fold_size = _stated_fold_size(path, pairs, rows[0])
+    else:
+        fold_size = _inferred_fold_size(path, pairs)
+    return into_folds(pairs, np.arange(len(pairs)) // fold_size + 1, path)
 
 
-def _read_folds(path: Path, faces: Numbering[str]) -> list[Pairs]:
+def _read_list(path: Path) -> list[_Counts | _Pair]:
     has_started = False
 
-    def parse(line: str) -> _Row | list[int]:
+    def parse(line: str) -> _Counts | _Pair:
         nonlocal has_started
-        row = _parse(line)
-        if isinstance(row, list) and has_started:
+        words = fields(line)
+        is_counts = len(words) < 3
+        if is_counts and has_started:
             raise ValueError("counts come first")
+        row = _parse_counts(words) if is_counts else _parse_pair(words)
         has_started = True
         return row
 
-    rows = list(read_rows(path, parse, "'name n1 n2' or 'name1 n1 name2 n2'"))
-    pairs = faces.pairs(row for row in rows if isinstance(row, tuple))
-    if isinstance(rows[0], list):
-        count, half = [1, *rows[0]][-2:]
-        if len(pairs) != 2 * count * half or not len(pairs):
-            raise InputError(
-                f"{path}: its first line promises {2 * count * half} pairs, but it has {len(pairs)}"
-            )
-    else:  # without that line, the folds show as equal runs of same-person and different-person pairs
-        half = max(int(pairs.same.argmin()), 1)
-        if len(pairs) % (2 * half) or (pairs.same != (np.arange(len(pairs)) // half % 2 == 0)).any():
-            raise InputError(
-                f"{path}: cannot tell the folds; start with a line of folds and same-person pairs a fold"
-            )
-    return into_folds(pairs, np.arange(len(pairs)) // (2 * half) + 1, path)
+    return list(read_rows(path, parse, "'name n1 n2' or 'name1 n1 name2 n2'"))
+
+
+def _parse_counts(words: list[str]) -> _Counts:
+    if len(words) == 1:  # View 1's lists have one fold, and do not say so.
+        return _Counts(1, int(words[0]))
+    folds, mated_per_fold = map(int, words)
+    return _Counts(folds, mated_per_fold)
+
+
+def _parse_pair(words: list[str]) -> _Pair:
+    if len(words) == 3:
+        identity, first_number, second_number = words
+        return _Pair(_image_name(identity, first_number), _image_name(identity, second_number), same=True)
+    first, first_number, second, second_number = words
+    return _Pair(_image_name(first, first_number), _image_name(second, second_number), same=False)
+
+
+def _image_name(identity: str, number: str) -> str:
+    return f"{identity}/{identity}_{int(number):04d}.jpg"
+
+
+def _stated_fold_size(path: Path, pairs: Pairs, counts: _Counts) -> int:
+    fold_size = 2 * counts.mated_per_fold
+    promised = counts.folds * fold_size
+    if len(pairs) != promised or len(pairs) == 0:
+        raise InputError(f"{path}: its first line promises {promised} pairs, but it has {len(pairs)}")
+    return fold_size
+
+
+def _inferred_fold_size(path: Path, pairs: Pairs) -> int:
+    """Without a line of counts, the folds show as equal runs of mated and then non-mated pairs."""
+    first_non_mated = int(pairs.same.argmin())
+    run_length = max(first_non_mated, 1)
+    fold_size = 2 * run_length
+    should_be_mated = np.arange(len(pairs)) % fold_size < run_length
+    if len(pairs) % fold_size != 0 or (pairs.same != should_be_mated).any():
+        raise InputError(
+            f"{path}: cannot tell the folds; start with a line of folds and same-person pairs a fold"
+        )
+    return fold_size

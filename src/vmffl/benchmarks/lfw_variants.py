@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from vmffl.align import Face
-from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
+from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, into_folds
 from vmffl.benchmarks.location import Location
+from vmffl.benchmarks.points import read_points
 from vmffl.errors import InputError
 from vmffl.lists import fields, find_list, read_rows
 
@@ -15,11 +16,38 @@ _FOLDERS = ("images&landmarks/images&landmarks/images", "images&landmarks/images
 
 
 def read_calfw(location: Location) -> Benchmark:
-    return _read(location, "CALFW", "CA_landmarks", {"accuracy": 0.9420})
+    """Read Cross-Age LFW."""
+    return _read(location, "CALFW", "CA_landmarks", paper={"accuracy": 0.9420})
 
 
 def read_cplfw(location: Location) -> Benchmark:
-    return _read(location, "CPLFW", "CP_landmarks", {})
+    """Read Cross-Pose LFW."""
+    return _read(location, "CPLFW", "CP_landmarks", paper={})
+
+
+def _read(location: Location, title: str, landmark_folder: str, paper: dict[str, float]) -> Benchmark:
+    path = location.list_file(f"pairs_{title}.txt")
+    names: Numbering[str] = Numbering()
+    pairs = _read_pairs(path, names)
+    wrapped_folders = [f"{title.lower()}/{folder}" for folder in _FOLDERS]
+    root = location.image_root(next(iter(names)), *_FOLDERS, *wrapped_folders)
+
+    landmark_folders = []
+    # The landmarks are those of the original images, not of the authors' own aligned ones.
+    if root is not None and location.names is None and "aligned" not in root.name.lower():
+        landmark_folders = [root.parent / landmark_folder, root / landmark_folder, root]
+    faces = [
+        Face(name, landmarks=_landmarks(name, landmark_folders), person=name.rpartition("_")[0])
+        for name in names
+    ]
+    return Benchmark(
+        title,
+        faces,
+        root,
+        folds=into_folds(pairs, _fold_numbers(pairs), path),
+        people=sorted({face.person for face in faces}),
+        paper=paper,
+    )
 
 
 def _parse(line: str) -> tuple[str, int]:
@@ -29,43 +57,37 @@ def _parse(line: str) -> tuple[str, int]:
     return name, int(tag)
 
 
-def _read(location: Location, title: str, landmark_folder: str, paper: dict[str, float]) -> Benchmark:
-    path = location.list_file(f"pairs_{title}.txt")
+def _read_pairs(path: Path, names: Numbering[str]) -> Pairs:
+    """Read a list in which every two lines are a pair. They share a tag, which is 0 if it is non-mated."""
     rows = list(read_rows(path, _parse, "'file tag'"))
-    if len(rows) % 2:
+    if len(rows) % 2 != 0:
         raise InputError(f"{path}: {len(rows)} images, but every two lines make a pair")
-    for (first, tag), (second, other) in zip(rows[::2], rows[1::2], strict=True):
-        if tag != other:
-            raise InputError(f"{path}: {first} and {second} make a pair, but have the tags {tag} and {other}")
-    names: Numbering[str] = Numbering()
-    pairs = names.pairs((a, b, tag != 0) for (a, tag), (b, _) in zip(rows[::2], rows[1::2], strict=True))
+    pairs = []
+    for (first, tag), (second, other_tag) in zip(rows[::2], rows[1::2], strict=True):
+        if tag != other_tag:
+            raise InputError(
+                f"{path}: {first} and {second} make a pair, but have the tags {tag} and {other_tag}"
+            )
+        pairs.append((first, second, tag != 0))
+    return names.pairs(pairs)
 
-    # All same-person pairs come first, so each kind is cut into ten by itself.
-    counts = pairs.same.sum(), (~pairs.same).sum()
-    count = _FOLDS if min(counts) >= _FOLDS else 1
-    folds = np.empty(len(pairs), int)
-    for kind, size in zip((pairs.same, ~pairs.same), counts, strict=True):
-        folds[kind] = np.arange(size) * count // max(size, 1) + 1
 
-    root = location.image_root(rows[0][0], *_FOLDERS, *(f"{title.lower()}/{folder}" for folder in _FOLDERS))
-    # The landmarks are those of the original images, not of the authors' own aligned ones.
-    has_landmarks = root and location.names is None and "aligned" not in root.name.lower()
-    places = [root.parent / landmark_folder, root / landmark_folder, root] if root and has_landmarks else []
-    return Benchmark(
-        title,
-        [Face(name, landmarks=_landmarks(name, places), person=name.rpartition("_")[0]) for name in names],
-        root,
-        folds=into_folds(pairs, folds, path),
-        people=sorted({name.rpartition("_")[0] for name in names}),
-        paper=paper,
-    )
+def _fold_numbers(pairs: Pairs) -> np.ndarray:
+    """Return each pair's fold. All the mated pairs come first, so each kind is cut into ten by itself."""
+    mated = np.flatnonzero(pairs.same)
+    non_mated = np.flatnonzero(~pairs.same)
+    folds = np.ones(len(pairs), int)
+    if min(len(mated), len(non_mated)) >= _FOLDS:
+        for rows in mated, non_mated:
+            folds[rows] = np.arange(len(rows)) * _FOLDS // len(rows) + 1
+    return folds
 
 
 def _landmarks(name: str, folders: list[Path]) -> np.ndarray | None:
     path = find_list([f"{Path(name).stem}_5loc_attri.txt"], folders)
     if path is None:
         return None
-    points = np.array(list(read_rows(path, lambda line: np.array(fields(line), float).reshape(2), "'x y'")))
+    points = read_points(path, "'x y'")
     if len(points) != 5:
         raise InputError(f"{path}: expected five landmarks, found {len(points)}")
     return points

@@ -1,8 +1,14 @@
-"""InsightFace `.bin` packs: a pickle of encoded 112×112 crops and same-person flags."""
+"""InsightFace `.bin` packs: a pickle of encoded 112×112 crops, and a flag for each pair of them.
+
+Unpickling can run any code, so a pack is given stand-ins for the few NumPy names that it needs. With them it
+can build only flat arrays of numbers.
+"""
 
 import os
 import pickle
 import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,73 +20,110 @@ from vmffl.errors import InputError
 from vmffl.files import existing_file
 
 _FOLDS = 10
+_NUMERIC_DTYPE = re.compile("[biuf][1248]")  # A kind, and a size in bytes.
 
 
 class _Dtype:
-    """With `_Array`, stands in for NumPy's classes, so that a pack can build only arrays of numbers."""
+    """Stands in for `numpy.dtype`."""
 
-    def __init__(self, code: str | bytes, *_: Any) -> None:
-        self.code, self.order = os.fsdecode(code), "="
-        if not re.fullmatch("[biuf][1248]", self.code):
-            raise pickle.UnpicklingError(f"it holds an array of {self.code}, not of numbers")
+    def __init__(self, code: str | bytes, *_: object) -> None:
+        self._code = os.fsdecode(code)
+        self._byte_order = "="
+        if not _NUMERIC_DTYPE.fullmatch(self._code):
+            raise pickle.UnpicklingError(f"it holds an array of {self._code}, not of numbers")
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.order = os.fsdecode(state[1])
+    def __setstate__(self, state: tuple[int, str | bytes, *tuple[object, ...]]) -> None:
+        byte_order = state[1]
+        self._byte_order = os.fsdecode(byte_order)
 
-    def read(self, data: bytes, *_: Any) -> np.ndarray:
-        return np.frombuffer(data, self.order + self.code)
+    def read(self, data: bytes) -> np.ndarray:
+        """Return the bytes as a flat array of this type."""
+        return np.frombuffer(data, self._byte_order + self._code)
 
 
 class _Array:
-    def __init__(self, *_: Any) -> None:
+    """Stands in for `numpy.ndarray`."""
+
+    def __init__(self, *_: object) -> None:
         self.values = np.empty(0)
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.values = state[2].read(state[4])
+    def __setstate__(self, state: tuple[int, tuple[int, ...], _Dtype, bool, bytes]) -> None:
+        _version, _shape, dtype, _is_fortran, data = state
+        self.values = dtype.read(data)
 
 
-def _plain(value: Any) -> Any:
-    return value.values if isinstance(value, _Array) else value
+def _scalar(dtype: _Dtype, data: bytes) -> np.generic:
+    return dtype.read(data)[0]
 
 
-_STAND_INS = {
+def _from_buffer(data: bytes, dtype: _Dtype, *_: object) -> np.ndarray:
+    return dtype.read(data)
+
+
+def _encode(text: str, _encoding: str) -> bytes:
+    """Stand in for `codecs.encode`, through which pickle's protocol 2 stores bytes."""
+    return str.encode(text, "latin-1")
+
+
+_STAND_INS: dict[tuple[str, str], Callable[..., object]] = {
     ("numpy", "ndarray"): _Array,
     ("numpy", "dtype"): _Dtype,
     ("numpy.core.multiarray", "_reconstruct"): _Array,
-    ("numpy.core.multiarray", "scalar"): lambda dtype, data: dtype.read(data)[0],
-    ("numpy.core.numeric", "_frombuffer"): lambda data, dtype, *_: dtype.read(data),
-    ("_codecs", "encode"): lambda text, _: str.encode(text, "latin-1"),
+    ("numpy.core.multiarray", "scalar"): _scalar,
+    ("numpy.core.numeric", "_frombuffer"): _from_buffer,
+    ("_codecs", "encode"): _encode,
 }
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        key = module.replace("numpy._core", "numpy.core"), name
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
+        """Return a name's stand-in, and refuse any other name."""
+        key = module.replace("numpy._core", "numpy.core"), name  # NumPy 2 renamed this module.
         if key not in _STAND_INS:
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, which no pack needs")
         return _STAND_INS[key]
 
 
+def _unwrapped(unpickled: Any) -> Any:
+    return unpickled.values if isinstance(unpickled, _Array) else unpickled
+
+
 def read(location: Location) -> Benchmark:
+    """Read a pack's pairs. A face is named by its position in the pack."""
     path = location.protocol or location.root
     if path is None:
         raise InputError("give the .bin file with --protocol")
+    images, same = _load(path)
+
+    # A pack repeats an image for every pair that it is in, but an embeddings file has a row for each copy.
+    positions = list(range(len(images))) if location.names else _first_positions(images)
+    distinct: Numbering[int] = Numbering()
+    pairs = distinct.pairs(zip(positions[::2], positions[1::2], same, strict=True))
+    faces = [Face(str(position), images[position], aligned_as=Status.ALIGNED) for position in distinct]
+
+    fold_count = _FOLDS if len(same) >= 2 * _FOLDS else 1
+    fold_sizes = [len(block) for block in np.array_split(same, fold_count)]
+    fold_numbers = np.repeat(np.arange(fold_count) + 1, fold_sizes)
+    return Benchmark(path.name, faces, folds=into_folds(pairs, fold_numbers, path))
+
+
+def _load(path: Path) -> tuple[list[bytes], list[bool]]:
+    """Return the encoded images, two for each pair, and whether each pair is mated."""
     with existing_file(path).open("rb") as file:
         try:
-            pictures, flags = _Unpickler(file, encoding="bytes").load()
-            images = [memoryview(_plain(picture)).tobytes() for picture in pictures]
-            same = [bool(_plain(flag) > 0) for flag in _plain(flags)]
-        except Exception as error:  # a damaged pickle can raise nearly anything
+            stored_images, stored_flags = _Unpickler(file, encoding="bytes").load()
+            images = [memoryview(_unwrapped(image)).tobytes() for image in stored_images]
+            same = [bool(_unwrapped(flag) > 0) for flag in _unwrapped(stored_flags)]
+        except Exception as error:  # A damaged pickle can raise nearly anything.
             raise InputError(f"{path}: truncated, or not an InsightFace pack: {error}") from None
     if len(images) != 2 * len(same) or not same:
         raise InputError(f"{path}: {len(images)} images cannot make {len(same)} pairs")
+    return images, same
 
-    # A pack repeats a picture for every pair that it is in. With embeddings, each place has its own row.
-    keys: list[bytes | int] = list(range(len(images))) if location.names else list(images)
-    distinct: Numbering[bytes | int] = Numbering()
-    pairs = distinct.pairs(zip(keys[::2], keys[1::2], same, strict=True))
-    places = dict(zip(reversed(keys), range(len(keys) - 1, -1, -1), strict=True))
-    faces = [Face(str(places[key]), images[places[key]], aligned_as=Status.ALIGNED) for key in distinct]
-    count = _FOLDS if len(same) >= 2 * _FOLDS else 1
-    sizes = [len(block) for block in np.array_split(same, count)]
-    return Benchmark(path.name, faces, folds=into_folds(pairs, np.repeat(np.arange(count) + 1, sizes), path))
+
+def _first_positions(images: list[bytes]) -> list[int]:
+    """Return, for each image, the position of its first copy."""
+    first: dict[bytes, int] = {}
+    for position, image in enumerate(images):
+        first.setdefault(image, position)
+    return [first[image] for image in images]

@@ -1,8 +1,8 @@
-"""Your own pairs: a CSV of two pictures, whether they show one person, and optionally a fold."""
+"""A user's own pairs: a CSV file of two images, whether they have the same identity, and an optional fold."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 
@@ -11,106 +11,169 @@ from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.images.folders import is_image_name
-from vmffl.lists import FLAGS, cells, from_cell, read_lines, read_rows
+from vmffl.lists import FLAGS, cells, flag, from_cell, read_lines, read_rows
 
-# Headings, less case and punctuation.
+# These match a heading in lower case and without punctuation.
 _SAME = re.compile(r"(is)?(same(person|id|identity)?|match(ed)?|genuine|mated?)|label|target")
 _OPPOSITE = re.compile(r"(is)?(diff(erent)?|mismatch(ed)?|impost[eo]r|non?match|notsame).*")
 _FOLD = re.compile(r"(k|cv)?(fold|split)(s|id|no|nr|num|number|idx|index)?")
-Columns = Sequence[Sequence[str]]
+_LONGEST_HEADER = 10_000  # In characters. The csv module refuses a very long cell, as a title may be.
+
+
+@dataclass(frozen=True)
+class _Column:
+    """A column of the file, without the lines above the first pair."""
+
+    number: int  # Counted from 1.
+    heading: str  # Empty if it has none.
+    cells: Sequence[str]
+
+    def flags(self) -> list[bool | None]:
+        """Return what each cell would mean as a label, or None if it is not one."""
+        return [FLAGS.get(cell.lower()) for cell in self.cells]
+
+    def describe(self) -> str:
+        """Return what to call the column in a message."""
+        return f"column {self.number} ({self.heading})" if self.heading else f"column {self.number}"
 
 
 def read(location: Location) -> Benchmark:
+    """Read the pairs. The label and fold columns are found by their headings and their contents."""
     path = location.list_file("pairs.csv")
     lines = list(read_lines(path))
     rows = list(read_rows(path, _parse, "'first.jpg,second.jpg,same' with same 1 or 0, then any fold", lines))
-    start = len(lines) - len(rows)
-    header = _header([line for _, line in lines[:start]], rows[0])
-    columns = list(zip_longest(*rows, fillvalue=""))
-    header += [""] * (len(columns) - len(header))
-    others = [i for i, column in enumerate(columns) if any(column) and not any(map(is_image_name, column))]
-    same = _label_column(path, header, columns, others)
-    fold = _fold_column(header, columns, [index for index in others if index != same], same)
+    heading_count = len(lines) - len(rows)
+    header = _header([line for _, line in lines[:heading_count]], rows[0])
+    line_numbers = [number for number, _ in lines[heading_count:]]
 
-    folds = [cell.removesuffix(".0") for cell in columns[fold]] if fold is not None else ["1"] * len(rows)
-    for (number, _), label, fold_name in zip(lines[start:], columns[same], folds, strict=True):
-        if label.lower() not in FLAGS:
-            raise InputError(
-                f"{path}, line {number}: expected 1 or 0 in column {same + 1}, found {label!r:.40}"
-            )
-        if not fold_name:
-            raise InputError(f"{path}, line {number}: other pairs have a fold, but this one has none")
+    columns = _columns_besides_images(header, rows)
+    labels = _label_column(path, columns)
+    columns.remove(labels)
+    folds = _fold_column(columns, labels)
+    if folds is None:
+        fold_names = ["1"] * len(rows)
+    else:
+        columns.remove(folds)
+        fold_names = [cell.removesuffix(".0") for cell in folds.cells]
+    _check_cells(path, line_numbers, labels, fold_names)
+
     names: Numbering[str] = Numbering()
-    pairs = names.pairs((*_pictures(row), FLAGS[row[same].lower()]) for row in rows)
-    numbers = [int(name) for name in folds] if all(map(str.isdecimal, folds)) else folds
-    root = replace(location, root=location.root or path.parent).image_root(next(iter(names)))
-    unused = [header[index] or str(index + 1) for index in others if index not in (same, fold)]
+    pairs = names.pairs((*_images(row), flag(label)) for row, label in zip(rows, labels.cells, strict=True))
+    if location.root is None:
+        location = replace(location, root=path.parent)
     return Benchmark(
         path.name,
         [Face(name) for name in names],
-        root,
-        folds=into_folds(pairs, numbers, path),
+        location.image_root(next(iter(names))),
+        folds=into_folds(pairs, _as_numbers_if_possible(fold_names), path),
         people=sorted({Path(name).parent.name for name in names} - {""}),
-        notes=[f"Columns that were not used: {', '.join(unused)}."] if unused else [],
+        notes=_notes_on_unused(columns),
     )
 
 
-def _pictures(row: Sequence[str]) -> tuple[str, str]:
+def _images(row: Sequence[str]) -> tuple[str, str]:
+    """Return a row's two images, or raise a ValueError if it has another number of them."""
     first, second = (from_cell(cell).replace("\\", "/") for cell in row if is_image_name(cell))
     return first, second
 
 
 def _parse(line: str) -> list[str]:
     row = cells(line)
-    _pictures(row)
-    if sum(map(bool, row)) < 3:
+    images = _images(row)
+    filled = [cell for cell in row if cell]
+    if len(filled) <= len(images):
         raise ValueError("no label")
     return row
 
 
-def _header(headings: list[str], first_row: list[str]) -> list[str]:
-    """The last line above the pairs that has a heading over each of their pictures."""
-    for line in reversed(headings):
-        row = [re.sub(r"[\W_]", "", cell).lower() for cell in cells(line[:10_000])]
-        over_pictures = [
-            heading for heading, cell in zip(row, first_row, strict=False) if is_image_name(cell)
+def _header(heading_lines: list[str], first_row: list[str]) -> list[str]:
+    """Return the headings of the last line above the pairs that fits them. The list is empty if none does."""
+    for line in reversed(heading_lines):
+        headings = [re.sub(r"[\W_]", "", cell).lower() for cell in cells(line[:_LONGEST_HEADER])]
+        over_images = [
+            heading for heading, cell in zip(headings, first_row, strict=False) if is_image_name(cell)
         ]
-        if len(over_pictures) == 2 and all(over_pictures) and len(row) > 2 and not any(row[len(first_row) :]):
-            return row
+        heads_both_images = len(over_images) == 2 and all(over_images)
+        is_wider_than_row = any(headings[len(first_row) :])
+        if heads_both_images and len(headings) > 2 and not is_wider_than_row:
+            return headings
     return []
 
 
-def _label_column(path: Path, header: list[str], columns: Columns, others: list[int]) -> int:
-    def meanings(index: int) -> list[bool | None]:
-        return [FLAGS.get(cell.lower()) for cell in columns[index]]
+def _columns_besides_images(header: list[str], rows: list[list[str]]) -> list[_Column]:
+    columns = []
+    for index, column_cells in enumerate(zip_longest(*rows, fillvalue="")):
+        if any(column_cells) and not any(is_image_name(cell) for cell in column_cells):
+            heading = header[index] if index < len(header) else ""
+            columns.append(_Column(index + 1, heading, column_cells))
+    return columns
 
-    possible = [index for index in others if not _FOLD.fullmatch(header[index])]
-    named = [index for index in possible if _SAME.fullmatch(header[index])]
-    possible = [index for index in named if header[index] == "same"] or named or possible
-    if not possible:
+
+def _label_column(path: Path, columns: list[_Column]) -> _Column:
+    candidates = _label_candidates(columns)
+    if not candidates:
         raise InputError(f"{path}: found no column that says which pairs are one person's; head it 'same'")
-    # If none is all flags, the nearest to that is taken, and its first wrong line is named.
-    fitting = [index for index in possible if set(meanings(index)) == {True, False}]
-    fitting = fitting or [min(possible, key=lambda index: meanings(index).count(None))]
-    if any(meanings(index) != meanings(fitting[0]) for index in fitting):
-        which = " or ".join(
-            f"column {index + 1}" + f" ({header[index]})" * bool(header[index]) for index in fitting
-        )
+    fitting = [column for column in candidates if set(column.flags()) == {True, False}]
+    if not fitting:
+        # Take the column that is nearest to being all flags. Its first wrong line is named later.
+        fitting = [min(candidates, key=lambda column: column.flags().count(None))]
+    chosen = fitting[0]
+    if any(column.flags() != chosen.flags() for column in fitting):
+        which = " or ".join(column.describe() for column in fitting)
         raise InputError(
             f"{path}: {which} could say which pairs are one person's: head that one 'same', and any folds "
             "'fold'"
         )
-    if _OPPOSITE.fullmatch(header[fitting[0]]):
+    if _OPPOSITE.fullmatch(chosen.heading):
         raise InputError(
-            f"{path}: the column '{header[fitting[0]]}' must say which pairs are one person's: head it 'same'"
+            f"{path}: the column '{chosen.heading}' must say which pairs are one person's: head it 'same'"
         )
-    return fitting[0]
+    return chosen
 
 
-def _fold_column(header: list[str], columns: Columns, others: list[int], same: int) -> int | None:
-    """The one headed so; or, where the headings say nothing, the only other one, if it repeats itself."""
-    named = [index for index in others if _FOLD.fullmatch(header[index])]
-    if named:
-        return next((index for index in named if header[index] == "fold"), named[0])
-    is_lone = len(others) == 1 and not _SAME.fullmatch(header[same])
-    return others[0] if is_lone and len(set(columns[others[0]])) <= len(columns[same]) // 2 else None
+def _label_candidates(columns: list[_Column]) -> list[_Column]:
+    """Return the columns headed "same", or else those headed by a synonym, or else all but the folds."""
+    not_folds = [column for column in columns if not _FOLD.fullmatch(column.heading)]
+    synonyms = [column for column in not_folds if _SAME.fullmatch(column.heading)]
+    exact = [column for column in synonyms if column.heading == "same"]
+    return exact or synonyms or not_folds
+
+
+def _fold_column(columns: list[_Column], labels: _Column) -> _Column | None:
+    """Return the column of folds, among those that are left once the labels are taken."""
+    synonyms = [column for column in columns if _FOLD.fullmatch(column.heading)]
+    exact = [column for column in synonyms if column.heading == "fold"]
+    if exact:
+        return exact[0]
+    if synonyms:
+        return synonyms[0]
+    # If the headings say nothing, the only other column is the fold, provided that its values repeat.
+    if len(columns) == 1 and not _SAME.fullmatch(labels.heading):
+        only = columns[0]
+        if len(set(only.cells)) <= len(only.cells) // 2:
+            return only
+    return None
+
+
+def _check_cells(path: Path, line_numbers: list[int], labels: _Column, fold_names: list[str]) -> None:
+    for number, label, fold_name in zip(line_numbers, labels.cells, fold_names, strict=True):
+        if label.lower() not in FLAGS:
+            raise InputError(
+                f"{path}, line {number}: expected 1 or 0 in column {labels.number}, found {label!r:.40}"
+            )
+        if not fold_name:
+            raise InputError(f"{path}, line {number}: other pairs have a fold, but this one has none")
+
+
+def _as_numbers_if_possible(fold_names: list[str]) -> list[int] | list[str]:
+    """Convert numbered folds, so that 10 sorts after 9."""
+    if all(name.isdecimal() for name in fold_names):
+        return [int(name) for name in fold_names]
+    return fold_names
+
+
+def _notes_on_unused(columns: list[_Column]) -> list[str]:
+    if not columns:
+        return []
+    names = [column.heading or str(column.number) for column in columns]
+    return [f"Columns that were not used: {', '.join(names)}."]

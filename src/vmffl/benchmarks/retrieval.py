@@ -1,6 +1,6 @@
-"""Retrieval in class folders: each picture is a query among all the others.
+"""Retrieval in a folder with one subfolder per class: each image is a query among all the others.
 
-For sets that are not faces too.
+The images need not be faces.
 """
 
 from dataclasses import replace
@@ -14,8 +14,9 @@ from vmffl.errors import InputError
 
 
 def read(location: Location) -> Benchmark:
+    """Describe the queries, of which at least one must have something to find."""
     benchmark = labelled(location, "retrieval")
-    counts = np.unique(np.asarray(benchmark.subjects), return_counts=True)[1]
-    if len(counts) < 2 or counts.max() < 2:
+    _, class_sizes = np.unique(np.asarray(benchmark.subjects), return_counts=True)
+    if len(class_sizes) < 2 or class_sizes.max() < 2:
         raise InputError(f"{benchmark.title}: needs two classes, and two pictures of at least one of them")
     return replace(benchmark, retrieves=True)

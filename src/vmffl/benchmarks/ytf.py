@@ -1,84 +1,140 @@
-"""YouTube Faces (Wolf et al., 2011): pairs of videos, each a template of its frames."""
+"""YouTube Faces (Wolf et al., 2011): pairs of videos. A video is a template of its frames.
+
+A video is named `identity/number`, and a frame `identity/number/file`.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from vmffl.align import Face
 from vmffl.align.description import Box
-from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
+from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.images.folders import NO_FACE_FOLDER, loose, walk_images
 from vmffl.lists import fields, flag, read_rows
 
-_FOLDERS = [
-    f"{top}{name}" for top in ("", "YouTubeFaces/") for name in ("frame_images_DB", "aligned_images_DB")
-]
+_FOLDERS = (
+    "frame_images_DB",
+    "aligned_images_DB",
+    "YouTubeFaces/frame_images_DB",
+    "YouTubeFaces/aligned_images_DB",
+)
+_BOX_FILES_KEPT = 16  # One file has the boxes of all an identity's videos, so the latest are kept in memory.
+
+
+class _Row(NamedTuple):
+    fold: int
+    first: str
+    second: str
+    same: bool
 
 
 def read(location: Location) -> Benchmark:
+    """Read the folds, with the original or the corrected labels, and find each video's frames."""
     corrected = location.subset == "corrected"
     path = location.list_file("splits_corrected.txt" if corrected else "splits.txt", "meta_data/splits.txt")
-
-    def parse(line: str) -> tuple[int, tuple[str, str, bool]]:
-        fold, _, first, second, *flags = fields(line)
-        return int(fold), (first, second, flag(flags[corrected]))
-
-    rows = list(read_rows(path, parse, f"'fold, pair, video, video, same{', corrected' * corrected}'"))
     videos: Numbering[str] = Numbering()
-    folds = into_folds(videos.pairs(pair for _, pair in rows), [fold for fold, _ in rows], path)
+    folds = _read_folds(path, videos, corrected)
     root = location.image_root(next(iter(videos)), *_FOLDERS)
-    embedded = None if location.names is None else _by_video(location.names)
+    embedded_frames = None if location.names is None else _frames_by_video(location.names)
 
-    faces, owners = [], []
-    boxes_of = lru_cache(16)(_read_boxes)
+    faces = []
+    owners = []
+    read_boxes = lru_cache(_BOX_FILES_KEPT)(_read_boxes)
     for video, number in videos.items():
-        frames = _on_disk(root, video) if embedded is None else embedded[video]
-        if not frames:
-            where = "the embeddings file" if embedded is not None else root
-            raise InputError(f"{where}: no frames of the video {video}")
-        frames.sort(key=lambda name: [int(digits) for digits in re.findall(r"\d+", name)])
-        if location.frames and location.frames < len(frames):
-            frames = [
-                frames[(2 * i + 1) * len(frames) // (2 * location.frames)] for i in range(location.frames)
-            ]
-        boxes = boxes_of(root / f"{video.partition('/')[0]}.labeled_faces.txt") if root else {}
-        faces += [Face(name, box=boxes.get(loose(name))) for name in frames]
-        owners += [number] * len(frames)
+        frames = sorted(_frames_of(video, root, embedded_frames), key=_numbers_in)
+        if location.frames:
+            frames = _evenly_spaced(frames, location.frames)
+        boxes = read_boxes(root / f"{_identity(video)}.labeled_faces.txt") if root else {}
+        for frame in frames:
+            faces.append(Face(frame, box=boxes.get(loose(frame))))
+            owners.append(number)
+    labels = "corrected" if corrected else "original"
     return Benchmark(
         "YTF (corrected labels)" if corrected else "YTF",
         faces,
         root,
         owners=np.array(owners),
         folds=folds,
-        people=sorted({video.partition("/")[0] for video in videos}),
+        people=sorted({_identity(video) for video in videos}),
         paper={} if corrected else {"accuracy": 0.9646},
-        notes=[f"Scored with the {'corrected' if corrected else 'original'} labels of {path.name}."],
+        notes=[f"Scored with the {labels} labels of {path.name}."],
     )
 
 
-def _on_disk(root: Path | None, video: str) -> list[str]:
-    folders = [root / video, root / NO_FACE_FOLDER / video] if root else []
-    return [name for folder in folders if folder.is_dir() for name in walk_images(folder, f"{video}/")]
+def _read_folds(path: Path, videos: Numbering[str], corrected: bool) -> list[Pairs]:
+    if corrected:
+        label_index = 1
+        expected = "'fold, pair, video, video, same, corrected'"
+    else:
+        label_index = 0
+        expected = "'fold, pair, video, video, same'"
+
+    def parse(line: str) -> _Row:
+        fold, _pair_number, first, second, *labels = fields(line)
+        return _Row(int(fold), first, second, flag(labels[label_index]))
+
+    rows = list(read_rows(path, parse, expected))
+    pairs = videos.pairs((row.first, row.second, row.same) for row in rows)
+    return into_folds(pairs, [row.fold for row in rows], path)
 
 
-def _by_video(names: Iterable[str]) -> defaultdict[str, list[str]]:
+def _identity(video: str) -> str:
+    return video.partition("/")[0]
+
+
+def _frames_by_video(names: Iterable[str]) -> dict[str, list[str]]:
+    """Group an embeddings file's names, without any folders above the identity's."""
     frames = defaultdict(list)
     for name in names:
         parts = name.replace("\\", "/").split("/")[-3:]
-        frames["/".join(parts[:2])].append("/".join(parts))
+        video = "/".join(parts[:2])
+        frames[video].append("/".join(parts))
     return frames
 
 
-def _read_boxes(path: Path) -> dict[str, Box]:
-    def parse(line: str) -> tuple[str, Box]:
-        name, _, *numbers = fields(line)
-        x, y, width, height = map(float, numbers[:4])  # the centre, not a corner
-        return loose(name), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+def _frames_of(video: str, root: Path | None, embedded_frames: dict[str, list[str]] | None) -> list[str]:
+    """Return a video's frames from the embeddings file if there is one, or else from disk."""
+    if embedded_frames is not None:
+        if video not in embedded_frames:
+            raise InputError(f"the embeddings file: no frames of the video {video}")
+        return embedded_frames[video]
+    frames: list[str] = []
+    if root is not None:
+        for folder in root / video, root / NO_FACE_FOLDER / video:
+            if folder.is_dir():
+                frames.extend(walk_images(folder, f"{video}/"))
+    if not frames:
+        raise InputError(f"{root}: no frames of the video {video}")
+    return frames
 
-    return dict(read_rows(path, parse, "'frame, 0, x, y, width, height'")) if path.exists() else {}
+
+def _numbers_in(frame: str) -> list[int]:
+    """Return a key that sorts frame 10 after frame 9."""
+    return [int(digits) for digits in re.findall(r"\d+", frame)]
+
+
+def _evenly_spaced(frames: list[str], most: int) -> list[str]:
+    """Cut the frames into `most` equal parts, and take the middle frame of each."""
+    if len(frames) <= most:
+        return frames
+    return [frames[(2 * part + 1) * len(frames) // (2 * most)] for part in range(most)]
+
+
+def _read_boxes(path: Path) -> dict[str, Box]:
+    if not path.exists():
+        return {}
+    return dict(read_rows(path, _parse_box, "'frame, 0, x, y, width, height'"))
+
+
+def _parse_box(line: str) -> tuple[str, Box]:
+    frame, _, *numbers = fields(line)
+    x, y, width, height = map(float, numbers[:4])  # Here x and y are the centre, not a corner.
+    return loose(frame), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
