@@ -1,3 +1,5 @@
+"""The `vmffl align` command."""
+
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -24,12 +26,7 @@ def align(
     from vmffl.devices import reuse_freed_memory
 
     reuse_freed_memory()
-    counts = align_folder(
-        source,
-        target,
-        CropSettings(template=template, color=color, face=face, detector=detector),
-        device,
-        aligned,
-    )
-    fates = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
-    print(f"{fates}: see {target / MANIFEST}")
+    settings = CropSettings(template=template, color=color, face=face, detector=detector)
+    counts = align_folder(source, target, settings, device, aligned)
+    summary = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+    print(f"{summary}: see {target / MANIFEST}")

@@ -1,3 +1,5 @@
+"""The `vmffl download` command."""
+
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,4 +16,5 @@ def download(
     """Download LFW and its lists, and check them."""
     from vmffl.data.download import download_lfw
 
-    print(f"LFW is in {download_lfw(folder, mirror)}")
+    photographs = download_lfw(folder, mirror)
+    print(f"LFW is in {photographs}")

@@ -1,3 +1,5 @@
+"""The `vmffl embed` command."""
+
 import logging
 from pathlib import Path
 from typing import Annotated
@@ -5,6 +7,8 @@ from typing import Annotated
 import typer
 
 from vmffl.cli.shared import Aligned, Detector, Device, Faces, Model, Precision, Preprocessing, load_model
+
+logger = logging.getLogger(__name__)
 
 
 def embed(
@@ -25,5 +29,5 @@ def embed(
     loaded.use_precision(precision or "fp32")
     count, skipped, listing = embed_folder(loaded, source, output, aligned, face)
     if skipped:
-        logging.getLogger(__name__).warning(f"{skipped:,} photographs could not be used: see {listing}")
+        logger.warning(f"{skipped:,} photographs could not be used: see {listing}")
     print(f"{count:,} embeddings in {output}")

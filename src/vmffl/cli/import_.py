@@ -1,3 +1,5 @@
+"""The `vmffl import` command."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -41,6 +41,7 @@ NO_THRESHOLD = (
 def load_model(
     path: Path, device: str, preprocessing: str | None, detector: Literal["mtcnn", "yunet"] | None = None
 ) -> "FaceModel":
+    """Load a command's model, and tune this process's memory allocator for running it."""
     from vmffl.devices import reuse_freed_memory
     from vmffl.model import FaceModel
 
@@ -49,6 +50,9 @@ def load_model(
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in header, *rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    """Print rows of text in left-aligned columns."""
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        padded = [cell.ljust(width) for cell, width in zip(line, widths, strict=True)]
+        print("  ".join(padded).rstrip())

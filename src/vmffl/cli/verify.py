@@ -1,7 +1,9 @@
+"""The `vmffl verify` command."""
+
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,6 +19,9 @@ from vmffl.cli.shared import (
     Threshold,
     load_model,
 )
+
+if TYPE_CHECKING:
+    from vmffl.model import Verification
 
 _SIDE = "A photograph, or a folder of one person's."
 
@@ -34,12 +39,15 @@ def verify(
     detector: Detector = None,
 ) -> None:
     """Say whether A and B show the same person."""
-    result = load_model(model, device, preprocessing, detector).verify(
-        first, second, aligned, score, threshold
-    )
+    loaded = load_model(model, device, preprocessing, detector)
+    result = loaded.verify(first, second, aligned, score, threshold)
     if as_json:
         print(json.dumps(asdict(result), indent=2))
-        return
+    else:
+        _print_result(result)
+
+
+def _print_result(result: "Verification") -> None:
     if result.decision is not None:
         print(f"decision:  {result.decision}")
     print(f"score:     {result.score:.4f} ({result.score_kind})")
