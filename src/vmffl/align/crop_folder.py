@@ -15,7 +15,8 @@ from vmffl.align.manifest import appending_to_manifest, manifest_row, read_manif
 from vmffl.align.pipeline import Aligner, refuse_aligned_crops
 from vmffl.errors import InputError
 from vmffl.files import replacing, write_text
-from vmffl.images.folders import NO_FACE_FOLDER, list_images, loose, walk_images
+from vmffl.images.folders import NO_FACE_FOLDER, list_images, walk_images
+from vmffl.images.names import image_key
 from vmffl.images.reading import encode_png
 from vmffl.lists import from_cell
 from vmffl.settings import Settings, read_yaml
@@ -84,7 +85,7 @@ class _CropFolder:
         self._faces = faces
         self._manifest = target / MANIFEST
         self._rows = read_manifest(self._manifest)
-        self._stem_counts = Counter(loose(face.name) for face in faces)
+        self._key_counts = Counter(image_key(face.name) for face in faces)
         self._source_stamps = {face.name: _source_stamp(source / face.name) for face in faces}
 
     def update(self, aligner: Aligner, retried: list[Status]) -> None:
@@ -131,7 +132,7 @@ class _CropFolder:
 
     def _crop_name(self, name: str) -> str:
         """Return a.png for a.jpg, or a.jpg.png if another photograph differs only by extension or case."""
-        if self._stem_counts[loose(name)] <= 1:
+        if self._key_counts[image_key(name)] <= 1:
             name = name.rpartition(".")[0]
         folder, slash, stem = name.rpartition("/")
         encoded = os.fsencode(stem)

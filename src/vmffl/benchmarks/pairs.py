@@ -10,7 +10,7 @@ from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.images.folders import is_image_name
+from vmffl.images.names import is_image_name
 from vmffl.lists import FLAGS, cells, flag, from_cell, read_lines, read_rows
 
 # These match a heading in lower case and without punctuation.

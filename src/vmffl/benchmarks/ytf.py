@@ -17,7 +17,8 @@ from vmffl.align.description import Box
 from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.images.folders import NO_FACE_FOLDER, loose, walk_images
+from vmffl.images.folders import NO_FACE_FOLDER, walk_images
+from vmffl.images.names import image_key
 from vmffl.lists import fields, flag, read_rows
 
 _FOLDERS = (
@@ -54,7 +55,7 @@ def read(location: Location) -> Benchmark:
             frames = _evenly_spaced(frames, location.frames)
         boxes = read_boxes(root / f"{_identity(video)}.labeled_faces.txt") if root else {}
         for frame in frames:
-            faces.append(Face(frame, box=boxes.get(loose(frame))))
+            faces.append(Face(frame, box=boxes.get(image_key(frame))))
             owners.append(number)
     labels = "corrected" if corrected else "original"
     return Benchmark(
@@ -137,4 +138,4 @@ def _read_boxes(path: Path) -> dict[str, Box]:
 def _parse_box(line: str) -> tuple[str, Box]:
     frame, _, *numbers = fields(line)
     x, y, width, height = map(float, numbers[:4])  # Here x and y are the centre, not a corner.
-    return loose(frame), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+    return image_key(frame), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)

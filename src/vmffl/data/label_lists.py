@@ -2,7 +2,7 @@
 
 import re
 
-from vmffl.images.folders import is_image_name
+from vmffl.images.names import is_image_name
 from vmffl.lists import cells
 
 # MXNet's im2rec format: an index, a label that may end in ".000000", and a path.
