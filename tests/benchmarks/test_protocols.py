@@ -10,6 +10,8 @@ from helpers import naive_accuracy, naive_search, naive_tar, pattern, read_json,
 from layouts import LAYOUTS
 from sklearn.metrics import roc_auc_score
 
+from vmffl import InputError
+from vmffl.benchmarks import READERS, Location
 from vmffl.vmf import fuse, mutual_likelihood_score
 
 ROOT = Path("download")
@@ -196,3 +198,18 @@ def test_ijba_prefers_a_sightings_own_embedding(cli):
     vectors = np.concatenate([stored["embeddings"][::-1], stored["embeddings"]])
     np.savez("faces.npz", names=[*layout.people, *names], embeddings=vectors)
     assert figures(cli, "ijba") == clean
+
+
+@pytest.mark.parametrize(
+    ("name", "root", "flag", "key"),
+    [
+        ("folder", None, "give --root,", "give the key 'root',"),
+        ("bin", None, "with --protocol", "with the key 'protocol'"),
+        ("ijba", Path("."), "with --protocol", "with the key 'protocol'"),
+    ],
+)
+def test_a_reader_asks_for_a_flag_or_for_a_config_key(name, root, flag, key):
+    with pytest.raises(InputError, match=flag):
+        READERS[name](Location(root))
+    with pytest.raises(InputError, match=key):
+        READERS[name](Location(root, has_flags=False))

@@ -48,7 +48,7 @@ def _all_faces(location: Location, root: Path | None) -> list[Face]:
         identities = location.people or people_of(location.names)
         return [Face(name, person=person) for name, person in zip(location.names, identities, strict=True)]
     if root is None:
-        raise InputError("give --root, a folder with one folder of photographs a person")
+        raise InputError(f"give {location.option('root')}, a folder with one folder of photographs a person")
     names = list_images(root)
     if (root / NO_FACE_FOLDER).is_dir():
         names.extend(walk_images(root / NO_FACE_FOLDER))

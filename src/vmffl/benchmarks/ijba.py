@@ -80,8 +80,9 @@ def read(location: Location) -> Benchmark:
         searches = [_read_search(templates, folder) for folder in _split_folders(location, "IJB-A_1N_sets")]
     if not trials and not searches:
         raise InputError(
-            f"found no splits of IJB-A_11_sets or IJB-A_1N_sets in or beside "
-            f"{location.protocol or location.root}: name the folder that holds them with --protocol"
+            "found no splits of IJB-A_11_sets or IJB-A_1N_sets in or beside "
+            f"{location.protocol or location.root}: name the folder that holds them "
+            f"with {location.option('protocol')}"
         )
     files = [face.name.rpartition("#")[0] for face in templates.faces]
     return Benchmark(

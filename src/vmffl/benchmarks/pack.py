@@ -92,7 +92,7 @@ def read(location: Location) -> Benchmark:
     """Read a pack's pairs. A face is named by its position in the pack."""
     path = location.protocol or location.root
     if path is None:
-        raise InputError("give the .bin file with --protocol")
+        raise InputError(f"give the .bin file with {location.option('protocol')}")
     images, same = _load(path)
 
     # A pack repeats an image for every pair that it is in, but an embeddings file has a row for each copy.
