@@ -75,7 +75,7 @@ class CachedCrops:
 
     Attributes:
         keys: Each face's cache key.
-        recipe: The cache's fingerprint: everything besides its key that a crop depends on.
+        fingerprint: Everything besides its key that a crop depends on.
         statuses: Each crop's position in `STATUSES`.
         needed_second_look: Whether each face was found only after its image was padded or rotated.
         usable: Whether each image is readable and has a face.
@@ -83,10 +83,10 @@ class CachedCrops:
 
     def __init__(self, faces: Sequence[Face], settings: CropSettings, device: str = "auto") -> None:
         self.keys = keys_of(_stamps(faces))
-        self.recipe = f"{_CACHE_VERSION}:{settings}"
+        self.fingerprint = f"{_CACHE_VERSION}:{settings}"
         self._shape = settings.shape
         cropper = _Cropper(faces, settings, device)
-        self._cache = RecordCache("crops", self.recipe, self.keys, math.prod(settings.shape), cropper)
+        self._cache = RecordCache("crops", self.fingerprint, self.keys, math.prod(settings.shape), cropper)
         self._cache.fill("Cropping")
         cropper.move_to_cpu()  # A data-loading worker may have to repair a record.
 

@@ -10,7 +10,7 @@ _COARSEST_PIXEL = 12.0  # The side of a low-resolution pixel, in pixels of the c
 _LARGEST_OCCLUSION = 0.75  # As a share of each side.
 
 _NARROWEST_BLUR = 0.01  # This avoids dividing by zero.
-_LOWEST_LOG_WEIGHT = -30  # The Gaussian's tails are level from here.
+_LOWEST_LOG_WEIGHT = -30  # A floor for the tails, so that their weights do not underflow.
 
 
 def degrade(images: Tensor, kinds: Tensor, severity: Tensor, position: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def cached_results(
             yield tag, row.tobytes()
 
     record_size = columns * np.dtype(np.float32).itemsize
-    cache = RecordCache("embeddings", f"{model_key}:{crops.recipe}", crops.keys, record_size, records)
+    cache = RecordCache("embeddings", f"{model_key}:{crops.fingerprint}", crops.keys, record_size, records)
     cache.fill("Embedding", block_size)
     table = cache.take(np.arange(len(crops.keys))).view(np.float32)
     return Encoded(table[:, :dim], norms=table[:, dim], kappa=table[:, dim + 1] if has_head else None)
