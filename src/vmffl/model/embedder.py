@@ -17,7 +17,7 @@ from vmffl.embeddings.file import Embeddings
 from vmffl.errors import InputError
 from vmffl.model.batches import Batch, batches_of_new_crops, batches_of_stored_crops
 from vmffl.model.embedding_cache import cached_results
-from vmffl.model.runners import Encoded, Runner, TorchRunner, trial_pixels
+from vmffl.model.runners import Encoded, Runner, TorchRunner, noise_pixels
 from vmffl.model.spec import ModelCard
 
 _BATCH_SIZES = {"cpu": 8, "cuda": 256}  # A larger batch does not fit in a CPU's cache.
@@ -51,7 +51,7 @@ class Embedder:
     def signature(self) -> np.ndarray:
         """Return the embedding of a fixed image, which tells models apart on any device and in ONNX."""
         if self._signature is None or not self.runner.is_fixed:
-            self._signature = self.runner(trial_pixels(1, self.card.model.crop)).embeddings[0]
+            self._signature = self.runner(noise_pixels(1, self.card.model.crop)).embeddings[0]
         return self._signature
 
     def embed_faces(
@@ -94,7 +94,7 @@ class Embedder:
     def embed_crops(self, pixels: np.ndarray, names: Sequence[str] | None = None) -> Embeddings:
         """Embed one batch of (N, height, width, channels) uint8 crops."""
         if not len(pixels):  # Not every network takes an empty batch.
-            one_face = self.embed_crops(trial_pixels(1, self.card.model.crop))
+            one_face = self.embed_crops(noise_pixels(1, self.card.model.crop))
             return one_face.take(np.arange(0))
         results = self.runner(pixels, self._dtype)
         if not np.isfinite(results.embeddings).all():

@@ -15,7 +15,7 @@ from vmffl.model.encoder import Encoder
 from vmffl.model.file import is_onnx
 from vmffl.model.onnx_runner import OnnxRunner
 from vmffl.model.preprocessing import Preprocessing
-from vmffl.model.runners import TorchRunner, trial_pixels
+from vmffl.model.runners import TorchRunner, noise_pixels
 from vmffl.model.spec import ModelCard
 
 _TOLERANCE = 1e-3  # The largest difference from torch in any component of an embedding.
@@ -38,7 +38,7 @@ def export_onnx(encoder: Encoder, card: ModelCard, path: Path) -> float:
     )
     with replacing(path) as partial:
         program.save(partial, external_data=False)
-        pixels = trial_pixels(2, card.model.crop)
+        pixels = noise_pixels(2, card.model.crop)
         by_onnx = OnnxRunner(partial, torch.device("cpu"), None)(pixels).embeddings
         by_torch = TorchRunner(encoder)(pixels).embeddings
         difference = float(np.abs(by_onnx - by_torch).max())

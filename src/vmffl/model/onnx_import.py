@@ -17,7 +17,7 @@ from vmffl.model.onnx_graph import Ports, find_ports, needed_for, open_session, 
 from vmffl.model.onnx_options import DEFAULT_EPSILON, Options, torch_options
 from vmffl.model.onnx_runner import own_card
 from vmffl.model.preprocessing import Preprocessing, to_input
-from vmffl.model.runners import trial_pixels
+from vmffl.model.runners import noise_pixels
 from vmffl.model.spec import ModelCard, ModelSettings
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ def _difference_from_onnxruntime(
     encoder: Encoder, session: "InferenceSession", ports: Ports, preprocessing: Preprocessing
 ) -> float:
     with exact_inference():
-        pixels = torch.from_numpy(trial_pixels(_CHECKED_IMAGES, preprocessing.crop))
+        pixels = torch.from_numpy(noise_pixels(_CHECKED_IMAGES, preprocessing.crop))
         images = encoder.normalise(to_input(pixels))
         ours = encoder.backbone(images).numpy()
         theirs = ports.features(session, images.numpy())

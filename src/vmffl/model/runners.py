@@ -16,7 +16,7 @@ from vmffl.model.encoder import Encoder, merge_flipped
 from vmffl.model.preprocessing import to_input
 
 
-def trial_pixels(count: int, crop: CropSettings) -> np.ndarray:
+def noise_pixels(count: int, crop: CropSettings) -> np.ndarray:
     """Return crops of noise that never changes. Stored signatures depend on it, and so on RandomState."""
     return np.random.RandomState(0).randint(256, size=(count, *crop.shape), dtype=np.uint8)
 
@@ -73,7 +73,7 @@ class TorchRunner:
         for tensor in self.encoder.state_dict().values():
             digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy())
         # A plugin's code may change while its weights do not. Its result for a fixed image shows that.
-        digest.update(self(trial_pixels(1, self.encoder.crop)).embeddings.tobytes())
+        digest.update(self(noise_pixels(1, self.encoder.crop)).embeddings.tobytes())
         return digest.hexdigest()
 
 
