@@ -1,6 +1,6 @@
 """Miniature data sets in each benchmark's real layout.
 
-A layout writes its lists and says which pictures it needs, so the same one serves with made-up embeddings,
+A layout writes its lists and says which images it needs, so the same one serves with made-up embeddings,
 checked against a naive computation, and with images.
 """
 
@@ -19,8 +19,8 @@ POINTS = [(29.3, 50.7), (64.5, 50.5), (47, 70.7), (32.5, 91.4), (61.7, 91.2)]
 
 @dataclass
 class Layout:
-    images: str  # the folder of the pictures, under the download's root
-    people: dict = field(default_factory=dict)  # of each picture, by name
+    images: str  # The folder of the images, under the download's root.
+    people: dict = field(default_factory=dict)  # Each image's identity, by its name.
     pairs: list = field(default_factory=list)  # (names, names, same, fold)
     searches: list = field(default_factory=list)  # (gallery, probes), each a list of lists of names
 
@@ -267,7 +267,7 @@ def write_recordio(root, images, labels, form="header_last", array_labels=False,
     records = {
         key: _record([label, 77] if array_labels else label, image) for key, (image, label) in numbered
     }
-    if first:
+    if form != "no_header":
         end = len(images) + first
         starts = [first + n for n in range(len(images)) if n == 0 or labels[n] != labels[n - 1]]
         header = {0: _record([end, end + len(starts)], b"")}

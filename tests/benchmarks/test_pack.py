@@ -12,18 +12,18 @@ from vmffl.errors import InputError
 from vmffl.images.reading import encode_png
 
 SAME = [True, False] * 10
-IMAGES = [encode_png(pattern(n // 2 + 50 * (n % 4 == 3), n, (112, 112))) for n in range(40)]
+IDENTITIES = [identity for pair, same in enumerate(SAME) for identity in (pair, pair if same else pair + 50)]
+IMAGES = [encode_png(pattern(identity, n, (112, 112))) for n, identity in enumerate(IDENTITIES)]
+
+
+def pickled_list(items):
+    return pickle.EMPTY_LIST + pickle.MARK + items + pickle.APPENDS
 
 
 def python2(images, same):
     strings = b"".join(pickle.BINSTRING + struct.pack("<i", len(image)) + image for image in images)
-    return (
-        b"\x80\x02]("
-        + strings
-        + b"e]("
-        + b"".join(pickle.NEWTRUE if flag else pickle.NEWFALSE for flag in same)
-        + b"e\x86."
-    )
+    flags = b"".join(pickle.NEWTRUE if flag else pickle.NEWFALSE for flag in same)
+    return pickle.PROTO + b"\x02" + pickled_list(strings) + pickled_list(flags) + pickle.TUPLE2 + pickle.STOP
 
 
 def read(data):

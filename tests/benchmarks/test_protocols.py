@@ -31,6 +31,14 @@ def figures(cli, name, *options):
     return read_json("out.json")
 
 
+def naive_weights(kappa, how):
+    if how == "kappa":
+        return kappa
+    if how == "media":
+        return [1, 0.5, 0.5]  # Each template is a still image and two frames of one video.
+    return np.ones_like(kappa)
+
+
 def naive_score(faces, first, second, how):
     sides = [
         [np.array(column) for column in zip(*(faces[name] for name in side), strict=True)]
@@ -40,12 +48,7 @@ def naive_score(faces, first, second, how):
         return mutual_likelihood_score(
             *(part for side in sides for part in fuse(*map(torch.tensor, side)))
         ).item()
-    weights = {
-        "mean": lambda kappa: 1 + 0 * kappa,
-        "kappa": lambda kappa: kappa,
-        "media": lambda _: [1, 0.5, 0.5],
-    }[how]
-    return np.dot(*(unit(weights(kappa) @ vectors) for vectors, kappa in sides))
+    return np.dot(*(unit(naive_weights(kappa, how) @ vectors) for vectors, kappa in sides))
 
 
 CASES = [(name, how) for name in LAYOUTS for how in ("mean", "mls") if (name, how) != ("cacd", "mls")] + [
@@ -73,9 +76,11 @@ def test_metrics_equal_a_naive_computation(cli, name, how):
     assert found["pairs"] == len(scores)
     assert found["auc"] == pytest.approx(np.mean([roc_auc_score(truth, values) for values, truth in trials]))
     tars = [naive_tar(values[truth], values[~truth], 0.1) for values, truth in trials]
-    assert found["tar_at_far"]["0.1"] == (
-        pytest.approx(np.mean(tars)) if (~trials[0][1]).sum() >= 10 else None
-    )
+    _, first_truth = trials[0]
+    if (~first_truth).sum() >= 10:
+        assert found["tar_at_far"]["0.1"] == pytest.approx(np.mean(tars))
+    else:  # There are too few impostor pairs to measure this FAR.
+        assert found["tar_at_far"]["0.1"] is None
     searches = [
         naive_search(
             [[naive_score(faces, probe, entry, how) for entry in gallery] for probe in probes],
@@ -205,7 +210,7 @@ def test_ijba_prefers_a_sightings_own_embedding(cli):
     [
         ("folder", None, "give --root,", "give the key 'root',"),
         ("bin", None, "with --protocol", "with the key 'protocol'"),
-        ("ijba", Path("."), "with --protocol", "with the key 'protocol'"),
+        ("ijba", Path(), "with --protocol", "with the key 'protocol'"),
     ],
 )
 def test_a_reader_asks_for_a_flag_or_for_a_config_key(name, root, flag, key):

@@ -71,9 +71,9 @@ def test_each_degradation_equals_its_reference():
     kinds = torch.arange(3)
     position = torch.zeros(3, 3)
     torch.testing.assert_close(degrade(noise, kinds, torch.zeros(3), position), noise)
-    blurred, coarse, covered = degrade(noise, kinds, torch.tensor([0.5, 3 / 11, 4 / 9]), position)[
-        :, 0
-    ].numpy()
+    # A standard deviation of 3 pixels, coarse pixels of side 4, and a rectangle of half of each side.
+    severity = torch.tensor([0.5, 3 / 11, 4 / 9])
+    blurred, coarse, covered = degrade(noise, kinds, severity, position)[:, 0].numpy()
     plain = noise[0, 0].numpy()
     np.testing.assert_allclose(blurred[15:-15, 15:-15], gaussian_filter(plain, 3)[15:-15, 15:-15], atol=1e-3)
     np.testing.assert_allclose(

@@ -77,8 +77,11 @@ def test_the_limit_evicts_the_least_recently_used_and_never_what_is_in_use(monke
     running = Numbers(range(10))
     mine = write("cache/crops/notes.txt", ["not the cache's"])
     gc.collect()
-    for path in Path("cache/crops").iterdir():  # the one in use is the oldest
-        os.utime(path, (0, int(path.name.split("-")[1], 16) / 1e9 - 100 if "-" in path.name else 0))
+    # Date the segments in the order in which they were written, so that the one in use is the oldest.
+    for path in Path("cache/crops").glob("*-*"):
+        written = int(path.name.split("-")[1], 16) / 1e9
+        os.utime(path, (0, written - 100))
+    os.utime(mine, (0, 0))
     monkeypatch.setenv("VMFFL_CACHE_LIMIT", "35kB")
     Numbers(range(300, 310))
     monkeypatch.delenv("VMFFL_CACHE_LIMIT")
@@ -93,17 +96,8 @@ def test_the_limit_evicts_the_least_recently_used_and_never_what_is_in_use(monke
 
 
 def test_one_more_photograph_costs_one_crop_and_one_embedding(cli, trained, monkeypatch):
-    arguments = (
-        "eval",
-        "folder",
-        "--root",
-        write_people("set", 3, 3),
-        "--aligned",
-        "--model",
-        trained,
-        "--json",
-        "out.json",
-    )
+    root = write_people("set", people=3, each=3)
+    arguments = ["eval", "folder", "--root", root, "--aligned", "--model", trained, "--json", "out.json"]
     cli(*arguments)
     save("set/p0/new.png", pattern(0, 9))
     read = []
@@ -115,9 +109,9 @@ def test_one_more_photograph_costs_one_crop_and_one_embedding(cli, trained, monk
         read.append(path.name)
         return reading(path)
 
-    def recording_embed(model, pixels):
+    def recording_embed(model, pixels, *names):
         embedded.append(len(pixels))
-        return embedding(model, pixels)
+        return embedding(model, pixels, *names)
 
     monkeypatch.setattr(pipeline, "read_image", recording_read)
     monkeypatch.setattr(FaceModel, "embed_crops", recording_embed)

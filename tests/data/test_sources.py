@@ -90,7 +90,8 @@ def test_recordio_forms(form, array_labels):
 def test_a_record_split_at_the_magic_is_rejoined(tmp_path_factory, payload):
     folder = write_recordio(tmp_path_factory.mktemp("rec"), [payload, b"next"], [1, 2], "no_header")
     records = RecordFile(folder / "train.rec")
-    assert records.record(0) == ((1.0,), payload)
+    assert records.record(0).labels == (1.0,)
+    assert records.record(0).image == payload
     assert records.labels.tolist() == [1, 2]
 
 
@@ -124,7 +125,9 @@ def test_the_cache_resumes_and_is_never_stale(monkeypatch):
 def test_an_index_that_is_cut_short_is_refused(form, lost, by_key):
     index = write_recordio("set", [b"x" * 40] * 6, [0, 0, 1, 1, 2, 2], form) / "train.idx"
     lines = index.read_text().splitlines()
-    write(index, (sorted(lines, key=lambda line: int(line.split()[0])) if by_key else lines)[:-lost])
+    if by_key:
+        lines.sort(key=lambda line: int(line.split()[0]))
+    write(index, lines[:-lost])
     with pytest.raises(InputError, match=r"train\.idx is cut short"):
         open_source(Path("set"))
 

@@ -77,21 +77,15 @@ def evaluate_pairs(cli, header, row, code=0):
         names=NAMES,
         embeddings=np.eye(4).repeat(4, 0) + 0.01 * np.random.default_rng(0).random((16, 4)),
     )
-    lines = [
-        row.format(
-            a=a, b=b, i=i, two=i % 2, five=i % 5, same=int(a[1] == b[1]), word="Y" if a[1] == b[1] else "No"
-        )
-        for i, (a, b) in enumerate(combinations(NAMES, 2))
-    ]
-    arguments = (
-        "--protocol",
-        write("pairs.csv", [header, *lines]),
-        "--embeddings",
-        "e.npz",
-        "--json",
-        "out.json",
+    lines = [header]
+    for i, (a, b) in enumerate(combinations(NAMES, 2)):
+        same = Path(a).parent == Path(b).parent
+        answer = "Y" if same else "No"
+        lines.append(row.format(a=a, b=b, i=i, two=i % 2, five=i % 5, same=int(same), word=answer))
+    protocol = write("pairs.csv", lines)
+    return cli(
+        "eval", "pairs", "--protocol", protocol, "--embeddings", "e.npz", "--json", "out.json", code=code
     )
-    return cli("eval", "pairs", *arguments, code=code)
 
 
 @pytest.mark.parametrize(
