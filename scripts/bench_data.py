@@ -102,12 +102,15 @@ def main() -> None:
     arguments = parser.parse_args()
     world = World.from_environment(str(arguments.device))
     scale = 500 if arguments.tiny else 1
+    index_sizes = [] if arguments.no_index else [500_000, 5_000_000]
+    if arguments.tiny:
+        index_sizes = [1000]
     print_machine(world.device)
     reuse_freed_memory()
     with TemporaryDirectory() as name:
         folder = Path(name)
         os.environ["VMFFL_CACHE"] = name
-        for count in [1000] if arguments.tiny else [500_000, 5_000_000] * (not arguments.no_index):
+        for count in index_sizes:
             lines = (
                 f"m.{n // PER_PERSON:07x}/{n % PER_PERSON}-FaceId-0.jpg {n // PER_PERSON}\n"
                 for n in range(count)

@@ -10,7 +10,6 @@ from pathlib import Path
 from vmffl.errors import InputError
 from vmffl.files import existing_folder
 from vmffl.images.names import NameIndex, is_image_name
-from vmffl.images.names import image_key as loose  # noqa: F401
 from vmffl.images.people import is_wrapper
 
 logger = logging.getLogger(__name__)
