@@ -14,10 +14,12 @@ def parameters(network):
 
 def test_res27_is_figure_4():
     with torch.device("meta"):
-        network, caffe = Res27(), Res27((3, 112, 96), padding="caffe")
+        network = Res27()
+        caffe = Res27((3, 112, 96), padding="caffe")
     assert parameters(network) == 33_309_664
     assert sum(isinstance(module, torch.nn.Conv2d) for module in network.modules()) == 27
-    assert (parameters(caffe), caffe.map_shape) == (27_536_800, (512, 5, 4))
+    assert parameters(caffe) == 27_536_800
+    assert caffe.map_shape == (512, 5, 4)
 
 
 @pytest.mark.parametrize(
@@ -35,11 +37,9 @@ def test_iresnets_have_insightfaces_size_and_input(name, count):
     settings = ModelSettings(backbone={"name": name})
     with torch.device("meta"):
         network = Encoder(settings).backbone
-    assert (parameters(network), network.map_shape, settings.crop.shape) == (
-        count,
-        (512, 7, 7),
-        (112, 112, 3),
-    )
+    assert parameters(network) == count
+    assert network.map_shape == (512, 7, 7)
+    assert settings.crop.shape == (112, 112, 3)
 
 
 def test_casianet_is_its_papers_table():
@@ -91,14 +91,13 @@ def test_an_impossible_network_is_refused():
 def test_prelu_equals_torchs(layout):
     ours = PReLU(5).double()
     torch.nn.init.normal_(ours.weight)
-    inputs = (
-        torch.randn(2, 5, 3, 4, dtype=torch.float64)
-        .round(decimals=1)
-        .to(memory_format=layout)
-        .requires_grad_()
-    )
-    results = [
-        (output, *torch.autograd.grad(output.sin().sum(), (inputs, ours.weight)))
-        for output in (ours(inputs), torch.prelu(inputs, ours.weight))
-    ]
-    torch.testing.assert_close(*results)
+    inputs = torch.randn(2, 5, 3, 4, dtype=torch.float64).round(decimals=1)
+    inputs = inputs.to(memory_format=layout).requires_grad_()
+
+    def gradients(output):
+        return torch.autograd.grad(output.sin().sum(), (inputs, ours.weight))
+
+    found = ours(inputs)
+    expected = torch.prelu(inputs, ours.weight)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(gradients(found), gradients(expected))

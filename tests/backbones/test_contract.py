@@ -38,14 +38,13 @@ MODELS = {
 
 
 def test_every_built_in_backbone_is_covered():
-    covered = {model["backbone"].get("name", "res27") for model in MODELS.values()} | {
-        "timm/",
-        "graph",  # in model/test_importing.py
-        *IRESNET_BLOCKS,
-    }
-    assert {
-        name for name in list(BACKBONES) if BACKBONES.is_built_in(name + "x" * name.endswith("/"))
-    } <= covered
+    covered = {model["backbone"].get("name", "res27") for model in MODELS.values()}
+    covered |= {"timm/", *IRESNET_BLOCKS}
+    covered.add("graph")  # It is tested in model/test_importing.py.
+    for name in list(BACKBONES):
+        full_name = f"{name}member" if name.endswith("/") else name
+        if BACKBONES.is_built_in(full_name):
+            assert name in covered
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -55,13 +54,18 @@ def test_the_contract(name):
     card = ModelCard(model=ModelSettings(**MODELS[name]), has_head=True)
     encoder = Encoder(card.model, has_head=True)
     torch.nn.init.normal_(encoder.head.layers[-1].weight, std=0.1)
-    images, labels = 2 * torch.rand(7, *card.model.input_shape) - 1, torch.arange(7)
-    output, traits = encoder.output(images), encoder.traits
-    assert [tensor.shape for tensor in output] == [(7, traits.dim), (7, *traits.map_shape), (7,)]
+    images = 2 * torch.rand(7, *card.model.input_shape) - 1
+    labels = torch.arange(7)
+    output = encoder.output(images)
+    traits = encoder.traits
+    assert output.feature.shape == (7, traits.dim)
+    assert output.map.shape == (7, *traits.map_shape)
+    assert output.log_kappa.shape == (7,)
 
-    loss, values = VMFMixtureLoss(traits.dim, 7), []
+    loss = VMFMixtureLoss(traits.dim, 7)
+    values = []
     for _ in range(2):
-        torch.manual_seed(0)  # the same dropout
+        torch.manual_seed(0)  # Both steps get the same dropout.
         values.append(loss(encoder.output(images).feature, labels))
         values[-1].backward()
         torch.nn.utils.clip_grad_norm_(encoder.parameters(), 1)
@@ -92,17 +96,17 @@ def test_a_timm_model_gets_timms_own_preprocessing_and_opens_offline(monkeypatch
     encoder = Encoder(settings, pretrained=False).eval()
     FaceModel(ModelCard(model=settings), TorchRunner(encoder)).save("model.safetensors")
     monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: pytest.fail("downloads"))
-    picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8))
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8))
     published = timm.data.resolve_model_data_config(encoder.backbone) | {
         "input_size": (3, 64, 64),
         "crop_pct": 1,
     }
-    wanted = encoder.backbone(timm.data.create_transform(**published)(picture)[None]).detach()
-    found = FaceModel.load("model.safetensors", "cpu").embed(picture)
+    wanted = encoder.backbone(timm.data.create_transform(**published)(image)[None]).detach()
+    found = FaceModel.load("model.safetensors", "cpu").embed(image)
     np.testing.assert_allclose(found.embeddings * found.norms, wanted, atol=1e-4)
 
 
-def test_mean_and_deviation_are_by_channel_in_the_networks_order():
+def test_mean_and_std_are_by_channel_in_the_networks_order():
     settings = ModelSettings(
         crop={"color": "rgb"}, channel_order="bgr", mean=[10, 20, 30], std=[1, 2, 4], backbone=SMALL
     )

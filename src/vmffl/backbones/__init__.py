@@ -1,4 +1,4 @@
-"""Networks from a crop to a feature: built in, from timm, or registered by you."""
+"""Networks that turn a crop into a feature: built in, from timm, or registered by a plugin."""
 
 from vmffl.backbones.base import Backbone, Output
 from vmffl.backbones.casianet import CasiaNet

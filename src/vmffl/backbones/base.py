@@ -1,8 +1,11 @@
-"""What a network gives. Any module from (N, channels, height, width) to (N, dim) can be a backbone."""
+"""The output and the traits of a network.
+
+Any module from (N, channels, height, width) to (N, dim) can be a backbone.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,47 +13,73 @@ from torch import Tensor, nn
 from vmffl.devices import evaluating
 from vmffl.errors import InputError
 
+_TEST_BATCH_SIZE = 3  # The number of images that `traits_of` runs a network on.
+
 
 class Output(NamedTuple):
-    feature: Tensor  # (N, dim), of any length
-    map: Tensor | None = None  # (N, channels, rows, columns), where a κ head needs it
-    log_kappa: Tensor | None = None  # (N,)
+    """What a network computes for a batch of N images."""
+
+    feature: Tensor  # (N, dim), not normalised.
+    map: Tensor | None = None  # The last feature map, (N, channels, rows, columns), if a κ head needs it.
+    log_kappa: Tensor | None = None  # (N,), if there is a κ head.
 
 
 class Backbone(nn.Module):
-    """`body` takes (N, channels, height, width) to a map; `neck` takes the map to (N, dim)."""
+    """A network in two parts, so that a κ head can read the feature map between them.
+
+    `body` takes (N, channels, height, width) to a map of shape (N, *map_shape), and `neck` takes that map
+    to a feature of shape (N, dim).
+    """
 
     def __init__(self, body: nn.Module, neck: nn.Module, map_shape: tuple[int, int, int], dim: int) -> None:
         super().__init__()
-        self.body, self.neck = body, neck
-        self.map_shape, self.dim = map_shape, dim
+        self.body = body
+        self.neck = neck
+        self.map_shape = map_shape
+        self.dim = dim
 
     def forward_features(self, images: Tensor) -> Tensor:
+        """Return the last feature map, of shape (N, *map_shape)."""
         return self.body(images)
 
     def forward(self, images: Tensor) -> Tensor:
+        """Return the feature, of shape (N, dim)."""
         return self.neck(self.body(images))
 
 
-def feature_and_map(network: Any, images: Tensor) -> Output:
-    """The map is `forward_features`'s, as in timm. Tokens, or a lone feature, become a map of one column."""
-    if not hasattr(network, "forward_features"):
-        feature = found = network(images)
+def feature_and_map(network: nn.Module, images: Tensor) -> Output:
+    """Run any backbone, and return its feature together with a map for a κ head.
+
+    The map comes from the network's `forward_features`, as in timm. Without that, the feature serves.
+    """
+    forward_features = getattr(network, "forward_features", None)
+    if forward_features is None:
+        feature = network(images)
+        hidden = feature
     else:
-        found = network.forward_features(images)
-        finish = network.neck if isinstance(network, Backbone) else getattr(network, "forward_head", None)
-        feature = network(images) if finish is None else finish(found)
-    if not isinstance(found, Tensor) or found.dim() not in (2, 3, 4):
-        found = feature
-    if found.dim() == 4 and getattr(network, "output_fmt", None) == "NHWC":
-        found = found.flatten(1, 2)
-    if found.dim() == 4:
-        return Output(feature, found)
-    return Output(feature, found.transpose(1, 2)[..., None] if found.dim() == 3 else found[..., None, None])
+        hidden = forward_features(images)
+        head = network.neck if isinstance(network, Backbone) else getattr(network, "forward_head", None)
+        feature = network(images) if head is None else head(hidden)
+    if not isinstance(hidden, Tensor) or hidden.dim() not in (2, 3, 4):
+        hidden = feature
+    if hidden.dim() == 4 and getattr(network, "output_fmt", None) == "NHWC":
+        hidden = hidden.flatten(1, 2)  # The positions of timm's channels-last maps are treated as tokens.
+    return Output(feature, _as_map(hidden))
+
+
+def _as_map(hidden: Tensor) -> Tensor:
+    """Return a map as it is, and tokens (N, tokens, channels) or a feature as a map of one column."""
+    if hidden.dim() == 4:
+        return hidden
+    if hidden.dim() == 3:
+        return hidden.transpose(1, 2)[..., None]
+    return hidden[..., None, None]
 
 
 @dataclass(frozen=True)
 class Traits:
+    """The shapes of a backbone's outputs, and the memory format and dtype of the inputs that it takes."""
+
     dim: int
     map_shape: tuple[int, ...]
     takes_channels_last: bool = True
@@ -58,21 +87,16 @@ class Traits:
 
 
 def traits_of(network: nn.Module, input_shape: tuple[int, int, int], name: str) -> Traits:
-    """Try a network on three pictures, leaving it as it was. `name` is for any error message."""
-    like = next(network.parameters(), torch.empty(0, dtype=torch.float32))
-    images = torch.linspace(-1, 1, 3 * math.prod(input_shape)).view(3, *input_shape).to(like)
+    """Find a network's traits by running it, without changing it. `name` is for error messages."""
+    parameter = next(network.parameters(), torch.empty(0, dtype=torch.float32))
+    shape = (_TEST_BATCH_SIZE, *input_shape)
+    images = torch.linspace(-1, 1, math.prod(shape)).view(shape).to(parameter)
     with torch.no_grad(), evaluating(network), torch.random.fork_rng([]):
         try:
             feature = network(images)
-            if not isinstance(feature, Tensor) or feature.dim() != 2 or len(feature) != 3:
-                found = (
-                    f"shape {tuple(feature.shape)}"
-                    if isinstance(feature, Tensor)
-                    else f"a {type(feature).__name__}"
-                )
-                raise InputError(f"it must give a tensor of shape (N, dim), but gave {found}")
+            _check_feature(feature)
             output = feature_and_map(network, images)
-        except Exception as error:  # a user's code can raise anything
+        except Exception as error:  # A user's code can raise anything.
             raise InputError.caused_by(
                 f"{name}, on pictures of shape {tuple(images.shape)}", error
             ) from error
@@ -80,17 +104,28 @@ def traits_of(network: nn.Module, input_shape: tuple[int, int, int], name: str) 
         if output.feature.shape != feature.shape:
             raise InputError(f"{name}: forward_head(forward_features(images)) must equal forward(images)")
         return Traits(
-            feature.shape[1], tuple(output.map.shape[1:]), _takes_channels_last(network, images), like.dtype
+            dim=feature.shape[1],
+            map_shape=tuple(output.map.shape[1:]),
+            takes_channels_last=_takes_channels_last(network, images),
+            dtype=parameter.dtype,
         )
 
 
+def _check_feature(feature: object) -> None:
+    requirement = "it must give a tensor of shape (N, dim)"
+    if not isinstance(feature, Tensor):
+        raise InputError(f"{requirement}, but gave a {type(feature).__name__}")
+    if feature.dim() != 2 or len(feature) != _TEST_BATCH_SIZE:
+        raise InputError(f"{requirement}, but gave shape {tuple(feature.shape)}")
+
+
 def _takes_channels_last(network: nn.Module, images: Tensor) -> bool:
-    """Code that flattens a map with `view` does not."""
+    """Return whether the network runs in channels-last format. One that flattens with `view` does not."""
     try:
         weights = {
-            name: p.clone(memory_format=torch.channels_last)
-            for name, p in network.named_parameters()
-            if p.dim() >= 4
+            name: parameter.clone(memory_format=torch.channels_last)
+            for name, parameter in network.named_parameters()
+            if parameter.dim() >= 4
         }
         torch.func.functional_call(network, weights, images.clone(memory_format=torch.channels_last))
     except RuntimeError:

@@ -1,7 +1,5 @@
 """CasiaNet: Table 1 of Yi et al., "Learning Face Representation from Scratch", arXiv:1411.7923."""
 
-import math
-
 from torch import nn
 
 from vmffl.backbones.base import Backbone
@@ -14,6 +12,7 @@ from vmffl.backbones.layers import (
     Width,
     activated,
     caffe_init,
+    map_size,
     shrink,
 )
 
@@ -21,7 +20,12 @@ _STAGES = 5
 
 
 class CasiaNet(Backbone):
-    """Ten convolutions in five stages. The feature is the mean of the last one's map, not activated."""
+    """Ten convolutions in five stages. The feature is the mean of the last one's map, with no activation.
+
+    `width` is the first convolution's channels. `batch_norm` is "none", "feature" for one on the feature, or
+    "all" for one before every activation too. `downsample` first averages the input over squares of that
+    side. `dropout` is applied to the feature.
+    """
 
     def __init__(
         self,
@@ -38,7 +42,8 @@ class CasiaNet(Backbone):
             caffe_init(layer)
             return layer
 
-        layers, channels = [shrink(downsample)], input_shape[0]
+        layers = [shrink(downsample)]
+        channels = input_shape[0]
         for stage in range(1, _STAGES + 1):
             layers += activated(convolution(channels, stage * width), activation, batch_norm)
             if stage < _STAGES:
@@ -46,9 +51,10 @@ class CasiaNet(Backbone):
                 layers += activated(convolution(stage * width, channels), activation, batch_norm)
                 layers.append(nn.MaxPool2d(2, ceil_mode=True))
         layers.append(convolution(_STAGES * width, dim))
+
         neck = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
         if batch_norm != "none":
             neck.append(nn.BatchNorm1d(dim, affine=False))
         neck.append(nn.Dropout(dropout))
-        rows, columns = (math.ceil(side // downsample / 2 ** (_STAGES - 1)) for side in input_shape[1:])
+        rows, columns = map_size(input_shape, downsample, halvings=_STAGES - 1)
         super().__init__(nn.Sequential(*layers), neck, (dim, rows, columns), dim)

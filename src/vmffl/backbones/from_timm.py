@@ -1,32 +1,43 @@
-"""Any network of timm (Wightman, "PyTorch Image Models"), its classifier serving as the projection."""
+"""Any network of timm (Wightman, "PyTorch Image Models"). Its classifier serves as the projection."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from vmffl.backbones.layers import Dim, Dropout
 from vmffl.errors import InputError, require_extra, suggestion
 
+if TYPE_CHECKING:
+    from timm.models import PretrainedCfg
 
-def _published(model: str) -> Any:
-    """What timm knows of a model. Only its own list is asked: `hf-hub:` in a model file fetches nothing."""
+
+def _published_config(model: str) -> "PretrainedCfg":
+    """Return timm's description of a model.
+
+    Only timm's own list is consulted, so a name such as `hf-hub:...` in a model file downloads nothing.
+    """
     require_extra("timm", "timm")
     import timm
 
+    architecture = model.partition(".")[0]  # The text after the dot is a tag that chooses the weights.
     if not timm.is_model(model):
-        architecture = model.partition(".")[0]
         nearest = suggestion(architecture, timm.list_models(), otherwise="See timm.list_models().")
         raise InputError(f"there is no backbone 'timm/{model}'. {nearest}")
     try:
         return timm.get_pretrained_cfg(model) or timm.models.PretrainedCfg()
     except RuntimeError:
-        tags = timm.list_pretrained(f"{model.partition('.')[0]}.*")
+        tags = timm.list_pretrained(f"{architecture}.*")
         raise InputError(f"there is no backbone 'timm/{model}'. {suggestion(model, tags)}") from None
 
 
-def normalisation(model: str) -> dict[str, Any]:
-    published = _published(model)
-    return {key: [round(255 * value, 4) for value in getattr(published, key)] for key in ("mean", "std")}
+def normalisation(model: str) -> dict[str, list[float]]:
+    """Return the `mean` and `std` that a model was trained with, for pixels from 0 to 255."""
+    config = _published_config(model)
+    return {"mean": _in_pixels(config.mean), "std": _in_pixels(config.std)}
+
+
+def _in_pixels(values: tuple[float, ...]) -> list[float]:
+    return [round(255 * value, 4) for value in values]
 
 
 def create(
@@ -36,9 +47,9 @@ def create(
     pretrained: bool = False,
     dropout: Dropout = 0.0,
 ) -> nn.Module:
-    """Without `dim`, the feature is the network's own, unprojected."""
+    """Build a timm model. Without `dim`, the feature is the network's own, with no projection."""
     options: dict[str, Any] = {"in_chans": input_shape[0], "num_classes": dim or 0}
-    if _published(model).fixed_input_size:
+    if _published_config(model).fixed_input_size:
         options["img_size"] = input_shape[1:]
     if dropout:
         options["drop_rate"] = dropout
@@ -48,7 +59,7 @@ def create(
         return timm.create_model(model, **options)
     try:
         return timm.create_model(model, pretrained=True, **options)
-    except Exception as error:  # the hub's client, timm and the network each have errors of their own
+    except Exception as error:  # The hub's client, timm and the connection each raise their own errors.
         raise InputError.caused_by(
             f"could not download or load the weights of timm/{model}", error
         ) from error

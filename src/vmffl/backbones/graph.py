@@ -1,7 +1,7 @@
 """A network imported from ONNX: a list of that format's operators, run in torch so that it trains."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,21 +13,30 @@ from vmffl.backbones.prelu import prelu
 from vmffl.settings import Settings
 
 Sizes = Sequence[int]
+NodeOptions = dict[str, bool | int | float | str | tuple[int, ...]]
+_MAX_PROGRAM_LENGTH = 900_000  # In characters. A run's config holds the program, and is limited to 1 MB.
 
 
 def _padded(inputs: Tensor, pads: Sizes, value: float = 0) -> Tensor:
-    """ONNX lists every axis's start, then every end; torch wants pairs, from the last axis."""
-    starts, ends = pads[: len(pads) // 2], pads[len(pads) // 2 :]
-    return F.pad(
-        inputs, [pad for pair in zip(starts[::-1], ends[::-1], strict=True) for pad in pair], value=value
-    )
+    """Pad by ONNX's `pads`, which lists the start of every axis and then the end of every axis."""
+    half = len(pads) // 2
+    starts = pads[:half]
+    ends = pads[half:]
+    torch_pads = []  # torch takes a start and an end for each axis, beginning with the last axis.
+    for start, end in zip(reversed(starts), reversed(ends), strict=True):
+        torch_pads += [start, end]
+    return F.pad(inputs, torch_pads, value=value)
 
 
-def _windowed(function: Callable[..., Tensor], filler: float) -> Callable[..., Tensor]:
-    def run(inputs: Tensor, *weights: Tensor, pads: Sizes, **options: Any) -> Tensor:
-        if pads[:2] == pads[2:]:
-            return function(inputs, *weights, padding=pads[:2], **options)
-        return function(_padded(inputs, pads, filler), *weights, **options)
+def _with_onnx_padding(function: Callable[..., Tensor], fill_value: float) -> Callable[..., Tensor]:
+    """Wrap a convolution or a pooling to take ONNX's `pads`, which unlike torch's may be asymmetric."""
+
+    def run(inputs: Tensor, *weights: Tensor, pads: Sizes, **options: object) -> Tensor:
+        starts = pads[:2]
+        ends = pads[2:]
+        if starts == ends:
+            return function(inputs, *weights, padding=starts, **options)
+        return function(_padded(inputs, pads, fill_value), *weights, **options)
 
     return run
 
@@ -39,24 +48,26 @@ def _gemm(
     return alpha * product if bias is None else alpha * product + beta * bias
 
 
+def _layer_norm(inputs: Tensor, scale: Tensor, bias: Tensor | None = None, *, eps: float) -> Tensor:
+    return F.layer_norm(inputs, scale.shape, scale, bias, eps)
+
+
 def _prelu(inputs: Tensor, slopes: Tensor) -> Tensor:
-    is_by_channel = inputs.dim() == 4 and slopes.shape[-3:] == (inputs.shape[1], 1, 1)
-    return (
-        prelu(inputs, slopes.flatten()) if is_by_channel else torch.where(inputs < 0, slopes * inputs, inputs)
-    )
+    has_slope_per_channel = inputs.dim() == 4 and slopes.shape[-3:] == (inputs.shape[1], 1, 1)
+    if has_slope_per_channel:
+        return prelu(inputs, slopes.flatten())
+    return torch.where(inputs < 0, slopes * inputs, inputs)
 
 
-# Each takes its tensors, then options whose names are torch's: `model/onnx_import.py` translates ONNX's.
+# Each takes its tensors, then options under torch's names. `model/onnx_options.py` translates ONNX's names.
 OPERATORS: dict[str, Callable[..., Tensor]] = {
-    "Conv": _windowed(F.conv2d, 0),
-    "MaxPool": _windowed(F.max_pool2d, -torch.inf),
-    "AveragePool": _windowed(F.avg_pool2d, 0),
+    "Conv": _with_onnx_padding(F.conv2d, fill_value=0),
+    "MaxPool": _with_onnx_padding(F.max_pool2d, fill_value=-torch.inf),
+    "AveragePool": _with_onnx_padding(F.avg_pool2d, fill_value=0),
     "Gemm": _gemm,
     "MatMul": torch.matmul,
     "BatchNormalization": lambda inputs, layer: layer(inputs),
-    "LayerNormalization": lambda inputs, scale, bias=None, *, eps: F.layer_norm(
-        inputs, scale.shape, scale, bias, eps
-    ),
+    "LayerNormalization": _layer_norm,
     "PRelu": _prelu,
     "Relu": torch.relu,
     "LeakyRelu": F.leaky_relu,
@@ -90,42 +101,59 @@ OPERATORS: dict[str, Callable[..., Tensor]] = {
 
 
 class Node(Settings):
+    """One call of an operator."""
+
     operator: str
-    # An earlier value of its part by number, 0 being the part's input; or a tensor's name.
+    # A name is a stored tensor or batch norm. A number is a value in the node's own part, the body or the
+    # neck: 0 is the part's input, and n is the result of its nth node.
     inputs: tuple[int | str, ...]
-    options: dict[str, bool | int | float | str | tuple[int, ...]] = Field(default_factory=dict)
+    options: NodeOptions = Field(default_factory=dict)
 
 
 class Program(Settings):
-    """The first `body` nodes give the last map, and the others take that to the feature."""
+    """A whole network. The first `body` nodes compute the last map, and the others turn it into a feature."""
 
     nodes: tuple[Node, ...]
     body: int
-    weights: dict[str, tuple[int, ...]]  # their shapes
-    constants: dict[str, tuple[int, ...]]
-    norms: dict[str, tuple[int, float]]  # each batch norm's channels and epsilon
+    weights: dict[str, tuple[int, ...]]  # The shape of each trainable tensor.
+    constants: dict[str, tuple[int, ...]]  # The shape of each fixed tensor.
+    norms: dict[str, tuple[int, float]]  # The channels and the epsilon of each batch norm.
     map_shape: tuple[int, int, int]
     dim: int
 
 
 class _BatchNorm(nn.BatchNorm1d):
     def _check_input_dim(self, inputs: Tensor) -> None:
-        """Maps and features alike."""
+        """Accept maps as well as features."""
+
+
+class _Step(NamedTuple):
+    operator: str
+    inputs: tuple[int | str, ...]
+    options: NodeOptions
+    last_used: list[int]  # The values that no later step reads.
+
+
+def _plan_steps(nodes: Sequence[Node]) -> list[_Step]:
+    last_reader = {source: index for index, node in enumerate(nodes) for source in node.inputs}
+    steps = []
+    for index, node in enumerate(nodes):
+        if node.operator not in OPERATORS:
+            raise ValueError(f"its graph has the operator {node.operator}: upgrade vmffl")
+        numbers = {source for source in node.inputs if isinstance(source, int)}
+        last_used = [number for number in numbers if last_reader[number] == index]
+        steps.append(_Step(node.operator, node.inputs, node.options, last_used))
+    return steps
 
 
 class _Nodes(nn.Module):
+    """The body or the neck of a program, with the tensors and batch norms that its nodes name."""
+
     def __init__(self, nodes: Sequence[Node], program: Program) -> None:
         super().__init__()
-        self._steps = []
-        last_use = {value: place for place, node in enumerate(nodes) for value in node.inputs}
-        for place, node in enumerate(nodes):
-            if node.operator not in OPERATORS:
-                raise ValueError(f"its graph has the operator {node.operator}: upgrade vmffl")
-            finished = [
-                value for value in set(node.inputs) if isinstance(value, int) and last_use[value] == place
-            ]
-            self._steps.append((node.operator, node.inputs, node.options, finished))
-        for name in (name for name in last_use if isinstance(name, str)):
+        self._steps = _plan_steps(nodes)
+        names = [source for node in nodes for source in node.inputs if isinstance(source, str)]
+        for name in dict.fromkeys(names):  # Each once, in the order of first use.
             if name in program.norms:
                 self.add_module(name, _BatchNorm(*program.norms[name]))
             elif name in program.weights:
@@ -134,19 +162,23 @@ class _Nodes(nn.Module):
                 self.register_buffer(name, torch.zeros(program.constants[name]))
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Run the nodes in order, and return the result of the last one."""
         values = {0: inputs}
-        for number, (operator, sources, options, finished) in enumerate(self._steps, 1):
+        for number, step in enumerate(self._steps, 1):
             arguments = [
-                values[source] if isinstance(source, int) else getattr(self, source) for source in sources
+                values[source] if isinstance(source, int) else getattr(self, source) for source in step.inputs
             ]
-            values[number] = OPERATORS[operator](*arguments, **options)
-            for source in finished:  # freed now, while it is still in the cache
+            values[number] = OPERATORS[step.operator](*arguments, **step.options)
+            for source in step.last_used:  # Free the memory for reuse while it is still in the CPU's cache.
                 del values[source]
         return values[len(self._steps)]
 
 
-def graph(input_shape: tuple[int, int, int], program: Annotated[str, Field(max_length=900_000)]) -> Backbone:
-    """`program` is a `Program` as JSON. `vmffl import` writes it."""
+def graph(
+    input_shape: tuple[int, int, int], program: Annotated[str, Field(max_length=_MAX_PROGRAM_LENGTH)]
+) -> Backbone:
+    """Build the network of `program`, which is a `Program` as JSON that `vmffl import` wrote."""
     parsed = Program.model_validate_json(program)
-    body, neck = _Nodes(parsed.nodes[: parsed.body], parsed), _Nodes(parsed.nodes[parsed.body :], parsed)
+    body = _Nodes(parsed.nodes[: parsed.body], parsed)
+    neck = _Nodes(parsed.nodes[parsed.body :], parsed)
     return Backbone(body, neck, parsed.map_shape, parsed.dim)

@@ -14,26 +14,43 @@ Dim = Annotated[int, Field(ge=2, le=4096)]
 Width = Annotated[int, Field(ge=1, le=4096)]
 Downsample = Annotated[int, Field(ge=1, le=8)]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
+# The number of blocks in each stage. `NonEmptyBlocks` needs at least one in every stage.
 Blocks = Annotated[tuple[Annotated[int, Field(ge=0, le=200)], ...], Field(min_length=1, max_length=6)]
-SomeBlocks = Annotated[tuple[Annotated[int, Field(ge=1, le=200)], ...], Field(min_length=1, max_length=6)]
+NonEmptyBlocks = Annotated[tuple[Annotated[int, Field(ge=1, le=200)], ...], Field(min_length=1, max_length=6)]
 
 
 def activated(convolution: nn.Conv2d, activation: Activation, batch_norm: BatchNorm) -> list[nn.Module]:
+    """Return the convolution, a batch norm if `batch_norm` is "all", and the activation."""
     channels = convolution.out_channels
-    norm = [nn.BatchNorm2d(channels)] if batch_norm == "all" else []
-    return [convolution, *norm, PReLU(channels) if activation == "prelu" else nn.ReLU(inplace=True)]
+    layers: list[nn.Module] = [convolution]
+    if batch_norm == "all":
+        layers.append(nn.BatchNorm2d(channels))
+    layers.append(PReLU(channels) if activation == "prelu" else nn.ReLU(inplace=True))
+    return layers
 
 
 def shrink(factor: int) -> nn.Module:
+    """Return a layer that downsamples the input by averaging squares of this side."""
     return nn.AvgPool2d(factor) if factor > 1 else nn.Identity()
 
 
-def caffe_init(layer: nn.Conv2d | nn.Linear, deviation: float | None = None) -> None:
-    """Normal weights of this deviation, or else Caffe's "xavier", which is not torch's."""
-    if deviation is None:
-        bound = math.sqrt(3 / layer.weight[0].numel())
+def map_size(input_shape: tuple[int, int, int], downsample: int, halvings: int) -> tuple[int, int]:
+    """Return the rows and columns that are left after `shrink`, and then halvings that round up."""
+    _, height, width = input_shape
+    stride = 2**halvings
+    return math.ceil((height // downsample) / stride), math.ceil((width // downsample) / stride)
+
+
+def caffe_init(layer: nn.Conv2d | nn.Linear, std: float | None = None) -> None:
+    """Set the bias to zero, and draw normal weights with this standard deviation.
+
+    Without `std`, use Caffe's "xavier" filler. Unlike torch's, it depends only on the fan-in.
+    """
+    if std is None:
+        fan_in = layer.weight[0].numel()
+        bound = math.sqrt(3 / fan_in)
         nn.init.uniform_(layer.weight, -bound, bound)
     else:
-        nn.init.normal_(layer.weight, std=deviation)
+        nn.init.normal_(layer.weight, std=std)
     if layer.bias is not None:
         nn.init.zeros_(layer.bias)

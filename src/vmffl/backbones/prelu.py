@@ -10,27 +10,32 @@ from torch import Tensor, nn
 class _PReLUFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, slopes: Tensor) -> Tensor:
+        """Apply PReLU, and keep what the backward pass needs."""
         ctx.save_for_backward(inputs, slopes)
         return torch.prelu(inputs, slopes.to(inputs.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the gradients of the inputs and of the slopes, reusing two temporaries in place."""
         inputs, slopes = ctx.saved_tensors
-        passed = torch.ops.aten.threshold_backward(grad, inputs, 0)
-        leaked = grad - passed
-        passed.addcmul_(leaked, slopes.to(grad.dtype).view(-1, 1, 1))
-        return passed, leaked.mul_(inputs).sum((2, 3)).sum(0, dtype=slopes.dtype)
+        # This is ReLU's gradient: `grad` where the input is positive, and zero elsewhere.
+        grad_inputs = torch.ops.aten.threshold_backward(grad, inputs, 0)
+        grad_where_negative = grad - grad_inputs
+        grad_inputs.addcmul_(grad_where_negative, slopes.to(grad.dtype).view(-1, 1, 1))
+        grad_slopes = grad_where_negative.mul_(inputs).sum((2, 3)).sum(0, dtype=slopes.dtype)
+        return grad_inputs, grad_slopes
 
 
 def prelu(inputs: Tensor, slopes: Tensor) -> Tensor:
-    """`torch.prelu` for (N, C, H, W) inputs. First derivatives only on a CPU."""
+    """Apply `torch.prelu` to (N, C, H, W) inputs. On a CPU, it can be differentiated only once."""
     if inputs.is_cpu and inputs.requires_grad and not torch.compiler.is_compiling():
         return _PReLUFunction.apply(inputs, slopes)
     return F.prelu(inputs, slopes)
 
 
 class PReLU(nn.PReLU):
-    """`torch.nn.PReLU`, by `prelu` while training."""
+    """A `torch.nn.PReLU` that uses the cheaper backward pass while training."""
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Apply PReLU to (N, C, H, W) inputs."""
         return prelu(inputs, self.weight) if self.training else super().forward(inputs)

@@ -21,20 +21,26 @@ from vmffl.backbones.layers import (
 )
 
 Padding = Literal["same", "caffe"]
+_BLOCK_WEIGHT_STD = 0.01  # For the initial weights of the convolutions inside residual blocks.
 
 
 class _Residual(nn.Sequential):
     def forward(self, inputs: Tensor) -> Tensor:
+        """Add the input to the output of the layers."""
         return inputs + super().forward(inputs)
 
 
 class Res27(Backbone):
-    """With the defaults, 27 convolutions and 33,309,664 parameters.
+    """The paper's network, from (N, *input_shape) to (N, dim).
 
-    `width` is the first convolution's channels, doubled at each stage. `padding="caffe"` leaves the
-    convolutions outside the blocks unpadded and those inside without bias. `downsample` averages the
-    input over squares of that side first. The first `strided` stages halve the map by their convolution's
-    stride, which is cheaper than pooling. `dropout` is on the last map.
+    With the defaults, it has 27 convolutions and 33,309,664 parameters.
+
+    `width` is the first convolution's channels, which double at each stage. `blocks` is the number of
+    residual blocks in each stage. `padding="caffe"` leaves the convolutions outside the blocks unpadded, and
+    those inside without bias. `batch_norm` is "none", "feature" for one on the feature, or "all" for one
+    after every convolution too. `downsample` first averages the input over squares of that side. The first
+    `strided` stages halve the map by their convolution's stride, which is cheaper than pooling. `dropout` is
+    applied to the last map.
     """
 
     def __init__(
@@ -51,30 +57,54 @@ class Res27(Backbone):
         dropout: Dropout = 0.0,
     ) -> None:
         def convolution(inputs: int, outputs: int, in_block: bool, stride: int = 1) -> list[nn.Module]:
-            bias = batch_norm != "all" and not (in_block and padding == "caffe")
-            layer = nn.Conv2d(inputs, outputs, 3, stride, int(in_block or padding == "same"), bias=bias)
-            caffe_init(layer, deviation=0.01 if in_block else None)
+            if padding == "caffe":
+                is_padded = in_block
+                has_bias = batch_norm != "all" and not in_block
+            else:
+                is_padded = True
+                has_bias = batch_norm != "all"
+            layer = nn.Conv2d(inputs, outputs, 3, stride, padding=1 if is_padded else 0, bias=has_bias)
+            caffe_init(layer, std=_BLOCK_WEIGHT_STD if in_block else None)
             return activated(layer, activation, batch_norm)
 
-        lost = 2 if padding == "caffe" else 0
-        rows, columns = (side // downsample - lost for side in input_shape[1:])
-        layers = [shrink(downsample), *convolution(input_shape[0], width, in_block=False)]
-        for stage, count in enumerate(blocks):
-            entry = convolution(width, 2 * width, in_block=False, stride=2 if stage < strided else 1)
-            if stage >= strided:
+        def stage_entry(inputs: int, is_strided: bool) -> list[nn.Module]:
+            """Return the layers that double the channels and halve the map."""
+            if is_strided:
+                return convolution(inputs, 2 * inputs, in_block=False, stride=2)
+            layer, *following = convolution(inputs, 2 * inputs, in_block=False)
+            pool = nn.MaxPool2d(2, ceil_mode=True)
+            if batch_norm == "all":
                 # Batch norm is cheaper after the pool, on a quarter of the values.
-                entry.insert(1 if batch_norm == "all" else len(entry), nn.MaxPool2d(2, ceil_mode=True))
-            layers += entry
-            width, rows, columns = 2 * width, math.ceil((rows - lost) / 2), math.ceil((columns - lost) / 2)
+                return [layer, pool, *following]
+            return [layer, *following, pool]
+
+        layers = [shrink(downsample), *convolution(input_shape[0], width, in_block=False)]
+        channels = width
+        for stage, count in enumerate(blocks):
+            layers += stage_entry(channels, is_strided=stage < strided)
+            channels *= 2
             for _ in range(count):
-                layers.append(_Residual(*convolution(width, width, True), *convolution(width, width, True)))
+                first = convolution(channels, channels, in_block=True)
+                second = convolution(channels, channels, in_block=True)
+                layers.append(_Residual(*first, *second))
+
+        rows = _map_side(input_shape[1] // downsample, len(blocks), padding)
+        columns = _map_side(input_shape[2] // downsample, len(blocks), padding)
         if min(rows, columns) < 1:
             raise ValueError("the input is too small for this many unpadded stages")
-
-        projection = nn.Linear(width * rows * columns, dim)
+        projection = nn.Linear(channels * rows * columns, dim)
         caffe_init(projection)
-        # Nested, since stored models know the projection as neck.1.
+        # The first two layers are nested because stored models name the projection `neck.1`.
         neck = nn.Sequential(nn.Sequential(nn.Flatten(), nn.Dropout(dropout)), projection)
         if batch_norm != "none":
             neck.append(nn.BatchNorm1d(dim, affine=False))
-        super().__init__(nn.Sequential(*layers), neck, (width, rows, columns), dim)
+        super().__init__(nn.Sequential(*layers), neck, (channels, rows, columns), dim)
+
+
+def _map_side(input_side: int, stages: int, padding: Padding) -> int:
+    """Return the height or the width of the last map, given that of the downsampled input."""
+    lost = 2 if padding == "caffe" else 0  # An unpadded 3×3 convolution loses a pixel at each edge.
+    side = input_side - lost
+    for _ in range(stages):
+        side = math.ceil((side - lost) / 2)
+    return side
