@@ -25,7 +25,8 @@ class Plain(nn.Module):
         self.stem = nn.Conv2d(input_shape[0], 4, 16, 16)
         self.out = nn.Linear(4 * (input_shape[1] // 16) * (input_shape[2] // 16), dim)
         self.layers = nn.Sequential(*[nn.Linear(dim, dim)] * depth)
-        self.gain, self.unused = nn.Parameter(torch.tensor(1.0)), nn.Parameter(torch.zeros(3))
+        self.gain = nn.Parameter(torch.tensor(1.0))
+        self.unused = nn.Parameter(torch.zeros(3))
         self.register_buffer("offset", torch.linspace(0, 0.1, dim), persistent=False)
 
     def forward(self, images):
@@ -59,7 +60,9 @@ class Proxy(nn.Module):
     ):
         super().__init__()
         self.proxies = nn.Parameter(torch.randn(num_classes, in_features))
-        self.tau, self.margin, self.reduction = tau, margin, reduction
+        self.tau = tau
+        self.margin = margin
+        self.reduction = reduction
 
     def forward(self, features, labels):
         cosines = F.normalize(features) @ F.normalize(self.proxies).T
@@ -78,12 +81,13 @@ class Shifted(Margin):
 
 @vmffl.register_benchmark("neighbours")
 def neighbours(location: Location, count: int = 4) -> Benchmark:
-    """Each person's first picture against their second, and against the next person's."""
+    """Each person's first image against their second, and against the previous person's first."""
     faces = [Face(f"p{person}/{number}.png") for person in range(count) for number in (0, 1)]
     first = 2 * np.arange(count)
-    pairs = Pairs(
-        np.tile(first, 2), np.concatenate([first + 1, np.roll(first, 1)]), np.arange(2 * count) < count
-    )
+    mated = first + 1
+    non_mated = np.roll(first, 1)
+    is_mated = np.arange(2 * count) < count
+    pairs = Pairs(np.tile(first, 2), np.concatenate([mated, non_mated]), is_mated)
     return Benchmark("Neighbours", faces, location.root, folds=[pairs])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
-from traceback import extract_tb
+from traceback import FrameSummary, extract_tb
 
 
 class InputError(ValueError):
@@ -13,20 +13,28 @@ class InputError(ValueError):
 
     @classmethod
     def caused_by(cls, what: str, error: BaseException) -> "InputError":
-        """An error in a user's code as one message, with the line of theirs that it came from."""
+        """Describe an error in a user's code in one message, with the line of their code that caused it."""
         if isinstance(error, InputError):
             return cls(f"{what}: {error}")
-        libraries = (
-            "<",
-            str(Path(__file__).parent),
-            sysconfig.get_path("stdlib"),
-            sysconfig.get_path("purelib"),
-        )
-        theirs = [
-            frame for frame in extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)
-        ]
-        where = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
-        return cls(f"{what}: {type(error).__name__}: {error}{where}")
+        message = f"{what}: {type(error).__name__}: {error}"
+        frame = _last_user_frame(error)
+        if frame is not None:
+            message += f" ({frame.filename}, line {frame.lineno})"
+        return cls(message)
+
+
+def _last_user_frame(error: BaseException) -> FrameSummary | None:
+    """Return the innermost frame of a traceback that is not in vmffl, Python or an installed package."""
+    library_prefixes = (
+        "<",  # Code without a file, such as <frozen importlib._bootstrap>.
+        str(Path(__file__).parent),
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("purelib"),
+    )
+    for frame in reversed(extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(library_prefixes):
+            return frame
+    return None
 
 
 class RunStopped(RuntimeError):
@@ -38,13 +46,19 @@ class Diverged(RunStopped):
 
 
 def suggestion(word: str, choices: Iterable[str], otherwise: str = "") -> str:
-    """A sentence offering the choice nearest to a mistyped word, or else all of them."""
+    """Return a sentence that offers the choice nearest to a mistyped word.
+
+    If no choice is near, return `otherwise`, or by default a sentence that lists them all.
+    """
     choices = list(choices)
     nearest = get_close_matches(word.lower(), choices, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else otherwise or f"Choose from: {', '.join(choices)}."
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return otherwise or f"Choose from: {', '.join(choices)}."
 
 
 def require_extra(module: str, extra: str) -> None:
+    """Raise an InputError that names the extra to install, unless `module` is installed."""
     if find_spec(module) is None:
         raise InputError(
             f"this needs the '{module}' package, which vmffl's '{extra}' extra brings: "

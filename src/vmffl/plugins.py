@@ -1,4 +1,4 @@
-"""Loading users' code. Only the user says which: never a config or a model file."""
+"""Loading plugins. Only the user chooses which code is loaded: a config or a model file never does."""
 
 import os
 import sys
@@ -23,32 +23,43 @@ def load_plugins(named: Iterable[str] = ()) -> None:
     """Import the installed plugins, those in VMFFL_PLUGINS, and these files or modules, each once."""
     for entry in entry_points(group="vmffl.plugins"):
         _load(entry.name, entry.load)
-    listed = os.environ.get("VMFFL_PLUGINS", "").replace(",", os.pathsep).split(os.pathsep)
-    for name in [*filter(None, map(str.strip, listed)), *named]:
+    for name in [*_named_in_environment(), *named]:
         _load(name, partial(_import, name))
+
+
+def _named_in_environment() -> list[str]:
+    """Return the entries of VMFFL_PLUGINS, which are separated by commas or as in PATH."""
+    entries = os.environ.get("VMFFL_PLUGINS", "").replace(",", os.pathsep).split(os.pathsep)
+    return [entry.strip() for entry in entries if entry.strip()]
 
 
 def _load(name: str, load: Callable[[], object]) -> None:
     try:
         load()
-    except (Exception, SystemExit) as error:  # a user's code can raise anything
+    except (Exception, SystemExit) as error:  # A user's code can raise anything.
         raise InputError.caused_by(f"the plugin {name} could not be loaded", error) from error
 
 
 def _import(name: str) -> None:
     path = Path(name).expanduser()
-    if path.suffix != ".py" and len(path.parts) == 1:
+    is_module_name = path.suffix != ".py" and len(path.parts) == 1
+    if is_module_name:
         import_module(name)
-        return
-    path = existing_file(path).resolve()
-    module_name = f"vmffl_plugin_{path.stem}_{zlib.crc32(bytes(path)):x}"  # never that of a real package
+    else:
+        _import_file(existing_file(path).resolve())
+
+
+def _import_file(path: Path) -> None:
+    # The prefix keeps the name apart from real packages, and the checksum from files of the same name.
+    module_name = f"vmffl_plugin_{path.stem}_{zlib.crc32(bytes(path)):x}"
     if module_name in sys.modules:
         return
     spec = spec_from_file_location(module_name, path)
     if spec is None or spec.loader is None:
         raise InputError("expected a .py file, or a module's name")
-    sys.path.append(str(path.parent))  # so that it can import the files beside it, as a script can
-    sys.modules[module_name] = module = module_from_spec(spec)
+    sys.path.append(str(path.parent))  # Like a script, a plugin can import the files beside it.
+    module = module_from_spec(spec)
+    sys.modules[module_name] = module
     try:
         spec.loader.exec_module(module)
     except BaseException:

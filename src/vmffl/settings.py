@@ -1,9 +1,9 @@
 """Typed settings read from YAML, with errors that name the key."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Self, get_args
 
 import yaml
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
@@ -11,69 +11,93 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from vmffl.errors import InputError, suggestion
 from vmffl.files import existing_file
 
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Count = Annotated[int, Field(ge=1, le=10**12)]
 Seed = Annotated[int, Field(ge=0, lt=2**64)]
-Positive = Annotated[float, Field(gt=0, le=1e30)]  # well inside float32
+Positive = Annotated[float, Field(gt=0, le=1e30)]  # The limit is well inside the range of float32.
 NonNegative = Annotated[float, Field(ge=0, le=1e30)]
-_MOST_BYTES, _MOST_VALUES, _DEEPEST = 1_000_000, 20_000, 20
+
+# Limits on a YAML document, so that a damaged or hostile one cannot exhaust the memory or the stack.
+_MAX_BYTES = 1_000_000
+_MAX_VALUES = 20_000
+_MAX_DEPTH = 20
 
 
 class OptionError(ValueError):
-    """A mistake in one option of a part. With `choices`, the part has no such option, but these."""
+    """A mistake in one option of a part. If the part has no such option, `choices` lists those it has."""
 
     def __init__(self, key: str, message: str, choices: Sequence[str] | None = None) -> None:
         super().__init__(message)
-        self.key, self.choices = key, choices
+        self.key = key
+        self.choices = choices
 
 
 class Settings(BaseModel):
+    """The base of every config section. It is immutable, and refuses unknown keys, infinity and NaN."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @classmethod
-    def parse(cls, values: Any, origin: object, context: Any = None) -> Self:
-        """Validate `values`; `origin` says where they came from in an error."""
+    def parse(cls, values: object, origin: object, context: object = None) -> Self:
+        """Validate `values`, or raise an InputError that lists every problem.
+
+        `origin` says in that error where the values came from. `context` is pydantic's validation context.
+        """
         try:
             return cls.model_validate(values, context=context)
         except ValidationError as error:
-            causes = [
-                problem for problem in error.errors() if problem["type"] != "default_factory_not_called"
+            descriptions = [
+                _describe(cls, problem)
+                for problem in error.errors()
+                if problem["type"] != "default_factory_not_called"  # Only a result of another problem.
             ]
-            problems = "\n  ".join(_describe(cls, problem) for problem in causes)
-            raise InputError(f"{origin}: {problems}") from None
+            raise InputError(f"{origin}: " + "\n  ".join(descriptions)) from None
 
 
-def _describe(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
-    key, error = ".".join(map(str, problem["loc"])), problem.get("ctx", {}).get("error")
-    if isinstance(error, OptionError):
-        section = f"{key}." if key else ""
-        if error.choices is None:
-            return f"{section}{error.key}: {error}"
-        nearest = get_close_matches(error.key.lower(), error.choices, n=1)
-        hint = (
-            f"Did you mean '{section}{nearest[0]}'?"
-            if nearest
-            else f"It has: {', '.join(error.choices) or 'none'}."
-        )
-        return f"unknown key '{section}{error.key}': {error}. {hint}"
+def _describe(schema: type[BaseModel], problem: "ErrorDetails") -> str:
+    key = ".".join(map(str, problem["loc"]))
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, OptionError):
+        return _describe_option_error(cause, section=key)
     if problem["type"] == "extra_forbidden":
-        known = list(_dotted_keys(schema))
-        elsewhere = [name for name in known if name.rpartition(".")[2] == problem["loc"][-1]]
-        hint = f"Did you mean '{elsewhere[0]}'?" if elsewhere else suggestion(key, known)
-        return f"unknown key '{key}'. {hint}"
+        return _describe_unknown_key(schema, key, last_part=problem["loc"][-1])
     if problem["type"] == "missing":
         return f"'{key}' is required"
     return f"{key}: {problem_text(problem)}" if key else problem_text(problem)
 
 
-def problem_text(problem: Mapping[str, Any]) -> str:
-    """One of pydantic's problems, with the value that caused it."""
+def _describe_option_error(error: OptionError, section: str) -> str:
+    prefix = f"{section}." if section else ""
+    if error.choices is None:
+        return f"{prefix}{error.key}: {error}"
+    nearest = get_close_matches(error.key.lower(), error.choices, n=1)
+    if nearest:
+        hint = f"Did you mean '{prefix}{nearest[0]}'?"
+    else:
+        hint = f"It has: {', '.join(error.choices) or 'none'}."
+    return f"unknown key '{prefix}{error.key}': {error}. {hint}"
+
+
+def _describe_unknown_key(schema: type[BaseModel], key: str, last_part: str | int) -> str:
+    known_keys = list(_dotted_keys(schema))
+    in_other_sections = [known for known in known_keys if known.rpartition(".")[2] == last_part]
+    if in_other_sections:
+        return f"unknown key '{key}'. Did you mean '{in_other_sections[0]}'?"
+    return f"unknown key '{key}'. {suggestion(key, known_keys)}"
+
+
+def problem_text(problem: "ErrorDetails") -> str:
+    """Describe one of pydantic's problems, with the value that caused it."""
     if problem["type"] == "value_error":
         return problem["msg"].removeprefix("Value error, ")
     return f"{problem['msg']}, not {problem['input']!r:.80}"
 
 
-def _dotted_keys(annotation: Any, prefix: str = "") -> Iterator[str]:
+def _dotted_keys(annotation: object, prefix: str = "") -> Iterator[str]:
+    """Yield every key of a section and of the sections inside it, as in `optim.lr`."""
     for inner in get_args(annotation):
         yield from _dotted_keys(inner, prefix)
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
@@ -83,9 +107,10 @@ def _dotted_keys(annotation: Any, prefix: str = "") -> Iterator[str]:
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML lets a repeated section silently replace the first."""
+    """A loader that refuses a repeated key, which in PyYAML silently replaces the first one."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, object]:
+        """Build a mapping, after checking that its keys differ."""
         seen = set()
         for key, _ in node.value:
             if str(key.value) in seen:
@@ -94,27 +119,37 @@ class _UniqueKeyLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# 2026-01-31 is a folder's name here, never a date.
+# In a config, text such as 2026-01-31 is the name of a folder, never a date.
 _UniqueKeyLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def _check_size(text: str | bytes, origin: object) -> None:
-    """From the parser's events, before anything is built: aliases of aliases can stand for billions."""
-    count, anchored = 0, {}
-    open_collections: list[tuple[str | None, int]] = []
+    """Refuse a document that has too many values or is nested too deeply.
+
+    A few aliases of aliases can stand for billions of values, so this counts the parser's events before
+    anything is built.
+    """
+    count = 0
+    size_of_anchor: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []  # Each one's anchor, and the count at its start.
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, count))
-            anchored[event.anchor] = _MOST_VALUES  # while it is open, an alias of it has no end
+            size_of_anchor[event.anchor] = _MAX_VALUES  # A collection that contains itself is endless.
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = open_collections.pop()
-            anchored[anchor] = count - start
-        count += anchored.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if count > _MOST_VALUES or len(open_collections) > _DEEPEST:
-            raise InputError(f"{origin}: past the limit of {_MOST_VALUES:,} values, nested {_DEEPEST} deep")
+            anchor, count_at_start = open_collections.pop()
+            size_of_anchor[anchor] = count - count_at_start
+
+        if isinstance(event, yaml.AliasEvent):
+            count += size_of_anchor.get(event.anchor, 1)
+        else:
+            count += 1
+        if count > _MAX_VALUES or len(open_collections) > _MAX_DEPTH:
+            raise InputError(f"{origin}: past the limit of {_MAX_VALUES:,} values, nested {_MAX_DEPTH} deep")
 
 
 def parse_yaml(text: str | bytes, origin: object) -> Any:
+    """Return the value of a YAML document. `origin` says in an error where the text came from."""
     try:
         _check_size(text, origin)
         return yaml.load(text, _UniqueKeyLoader)
@@ -125,42 +160,64 @@ def parse_yaml(text: str | bytes, origin: object) -> Any:
         raise InputError(f"{origin}, line {line}: {error.problem}") from None
     except yaml.YAMLError:
         raise InputError(f"{origin}: not a YAML text file in UTF-8") from None
-    except (ValueError, LookupError, RecursionError) as error:  # from a number or a tag that cannot be built
+    except (ValueError, LookupError, RecursionError) as error:  # A number or a tag cannot be built.
         raise InputError(f"{origin}: {error!s:.100}") from None
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    if existing_file(path).stat().st_size > _MOST_BYTES:
-        raise InputError(f"{path}: larger than the limit of {_MOST_BYTES:,} bytes for a config")
+    """Return the keys and values of a YAML file."""
+    if existing_file(path).stat().st_size > _MAX_BYTES:
+        raise InputError(f"{path}: larger than the limit of {_MAX_BYTES:,} bytes for a config")
     values = parse_yaml(path.read_bytes(), path)
     if not isinstance(values, dict):
         raise InputError(f"{path}: expected lines of 'key: value'")
     return values
 
 
-def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes` laid over it, section by section."""
+def merged(base: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, object]:
+    """Return `base` with `changes` laid over it, section by section."""
     result = dict(base)
     for key, value in changes.items():
-        both_sections = isinstance(value, Mapping) and isinstance(result.get(key), Mapping)
-        result[key] = merged(result[key], value) if both_sections else value
+        earlier = result.get(key)
+        if isinstance(earlier, Mapping) and isinstance(value, Mapping):
+            result[key] = merged(earlier, value)
+        else:
+            result[key] = value
     return result
 
 
-def apply_overrides(values: dict[str, Any], overrides: Sequence[str]) -> None:
+def flattened(values: Mapping[str, object], prefix: str = "") -> dict[str, object]:
+    """Return the values of nested sections by their dotted keys, as in `{"optim.lr": 0.1}`."""
+    result: dict[str, object] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            result |= flattened(value, f"{prefix}{key}.")
+        else:
+            result[f"{prefix}{key}"] = value
+    return result
+
+
+def apply_overrides(values: dict[str, object], overrides: Sequence[str]) -> None:
     """Set each `section.key=value` in place. A number in the key picks an item of a list."""
     for override in overrides:
         key, equals, text = override.partition("=")
-        if not equals or key.count(".") > _DEEPEST:
+        if not equals or key.count(".") > _MAX_DEPTH:
             raise InputError(f"'{override}': expected section.key=value")
         # Scalars stay text for pydantic to convert, so that a folder named 2024 is still a path.
-        structured = text.startswith(("[", "{")) or text in ("", "null")
-        value = parse_yaml(text, f"'{override}'") if structured else text
-        *sections, last = key.split(".")
-        node: Any = values
+        is_yaml = text.startswith(("[", "{")) or text in ("", "null")
+        value = parse_yaml(text, f"'{override}'") if is_yaml else text
         try:
-            for section in sections:
-                node = node[int(section)] if isinstance(node, list) else node.setdefault(section, {})
-            node[int(last) if isinstance(node, list) else last] = value
+            _set_dotted_key(values, key, value)
         except (AttributeError, IndexError, TypeError, ValueError):
             raise InputError(f"'{override}': there is no setting '{key}'") from None
+
+
+def _set_dotted_key(values: dict[str, object], key: str, value: object) -> None:
+    *sections, last = key.split(".")
+    node: Any = values
+    for section in sections:
+        node = node[int(section)] if isinstance(node, list) else node.setdefault(section, {})
+    if isinstance(node, list):
+        node[int(last)] = value
+    else:
+        node[last] = value

@@ -1,16 +1,12 @@
 """Every key of a training config. docs/configuration.md describes them."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import torch
-from pydantic import (
-    BeforeValidator,
-    Field,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, model_validator
 
 from vmffl.data.augment import AugmentSettings
 from vmffl.data.demo import DataPath
@@ -20,12 +16,15 @@ from vmffl.losses.factory import LOSSES, LossSettings
 from vmffl.model import ModelSettings
 from vmffl.model.encoder import is_described
 from vmffl.published import ModelPath
-from vmffl.settings import AbsolutePath, Count, NonNegative, Positive, Seed, Settings
+from vmffl.settings import AbsolutePath, Count, NonNegative, Positive, Seed, Settings, flattened
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
+_MAX_DEFAULT_WORKERS = 4  # For each training process, unless `data.workers` is set.
 
 
 class DataSettings(Settings):
+    """The `data` section: which images to train on, which to hold out, and how to load them."""
+
     root: DataPath | None = None
     list: Path | None = None
     aligned: bool | None = None
@@ -41,20 +40,30 @@ class DataSettings(Settings):
 
     @property
     def origin(self) -> str:
+        """What to call the data in a message."""
         return str(self.root or "the dataset")
 
     def workers_on(self, device: torch.device) -> int:
-        """A CPU that trains has no core to spare."""
-        if self.workers is not None or device.type == "cpu":
-            return self.workers or 0
-        return min(4, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        """Return the number of data loader workers for training on this device."""
+        if self.workers is not None:
+            return self.workers
+        if device.type == "cpu":
+            return 0  # Training itself uses every core.
+        cores = os.cpu_count() or 1
+        local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return min(_MAX_DEFAULT_WORKERS, cores // local_processes)
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value or ()
+def _as_sequence(value: object) -> object:
+    """Accept a single name, or an empty value, where a list of names is expected."""
+    if isinstance(value, str):
+        return [value]
+    return value or ()
 
 
 class OptimSettings(Settings):
+    """The `optim` section: the optimiser, the batch size and the learning rate schedule."""
+
     name: Literal["sgd", "adamw", "muon"] = "sgd"
     lr: Positive = 0.1
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
@@ -68,7 +77,7 @@ class OptimSettings(Settings):
     warmup_epochs: NonNegative = 0
     warmup_steps: Annotated[int, Field(ge=0, le=10**12)] = 0
     clip: Positive | None = None
-    freeze: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    freeze: Annotated[tuple[str, ...], BeforeValidator(_as_sequence)] = ()
     freeze_batch_norm: bool = False
     ema: BelowOne | None = None
     relative: bool = False
@@ -81,11 +90,15 @@ class OptimSettings(Settings):
         return self
 
     def warmup(self, steps_per_epoch: int) -> float:
-        """In steps, however it was given."""
-        return self.warmup_steps or self.warmup_epochs * steps_per_epoch
+        """Return the length of the warm-up in steps, whichever unit it was given in."""
+        if self.warmup_steps:
+            return self.warmup_steps
+        return self.warmup_epochs * steps_per_epoch
 
 
 class RunSettings(Settings):
+    """The `run` section: the device, the precision, logging and checkpoints."""
+
     device: str = "auto"
     precision: Precision = "auto"
     channels_last: bool = True
@@ -97,6 +110,8 @@ class RunSettings(Settings):
 
 
 class ValidationSettings(Settings):
+    """The `validation` section: which benchmarks run during training, and how often."""
+
     benchmarks: tuple[BenchmarkSettings, ...] = ()
     every_epochs: Count = 1
     every_steps: Count | None = None
@@ -105,6 +120,8 @@ class ValidationSettings(Settings):
 
 
 class TrainConfig(Settings):
+    """A whole training config, with one attribute for each section. `load_config` reads one from YAML."""
+
     stage: Literal["backbone", "confidence"] = "backbone"
     output: AbsolutePath
     seed: Seed = 0
@@ -118,48 +135,59 @@ class TrainConfig(Settings):
     validation: ValidationSettings = ValidationSettings()
 
     @model_validator(mode="after")
-    def _stage_is_possible(self) -> Self:
+    def _sections_fit_together(self) -> Self:
+        self._check_stage()
+        self._check_optimizer()
+        self._check_loss()
+        return self
+
+    def _check_stage(self) -> None:
         if self.stage == "confidence" and self.init is None:
             raise ValueError("the confidence stage needs a trained model: add init=RUN/model.safetensors")
         if self.stage == "confidence" and self.validation.best:
             raise ValueError(
                 "validation.best is for the backbone stage: a head is calibrated only at the end"
             )
+
+    def _check_optimizer(self) -> None:
         if self.optim.relative and self.optim.name != "adamw":
             raise ValueError("optim.relative needs optim.name=adamw, whose steps are all of one size")
+
+    def _check_loss(self) -> None:
         if self.loss.name == "triplet" and self.data.per_person < 2:
             raise ValueError(
                 "the triplet loss needs several faces of a person together: add data.per_person=4"
             )
-        samples = self.loss.name == "vmf" and self.loss.sample_rate < 1
-        if samples and self.optim.name == "adamw":
+        samples_classes = self.loss.name == "vmf" and self.loss.sample_rate < 1
+        if samples_classes and self.optim.name == "adamw":
             raise ValueError("loss.sample_rate below 1 needs optim.name: sgd or muon")
-        if self.model.members > 1 and (samples or self.loss.shard):
-            fewer = "" if self.init else ", or add model.members=1"
-            raise ValueError(f"loss.shard and loss.sample_rate are for a single network: unset them{fewer}")
-        return self
+        if self.model.members > 1 and (samples_classes or self.loss.shard):
+            other_remedy = "" if self.init else ", or add model.members=1"
+            raise ValueError(
+                f"loss.shard and loss.sample_rate are for a single network: unset them{other_remedy}"
+            )
 
     @property
     def has_only_built_in_parts(self) -> bool:
+        """Whether the backbone and the loss are both vmffl's own, and not from timm or a plugin."""
         return is_described(self.model) and LOSSES.is_built_in(self.loss.name)
 
-    def changes_since(self, earlier: dict[str, Any], ignored: Collection[str]) -> list[str]:
-        """How this differs from a stored config, apart from the `ignored` keys and sections."""
-        now = dict(_flattened(self.model_dump(mode="json")))
-        # Parsed, so that a key which is newer than the stored config has its default.
-        earlier = {
+    def changes_since(self, earlier: Mapping[str, object], ignored: Collection[str]) -> list[str]:
+        """Describe each difference from a stored config, apart from the `ignored` keys and sections."""
+        # Ignored sections are not validated, but a config can be invalid without `output` and `init`.
+        relevant = {
             key: value for key, value in earlier.items() if key not in ignored or key in ("output", "init")
         }
-        before = dict(_flattened(self.parse(earlier, "the stored config").model_dump(mode="json")))
-        return [
-            f"{key} was {before.get(key)}, and is now {now.get(key)}"
-            for key in before | now
-            if now.get(key) != before.get(key) and key not in ignored and key.split(".")[0] not in ignored
-        ]
+        # Parsing gives its default to a key that is newer than the stored config.
+        stored = self.parse(relevant, "the stored config")
+        before = flattened(stored.model_dump(mode="json"))
+        now = flattened(self.model_dump(mode="json"))
 
-
-def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        yield from (
-            _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
-        )
+        changes = []
+        for key in before | now:
+            section = key.split(".")[0]
+            if key in ignored or section in ignored:
+                continue
+            if before.get(key) != now.get(key):
+                changes.append(f"{key} was {before.get(key)}, and is now {now.get(key)}")
+        return changes
