@@ -10,6 +10,8 @@ from helpers import PLUGIN, TINY, pattern, read_json, records, tiny_run, weights
 
 import vmffl
 from vmffl import FaceModel, InputError
+from vmffl.backbones import BackboneSettings
+from vmffl.model.spec import ModelCard
 from vmffl.plugins import load_plugins
 from vmffl.training import load_config
 
@@ -27,7 +29,7 @@ def _loaded():
 
 
 def alone(*arguments, **environment):
-    """The command in a process of its own, which has loaded no plugin."""
+    """Run the command in a process of its own, which has loaded no plugin."""
     command = [sys.executable, "-m", "vmffl", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
@@ -37,7 +39,8 @@ def test_users_parts_work_from_training_to_onnx(cli, crops):
     arguments = tiny_run(crops, *MINE, validation, "optim.epochs=12", "run.log_every=3")
     cli(*arguments, "--output", "run")
     losses = [record["loss"] for record in records("run") if "loss" in record]
-    assert (losses[-1] < losses[0] / 2, records("run")[-1]["neighbours/accuracy"]) == (True, 1)
+    assert losses[-1] < losses[0] / 2
+    assert records("run")[-1]["neighbours/accuracy"] == 1
     cli(*arguments, "--output", "broken", "optim.max_steps=4")
     resume = "train", "--config", "broken/config.yaml", "--resume", "optim.max_steps=null"
     assert "loss.tau was 0.2, and is now 0.3" in cli(*resume, "loss.tau=0.3", code=2).err
@@ -161,10 +164,29 @@ def test_another_part_keeps_only_the_inherited_options_that_it_takes():
         "dropout": 0.3,
         "first_shortcut": "convolution",
     }
-    assert (config.loss.kappa, config.loss.m, config.loss.shift) == (24, None, 0.1)
+    assert config.loss.kappa == 24
+    assert config.loss.m is None
+    assert config.loss.shift == 0.1
     assert load_config("a.yaml", ["model.backbone.name=res27"]).model.backbone.strided == 1
     with pytest.raises(InputError, match=r"unknown key 'model\.backbone\.strided'"):
         load_config("small-ensemble", ["model.backbone.name=iresnet18", "model.backbone.strided=1"])
+
+
+def test_a_plugin_may_give_a_shared_option_another_type():
+    backbone = BackboneSettings(name="plain", blocks="text")
+    assert backbone.blocks == "text"
+    assert backbone.model_dump(mode="json", warnings="error")["blocks"] == "text"
+
+
+def test_an_onnx_card_names_its_backbone_without_looking_it_up():
+    section = {"name": "not installed", "blocks": "text", "cls": True}
+    values = {"model": {"backbone": section}}
+    card = ModelCard.parse_for_onnx(values, "model.onnx")
+    assert card.model.backbone.model_dump(exclude_unset=True) == section
+    with pytest.raises(InputError, match="there is no backbone 'not installed'"):
+        ModelCard.parse(values, "model.safetensors")
+    with pytest.raises(InputError, match=r"model\.members: Input should be greater"):
+        ModelCard.parse_for_onnx({"model": {"backbone": section, "members": 0}}, "model.onnx")
 
 
 def test_a_users_margin_equals_the_built_in_one_that_it_copies(cli, crops):

@@ -1,4 +1,4 @@
-"""The recipes, their schedules, and how a warm-up is laid over another."""
+"""The recipes, their schedules, and what a config inherits from another."""
 
 import numpy as np
 import pytest
@@ -8,18 +8,16 @@ from vmffl import InputError
 from vmffl.training import load_config
 from vmffl.training.config import OptimSettings
 from vmffl.training.optimizer import rate_factor
-from vmffl.training.recipes import RECIPES
+from vmffl.training.recipes import RECIPES, overlaid, overridden
 
 
 def test_every_recipe_loads_and_the_papers_is_the_papers(orl):
     configs = {path.stem: load_config(path, ["init=model"]) for path in RECIPES.glob("*.yaml")}
     paper = configs["msceleb"]
-    assert (paper.optim.weight_decay, paper.optim.batch_size, paper.data.min_images, paper.data.held_out) == (
-        5e-4,
-        120,
-        30,
-        0.05,
-    )
+    assert paper.optim.weight_decay == 5e-4
+    assert paper.optim.batch_size == 120
+    assert paper.data.min_images == 30
+    assert paper.data.held_out == 0.05
     rates = [paper.optim.lr * rate_factor(paper.optim, step, 1) for step in range(paper.optim.epochs)]
     np.testing.assert_allclose(rates, [0.1, 0.1, 0.01, 0.001, 0.0001])
 
@@ -56,6 +54,20 @@ def test_a_warm_up_replaces_an_inherited_one_of_either_unit(recipe, key, value, 
     file = write("mine.yaml", [f"extends: {recipe}", f"optim: {{{key}: {value}}}"])
     for config in load_config(file), load_config(recipe, [f"optim.{key}={value}"]):
         assert config.optim.warmup(steps_per_epoch=1000) == steps
+
+
+def test_inherited_options_are_resolved_before_validation(caplog):
+    caplog.set_level("INFO", logger="vmffl")
+    base = {"loss": {"kappa": 24, "margin": "cosface", "m": 0.3}}
+    softmax = overlaid(base, {"loss": {"name": "softmax"}})
+
+    assert overridden(softmax, ["loss.name=vmf"]) == {"loss": {"name": "vmf", **base["loss"]}}
+    assert caplog.messages == []
+
+    assert overridden(softmax, []) == {"loss": {"name": "softmax", "kappa": 24}}
+    assert caplog.messages == [
+        "Dropped the inherited options that the loss softmax does not take: margin=cosface, m=0.3"
+    ]
 
 
 def test_two_warm_ups_at_once_are_refused():

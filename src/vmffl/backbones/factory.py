@@ -10,15 +10,17 @@ from vmffl.backbones import from_timm
 from vmffl.backbones.casianet import CasiaNet
 from vmffl.backbones.graph import graph
 from vmffl.backbones.iresnet import IRESNET_BLOCKS, IResNet
+from vmffl.backbones.layers import Activation, BatchNorm
 from vmffl.backbones.mobilefacenet import MobileFaceNet
-from vmffl.backbones.res27 import Res27
+from vmffl.backbones.res27 import Padding, Res27
 from vmffl.errors import InputError
 from vmffl.registry import Function, PartSettings, Registry
+from vmffl.registry.sections import SharedOption
 
-ModelKeys = Mapping[str, Any]
+ModelKeys = Mapping[str, object]  # Keys of a config's `model` section, with their values.
 
 BACKBONES: Registry[nn.Module] = Registry("backbone", supplied=1)
-_USUAL: dict[str, ModelKeys | Callable[[str], ModelKeys]] = {}
+_DEFAULT_PREPROCESSING: dict[str, ModelKeys | Callable[[str], ModelKeys]] = {}
 
 
 def register_backbone(
@@ -27,23 +29,25 @@ def register_backbone(
     """Register `create(input_shape, **options)`, whose module takes (N, *input_shape) to (N, dim).
 
     `preprocessing` holds the keys of the `model` section that this network wants by default, as in
-    `{"crop": {"color": "rgb"}, "mean": 0, "std": 255}`.
+    `{"crop": {"color": "rgb"}, "mean": 0, "std": 255}`. For a family such as `timm/`, it may be a function
+    that returns them, given the text after the slash.
     """
     register = BACKBONES.register(name)
 
     def decorator(function: Function) -> Function:
         register(function)
-        _USUAL[name] = preprocessing or {}
+        _DEFAULT_PREPROCESSING[name] = preprocessing or {}
         return function
 
     return decorator
 
 
-def usual_preprocessing(name: str) -> ModelKeys:
-    BACKBONES.find(name)
-    family, slash, member = name.partition("/")
-    usual = _USUAL.get(name) or _USUAL.get(family + slash, {})
-    return usual(member) if callable(usual) else usual
+def default_preprocessing(name: str) -> ModelKeys:
+    """Return the keys of the `model` section that a backbone was registered with."""
+    BACKBONES.find(name)  # This loads the plugins if necessary, and refuses an unknown name.
+    prefix, slash, member = name.partition("/")
+    defaults = _DEFAULT_PREPROCESSING.get(name) or _DEFAULT_PREPROCESSING.get(prefix + slash, {})
+    return defaults(member) if callable(defaults) else defaults
 
 
 _ARCFACE = {"crop": {"template": "arcface", "color": "rgb"}}
@@ -57,27 +61,33 @@ register_backbone("timm/", lambda model: _ARCFACE | from_timm.normalisation(mode
 
 
 class BackboneSettings(PartSettings):
-    """An option that is None is as the network was published."""
+    """The `model.backbone` section: the name of a backbone, and its options.
+
+    An option that is None has the network's own default. `options()` returns the values that are used.
+    """
 
     registry = BACKBONES
 
     name: str = "res27"
-    dim: Any = None
-    width: Any = None
-    blocks: Any = None
-    activation: Any = None
-    padding: Any = None
-    batch_norm: Any = None
-    downsample: Any = None
-    strided: Any = None
-    dropout: Any = None
+
+    # Stored models list all of these keys. A new option needs only an argument of its function, not a field.
+    dim: SharedOption[int | None] = None
+    width: SharedOption[int | None] = None
+    blocks: SharedOption[tuple[int, ...] | None] = None
+    activation: SharedOption[Activation | None] = None
+    padding: SharedOption[Padding | None] = None
+    batch_norm: SharedOption[BatchNorm | None] = None
+    downsample: SharedOption[int | None] = None
+    strided: SharedOption[int | None] = None
+    dropout: SharedOption[float | None] = None
 
 
 def create_backbone(
     settings: BackboneSettings, input_shape: tuple[int, int, int] = (1, 112, 96), pretrained: bool = True
 ) -> Any:
-    """`input_shape` is channels, height and width.
+    """Build a backbone: a module that takes (N, *input_shape) to (N, dim).
 
+    `input_shape` is channels, height and width.
     `pretrained=False` turns off an option of that name, for a network whose weights will come from a file.
     """
     options = settings.options()

@@ -1,7 +1,8 @@
-"""Losses and margins by name. Not imported by `vmffl.losses`, which must need only torch."""
+"""Losses and margins by name. `vmffl.losses` does not import this module, so that it needs only torch."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, get_args
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Annotated, get_args
 
 from pydantic import Field
 from torch import nn
@@ -10,13 +11,14 @@ from vmffl import losses
 from vmffl.errors import InputError
 from vmffl.losses import Margin
 from vmffl.registry import Option, PartSettings, Registry
+from vmffl.registry.sections import Part, SharedOption
 from vmffl.settings import NonNegative, Positive
 
 LOSSES: Registry[nn.Module] = Registry("loss", supplied=2)
 MARGINS: Registry[Margin] = Registry("margin", supplied=0)
 
 register_loss = LOSSES.register
-"""Register `create(in_features, num_classes, **options)`, which gives a `loss(features, labels)`."""
+"""Register `create(in_features, num_classes, **options)`, which returns a module `loss(features, labels)`."""
 register_margin = MARGINS.register
 """Register `create(**options) -> Margin`. Its options are keys of the `loss` section."""
 
@@ -33,13 +35,19 @@ def _vmf(
     label_smoothing: Annotated[float, Field(ge=0, le=1)] = 0.0,
     sub_centers: Annotated[int, Field(ge=1, le=64)] = 1,
 ) -> nn.Module:
-    arguments = in_features, num_classes, kappa, learn_kappa
-    # The labels are our own, and checking them would wait for the GPU at every step.
-    options: dict[str, Any] = {"margin": margin, "check_labels": False}
-    options |= {"label_smoothing": label_smoothing, "sub_centers": sub_centers}
+    create: Callable[..., nn.Module] = losses.VMFMixtureLoss
     if shard or sample_rate < 1:
-        return losses.ShardedVMFMixtureLoss(*arguments, sample_rate=sample_rate, **options)
-    return losses.VMFMixtureLoss(*arguments, **options)
+        create = partial(losses.ShardedVMFMixtureLoss, sample_rate=sample_rate)
+    return create(
+        in_features,
+        num_classes,
+        kappa,
+        learn_kappa,
+        margin=margin,
+        check_labels=False,  # The labels are our own, and checking them would wait for the GPU at every step.
+        label_smoothing=label_smoothing,
+        sub_centers=sub_centers,
+    )
 
 
 register_loss("softmax")(losses.SoftmaxLoss)
@@ -85,54 +93,71 @@ def _multiplier(m: NonNegative) -> Margin:
     return losses.TrueClassMultiplier(m)
 
 
-# Every built-in loss accepts these and ignores the others', so that a study can switch among them.
-_TOLERATED = {
-    key: LOSSES.options(name)[key]
-    for name, key in (("vmf", "kappa"), ("center", "center_weight"), ("triplet", "triplet_margin"))
+# Every built-in loss accepts these and ignores those it has no use for, so a study can switch among them.
+_ACCEPTED_BY_EVERY_BUILT_IN = {
+    "kappa": LOSSES.options("vmf")["kappa"],
+    "center_weight": LOSSES.options("center")["center_weight"],
+    "triplet_margin": LOSSES.options("triplet")["triplet_margin"],
 }
 
 
 def _takes_margin(name: str) -> bool:
-    """An argument `margin: Margin` is chosen by name. One of another type is an ordinary option."""
-    annotation = LOSSES.options(name).get("margin", Option(None)).annotation
-    return Margin in (annotation, *get_args(annotation))
+    """Return whether a loss has an argument `margin: Margin`. One of another type is an ordinary option."""
+    option = LOSSES.options(name).get("margin")
+    if option is None:
+        return False
+    return option.annotation is Margin or Margin in get_args(option.annotation)
 
 
 class LossSettings(PartSettings):
+    """The `loss` section: the name of a loss, its options, and the name and options of its margin."""
+
     registry = LOSSES
 
     name: str = "vmf"
-    kappa: Any = None
-    learn_kappa: Any = False
-    margin: Any = None
-    m: Any = None
-    shard: Any = False
-    sample_rate: Any = 1.0
-    center_weight: Any = 0.008
-    triplet_margin: Any = 0.2
+
+    # Stored configs list all of these keys. A new option needs only an argument of its function, not a field.
+    kappa: SharedOption[float | None] = None
+    learn_kappa: SharedOption[bool] = False
+    margin: SharedOption[str | None] = None
+    m: SharedOption[float | None] = None
+    shard: SharedOption[bool] = False
+    sample_rate: SharedOption[float] = 1.0
+    center_weight: SharedOption[float] = 0.008
+    triplet_margin: SharedOption[float] = 0.2
 
     @classmethod
-    def _offered(cls, name: str, values: Mapping[str, Any]) -> tuple[str, dict[str, Option]]:
-        part, options = super()._offered(name, values)
-        if LOSSES.is_built_in(name):
-            options = _TOLERATED | options
-        if not _takes_margin(name):
-            return part, options
-        options["margin"] = Option(str | None, None)
-        if (margin := values.get("margin")) is None:
-            return f"{part} without a margin", options
-        return f"{part} with the margin {margin}", MARGINS.options(str(margin)) | options
+    def _find_part(cls, name: str, section: Mapping[str, object]) -> Part:
+        loss = super()._find_part(name, section)
+        description = loss.description
+        options = loss.options
+        if loss.is_built_in:
+            options = _ACCEPTED_BY_EVERY_BUILT_IN | options
+        if _takes_margin(name):
+            options["margin"] = Option(str | None, default=None)  # A config gives the margin's name.
+            margin = section.get("margin")
+            if margin is None:
+                description += " without a margin"
+            else:
+                description += f" with the margin {margin}"
+                options = MARGINS.options(str(margin)) | options
+        return Part(description, options, loss.is_built_in)
 
 
 def create_loss(settings: LossSettings, dim: int, classes: int) -> nn.Module:
+    """Build the loss for features of size `dim` and this number of classes."""
     options = settings.options()
     if _takes_margin(settings.name) and settings.margin is not None:
-        options["margin"] = MARGINS.create(
-            settings.margin, **MARGINS.arguments(settings.margin, dict(settings))
-        )
-        if not isinstance(options["margin"], Margin):
-            raise InputError(f"the margin '{settings.margin}' must be a subclass of vmffl.losses.Margin")
+        options["margin"] = _create_margin(settings.margin, settings)
     loss = LOSSES.create(settings.name, dim, classes, **options)
     if not isinstance(loss, nn.Module):
         raise InputError(f"the loss '{settings.name}' gave a {type(loss).__name__}, not a torch.nn.Module")
     return loss
+
+
+def _create_margin(name: str, settings: LossSettings) -> Margin:
+    options = MARGINS.arguments(name, dict(settings))
+    margin = MARGINS.create(name, **options)
+    if not isinstance(margin, Margin):
+        raise InputError(f"the margin '{name}' must be a subclass of vmffl.losses.Margin")
+    return margin

@@ -15,7 +15,6 @@ from vmffl.model.onnx_graph import find_ports, open_session, read_graph
 from vmffl.model.preprocessing import Normalise, Preprocessing, to_input
 from vmffl.model.runners import Encoded
 from vmffl.model.spec import ModelCard, ModelSettings
-from vmffl.registry import UNCHECKED
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -78,7 +77,7 @@ def card_from_json(path: Path, text: str | bytes) -> ModelCard:
     except (ValueError, LookupError, TypeError):
         raise InputError(f"{path}: its description is damaged") from None
     check_version(path, "onnx", version)
-    return ModelCard.parse(contents, path, UNCHECKED)  # The graph runs without its backbone's plugin.
+    return ModelCard.parse_for_onnx(contents, path)
 
 
 def runs_on_cuda() -> bool:

@@ -1,83 +1,151 @@
 """What a model file says about its weights."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat, ValidationInfo, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 
 from vmffl.backbones import IRESNET_BLOCKS, BackboneSettings
-from vmffl.backbones.factory import usual_preprocessing
+from vmffl.backbones.factory import default_preprocessing
 from vmffl.embeddings.scoring import Rule, Score, Threshold
 from vmffl.model.preprocessing import Preprocessing
-from vmffl.registry import UNCHECKED
 from vmffl.settings import Settings, merged
 
-EXTERNAL = "external"  # in place of a backbone's name
+EXTERNAL = "external"  # The backbone's name for a network that vmffl can run but cannot build.
+
+# A feature's length counts as at least this share of `LengthKappa.length`, to avoid dividing by zero.
+_MIN_RELATIVE_LENGTH = 1e-3
+# The formula tends to zero for a short feature. This floor keeps κ positive in float32.
+_MIN_KAPPA = 1e-3
+# Clusters and audits compare each face with many others, so they need a stricter threshold than one pair
+# does. By default it lies this share of the way from the verification threshold to a cosine of 1.
+_CLUSTER_THRESHOLD_SHARE = 0.15
 
 
 class ModelSettings(Preprocessing):
+    """The `model` section: a backbone and its preprocessing. With several `members`, it is an ensemble."""
+
     backbone: BackboneSettings = BackboneSettings()
     members: Annotated[int, Field(ge=1, le=32)] = 1
 
     @model_validator(mode="before")
     @classmethod
-    def _with_the_backbones_preprocessing(cls, values: Any, info: ValidationInfo) -> Any:
-        if not isinstance(values, Mapping) or info.context == UNCHECKED:
+    def _add_default_preprocessing(cls, values: object) -> object:
+        if not isinstance(values, Mapping):
             return values
-        backbone = values.get("backbone")
-        name = backbone.get("name") if isinstance(backbone, Mapping) else getattr(backbone, "name", None)
-        if not isinstance(name, str) or (name in IRESNET_BLOCKS and "crop" in values):
-            return values  # an IResNet's crop section has always stood alone
-        return merged(usual_preprocessing(name), values)
+        name = _backbone_name(values.get("backbone"))
+        if name is None:
+            return values
+        if name in IRESNET_BLOCKS and "crop" in values:
+            return values  # Released configs rely on an IResNet's `crop` section getting no such defaults.
+        return merged(default_preprocessing(name), values)
 
     @property
     def preprocessing(self) -> Preprocessing:
+        """The preprocessing alone."""
         return Preprocessing(**{key: getattr(self, key) for key in Preprocessing.model_fields})
 
     @classmethod
     def without_backbone(cls, preprocessing: Preprocessing) -> "ModelSettings":
-        """For a network that vmffl runs, but could not build."""
-        return cls.parse({**dict(preprocessing), "backbone": {"name": EXTERNAL}}, "preprocessing", UNCHECKED)
+        """Return the settings of a network that vmffl can run but cannot build."""
+        settings = cls.parse(_without_key(dict(preprocessing), "backbone"), "preprocessing")
+        return _with_unchecked_backbone(settings, {"name": EXTERNAL})
+
+
+def _backbone_name(backbone: object) -> str | None:
+    """Return the name in a `backbone` section, parsed or not, or None if it states no valid one."""
+    if isinstance(backbone, BackboneSettings):
+        return backbone.name
+    if isinstance(backbone, Mapping) and isinstance(backbone.get("name"), str):
+        return backbone["name"]
+    return None
+
+
+def _with_unchecked_backbone(settings: ModelSettings, section: Mapping[str, object]) -> ModelSettings:
+    """Return the settings with a backbone that is only named, and will never be built.
+
+    The section is stored without validation, so no registry needs to know the backbone or its options.
+    """
+    # `model_construct(**section)` would mistake an option named `cls` for its own argument.
+    backbone = BackboneSettings.model_construct().model_copy(update=section)
+    return settings.model_copy(update={"backbone": backbone})
+
+
+def _without_key(values: Mapping[str, object], unwanted: str) -> dict[str, object]:
+    return {key: value for key, value in values.items() if key != unwanted}
 
 
 class LengthKappa(Settings):
     """κ from a feature's length n, for a model without a head: ceiling / (1 + (length / n) ^ power)."""
 
-    ceiling: PositiveFloat
-    length: PositiveFloat
+    ceiling: PositiveFloat  # The limit of κ for a long feature.
+    length: PositiveFloat  # The length at which κ is half of the ceiling.
     power: PositiveFloat
 
     def __call__(self, norms: np.ndarray) -> np.ndarray:
-        ratio = self.length / norms.astype(np.float64).clip(min=1e-3 * self.length)
-        return (self.ceiling / (1 + ratio**self.power)).clip(min=1e-3).astype(np.float32)
+        """Return κ as float32, for features of these lengths."""
+        lengths = norms.astype(np.float64).clip(min=_MIN_RELATIVE_LENGTH * self.length)
+        kappa = self.ceiling / (1 + (self.length / lengths) ** self.power)
+        return kappa.clip(min=_MIN_KAPPA).astype(np.float32)
 
     def __str__(self) -> str:
         return f"{self.ceiling:g} / (1 + ({self.length:.4g} / length) ^ {self.power:g})"
 
 
 class ModelCard(Settings):
+    """A model's network, preprocessing, source of κ and thresholds."""
+
     model: ModelSettings
     has_head: bool = False
-    unsure_below: float | None = None  # a κ
+    unsure_below: float | None = None  # The model is unsure of a face whose κ is lower.
     threshold: Threshold | None = None
     length_kappa: LengthKappa | None = None
-    licence: str | None = None  # of the published weights that it is or began as
-    cluster_threshold: float | None = None  # a cosine
+    licence: str | None = None  # That of the published weights which the model has, or was fine-tuned from.
+    cluster_threshold: float | None = None  # A cosine.
+
+    @classmethod
+    def parse_for_onnx(cls, values: Any, origin: object) -> Self:
+        """Validate the card of an ONNX file, apart from its backbone.
+
+        The file's graph is the network. The card only names the backbone, whose plugin may be absent.
+        """
+        backbone = _backbone_section(values)
+        if backbone is None:
+            return cls.parse(values, origin)
+        other_model_keys = _without_key(values["model"], "backbone")
+        card = cls.parse({**values, "model": other_model_keys}, origin)
+        model = _with_unchecked_backbone(card.model, backbone)
+        return card.model_copy(update={"model": model})
 
     def group_threshold(self) -> float | None:
-        """For clusters and audits: stricter than one pair's, since each face is compared with many."""
-        if self.cluster_threshold is not None or self.threshold is None or self.threshold.score != "cosine":
+        """Return the cosine threshold for clusters and audits, or None if the card implies none."""
+        if self.cluster_threshold is not None:
             return self.cluster_threshold
-        return self.threshold.value + 0.15 * (1 - self.threshold.value)
+        if self.threshold is None or self.threshold.score != "cosine":
+            return None
+        return self.threshold.value + _CLUSTER_THRESHOLD_SHARE * (1 - self.threshold.value)
 
     @property
     def has_kappa(self) -> bool:
+        """Whether the model gives each face a κ, from a head or from the feature's length."""
         return self.has_head or self.length_kappa is not None
 
     def without_program(self) -> dict[str, Any]:
-        """As JSON, for keeping with an ONNX graph, which needs no second copy of itself."""
+        """Return the card as JSON values for an ONNX file, which needs no second copy of its own graph."""
         return self.model_dump(mode="json", exclude={"model": {"backbone": {"program"}}})
 
     def rule(self, score: Score | None = None, threshold: float | None = None) -> Rule:
+        """Return the model's decision rule. A given `score` or `threshold` replaces the card's."""
         return Rule.of(self.threshold, self.unsure_below, score, threshold)
+
+
+def _backbone_section(card: Any) -> dict[str, object] | None:
+    """Return the `model.backbone` section of a card's JSON, or None if it is missing or malformed."""
+    try:
+        section = card["model"]["backbone"]
+    except (KeyError, TypeError):
+        return None
+    if isinstance(section, dict) and isinstance(section.get("name", ""), str):
+        return section
+    return None

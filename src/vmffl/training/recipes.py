@@ -1,25 +1,40 @@
-"""Finding a config by file or recipe name, and laying overrides on it."""
+"""Finding a config by file or recipe name, and laying other configs and overrides over it.
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
+A config is built in layers: `extended` and `overlaid` add a layer each, and `overridden` adds the last.
+"""
+
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from vmffl.errors import InputError, suggestion
-from vmffl.registry import INHERITED
 from vmffl.settings import apply_overrides, merged, read_yaml
 from vmffl.training.config import TrainConfig
+from vmffl.training.inheritance import prepared_for_layer, prepared_for_overrides, resolve_inherited_options
 
-_PACKAGE = Path(__file__).parents[1]
-# In a wheel the recipes are inside the package; in a checkout they are its configs/.
-RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parents[1] / "configs"
-# The keys that name a part, with their defaults.
-_NAMING_KEYS = {"model.backbone.name": "res27", "loss.name": "vmf", "loss.margin": None}
-_WARMUP_KEYS = ("warmup_epochs", "warmup_steps")
-_UNSET = object()
+
+def _recipe_folder() -> Path:
+    """Return `recipes` inside the package if it came from a wheel, or else the checkout's `configs`."""
+    package = Path(__file__).parents[1]
+    if (package / "recipes").is_dir():
+        return package / "recipes"
+    return package.parents[1] / "configs"
+
+
+RECIPES = _recipe_folder()
+
+
+def load_config(name: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
+    """Read and validate a training config.
+
+    `name` is a YAML file or the name of a recipe. Each override has the form `section.key=value`.
+    """
+    path = find_config(name)
+    values = {"output": f"runs/{path.stem}", **read_config(path)}
+    return TrainConfig.parse(overridden(values, overrides), name)
 
 
 def find_config(name: str | Path, beside: Path = Path()) -> Path:
+    """Return the file of this name in the folder `beside`, or else the recipe of this name."""
     for path in beside / name, RECIPES / f"{name}.yaml":
         if path.is_file():
             return path
@@ -27,57 +42,32 @@ def find_config(name: str | Path, beside: Path = Path()) -> Path:
     raise InputError(f"'{name}' is neither a file nor a recipe. {suggestion(str(name), recipes)}")
 
 
-def read_config(path: Path, extending: tuple[Path, ...] = ()) -> dict[str, Any]:
+def read_config(path: Path, extending: tuple[Path, ...] = ()) -> dict[str, object]:
+    """Return a file's values, laid over those that it extends. `extending` lists the files that led here."""
     if path.resolve() in extending:
         raise InputError(f"{path}: extends itself")
     return extended(read_yaml(path), path.parent, (*extending, path.resolve()))
 
 
-def extended(values: dict[str, Any], beside: Path, extending: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """`values` laid over those of the file or recipe that their `extends` key names."""
+def extended(values: dict[str, object], beside: Path, extending: tuple[Path, ...] = ()) -> dict[str, object]:
+    """Return `values` laid over those of the file or recipe that their `extends` key names, if any."""
     if "extends" not in values:
         return values
-    parent = read_config(find_config(str(values["extends"]), beside), extending)
-    parent.pop("output", None)
-    return overlaid(parent, {key: value for key, value in values.items() if key != "extends"})
+    parent_path = find_config(str(values["extends"]), beside)
+    parent = read_config(parent_path, extending)
+    parent.pop("output", None)  # A config does not inherit its parent's run folder.
+    changes = {key: value for key, value in values.items() if key != "extends"}
+    return overlaid(parent, changes)
 
 
-def overlaid(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    return merged(_set_aside(base, lambda key: _get(changes, key)), changes)
+def overlaid(base: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, object]:
+    """Return `base` with `changes` laid over it. The result must still go through `overridden`."""
+    return merged(prepared_for_layer(base, changes), changes)
 
 
-def overridden(values: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    given = {key: text for key, _, text in (override.partition("=") for override in overrides)}
-    result = _set_aside(values, lambda key: given.get(key, _UNSET))
+def overridden(values: Mapping[str, object], overrides: Sequence[str]) -> dict[str, object]:
+    """Apply the overrides as the last layer, and return values that are ready for `TrainConfig.parse`."""
+    result = prepared_for_overrides(values, overrides)
     apply_overrides(result, overrides)
+    resolve_inherited_options(result)
     return result
-
-
-def _set_aside(values: Mapping[str, Any], newly_named: Callable[[str], Any]) -> dict[str, Any]:
-    """A copy that makes way: a replaced part's options count as inherited, and a replaced warm-up is gone."""
-    result = copy.deepcopy(dict(values))
-    has_new_warmup = any(newly_named(f"optim.{key}") is not _UNSET for key in _WARMUP_KEYS)
-    if has_new_warmup and isinstance(optim := result.get("optim"), dict):
-        result["optim"] = {key: value for key, value in optim.items() if key not in _WARMUP_KEYS}
-    for key, default in _NAMING_KEYS.items():
-        place, _, field = key.rpartition(".")
-        section = _get(result, place)
-        if isinstance(section, dict) and newly_named(key) not in (_UNSET, section.get(field, default)):
-            options = {
-                option: section.pop(option) for option in list(section) if option not in ("name", INHERITED)
-            }
-            section[INHERITED] = section.get(INHERITED, {}) | options
-    return result
-
-
-def _get(values: Any, key: str) -> Any:
-    for part in key.split("."):
-        values = values.get(part, _UNSET) if isinstance(values, Mapping) else _UNSET
-    return values
-
-
-def load_config(name: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
-    """`name` is a YAML file or a recipe; each override is `section.key=value`."""
-    path = find_config(name)
-    values = {"output": f"runs/{path.stem}", **read_config(path)}
-    return TrainConfig.parse(overridden(values, overrides), name)
