@@ -31,8 +31,8 @@ def test_clusters_are_scikit_learns_average_linkage(largest, count, threshold, s
         None, metric="cosine", linkage="average", distance_threshold=1 - threshold
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(clusters, "_LARGEST_TABLE", largest)
-        patch.setattr(clusters, "_TABLE", 500)
+        patch.setattr(clusters, "_MAX_FOR_SCIPY", largest)
+        patch.setattr(clusters, "_MAX_COSINES", 500)
         found = clusters.cluster(vectors, threshold)
     assert adjusted_rand_score(found, wanted.fit_predict(vectors)) == 1
     assert (np.diff(np.bincount(found)) <= 0).all()
@@ -49,48 +49,35 @@ def test_cluster_writes_groups_and_a_report_and_leaves_the_unsure_alone(cli, con
         model.save(f"{limit:g}.safetensors")
     arguments = "cluster", "photos", "--output", "groups.csv", "--model"
     assert "there is no threshold" in cli(*arguments, "0.safetensors", code=2).err
-    assert (
-        "wall.png"
-        in cli(*arguments, "0.safetensors", "--threshold", 0.85, "--report", "r.html", "--face", "all").err
-    )
-    assert [(row["name"][:2], row["group"], int(row["left"]) < 125) for row in rows("groups.csv")] == [
-        ("<b", "1", True)
-    ] * 3 + [("'=", "2", True)] * 3
+    result = cli(*arguments, "0.safetensors", "--threshold", 0.85, "--report", "r.html", "--face", "all")
+    assert "wall.png" in result.err
+    written = rows("groups.csv")
+    assert [row["name"][:2] for row in written] == ["<b"] * 3 + ["'="] * 3
+    assert [row["group"] for row in written] == ["1"] * 3 + ["2"] * 3
+    assert all(int(row["left"]) < 125 for row in written)
     page = Path("r.html").read_text()
-    assert (page.count("<img"), "<b>" in page) == (6, False)
-    assert (
-        "6 of them because the model is unsure"
-        in cli(*arguments, "1e+09.safetensors", "--threshold", 0.85).out
-    )
+    assert page.count("<img") == 6
+    assert "<b>" not in page
+    result = cli(*arguments, "1e+09.safetensors", "--threshold", 0.85)
+    assert "6 of them because the model is unsure" in result.out
 
 
 def test_audit_finds_what_was_planted(cli, monkeypatch, device):
-    monkeypatch.setattr(nearest, "_TABLE", 50 * 1024)
-    monkeypatch.setattr(nearest, "_QUERIES", 64)
+    monkeypatch.setattr(nearest, "_MAX_SCORES", 50 * 1024)
+    monkeypatch.setattr(nearest, "_MAX_QUERIES", 64)
     faces = made_up_faces([8] * 30 + [1, 1], 64, noise=0.6)
-    names, vectors = list(faces.names), faces.embeddings
+    names = list(faces.names)
+    vectors = faces.embeddings
     names[0] = "p9/stray.jpg"
     names[8:11] = [f"=twin/{number}.jpg" for number in range(3)]
     vectors[17] = unit(vectors[16] + 0.01 * vectors[18])
     names[24:32] = [f"p4/other {number}.jpg" for number in range(8)]
     Embeddings(names, vectors).take(np.r_[:40, 44:242]).save("set.npz")
     others = made_up_faces([2] * 9, 64, seed=1)
-    Embeddings.join(
-        [others, replace(faces.take(np.arange(40, 44)), names=[f"007/{n}.jpg" for n in range(4)])]
-    ).save("test.npz")
-    out = cli(
-        "audit",
-        "--embeddings",
-        "set.npz",
-        "--against",
-        "test.npz",
-        "--threshold",
-        0.55,
-        "--output",
-        "f.csv",
-        "--device",
-        device,
-    ).out
+    leaked = replace(faces.take(np.arange(40, 44)), names=[f"007/{number}.jpg" for number in range(4)])
+    Embeddings.join([others, leaked]).save("test.npz")
+    sets = "--embeddings", "set.npz", "--against", "test.npz"
+    out = cli("audit", *sets, "--threshold", 0.55, "--output", "f.csv", "--device", device).out
     assert [(row["kind"], row["name"], row["other"]) for row in rows("f.csv")] == [
         ("wrong_label", "p9/stray.jpg", "p0"),
         ("duplicate", "p2/1.jpg", "p2/0.jpg"),
@@ -108,27 +95,12 @@ def test_an_audits_findings_are_shown_and_can_be_excluded(cli, trained):
     Path("download/set/p1/3.png").rename("download/set/p2/stray.png")
     shutil.copytree("download/set/p4", "test/someone")
     before = sorted(Path("download").rglob("*"))
-    cli(
-        "audit",
-        "download",
-        "--against",
-        "test",
-        "--model",
-        trained,
-        "--aligned",
-        "--threshold",
-        0.9,
-        "--output",
-        "f.csv",
-        "--report",
-        "r.html",
-    )
+    sets = "download", "--against", "test", "--aligned"
+    cli("audit", *sets, "--model", trained, "--threshold", 0.9, "--output", "f.csv", "--report", "r.html")
     found = [(row["kind"], row["name"]) for row in rows("f.csv")]
     assert {("wrong_label", "set/p2/stray.png"), ("leak", "p4")} <= set(found)
-    assert (Path("r.html").read_text().count("<img") >= 7, sorted(Path("download").rglob("*"))) == (
-        True,
-        before,
-    )
+    assert Path("r.html").read_text().count("<img") >= 7
+    assert sorted(Path("download").rglob("*")) == before
 
     edited = [
         "Checked by me",
@@ -139,21 +111,15 @@ def test_an_audits_findings_are_shown_and_can_be_excluded(cli, trained):
         "gone/1.png;duplicate;p0/1.png",
     ]
     message = cli(*tiny_run("download/set", f"data.exclude={write('f.csv', edited)}")).err
-    assert ("Training on 15 images of 4 people" in message, "1 of 3 rows match nothing" in message) == (
-        True,
-        True,
-    )
-    assert (
-        "20 images"
-        in cli(*tiny_run("download", f"data.exclude={write('f.csv', edited[:2])}", "output=all")).err
-    )
-    assert (
-        "line 3: expected a kind"
-        in cli(
-            *tiny_run("download", f"data.exclude={write('f.csv', [*edited[:2], 'p1;typo;p2'])}", "output=no"),
-            code=2,
-        ).err
-    )
+    assert "Training on 15 images of 4 people" in message
+    assert "1 of 3 rows match nothing" in message
+
+    write("f.csv", edited[:2])
+    assert "20 images" in cli(*tiny_run("download", "data.exclude=f.csv", "output=all")).err
+
+    write("f.csv", [*edited[:2], "p1;typo;p2"])
+    refused = cli(*tiny_run("download", "data.exclude=f.csv", "output=no"), code=2)
+    assert "line 3: expected a kind" in refused.err
 
 
 def test_what_cannot_be_audited(cli, trained):

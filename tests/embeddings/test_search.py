@@ -1,3 +1,5 @@
+"""`Gallery` and `vmffl identify`."""
+
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vmffl import FaceModel, Gallery, InputError
-from vmffl.embeddings import Embeddings, nearest
+from vmffl.embeddings import Embeddings, Threshold, index, nearest
+from vmffl.embeddings.scoring import Rule
 from vmffl.embeddings.templates import pool, score_table
 
 
 @pytest.fixture
 def _small_blocks(monkeypatch):
-    for name, value in {"_TABLE": 21, "_QUERIES": 3, "_KEYS": 8}.items():
+    for name, value in {"_MAX_SCORES": 21, "_MAX_QUERIES": 3, "_MAX_KEYS": 8}.items():
         monkeypatch.setattr(nearest, name, value)
 
 
@@ -23,7 +26,8 @@ def _small_blocks(monkeypatch):
 @pytest.mark.parametrize("score", ["cosine", "mls"])
 @given(st.lists(st.integers(1, 5), min_size=3, max_size=9), st.integers(1, 12))
 def test_search_equals_scoring_every_template_whatever_was_added_and_removed(score, counts, top):
-    faces, probes = made_up_faces(counts, 6), made_up_faces([1] * 5, 6, seed=1)
+    faces = made_up_faces(counts, 6)
+    probes = made_up_faces([1] * 5, 6, seed=1)
     faces = replace(faces, embeddings=faces.embeddings * np.arange(1, len(faces) + 1)[:, None])
     gallery = Gallery(faces.take(np.arange(0, len(faces), 2)), "cpu")
     gallery.search(probes, score=score)
@@ -40,42 +44,91 @@ def test_search_equals_scoring_every_template_whatever_was_added_and_removed(sco
         assert [match.score for match in result.matches] == pytest.approx(sorted(row)[::-1][:top], abs=1e-3)
 
 
+@pytest.mark.parametrize("fewest_in_place", [2, 4096], ids=["in place", "copied"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_gallery_that_keeps_changing_scores_each_identitys_mean(monkeypatch, fewest_in_place, seed):
+    monkeypatch.setattr(index, "_FEWEST_IN_PLACE", fewest_in_place)
+    monkeypatch.setattr(index, "_FULL_TABLE", 7)
+    random = np.random.default_rng(seed)
+    probe = unit(random.normal(size=8))
+    gallery = Gallery(device="cpu")
+    faces_of = {}
+    for _ in range(60):
+        if len(faces_of) > 2 and random.random() < 0.5:
+            person = str(random.choice(list(faces_of)))
+            gallery.remove(person)
+            del faces_of[person]
+        else:
+            people = [f"p{number}" for number in random.integers(30, size=random.integers(1, 7))]
+            vectors = random.normal(size=(len(people), 8)).astype(np.float32)
+            gallery.add(Embeddings(people, vectors, people=people))
+            for person, vector in zip(people, vectors, strict=True):
+                faces_of.setdefault(person, []).append(unit(vector))
+
+        (result,) = gallery.search(probe, top=30)
+        wanted = {person: unit(np.mean(faces, axis=0)) @ probe for person, faces in faces_of.items()}
+        assert gallery.people == list(faces_of)
+        assert {match.person: match.score for match in result.matches} == pytest.approx(wanted, abs=1e-5)
+
+
+def test_a_gallery_never_writes_to_the_embeddings_that_it_was_given():
+    faces = made_up_faces([1, 1, 2, 1, 1], 8)
+    before = faces.embeddings.copy()
+    gallery = Gallery(faces, "cpu")
+    gallery.remove("p0")
+    gallery.add(made_up_faces([1], 8, seed=1), "p1")
+    np.testing.assert_array_equal(faces.embeddings, before)
+
+
+def test_a_models_threshold_is_not_taken_for_the_users_because_of_its_origin():
+    stored = Threshold(value=0.123, score="cosine", pool="mean", origin="given by you")
+    faces = made_up_faces([2] * 20, 8)
+    (result,) = Gallery(faces).search(faces.take([0]), fpir=0.1, rule=Rule.of(stored, None, None, None))
+    assert result.threshold_origin.startswith("FPIR 10%")
+
+
 def test_a_large_gallery_accepts_the_share_of_strangers_asked_for(device):
-    gallery, strangers = Gallery(made_up_faces([3] * 1000, 32), device), made_up_faces([1] * 5000, 32, seed=1)
+    gallery = Gallery(made_up_faces([3] * 1000, 32), device)
+    strangers = made_up_faces([1] * 5000, 32, seed=1)
 
     def accepted(**options):
         return np.mean([result.decision == "known" for result in gallery.search(strangers, 1, **options)])
 
-    assert (accepted(), accepted(fpir=0.1)) == (pytest.approx(0.01, abs=0.006), pytest.approx(0.1, abs=0.025))
+    assert accepted() == pytest.approx(0.01, abs=0.006)
+    assert accepted(fpir=0.1) == pytest.approx(0.1, abs=0.025)
     assert accepted(threshold=0.41) > 0.95  # about 1% of single pairs pass this
 
 
-def test_the_calibration_is_kept_until_the_gallery_has_changed_much(monkeypatch):
-    faces, searches, best = made_up_faces([2] * 600, 16), [], Gallery._best
-    monkeypatch.setattr(
-        Gallery,
-        "_best",
-        lambda self, probes, *rest: searches.append(len(probes)) or best(self, probes, *rest),
-    )
+def test_non_mated_scores_are_kept_until_the_gallery_has_changed_much(monkeypatch):
+    probe_counts = []
+    search = index.TemplateIndex.search
+
+    def counted_search(self, probes, *rest):
+        probe_counts.append(len(probes))
+        return search(self, probes, *rest)
+
+    monkeypatch.setattr(index.TemplateIndex, "search", counted_search)
+    faces = made_up_faces([2] * 600, 16)
     faces.save("plain.npz")
-    before, probe = Path("plain.npz").read_bytes(), faces.take(np.arange(1))
+    before = Path("plain.npz").read_bytes()
+    probe = faces.take(np.arange(1))
     for path in "plain.npz", "plain.npz", "saved.npz":
         gallery = Gallery.load(path)
         threshold = gallery.search(probe)[0].threshold
         gallery.remove(gallery.people[-1])
         gallery.save("saved.npz")
-    assert (searches, Path("plain.npz").read_bytes()) == ([1200, 1, 1, 1], before)
-    gallery.add(
-        replace(more := made_up_faces([1] * 1200, 16, seed=1), people=[f"new {name}" for name in more.names])
-    )
-    assert (gallery.search(probe)[0].threshold > threshold, searches[-2]) == (True, 2396)
+    assert probe_counts == [1200, 1, 1, 1]
+    assert Path("plain.npz").read_bytes() == before
+
+    more = made_up_faces([1] * 1200, 16, seed=1)
+    gallery.add(replace(more, people=[f"new {name}" for name in more.names]))
+    assert gallery.search(probe)[0].threshold > threshold
+    assert probe_counts[-2] == 2396
 
 
 def test_a_removed_person_leaves_nothing_in_the_file():
-    faces, theirs = (
-        made_up_faces([2] * 5, 8),
-        replace(made_up_faces([2], 8, seed=1), names=["secret/1", "secret/2"], kappa=None),
-    )
+    faces = made_up_faces([2] * 5, 8)
+    theirs = replace(made_up_faces([2], 8, seed=1), names=["secret/1", "secret/2"], kappa=None)
     gallery = Gallery(faces)
     gallery.add(theirs, "secret")
     gallery.search(faces, fpir=0.5)
@@ -107,10 +160,9 @@ def test_mistakes(use, message):
 
 def test_every_face_of_a_photograph_is_named_as_when_alone(cli, trained, orl):
     people = 33, 35, 36, 38
-    tiles = [
-        save(f"gallery/s{person}/1.png", photograph(orl, person)) and photograph(orl, person)
-        for person in people
-    ]
+    tiles = [photograph(orl, person) for person in people]
+    for person, tile in zip(people, tiles, strict=True):
+        save(f"gallery/s{person}/1.png", tile)
     save("group.png", np.vstack([np.hstack(tiles[:2]), np.hstack(tiles[2:])]))
     arguments = "identify", "--model", trained, "--gallery", "gallery", "group.png", "--face", "all"
     found = json.loads(cli(*arguments, "--json").out)
@@ -118,11 +170,13 @@ def test_every_face_of_a_photograph_is_named_as_when_alone(cli, trained, orl):
         (int(face["box"][1]) // 250, int(face["box"][0]) // 250): face["matches"][0]["person"]
         for face in found
     }
-    assert ([places[key] for key in sorted(places)], len(found)) == ([f"s{person}" for person in people], 4)
+    assert len(found) == 4
+    assert [places[key] for key in sorted(places)] == [f"s{person}" for person in people]
     assert "several times as many strangers" in cli(*arguments, "--fpir", 0.01).out
 
     cli("embed", "--model", trained, "group.png", "--face", "all", "--output", "all.npz")
-    stored, model = Embeddings.load("all.npz"), FaceModel.load(trained)
+    stored = Embeddings.load("all.npz")
+    model = FaceModel.load(trained)
     np.testing.assert_allclose(stored.boxes, [face["box"] for face in found], atol=0.01)
     turned = model.embed(np.rot90(np.hstack(tiles), 2), face="all")
     assert (unit(turned.embeddings) @ model.embed(tiles).embeddings.T).argmax(1).tolist() == [3, 2, 1, 0]

@@ -146,8 +146,8 @@ def _faces(
     path: Path | None, model: "FaceModel | None", aligned: bool | None, face: Faces = None
 ) -> "Embeddings":
     from vmffl.embeddings import Embeddings
+    from vmffl.embeddings.arrays import row_lengths
     from vmffl.embeddings.file import warn_of_zeros
-    from vmffl.embeddings.nearest import lengths
     from vmffl.model.bulk import embed_collection
 
     assert path is not None
@@ -160,5 +160,5 @@ def _faces(
         Embeddings([""], model.signature()[None], signature=model.signature())
     ):
         raise InputError(f"{path}: these embeddings are not this model's")
-    warn_of_zeros(faces.names, lengths(faces.embeddings))
+    warn_of_zeros(faces.names, row_lengths(faces.embeddings))
     return faces

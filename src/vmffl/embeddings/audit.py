@@ -1,119 +1,167 @@
-"""Checking a labelled set before it is trained on."""
+"""Finding label noise in a labelled set before it is trained on. The public front is `vmffl.audit`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 import torch
 
+from vmffl.embeddings.arrays import CPU, blocks, row_lengths, unit_rows
 from vmffl.embeddings.file import Embeddings
-from vmffl.embeddings.nearest import CPU, excluding, lengths, nearest, summed, unit_rows
+from vmffl.embeddings.nearest import Neighbours, excluding, nearest
+from vmffl.embeddings.pooling import pool_into
 from vmffl.errors import InputError
 from vmffl.vmf import estimate_kappa
 
 Kind = Literal["wrong_label", "duplicate", "same_person", "leak"]
-_DUPLICATE_SHARE = 0.1  # of the threshold's distance from 1
-_FEWEST_FOR_KAPPA = 4
+_DUPLICATE_SHARE = 0.1  # A duplicate's cosine is within this share of the threshold's distance from 1.
+_FEWEST_FOR_KAPPA = 4  # No κ is fitted to an identity with fewer faces.
+_LARGEST_COSINE = 1 - 1e-9  # A mean cosine of 1 would give an infinite κ.
+_SMALLEST_SQUARED_LENGTH = 1e-12  # This avoids a division by zero.
+_FACES_AT_A_TIME = 8192
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One suspected fault in a labelled set. `name` is the image or identity to leave out.
+
+    - `wrong_label`: the image `name` is nearer the identity `other` than the rest of its own identity.
+      `score` is the difference between those two cosines.
+    - `duplicate`: the image `name` is nearly the same as the earlier image `other`. `score` is their cosine.
+    - `same_person`: the identities `name` and `other` are one person, and `other` has no fewer faces.
+      `score` is the mean cosine between their faces.
+    - `leak`: the identity `name` is the identity `other` of the second set. `score` is that mean cosine too.
+    """
+
     kind: Kind
-    name: str  # what to leave out: a picture or, for `same_person` and `leak`, a person
+    name: str
     other: str
     score: float
 
 
+def kinds_sought(has_second_set: bool) -> list[Kind]:
+    """Return the kinds of finding that an audit looks for, in the order in which it gives them."""
+    kinds: list[Kind] = ["wrong_label", "duplicate", "same_person"]
+    if has_second_set:
+        kinds.append("leak")
+    return kinds
+
+
 class People:
-    """A set's faces that are in a person's folder, and each person's mean, the largest folders first."""
+    """The faces of a set that have an identity, and those identities, the largest first.
+
+    `faces` are those faces, and `labels` says for each which of `names` it has. `counts` has the number
+    of faces of each identity.
+    """
 
     def __init__(self, faces: Embeddings) -> None:
-        whose = np.array(faces.whose())
-        if not (whose != "").any():
+        identities = np.array(faces.whose(), dtype=str)
+        has_identity = identities != ""
+        if not has_identity.any():
             raise InputError(
                 f"expected a folder for each person, but the pictures are named like {faces.names[0]}"
             )
-        self.faces = faces.take(whose != "")
-        names, labels, counts = np.unique(whose[whose != ""], return_inverse=True, return_counts=True)
-        order = np.argsort(-counts, kind="stable")
-        self.names, self.labels, self.counts = names[order].tolist(), np.argsort(order)[labels], counts[order]
-        self.units = unit_rows(self.faces.embeddings)
-        self.sums = summed(self.units, self.labels, len(self.names))
-        self.means = np.divide(self.sums, self.counts[:, None], dtype=np.float32)
+        names, labels, counts = np.unique(identities[has_identity], return_inverse=True, return_counts=True)
+        largest_first = np.argsort(-counts, kind="stable")
+        self.faces = faces.take(has_identity)
+        self.names: list[str] = names[largest_first].tolist()
+        self.labels = np.argsort(largest_first)[labels]
+        self.counts = counts[largest_first]
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        """Each face's unit embedding."""
+        return unit_rows(self.faces.embeddings)
+
+    @cached_property
+    def sums(self) -> np.ndarray:
+        """The sum of each identity's unit embeddings."""
+        sums = np.zeros((len(self.names), self.units.shape[1]), np.float32)
+        pool_into(sums, self.units, self.labels)
+        return sums
+
+    def means(self) -> np.ndarray:
+        """Return the mean of each identity's unit embeddings."""
+        return np.divide(self.sums, self.counts[:, None], dtype=np.float32)
+
+    def sum_lengths(self) -> np.ndarray:
+        """Return the length of each identity's sum, in float64."""
+        return row_lengths(self.sums).astype(float)
 
     def loosest(self, count: int) -> dict[str, float]:
-        """The people of lowest fitted κ, whose folders may mix two people."""
-        rows = np.flatnonzero(self.counts >= _FEWEST_FOR_KAPPA)
-        sizes = self.counts[rows]
-        # From the mean cosine between two faces, since a mean's own length overrates small folders.
-        between = ((lengths(self.sums[rows]).astype(float) ** 2 - sizes) / (sizes * (sizes - 1))).clip(
-            0, 1 - 1e-9
-        )
-        kappa = estimate_kappa(torch.from_numpy(np.sqrt(between)), self.units.shape[1]).numpy()
-        return {
-            self.names[rows[place]]: float(kappa[place]) for place in np.argsort(kappa, kind="stable")[:count]
-        }
+        """Return the `count` identities of lowest fitted κ, with their κ. Each may mix two people."""
+        labels = np.flatnonzero(self.counts >= _FEWEST_FOR_KAPPA)
+        sizes = self.counts[labels]
+        # The length of a mean overrates κ for few faces. The mean cosine between two different faces
+        # estimates the square of that length without this bias.
+        mean_cosines = (self.sum_lengths()[labels] ** 2 - sizes) / (sizes * (sizes - 1))
+        mean_lengths = np.sqrt(mean_cosines.clip(0, _LARGEST_COSINE))
+        kappa = estimate_kappa(torch.from_numpy(mean_lengths), self.faces.embeddings.shape[1]).numpy()
+        lowest = np.argsort(kappa, kind="stable")[:count]
+        return {self.names[labels[place]]: float(kappa[place]) for place in lowest}
 
 
 def audit(
     people: People, threshold: float, against: People | None = None, device: torch.device = CPU
 ) -> list[Finding]:
-    """What passes the threshold, kind by kind, the most certain first.
+    """Return the findings kind by kind, and within each kind the most certain first.
 
-    Two people's score is the mean cosine between their faces, which keeps the scale of one pair's.
+    The score of two identities is the dot product of their means. That is the mean cosine between their
+    faces, so it has the same scale as the cosine of one pair.
     """
     if len(people.names) < 2 and against is None:
         raise InputError(f"all the pictures are one person's, {people.names[0]}: give each person a folder")
-    pictures, close = people.faces.names, 1 - _DUPLICATE_SHARE * (1 - threshold)
+    if against is not None and not people.faces.is_comparable_with(against.faces):
+        raise InputError("the two sets were embedded by different models: embed both with one")
     findings = _wrong_labels(people, threshold, device)
-    findings += _ranked(
-        "duplicate", pictures, pictures, nearest(people.units, people.units, 1, None, device, True), close
-    )
-    findings += _ranked(
-        "same_person",
-        people.names,
-        people.names,
-        nearest(people.means, people.means, 1, None, device, True),
-        threshold,
-    )
+    findings += _duplicates(people, threshold, device)
+
+    means = people.means()
+    larger_identity = nearest(means, means, device=device, earlier_only=True)
+    findings += _ranked("same_person", people.names, people.names, larger_identity, threshold)
     if against is not None:
-        if not people.faces.is_comparable_with(against.faces):
-            raise InputError("the two sets were embedded by different models: embed both with one")
-        findings += _ranked(
-            "leak",
-            people.names,
-            against.names,
-            nearest(people.means, against.means, device=device),
-            threshold,
-        )
+        other_identity = nearest(means, against.means(), device=device)
+        findings += _ranked("leak", people.names, against.names, other_identity, threshold)
     return findings
 
 
 def _wrong_labels(people: People, threshold: float, device: torch.device) -> list[Finding]:
-    """Faces that are nearer another person than the rest of their own folder, by that difference."""
-    units, labels = people.units, people.labels
-    others, found = nearest(units, unit_rows(people.sums), 1, excluding(device, labels), device)
-    blocks = (slice(start, start + 8192) for start in range(0, len(units), 8192))
-    with_all = np.concatenate(
-        [np.einsum("nd,nd->n", units[rows], people.sums[labels[rows]], dtype=float) for rows in blocks]
-    )
-    rest_length = np.sqrt(
-        (lengths(people.sums).astype(float)[labels] ** 2 - 2 * with_all + 1).clip(min=1e-12)
-    )
-    counts = people.counts[labels]
-    is_apart = (counts > 1) & ((with_all - 1) / np.maximum(counts - 1, 1) < threshold)
-    lead = np.where(is_apart, others[:, 0] - (with_all - 1) / rest_length, -np.inf)
-    return _ranked("wrong_label", people.faces.names, people.names, (lead[:, None], found), 0)
+    """Return the faces that are far from the rest of their identity, and nearer another identity."""
+    labels = people.labels
+    units = people.units
+    other = nearest(units, unit_rows(people.sums), adjust=excluding(labels, device), device=device)
+
+    dot_with_sum = np.empty(len(units))
+    for rows in blocks(len(units), _FACES_AT_A_TIME):
+        dot_with_sum[rows] = np.einsum("nd,nd->n", units[rows], people.sums[labels[rows]], dtype=float)
+    # For a face u whose identity's faces sum to s, the rest sum to s − u. Then u·(s − u) = u·s − 1,
+    # and |s − u|² = |s|² − 2 u·s + 1.
+    sum_lengths = people.sum_lengths()[labels]
+    dot_with_rest = dot_with_sum - 1
+    rest_lengths = np.sqrt((sum_lengths**2 - 2 * dot_with_sum + 1).clip(min=_SMALLEST_SQUARED_LENGTH))
+
+    rest_counts = people.counts[labels] - 1
+    mean_cosine_with_rest = dot_with_rest / np.maximum(rest_counts, 1)
+    is_apart = (rest_counts > 0) & (mean_cosine_with_rest < threshold)
+    lead = np.where(is_apart, other.scores[:, 0] - dot_with_rest / rest_lengths, -np.inf)
+    return _ranked("wrong_label", people.faces.names, people.names, Neighbours(lead[:, None], other.rows), 0)
+
+
+def _duplicates(people: People, threshold: float, device: torch.device) -> list[Finding]:
+    """Return the faces that are nearly the same as an earlier face."""
+    lowest_cosine = 1 - _DUPLICATE_SHARE * (1 - threshold)
+    earlier_face = nearest(people.units, people.units, device=device, earlier_only=True)
+    return _ranked("duplicate", people.faces.names, people.faces.names, earlier_face, lowest_cosine)
 
 
 def _ranked(
-    kind: Kind,
-    names: Sequence[str],
-    others: Sequence[str],
-    found: tuple[np.ndarray, np.ndarray],
-    least: float,
+    kind: Kind, names: Sequence[str], other_names: Sequence[str], found: Neighbours, lowest_score: float
 ) -> list[Finding]:
-    scores, rows = (side[:, 0] for side in found)
-    order = np.argsort(-scores, kind="stable")[: (scores >= least).sum()]
-    return [Finding(kind, names[row], others[rows[row]], float(scores[row])) for row in order]
+    """Return a finding for each name whose nearest neighbour reaches the lowest score, the highest first."""
+    scores = found.scores[:, 0]
+    other_rows = found.rows[:, 0]
+    count = np.count_nonzero(scores >= lowest_score)
+    highest = np.argsort(-scores, kind="stable")[:count]
+    return [Finding(kind, names[row], other_names[other_rows[row]], float(scores[row])) for row in highest]

@@ -1,4 +1,4 @@
-"""Grouping faces by person: exact average linkage on cosines, cut at a threshold."""
+"""Exact average-linkage clustering on cosines, cut at a threshold. The public front is `vmffl.cluster`."""
 
 import numpy as np
 import torch
@@ -7,89 +7,127 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from vmffl.devices import exact_inference
-from vmffl.embeddings.nearest import CPU, excluding, nearest, on, unit_rows
+from vmffl.embeddings.arrays import CPU, as_tensor, blocks, unit_rows
+from vmffl.embeddings.nearest import excluding, nearest
 
-_TABLE = 1 << 24
-_LARGEST_TABLE = 10_000  # faces, whose distances take 0.8 GB in SciPy
+_MAX_COSINES = 1 << 24  # The cosines that are held at a time while the components are found.
+_MAX_FOR_SCIPY = 10_000  # The distances between this many faces take 0.8 GB in SciPy.
+_ROWS_AT_A_TIME = 256  # The rows of the table of distances that are computed at a time.
+_ROUNDING = 1e-5  # A float32 cosine this far below the threshold may reach it in float64.
 
 
 def cluster(
     vectors: np.ndarray, threshold: float, alone: np.ndarray | None = None, device: torch.device = CPU
 ) -> np.ndarray:
-    """Each face's group, numbered from 0 with the largest first. Faces flagged `alone` join none."""
-    rows = np.arange(len(vectors)) if alone is None else np.flatnonzero(~alone)
-    units, groups = (
-        unit_rows(vectors if len(rows) == len(vectors) else vectors[rows]),
-        np.arange(len(vectors)),
-    )
-    # Two groups merge only if some pair across them passes the threshold, so no group spans two components.
-    components = _components(units, threshold, device)
-    order = np.argsort(components, kind="stable")
-    for members in np.split(order, np.flatnonzero(np.diff(components[order])) + 1):
-        if len(members) > 1:
-            is_small = len(members) <= _LARGEST_TABLE
-            labels = (
-                _by_scipy(units[members], threshold)
-                if is_small
-                else _by_neighbours(units[members], threshold, device)
-            )
-            _, first, inverse = np.unique(labels, return_index=True, return_inverse=True)
-            groups[rows[members]] = rows[members][first][inverse]
-    _, inverse, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    return np.argsort(np.argsort(-sizes, kind="stable"))[inverse]
+    """Return each face's cluster, numbered from 0 with the largest first.
 
-
-def _components(units: np.ndarray, threshold: float, device: torch.device) -> np.ndarray:
-    count, vectors = len(units), on(device, units)
-    labels, step = np.arange(count), max(_TABLE // max(count, 1), 1)
-    for start in range(0, count, step):
-        with exact_inference(device.type):
-            passed = (
-                (vectors[start : start + step] @ vectors[: start + step].T >= threshold - 1e-5).cpu().numpy()
-            )
-        rows, columns = np.divmod(np.flatnonzero(passed), passed.shape[1])
-        left, right = labels[start + rows], labels[columns]
-        if (is_new := left != right).any():
-            edges = coo_array(
-                (np.ones(is_new.sum(), bool), (left[is_new], right[is_new])), shape=(count, count)
-            )
-            labels = connected_components(edges, directed=False)[1][labels]
-    return labels
-
-
-def _by_scipy(units: np.ndarray, threshold: float) -> np.ndarray:
-    exact = units.astype(np.float64)
-    tables = ((start, exact[start : start + 256] @ exact.T) for start in range(0, len(exact), 256))
-    distances = np.concatenate(
-        [1 - row[start + n + 1 :] for start, table in tables for n, row in enumerate(table)]
-    )
-    return fcluster(linkage(distances.clip(min=0, out=distances), "average"), 1 - threshold, "distance")
-
-
-def _by_neighbours(units: np.ndarray, threshold: float, device: torch.device) -> np.ndarray:
-    """The same result with no table of distances, by merging mutual nearest neighbours (Murtagh, 1983).
-
-    Two groups' average cosine is the product of their means, and a merge never raises a group's best.
+    A face whose flag in `alone` is set gets a cluster of its own.
     """
-    means, sizes, groups = units.copy(), np.ones(len(units)), np.arange(len(units))
-    live, partner, best = groups.copy(), groups.copy(), np.zeros(len(units))
-    stale = live
-    while len(live) > 1:
-        scores, found = nearest(
-            means[stale], means[live], 1, excluding(device, np.searchsorted(live, stale)), device
-        )
-        best[stale], partner[stale] = scores[:, 0], live[found[:, 0]]
-        live = live[best[live] >= threshold]
-        if len(live) < 2:
+    if alone is None or not alone.any():
+        rows = np.arange(len(vectors))
+        units = unit_rows(vectors)
+    else:
+        rows = np.flatnonzero(~alone)
+        units = unit_rows(vectors[rows])
+
+    # Until the last step, a cluster is known by the row of its first face.
+    clusters = np.arange(len(vectors))
+    # Two clusters merge only if some pair across them passes the threshold, so none spans two components.
+    for members in _components(units, threshold, device):
+        if len(members) < 2:
+            continue
+        if len(members) <= _MAX_FOR_SCIPY:
+            labels = _link_with_scipy(units[members], threshold)
+        else:
+            labels = _link_mutual_neighbours(units[members], threshold, device)
+        _, first_member, cluster_of_member = np.unique(labels, return_index=True, return_inverse=True)
+        member_rows = rows[members]
+        clusters[member_rows] = member_rows[first_member][cluster_of_member]
+    return _numbered_by_size(clusters)
+
+
+def _numbered_by_size(clusters: np.ndarray) -> np.ndarray:
+    _, cluster_of_face, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
+    largest_first = np.argsort(-sizes, kind="stable")
+    rank_of_cluster = np.argsort(largest_first)
+    return rank_of_cluster[cluster_of_face]
+
+
+def _components(units: np.ndarray, threshold: float, device: torch.device) -> list[np.ndarray]:
+    """Return the rows of each connected component of the graph of pairs that pass the threshold."""
+    count = len(units)
+    vectors = as_tensor(units, device)
+    labels = np.arange(count)
+    for block in blocks(count, _MAX_COSINES // max(count, 1)):
+        with exact_inference(device.type):
+            # The cosines get no name, so that they are freed as soon as they are compared.
+            passes = (vectors[block] @ vectors[: block.stop].T >= threshold - _ROUNDING).cpu().numpy()
+        rows, columns = np.divmod(np.flatnonzero(passes), passes.shape[1])
+        left = labels[block.start + rows]
+        right = labels[columns]
+        is_new = left != right
+        if is_new.any():
+            edges = (left[is_new], right[is_new])
+            graph = coo_array((np.ones(is_new.sum(), bool), edges), shape=(count, count))
+            _, merged_labels = connected_components(graph, directed=False)
+            labels = merged_labels[labels]
+    order = np.argsort(labels, kind="stable")
+    starts = np.flatnonzero(np.diff(labels[order])) + 1
+    return np.split(order, starts)
+
+
+def _link_with_scipy(units: np.ndarray, threshold: float) -> np.ndarray:
+    """Return a label for each face, by average linkage on the table of all distances."""
+    tree = linkage(_condensed_distances(units.astype(np.float64)), "average")
+    return fcluster(tree, 1 - threshold, "distance")
+
+
+def _condensed_distances(units: np.ndarray) -> np.ndarray:
+    """Return the cosine distance from each row to every later row, in the order that SciPy expects."""
+    parts = []
+    for block in blocks(len(units), _ROWS_AT_A_TIME):
+        table = units[block] @ units.T
+        for row, cosines in enumerate(table, block.start):
+            parts.append(1 - cosines[row + 1 :])
+    distances = np.concatenate(parts)
+    return distances.clip(min=0, out=distances)
+
+
+def _link_mutual_neighbours(units: np.ndarray, threshold: float, device: torch.device) -> np.ndarray:
+    """Return the same clusters with no table of distances, by merging mutual neighbours (Murtagh, 1983).
+
+    The average cosine between two clusters is the dot product of their means. A merge never raises a
+    cluster's best cosine, so a cluster whose best is below the threshold is finished.
+    """
+    count = len(units)
+    labels = np.arange(count)  # Each face's cluster. The arrays below have a row for each cluster.
+    means = units.copy()
+    sizes = np.ones(count)
+    neighbour = np.arange(count)
+    best_cosine = np.zeros(count)
+    active = np.arange(count)  # The clusters that may still merge.
+    stale = active  # Those of them whose nearest neighbour has to be found.
+    while len(active) > 1:
+        not_itself = excluding(np.searchsorted(active, stale), device)
+        found = nearest(means[stale], means[active], adjust=not_itself, device=device)
+        best_cosine[stale] = found.scores[:, 0]
+        neighbour[stale] = active[found.rows[:, 0]]
+        active = active[best_cosine[active] >= threshold]
+        if len(active) < 2:
             break
-        kept = live[(partner[partner[live]] == live) & (live < partner[live])]
-        kept = kept if len(kept) else live[[best[live].argmax()]]  # ties can leave no pair mutual
-        gone = partner[kept]
-        shares = (sizes[gone] / (sizes[kept] + sizes[gone]))[:, None]
-        means[kept] += shares * (means[gone] - means[kept])
-        sizes[kept] += sizes[gone]
-        renamed = np.arange(len(units))
-        renamed[gone] = kept
-        groups, live = renamed[groups], np.setdiff1d(live, gone)
-        stale = live[np.isin(partner[live], np.concatenate([kept, gone]))]
-    return groups
+
+        is_mutual = neighbour[neighbour[active]] == active
+        kept = active[is_mutual & (active < neighbour[active])]
+        if not len(kept):  # Ties can leave no pair mutual. Then the best pair merges.
+            kept = active[[best_cosine[active].argmax()]]
+        absorbed = neighbour[kept]
+        absorbed_share = sizes[absorbed] / (sizes[kept] + sizes[absorbed])
+        means[kept] += absorbed_share[:, None] * (means[absorbed] - means[kept])
+        sizes[kept] += sizes[absorbed]
+
+        new_label = np.arange(count)
+        new_label[absorbed] = kept
+        labels = new_label[labels]
+        active = np.setdiff1d(active, absorbed)
+        stale = active[np.isin(neighbour[active], np.concatenate([kept, absorbed]))]
+    return labels

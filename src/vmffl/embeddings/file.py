@@ -10,145 +10,205 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
+import numpy.typing as npt
 
 from vmffl.errors import InputError
 from vmffl.files import VERSIONS, check_version, existing_file, replacing
 from vmffl.images.people import file_stem, people_of
 
 logger = logging.getLogger(__name__)
-_ARRAYS = ("embeddings", "kappa", "norms", "boxes")
-_TEXTS = ("names", "people")
-_SIGNATURE_TOLERANCE = 2e-3
+# The arrays of a file that have a row for each face.
+_NUMBER_KEYS = ("embeddings", "kappa", "norms", "boxes")
+_TEXT_KEYS = ("names", "people")
+_SIGNATURE_TOLERANCE = 2e-3  # Signatures whose numbers differ by no more than this are one model's.
+_ZEROS_NAMED = 3  # A warning names this many of the embeddings that are all zeros.
 
 
 @dataclass(frozen=True)
 class Embeddings:
-    """One row a face. `numpy.asarray` of this gives the (N, d) array."""
+    """N faces, one in each row. `numpy.asarray` of this gives the (N, d) array.
+
+    - `names`: each face's image.
+    - `embeddings`: (N, d).
+    - `kappa`: (N,), each face's confidence κ.
+    - `norms`: (N,), the lengths of the features before they were made unit length.
+    - `signature`: (d,), the model's embedding of a fixed image, which tells models apart.
+    - `people`: each face's identity, or "" for an image that is in no identity's folder.
+    - `boxes`: (N, 4), each face's left, top, right and bottom, where an image may show several.
+    """
 
     names: Sequence[str]
     embeddings: np.ndarray
     kappa: np.ndarray | None = None
-    norms: np.ndarray | None = None  # of the features before they were made unit length
-    signature: np.ndarray | None = None  # the model's embedding of a fixed picture
-    people: Sequence[str] | None = None  # whose each picture is; "" for one in no person's folder
-    boxes: np.ndarray | None = (
-        None  # left, top, right and bottom of each face, where a picture may have several
-    )
+    norms: np.ndarray | None = None
+    signature: np.ndarray | None = None
+    people: Sequence[str] | None = None
+    boxes: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.embeddings)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.embeddings, dtype) if copy else np.asarray(self.embeddings, dtype)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {key: getattr(self, key) for key in _ARRAYS if getattr(self, key) is not None}
+        """Return those of `embeddings`, `kappa`, `norms` and `boxes` that are present, by name."""
+        arrays = {
+            "embeddings": self.embeddings,
+            "kappa": self.kappa,
+            "norms": self.norms,
+            "boxes": self.boxes,
+        }
+        return {key: values for key, values in arrays.items() if values is not None}
 
     def _texts(self) -> dict[str, Sequence[str]]:
-        return {key: getattr(self, key) for key in _TEXTS if getattr(self, key) is not None}
+        texts = {"names": self.names, "people": self.people}
+        return {key: values for key, values in texts.items() if values is not None}
 
     def whose(self) -> Sequence[str]:
-        """`people`, or else what the names say."""
+        """Return each face's identity: `people`, or else the folder in its name. It is "" if it has none."""
         return people_of(self.names) if self.people is None else self.people
 
     def owners(self) -> list[str]:
-        """Who each face is in a gallery, where a picture in no person's folder goes by its file's name."""
+        """Return each face's identity in a gallery, where a face without one goes by its file's name."""
         return [person or file_stem(name) for name, person in zip(self.names, self.whose(), strict=True)]
 
     def is_comparable_with(self, other: "Embeddings") -> bool:
-        """Whether one model made both, as far as they tell."""
+        """Return whether one model made both, as far as their dimensions and signatures tell."""
         if self.embeddings.shape[1] != other.embeddings.shape[1]:
             return False
         if self.signature is None or other.signature is None:
             return True
-        is_same_shape = self.signature.shape == other.signature.shape
-        return is_same_shape and np.allclose(self.signature, other.signature, atol=_SIGNATURE_TOLERANCE)
+        if self.signature.shape != other.signature.shape:
+            return False
+        return np.allclose(self.signature, other.signature, atol=_SIGNATURE_TOLERANCE)
 
     def take(self, rows: np.ndarray) -> "Embeddings":
-        rows = np.flatnonzero(rows) if np.asarray(rows).dtype == bool else np.asarray(rows, int)
+        """Return the faces that these row numbers, or this boolean mask, select."""
+        is_mask = np.asarray(rows).dtype == bool
+        rows = np.flatnonzero(rows) if is_mask else np.asarray(rows, int)
         if len(rows) == len(self) and (rows == np.arange(len(self))).all():
             return self
-        taken: dict[str, Any] = {key: values[rows] for key, values in self.arrays().items()}
-        taken |= {key: [texts[row] for row in rows.tolist()] for key, texts in self._texts().items()}
-        return replace(self, **taken)
+        return replace(
+            self,
+            embeddings=self.embeddings[rows],
+            kappa=None if self.kappa is None else self.kappa[rows],
+            norms=None if self.norms is None else self.norms[rows],
+            boxes=None if self.boxes is None else self.boxes[rows],
+            names=[self.names[row] for row in rows.tolist()],
+            people=None if self.people is None else [self.people[row] for row in rows.tolist()],
+        )
 
     @staticmethod
     def join(parts: Iterable["Embeddings"]) -> "Embeddings":
-        """All their rows, with the κ and norms if every part has them."""
+        """Return the rows of all parts in order. κ, norms and boxes are kept if every part has them."""
         parts = list(parts)
-        signed = next((part for part in parts if part.signature is not None), parts[0])
-        if not all(part.is_comparable_with(signed) for part in parts):
+        reference = next((part for part in parts if part.signature is not None), parts[0])
+        if not all(part.is_comparable_with(reference) for part in parts):
             raise InputError("these embeddings were made by different models, and cannot be joined")
-        joined: dict[str, Any] = {
-            key: np.concatenate([getattr(part, key) for part in parts])
-            for key in _ARRAYS
-            if all(getattr(part, key) is not None for part in parts)
-        }
+        people = None
         if any(part.people is not None for part in parts):
-            joined["people"] = [person for part in parts for person in part.whose()]
+            people = [person for part in parts for person in part.whose()]
         return Embeddings(
-            [name for part in parts for name in part.names], signature=signed.signature, **joined
+            names=[name for part in parts for name in part.names],
+            embeddings=np.concatenate([part.embeddings for part in parts]),
+            kappa=_concatenate_if_complete([part.kappa for part in parts]),
+            norms=_concatenate_if_complete([part.norms for part in parts]),
+            signature=reference.signature,
+            people=people,
+            boxes=_concatenate_if_complete([part.boxes for part in parts]),
         )
 
     def save(self, path: str | Path) -> None:
+        """Write an `.npz` file, with the numbers in float32."""
         write_embeddings(Path(path), [self], self.signature)
 
     @staticmethod
     def load(path: str | Path) -> "Embeddings":
+        """Read and check an `.npz` file. It needs only the arrays `names` and `embeddings`."""
         path = Path(path)
-        arrays = read_arrays(path, ("version", "signature", *_TEXTS, *_ARRAYS))
-        check_version(path, "embeddings", arrays["version"].tolist() if "version" in arrays else 1)
-        for key in ("names", "embeddings"):
-            if key not in arrays:
-                raise InputError(f"{path}: has no '{key}' array")
-        names, vectors = arrays["names"], arrays["embeddings"]
-        if names.ndim != 1 or vectors.ndim != 2 or len(names) != len(vectors) or not vectors.size:
-            raise InputError(
-                f"{path}: expected N names and N × d embeddings, not {names.shape} and {vectors.shape}"
-            )
-        texts = {key: _as_text(arrays[key]) for key in _TEXTS if key in arrays}
-        if "people" in arrays and arrays["people"].shape != names.shape:
-            raise InputError(f"{path}: 'people' must name a person for each of {len(names)} names")
-        numbers = {key: arrays[key] for key in _ARRAYS if key in arrays}
-        for key, values in numbers.items():
-            shape = {"embeddings": vectors.shape, "boxes": (len(names), 4)}.get(key, names.shape)
-            if values.dtype.kind not in "fiu" or values.shape != shape:
-                raise InputError(f"{path}: '{key}' must hold numbers for each of {len(names)} names")
-            rows = values.reshape(len(names), -1)
-            low, high = rows.min(axis=1), rows.max(axis=1)
-            wrong = ~(np.isfinite(low) & np.isfinite(high)) | ((low < 0) & (key in ("kappa", "norms")))
-            if wrong.any():
-                raise InputError(
-                    f"{path}: '{key}' of {texts['names'][wrong.argmax()]} is NaN, infinite or out of range"
-                )
+        arrays = read_arrays(path, ("version", "signature", *_TEXT_KEYS, *_NUMBER_KEYS))
+        version = arrays["version"].tolist() if "version" in arrays else 1
+        check_version(path, "embeddings", version)
+        _check_layout(path, arrays)
+        names = _as_text(arrays["names"])
+        for key in _NUMBER_KEYS:
+            if key in arrays:
+                _check_numbers(path, key, arrays[key], names)
         return Embeddings(
-            texts["names"], **numbers, signature=arrays.get("signature"), people=texts.get("people")
+            names=names,
+            embeddings=arrays["embeddings"],
+            kappa=arrays.get("kappa"),
+            norms=arrays.get("norms"),
+            signature=arrays.get("signature"),
+            people=_as_text(arrays["people"]) if "people" in arrays else None,
+            boxes=arrays.get("boxes"),
         )
 
 
 def warn_of_zeros(names: Sequence[str], lengths: np.ndarray) -> None:
-    if len(zeros := np.flatnonzero(lengths == 0)):
-        examples = ", ".join(names[row] or f"row {row}" for row in zeros[:3])
+    """Log a warning if any embedding has the length 0."""
+    zeros = np.flatnonzero(lengths == 0)
+    if len(zeros):
+        examples = ", ".join(names[row] or f"row {row}" for row in zeros[:_ZEROS_NAMED])
         logger.warning(f"{len(zeros):,} embeddings are all zeros, and so match nothing: {examples}")
 
 
+def finite_rows(values: np.ndarray) -> np.ndarray:
+    """Return whether each row of a matrix is free of NaN and infinity, with no temporary of its size."""
+    return np.isfinite(values.min(axis=1)) & np.isfinite(values.max(axis=1))
+
+
+def _concatenate_if_complete(arrays: list[np.ndarray | None]) -> np.ndarray | None:
+    present = [array for array in arrays if array is not None]
+    return np.concatenate(present) if len(present) == len(arrays) else None
+
+
+def _check_layout(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    for key in ("names", "embeddings"):
+        if key not in arrays:
+            raise InputError(f"{path}: has no '{key}' array")
+    names = arrays["names"]
+    vectors = arrays["embeddings"]
+    if names.ndim != 1 or vectors.ndim != 2 or len(names) != len(vectors) or not vectors.size:
+        raise InputError(
+            f"{path}: expected N names and N × d embeddings, not {names.shape} and {vectors.shape}"
+        )
+    if "people" in arrays and arrays["people"].shape != names.shape:
+        raise InputError(f"{path}: 'people' must name a person for each of {len(names)} names")
+
+
+def _check_numbers(path: Path, key: str, values: np.ndarray, names: list[str]) -> None:
+    count = len(names)
+    # The shape of the embeddings was checked with the layout.
+    shapes = {"embeddings": values.shape, "kappa": (count,), "norms": (count,), "boxes": (count, 4)}
+    if values.dtype.kind not in "fiu" or values.shape != shapes[key]:
+        raise InputError(f"{path}: '{key}' must hold numbers for each of {count} names")
+    is_wrong = ~finite_rows(values.reshape(count, -1))
+    if key in ("kappa", "norms"):
+        is_wrong |= values < 0
+    if is_wrong.any():
+        raise InputError(f"{path}: '{key}' of {names[is_wrong.argmax()]} is NaN, infinite or out of range")
+
+
 def _as_text(array: np.ndarray) -> list[str]:
-    return (
-        (np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array).astype(str).tolist()
-    )
+    if array.dtype.kind == "S":  # Bytes.
+        array = np.char.decode(array, "utf-8", "replace")
+    return array.astype(str).tolist()
 
 
 def read_arrays(path: Path, keys: Iterable[str]) -> dict[str, np.ndarray]:
+    """Return those of these arrays that an `.npz` file has. Nothing is unpickled."""
     try:
         with existing_file(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return {key: archive[key] for key in keys if key in archive}
     except InputError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        if "Object arrays" in str(error):
+        if "Object arrays" in str(error):  # NumPy has no exception class of its own for this.
             raise InputError(
                 f"{path}: holds Python objects; save names as np.array(names, dtype=str)"
             ) from None
@@ -161,41 +221,68 @@ def write_embeddings(
     signature: np.ndarray | None = None,
     extras: Mapping[str, np.ndarray] | None = None,
 ) -> int:
-    """Write any number of batches as one file, holding only one at a time. Returns the number of rows."""
+    """Write any number of batches as one file, holding only one at a time, and return the number of rows.
+
+    `extras` are further arrays to store as they are.
+    """
     with replacing(path) as partial, ExitStack() as stack:
-        spools = {key: stack.enter_context(TemporaryFile(dir=path.parent)) for key in (*_TEXTS, *_ARRAYS)}
-        count, shapes = 0, {}
-        longest: dict[str, int] = {}
+        keys = (*_TEXT_KEYS, *_NUMBER_KEYS)
+        spool = _Spool({key: stack.enter_context(TemporaryFile(dir=path.parent)) for key in keys})
         for batch in batches:
-            count += len(batch)
-            for key, texts in batch._texts().items():
-                spools[key].write(json.dumps(list(texts)).encode() + b"\n")
-                longest[key] = max([longest.get(key, 1), *map(len, texts)])
-            for key, values in batch.arrays().items():
-                spools[key].write(values.astype("<f4").tobytes())
-                shapes[key] = values.shape[1:]
-        if not count:
+            spool.add(batch)
+        if not spool.count:
             raise InputError(f"{path} was not written: no picture could be used")
-        for spool in spools.values():
-            spool.seek(0)
         with zipfile.ZipFile(partial, "w") as archive:
-            with _member(archive, "version", "<i8", ()) as member:
+            with _open_array(archive, "version", "<i8", ()) as member:
                 member.write(VERSIONS["embeddings"].to_bytes(8, "little"))
-            for key, length in longest.items():
-                with _member(archive, key, f"<U{length}", (count,)) as member:
-                    for line in spools[key]:
-                        member.write(np.array(json.loads(line), f"<U{length}").tobytes())
-            for key, whole in {"signature": signature, **(extras or {})}.items():
-                if whole is not None:
+            spool.write_texts(archive)
+            for key, array in {"signature": signature, **(extras or {})}.items():
+                if array is not None:
                     with archive.open(f"{key}.npy", "w") as member:
-                        np.save(member, whole)
-            for key, shape in shapes.items():
-                with _member(archive, key, "<f4", (count, *shape)) as member:
-                    shutil.copyfileobj(spools[key], member)
-    return count
+                        np.save(member, array)
+            spool.write_numbers(archive)
+    return spool.count
 
 
-def _member(archive: zipfile.ZipFile, key: str, dtype: str, shape: tuple[int, ...]) -> IO[bytes]:
+class _Spool:
+    """Keeps each array's rows in a temporary file, because an array's header needs its final shape."""
+
+    def __init__(self, files: Mapping[str, IO[bytes]]) -> None:
+        self.count = 0
+        self._files = files
+        self._longest_text: dict[str, int] = {}
+        self._row_shapes: dict[str, tuple[int, ...]] = {}
+
+    def add(self, batch: Embeddings) -> None:
+        """Append a batch's rows. Its texts take one line of JSON."""
+        self.count += len(batch)
+        for key, texts in batch._texts().items():
+            self._files[key].write(json.dumps(list(texts)).encode() + b"\n")
+            longest = max(map(len, texts), default=0)
+            self._longest_text[key] = max(longest, self._longest_text.get(key, 1))
+        for key, values in batch.arrays().items():
+            self._files[key].write(values.astype("<f4").tobytes())
+            self._row_shapes[key] = values.shape[1:]
+
+    def write_texts(self, archive: zipfile.ZipFile) -> None:
+        """Copy the texts into the archive as arrays of Unicode strings."""
+        for key, length in self._longest_text.items():
+            dtype = f"<U{length}"
+            self._files[key].seek(0)
+            with _open_array(archive, key, dtype, (self.count,)) as member:
+                for line in self._files[key]:
+                    member.write(np.array(json.loads(line), dtype).tobytes())
+
+    def write_numbers(self, archive: zipfile.ZipFile) -> None:
+        """Copy the numbers into the archive as float32 arrays."""
+        for key, row_shape in self._row_shapes.items():
+            self._files[key].seek(0)
+            with _open_array(archive, key, "<f4", (self.count, *row_shape)) as member:
+                shutil.copyfileobj(self._files[key], member)
+
+
+def _open_array(archive: zipfile.ZipFile, key: str, dtype: str, shape: tuple[int, ...]) -> IO[bytes]:
+    """Start an `.npy` member of the archive. The caller writes its data and closes it."""
     member = archive.open(f"{key}.npy", "w", force_zip64=True)
     np.lib.format.write_array_header_1_0(member, {"descr": dtype, "fortran_order": False, "shape": shape})
     return member

@@ -1,100 +1,97 @@
 """Exact nearest neighbours by matrix products, in bounded memory."""
 
-import warnings
 from collections.abc import Callable
-from contextlib import nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from vmffl.devices import exact_inference
+from vmffl.embeddings.arrays import CPU, as_tensor, blocks
 
-_TABLE, _QUERIES, _KEYS = 1 << 23, 1024, 1 << 16  # scores, and rows of each side, held at a time
-CPU = torch.device("cpu")
+# The most scores, queries and keys that are held at a time.
+_MAX_SCORES = 1 << 23
+_MAX_QUERIES = 1024
+_MAX_KEYS = 1 << 16
 
 Adjust = Callable[[Tensor, slice, slice], Tensor]
-"""From the products of these queries and these keys to their scores, which are −∞ where they do not count."""
+"""Turns a table of dot products into scores, given the rows of its queries and of its keys.
+
+A score of −∞ means that the pair does not count.
+"""
 
 
-def on(device: torch.device, values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
-    with warnings.catch_warnings(action="ignore") if not values.flags.writeable else nullcontext():
-        return torch.from_numpy(np.ascontiguousarray(values)).to(device, dtype)
+class Neighbours(NamedTuple):
+    """Each query's best keys, the best first. Both arrays are (queries, top)."""
 
-
-def lengths(vectors: np.ndarray) -> np.ndarray:
-    """With no temporary of the vectors' size."""
-    blocks = (
-        on(CPU, vectors[start : start + _KEYS], torch.float32) for start in range(0, len(vectors), _KEYS)
-    )
-    return np.concatenate([np.empty(0, np.float32), *(block.norm(dim=1).numpy() for block in blocks)])
-
-
-def unit_rows(vectors: np.ndarray) -> np.ndarray:
-    """float32, and no copy if they are unit length already."""
-    found = lengths(vectors)
-    if vectors.dtype == np.float32 and np.allclose(found, 1, atol=1e-5):
-        return vectors
-    return np.divide(vectors, found.clip(min=1e-30)[:, None], dtype=np.float32)
+    scores: np.ndarray  # −∞ where there are too few keys.
+    rows: np.ndarray
 
 
 def nearest(
     queries: np.ndarray,
     keys: np.ndarray,
+    *,
     top: int = 1,
     adjust: Adjust | None = None,
     device: torch.device = CPU,
     earlier_only: bool = False,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each query's `top` scores and their keys' rows, best first; −∞ where there are too few.
+) -> Neighbours:
+    """Return each query's `top` keys by their dot product, or by the score that `adjust` makes of it.
 
-    With `earlier_only` the queries are the keys, and each sees only those before it.
+    With `earlier_only`, the queries must be the keys, and each is compared only with those before it.
     """
-    scores, rows = np.full((len(queries), top), -np.inf), np.zeros((len(queries), top), np.int64)
-    step = min(_KEYS, _TABLE // max(min(len(queries), _QUERIES), 1))
+    scores = np.full((len(queries), top), -np.inf)
+    rows = np.zeros((len(queries), top), np.int64)
+    queries_at_a_time = max(min(len(queries), _MAX_QUERIES), 1)
+    keys_at_a_time = min(_MAX_KEYS, _MAX_SCORES // queries_at_a_time)
     with exact_inference(device.type):
-        for start in range(0, len(queries), _QUERIES):
-            these = slice(start, min(start + _QUERIES, len(queries)))
-            block, found = on(device, queries[these], torch.float32), []
-            end = these.stop if earlier_only else len(keys)
-            for first in range(0, end, step):
-                those = slice(first, min(first + step, end))
-                table = block @ on(device, keys[those], torch.float32).T
-                table = table if adjust is None else adjust(table, these, those)
-                if earlier_only and those.stop > start:
-                    table.masked_fill_(
-                        torch.ones_like(table, dtype=torch.bool).triu_(start - first), -torch.inf
-                    )
-                values, columns = table.topk(min(top, table.shape[1]))
-                found.append((values, columns + first))
-            if found:
-                values, columns = (torch.cat(side, dim=1) for side in zip(*found, strict=True))
-                values, best = values.topk(min(top, values.shape[1]))
-                scores[these, : best.shape[1]] = values.cpu().numpy()
-                rows[these, : best.shape[1]] = columns.gather(1, best).cpu().numpy()
-    return scores, rows
+        for query_rows in blocks(len(queries), queries_at_a_time):
+            query_block = as_tensor(queries[query_rows], device, torch.float32)
+            key_count = query_rows.stop if earlier_only else len(keys)
+            candidate_scores = []
+            candidate_rows = []
+            for key_rows in blocks(key_count, keys_at_a_time):
+                table = query_block @ as_tensor(keys[key_rows], device, torch.float32).T
+                if adjust is not None:
+                    table = adjust(table, query_rows, key_rows)
+                if earlier_only:
+                    _hide_later_keys(table, query_rows, key_rows)
+                best = _top_columns(table, top)
+                candidate_scores.append(best.values)
+                candidate_rows.append(best.indices + key_rows.start)
+            if candidate_scores:
+                best = _top_columns(torch.cat(candidate_scores, dim=1), top)
+                best_rows = torch.cat(candidate_rows, dim=1).gather(1, best.indices)
+                found = best_rows.shape[1]
+                scores[query_rows, :found] = best.values.cpu().numpy()
+                rows[query_rows, :found] = best_rows.cpu().numpy()
+    return Neighbours(scores, rows)
 
 
-def excluding(device: torch.device, rows: np.ndarray) -> Adjust:
-    """Query i does not see key `rows[i]`."""
-    excluded = on(device, rows, torch.long)
+def excluding(rows: np.ndarray, device: torch.device) -> Adjust:
+    """Return an `adjust` function that hides key `rows[i]` from query i."""
+    excluded = as_tensor(rows, device, torch.long)
 
-    def adjust(table: Tensor, these: slice, those: slice) -> Tensor:
-        columns = (excluded[these] - those.start)[:, None]
-        inside, columns = (columns >= 0) & (columns < table.shape[1]), columns.clamp(0, table.shape[1] - 1)
-        return table.scatter_(1, columns, table.gather(1, columns).masked_fill(inside, -torch.inf))
+    def adjust(table: Tensor, query_rows: slice, key_rows: slice) -> Tensor:
+        width = table.shape[1]
+        columns = (excluded[query_rows] - key_rows.start)[:, None]
+        is_in_table = (columns >= 0) & (columns < width)
+        # A query whose excluded key is in another table writes one of its scores back unchanged.
+        columns = columns.clamp(0, width - 1)
+        replacements = table.gather(1, columns).masked_fill(is_in_table, -torch.inf)
+        return table.scatter_(1, columns, replacements)
 
     return adjust
 
 
-def summed(
-    vectors: np.ndarray, owners: np.ndarray, count: int, weights: np.ndarray | None = None
-) -> np.ndarray:
-    """Each owner's weighted sum, (count, d) float32. Rows whose owner is negative are left out."""
-    sums = torch.zeros(count, vectors.shape[1], dtype=torch.float32)
-    for start in range(0, len(vectors), _KEYS // 8):
-        rows = start + np.flatnonzero(owners[start : start + _KEYS // 8] >= 0)
-        block = on(CPU, vectors[rows], torch.float32)
-        block = block if weights is None else block.mul_(on(CPU, weights[rows, None], torch.float32))
-        sums.index_add_(0, on(CPU, owners[rows], torch.long), block)
-    return sums.numpy()
+def _top_columns(table: Tensor, top: int) -> torch.return_types.topk:
+    return table.topk(min(top, table.shape[1]))
+
+
+def _hide_later_keys(table: Tensor, query_rows: slice, key_rows: slice) -> None:
+    """Set each query's scores with itself and with every later key to −∞."""
+    if key_rows.stop > query_rows.start:
+        is_hidden = torch.ones_like(table, dtype=torch.bool).triu_(query_rows.start - key_rows.start)
+        table.masked_fill_(is_hidden, -torch.inf)

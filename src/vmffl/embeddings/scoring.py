@@ -11,15 +11,23 @@ Score = Literal["cosine", "mls"]
 Pooling = Literal["mean", "media", "kappa"]
 
 
-_GIVEN = "given by you"
-
-
 def default_pooling(score: Score) -> Pooling:
+    """Return the pooling that goes with this score unless another is chosen."""
     return "kappa" if score == "mls" else "mean"
 
 
+def below_kappa(kappa: np.ndarray | None, limit: float | None, count: int) -> np.ndarray:
+    """Return whether each of `count` faces has a κ below the limit. Without κ or a limit, none has."""
+    if kappa is None or limit is None:
+        return np.zeros(count, bool)
+    return kappa < limit
+
+
 class Threshold(Settings):
-    """Two faces are one person's when their score is at least `value`."""
+    """Two faces have the same identity when their score is at least `value`.
+
+    The value holds only for this `score` and this pooling (`pool`). `origin` says how it was chosen.
+    """
 
     value: float
     score: Score
@@ -29,13 +37,14 @@ class Threshold(Settings):
 
 @dataclass(frozen=True)
 class Rule:
-    """All that turns two sets of faces into a decision."""
+    """Everything that turns two sets of faces into a decision."""
 
     score: Score
     pooling: Pooling
     threshold: float | None = None
-    origin: str | None = None  # of the threshold
-    unsure_below: float | None = None  # a κ
+    origin: str | None = None  # How the threshold was chosen, in words for the user.
+    unsure_below: float | None = None  # The decision is "unsure" for a κ below this.
+    is_given: bool = False  # Whether the user gave the threshold. A gallery never replaces such a one.
 
     @classmethod
     def of(
@@ -45,26 +54,21 @@ class Rule:
         score: Score | None,
         threshold: float | None,
     ) -> "Rule":
-        """A model's rule, under what the user asked for. A threshold holds only for its own kind of score."""
-        score = score or (stored.score if stored else "cosine")
+        """Return a model's rule, with the `score` and `threshold` that the user gave in place of its own.
+
+        The model's `stored` threshold is used only with the kind of score that it was chosen for.
+        """
+        if not score:
+            score = "cosine" if stored is None else stored.score
+        pooling = default_pooling(score)
         if threshold is not None:
-            given = {
-                "value": threshold,
-                "score": score,
-                "pool": default_pooling(score),
-                "origin": _GIVEN,
-            }
-            stored = Threshold.parse(given, "threshold")
+            values = {"value": threshold, "score": score, "pool": pooling, "origin": "given by you"}
+            given = Threshold.parse(values, "threshold")
+            return cls(score, pooling, given.value, given.origin, unsure_below, is_given=True)
         if stored is None or stored.score != score:
-            return cls(score, default_pooling(score), unsure_below=unsure_below)
+            return cls(score, pooling, unsure_below=unsure_below)
         return cls(score, stored.pool, stored.value, stored.origin, unsure_below)
 
-    @property
-    def is_given(self) -> bool:
-        return self.origin == _GIVEN
-
     def is_unsure(self, kappa: np.ndarray | None, count: int) -> np.ndarray:
-        """A flag for each of `count` faces."""
-        if kappa is None or self.unsure_below is None:
-            return np.zeros(count, bool)
-        return kappa < self.unsure_below
+        """Return whether each of `count` faces has too low a κ for a decision."""
+        return below_kappa(kappa, self.unsure_below, count)

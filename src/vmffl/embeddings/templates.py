@@ -6,22 +6,30 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array, csr_array
 
 from vmffl.devices import exact_inference
+from vmffl.embeddings.arrays import blocks
 from vmffl.embeddings.file import Embeddings, warn_of_zeros
+from vmffl.embeddings.pooling import pool_into
 from vmffl.embeddings.scoring import Pooling, Score
 from vmffl.errors import InputError
 from vmffl.vmf import mutual_likelihood_from_cosine, split_direction
 
-_BLOCK = 1 << 22  # numbers held at a time
-_EXACT_UP_TO = 1 << 22  # templates this small in all are kept in float64
-_DENSE = 64  # a matrix product beats gathering rows while one in this many of its results is wanted
+_BLOCK = 1 << 22  # The numbers that are held at a time.
+_POOLED_BLOCK = 1 << 24  # The numbers of the faces that are held in float64 at a time.
+_FLOAT64_UP_TO = 1 << 22  # Templates with more numbers than this in all are kept in float32.
+# A matrix product is faster than gathering rows when there are many pairs, and they are at least one in
+# `_PRODUCTS_PER_PAIR` of its results.
+_MANY_PAIRS = 100_000
+_PRODUCTS_PER_PAIR = 64
 
 
 @dataclass(frozen=True)
 class Templates:
-    directions: np.ndarray  # (T, d), unit length
+    """Sets of faces, each pooled into one direction, one κ and one mean feature norm."""
+
+    directions: np.ndarray  # (T, d), of unit length.
     kappa: np.ndarray | None
     norms: np.ndarray
 
@@ -30,15 +38,17 @@ class Templates:
 
     @cached_property
     def in_float32(self) -> torch.Tensor:
+        """The directions as a float32 tensor."""
         return torch.from_numpy(self.directions).float()
 
 
 def require_kappa(has_kappa: bool, score: Score, pooling: Pooling | None = None) -> None:
+    """Raise an `InputError` if the score or the pooling needs a κ that the faces do not have."""
     if not has_kappa and (score == "mls" or pooling == "kappa"):
+        method = "the mls score" if score == "mls" else "kappa pooling"
         raise InputError(
-            f"{'the mls score' if score == 'mls' else 'kappa pooling'} needs each face's κ: give the model "
-            "one with `vmffl calibrate` or `vmffl train --config confidence`, or use embeddings with a "
-            "'kappa' array"
+            f"{method} needs each face's κ: give the model one with `vmffl calibrate` or "
+            "`vmffl train --config confidence`, or use embeddings with a 'kappa' array"
         )
 
 
@@ -49,99 +59,141 @@ def pool(
     media: np.ndarray | None = None,
     pooling: Pooling = "mean",
 ) -> Templates:
-    """Template `owners[i]` contains face `members[i]` (by default i), which came from `media[i]`.
+    """Return the templates of these faces, each a weighted sum of unit embeddings, computed in float64.
 
-    `mean` averages unit embeddings; `media` first averages within each photograph or video; `kappa` is
-    `vmffl.vmf.fuse` for every template at once. The first two give a template its faces' mean κ.
+    Template `owners[i]` contains face `members[i]` (by default face i), which came from `media[i]`.
+
+    - `mean` gives the faces equal weights. The template's κ is their mean κ.
+    - `media` does the same, but first averages the faces of each photograph or video.
+    - `kappa` weights each face by its κ, and the template's κ is the length of the sum. This is
+      `vmffl.vmf.fuse` for every template at once.
     """
     require_kappa(faces.kappa is not None, "cosine", pooling)
-    members = np.arange(len(owners)) if members is None else members
-    count, dim = int(owners.max()) + 1, faces.embeddings.shape[1]
-    weights = np.ones(len(owners))
-    if pooling == "media" and media is not None:
-        _, group, sizes = np.unique(
-            owners.astype(np.int64) << 32 | media, return_inverse=True, return_counts=True
-        )
-        weights /= sizes[group]
-    weights /= np.bincount(owners, weights)[owners]
-    fusing = pooling == "kappa" and faces.kappa is not None
-    scale = faces.kappa[members].astype(float) if fusing and faces.kappa is not None else weights
-    matrix = csr_array((scale, (owners, members)), shape=(count, len(faces))).tocsc()
+    if members is None:
+        members = np.arange(len(owners))
+    shares = _shares(owners, media if pooling == "media" else None)
+    weights = shares
+    if pooling == "kappa" and faces.kappa is not None:
+        weights = faces.kappa[members].astype(float)
+    count = int(owners.max()) + 1
+    weight_matrix = csr_array((weights, (owners, members)), shape=(count, len(faces))).tocsc()
+    sums, face_lengths = _sum_unit_embeddings(faces.embeddings, weight_matrix)
+    directions, sum_lengths = _directions_and_lengths(sums)
+    warn_of_zeros(faces.names, face_lengths)
 
-    sums, lengths = np.zeros((count, dim)), np.empty(len(faces))
-    for rows in _blocks(len(faces), 4 * _BLOCK // dim):
-        units, lengths[rows] = _split(faces.embeddings[rows])
-        sums += matrix[:, rows] @ units
-    directions, fused = _split(sums)
-    warn_of_zeros(faces.names, lengths)
+    def mean_of(values: np.ndarray) -> np.ndarray:
+        return np.bincount(owners, shares * values[members])
 
-    def mean(values: np.ndarray) -> np.ndarray:
-        return np.bincount(owners, weights * values[members])
-
-    return Templates(
-        directions if directions.size <= _EXACT_UP_TO else directions.astype(np.float32),
-        fused if fusing else None if faces.kappa is None else mean(faces.kappa),
-        mean(lengths if faces.norms is None else faces.norms),
-    )
+    if faces.kappa is None:
+        kappa = None
+    elif pooling == "kappa":
+        kappa = sum_lengths
+    else:
+        kappa = mean_of(faces.kappa)
+    norms = mean_of(face_lengths if faces.norms is None else faces.norms)
+    if directions.size > _FLOAT64_UP_TO:
+        directions = directions.astype(np.float32)
+    return Templates(directions, kappa, norms)
 
 
 @exact_inference()
 def score_pairs(templates: Templates, left: np.ndarray, right: np.ndarray, score: Score) -> np.ndarray:
-    """The float64 score of each (left[i], right[i])."""
-    vectors, scores = templates.directions, np.empty(len(left))
-    (rows, row_of), (columns, column_of) = (_compact(side, len(vectors)) for side in (left, right))
-    if len(left) > 100_000 and len(rows) * len(columns) < _DENSE * len(left):
-        others = torch.from_numpy(vectors[columns]).T
-        for block in _blocks(len(rows), 8 * _BLOCK // len(columns)):
-            pairs = np.flatnonzero((row_of >= block.start) & (row_of < block.stop))
-            table = (torch.from_numpy(vectors[rows[block]]) @ others).numpy()
-            scores[pairs] = table[row_of[pairs] - block.start, column_of[pairs]]
-    else:
-        for block in _blocks(len(left), _BLOCK // 16 // vectors.shape[1]):
-            scores[block] = np.einsum("nd,nd->n", vectors[left[block]], vectors[right[block]])
-    for block in _blocks(len(left), _BLOCK):
-        scores[block] = _from_cosine(templates, scores[block], left[block], right[block], score)
+    """Return the float64 score of each pair of templates (left[i], right[i])."""
+    scores = _pair_cosines(templates.directions, left, right)
+    for pairs in blocks(len(left), _BLOCK):
+        scores[pairs] = _from_cosine(templates, scores[pairs], left[pairs], right[pairs], score)
     return scores
 
 
 @exact_inference()
 def score_table(templates: Templates, rows: np.ndarray, columns: np.ndarray, score: Score) -> np.ndarray:
-    """Every row against every column: float32 cosines, or float64 for `mls`, whose close scores would tie."""
-    first, second = (_rows(templates.in_float32, side) for side in (rows, columns))
-    return _from_cosine(templates, (first @ second.T).numpy(), rows[:, None], columns, score)
+    """Return the score of every template in `rows` against every template in `columns`.
 
-
-def _rows(vectors: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
-    return vectors if np.array_equal(rows, np.arange(len(vectors))) else vectors[torch.from_numpy(rows)]
+    Cosines are float32. `mls` scores are float64, because close ones would tie in float32.
+    """
+    first = _take_rows(templates.in_float32, rows)
+    second = _take_rows(templates.in_float32, columns)
+    cosines = (first @ second.T).numpy()
+    return _from_cosine(templates, cosines, rows[:, None], columns, score)
 
 
 def row_blocks(rows: int, columns: int) -> Iterator[slice]:
-    """Row ranges whose `score_table` stays small."""
-    return _blocks(rows, _BLOCK // columns)
+    """Return ranges of rows whose `score_table` stays small."""
+    return blocks(rows, _BLOCK // columns)
+
+
+def _shares(owners: np.ndarray, media: np.ndarray | None) -> np.ndarray:
+    """Return each face's share of its template. With `media`, the faces of one medium count as one."""
+    shares = np.ones(len(owners))
+    if media is not None:
+        owner_and_medium = (owners.astype(np.int64) << 32) | media
+        _, medium_of_face, sizes = np.unique(owner_and_medium, return_inverse=True, return_counts=True)
+        shares /= sizes[medium_of_face]
+    shares /= np.bincount(owners, shares)[owners]
+    return shares
+
+
+def _sum_unit_embeddings(embeddings: np.ndarray, weights: csc_array) -> tuple[np.ndarray, np.ndarray]:
+    """Return each template's weighted sum, and each face's length. `weights` is (templates, faces)."""
+    dim = embeddings.shape[1]
+    sums = np.zeros((weights.shape[0], dim))
+    lengths = np.empty(len(embeddings))
+    for rows in blocks(len(embeddings), _POOLED_BLOCK // dim):
+        units, lengths[rows] = _directions_and_lengths(embeddings[rows])
+        entries = weights[:, rows].tocoo()
+        block_sums = np.zeros(sums.shape)
+        pool_into(block_sums, units, owners=entries.row, members=entries.col, weights=entries.data)
+        sums += block_sums
+    return sums, lengths
+
+
+def _directions_and_lengths(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    directions, lengths = split_direction(torch.from_numpy(vectors.astype(np.float64)))
+    return directions.numpy(), lengths.numpy()
+
+
+def _pair_cosines(directions: np.ndarray, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    cosines = np.empty(len(left))
+    rows, row_of_pair = _unique_with_inverse(left, len(directions))
+    columns, column_of_pair = _unique_with_inverse(right, len(directions))
+    is_dense = len(left) > _MANY_PAIRS and len(rows) * len(columns) < _PRODUCTS_PER_PAIR * len(left)
+    if is_dense:
+        column_directions = torch.from_numpy(directions[columns]).T
+        table_size = 8 * _BLOCK  # The tables are large, because each one takes a pass over all the pairs.
+        for block in blocks(len(rows), table_size // len(columns)):
+            pairs = np.flatnonzero((row_of_pair >= block.start) & (row_of_pair < block.stop))
+            table = (torch.from_numpy(directions[rows[block]]) @ column_directions).numpy()
+            cosines[pairs] = table[row_of_pair[pairs] - block.start, column_of_pair[pairs]]
+    else:
+        gathered_size = _BLOCK // 16  # The numbers that are gathered for each side at a time.
+        for block in blocks(len(left), gathered_size // directions.shape[1]):
+            cosines[block] = np.einsum("nd,nd->n", directions[left[block]], directions[right[block]])
+    return cosines
 
 
 def _from_cosine(
     templates: Templates, cosines: np.ndarray, left: np.ndarray, right: np.ndarray, score: Score
 ) -> np.ndarray:
+    """Return the scores of the templates `left` and `right`, whose cosines are given."""
     require_kappa(templates.kappa is not None, score)
     if score == "cosine" or templates.kappa is None:
         return cosines
-    table, first, second = map(torch.from_numpy, (cosines, templates.kappa[left], templates.kappa[right]))
-    return mutual_likelihood_from_cosine(table, first, second, templates.directions.shape[1]).numpy()
+    left_kappa = torch.from_numpy(templates.kappa[left])
+    right_kappa = torch.from_numpy(templates.kappa[right])
+    dim = templates.directions.shape[1]
+    return mutual_likelihood_from_cosine(torch.from_numpy(cosines), left_kappa, right_kappa, dim).numpy()
 
 
-def _split(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    directions, lengths = split_direction(torch.from_numpy(vectors.astype(np.float64)))
-    return directions.numpy(), lengths.numpy()
+def _take_rows(vectors: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+    """Return these rows, without a copy if they are all the rows in order."""
+    if np.array_equal(rows, np.arange(len(vectors))):
+        return vectors
+    return vectors[torch.from_numpy(rows)]
 
 
-def _compact(indices: np.ndarray, total: int) -> tuple[np.ndarray, np.ndarray]:
-    """`np.unique` with its inverse, in linear time."""
-    used = np.zeros(total, bool)
-    used[indices] = True
-    return np.flatnonzero(used), (np.cumsum(used, dtype=np.int32) - 1)[indices]
-
-
-def _blocks(total: int, size: int) -> Iterator[slice]:
-    size = max(size, 1)
-    return (slice(start, min(start + size, total)) for start in range(0, total, size))
+def _unique_with_inverse(indices: np.ndarray, total: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return `np.unique(indices, return_inverse=True)` in linear time, for indices below `total`."""
+    is_used = np.zeros(total, bool)
+    is_used[indices] = True
+    position = np.cumsum(is_used, dtype=np.int32) - 1
+    return np.flatnonzero(is_used), position[indices]

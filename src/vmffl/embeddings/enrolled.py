@@ -1,0 +1,141 @@
+"""The faces of a gallery, and the identity of each."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from vmffl.embeddings.arrays import GrowingArray, blocks, inverse, row_lengths, rows_with
+from vmffl.embeddings.file import Embeddings, warn_of_zeros
+
+NOBODY = -1  # The label of a row that does not count, such as a face whose identity was removed.
+_SAVED_AT_A_TIME = 5000
+
+
+class BatchRows(NamedTuple):
+    """Some rows of a gallery that all lie in one batch."""
+
+    batch: Embeddings
+    first_row: int  # The gallery's row of the batch's first face.
+    rows: np.ndarray
+
+    @property
+    def rows_in_batch(self) -> np.ndarray:
+        """The same rows, counted from the batch's first face."""
+        return self.rows - self.first_row
+
+    @property
+    def span(self) -> slice:
+        """The gallery's rows of the whole batch."""
+        return slice(self.first_row, self.first_row + len(self.batch))
+
+
+class EnrolledFaces:
+    """Faces in the order in which they were added. Each has a row number, and its identity's label.
+
+    The faces stay in the batches in which they came, and a removed face keeps its row with the label
+    `NOBODY`, because copying a large gallery takes several times as long as searching it.
+    """
+
+    def __init__(self) -> None:
+        self.has_kappa = True  # Whether every batch has κ.
+        self.reference: Embeddings | None = None  # The batch that tells best which model made the faces.
+        self._batches: list[Embeddings] = []
+        self._first_rows: list[int] = []  # Of each batch.
+        self._labels = GrowingArray(np.empty(0, np.int64))
+        self._scale = GrowingArray(np.empty(0, np.float32))
+        self._kappa = GrowingArray(np.empty(0, np.float64))
+
+    def __len__(self) -> int:
+        """Return the number of rows, including those of removed faces."""
+        return len(self._labels)
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The label of each row."""
+        return self._labels.values
+
+    @property
+    def scale(self) -> np.ndarray:
+        """The factor that makes each row's embedding unit length."""
+        return self._scale.values
+
+    @property
+    def kappa(self) -> np.ndarray:
+        """The κ of each row, or NaN for a face that has none."""
+        return self._kappa.values
+
+    @property
+    def dim(self) -> int:
+        """The dimension of the embeddings."""
+        return self._batches[0].embeddings.shape[1]
+
+    def add(self, batch: Embeddings, labels: np.ndarray) -> np.ndarray:
+        """Append these faces, and return their rows."""
+        lengths = row_lengths(batch.embeddings)
+        warn_of_zeros(batch.names, lengths)
+        first_row = len(self)
+        self._batches.append(batch)
+        self._first_rows.append(first_row)
+        self._labels.append(labels)
+        self._scale.append(inverse(lengths))
+        if batch.kappa is None:
+            self._kappa.append(np.full(len(batch), np.nan))
+            self.has_kappa = False
+        else:
+            self._kappa.append(batch.kappa)
+        if self.reference is None or (self.reference.signature is None and batch.signature is not None):
+            self.reference = batch
+        return np.arange(first_row, len(self))
+
+    def remove(self, label: int) -> int:
+        """Remove an identity's faces, and return their number."""
+        rows = np.flatnonzero(self.labels == label)
+        self.labels[rows] = NOBODY
+        return len(rows)
+
+    def rows(self) -> np.ndarray:
+        """Return the rows of all faces that were not removed."""
+        return np.flatnonzero(self.labels != NOBODY)
+
+    def rows_of(self, labels: np.ndarray) -> np.ndarray:
+        """Return the rows of these identities' faces."""
+        return rows_with(self.labels, labels)
+
+    def take(self, rows: np.ndarray) -> Embeddings:
+        """Return the faces in these rows, which must be in ascending order."""
+        parts = [part.batch.take(part.rows_in_batch) for part in self.by_batch(rows)]
+        return parts[0] if len(parts) == 1 else Embeddings.join(parts)
+
+    def for_saving(self, identities: list[str]) -> Iterator[Embeddings]:
+        """Yield all faces a few at a time, with `identities[label]` as their `people`.
+
+        A file has an array for all its faces or for none, so an array that one batch lacks is left out.
+        """
+        rows = self.rows()
+        batches = [part.batch for part in self.by_batch(rows)]
+        all_have_kappa = all(batch.kappa is not None for batch in batches)
+        all_have_norms = all(batch.norms is not None for batch in batches)
+        all_have_boxes = all(batch.boxes is not None for batch in batches)
+        for block in blocks(len(rows), _SAVED_AT_A_TIME):
+            faces = self.take(rows[block])
+            yield replace(
+                faces,
+                people=[identities[label] for label in self.labels[rows[block]]],
+                kappa=faces.kappa if all_have_kappa else None,
+                norms=faces.norms if all_have_norms else None,
+                boxes=faces.boxes if all_have_boxes else None,
+            )
+
+    def by_batch(self, rows: np.ndarray) -> Iterator[BatchRows]:
+        """Split these ascending rows by the batch that holds them."""
+        start = 0
+        while start < len(rows):
+            number = bisect_right(self._first_rows, rows[start]) - 1
+            batch = self._batches[number]
+            first_row = self._first_rows[number]
+            stop = int(np.searchsorted(rows, first_row + len(batch)))
+            yield BatchRows(batch, first_row, rows[start:stop])
+            start = stop
