@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vmffl.backbones import register_backbone
     from vmffl.benchmarks import register_benchmark
+    from vmffl.curation import audit, cluster
     from vmffl.embeddings import Gallery
     from vmffl.errors import InputError
     from vmffl.losses import VMFMixtureLoss, parameter_groups
@@ -19,6 +20,8 @@ __all__ = [
     "Gallery",
     "InputError",
     "VMFMixtureLoss",
+    "audit",
+    "cluster",
     "parameter_groups",
     "register_backbone",
     "register_benchmark",
@@ -26,12 +29,14 @@ __all__ = [
     "register_margin",
 ]
 
-# Imported on first use, so that the command line starts at once and the loss needs only torch.
-_HOMES = {
+# Each name is imported on first use, so that the command line starts at once and the loss needs only torch.
+_MODULE_OF = {
     "FaceModel": "model",
     "Gallery": "embeddings",
     "InputError": "errors",
     "VMFMixtureLoss": "losses",
+    "audit": "curation",
+    "cluster": "curation",
     "parameter_groups": "losses",
     "register_backbone": "backbones",
     "register_benchmark": "benchmarks",
@@ -41,8 +46,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"vmffl.{_HOMES[name]}"), name)
-    if name.isidentifier() and not name.startswith("_") and find_spec(f"vmffl.{name}"):
+    """Import a public name or a subpackage when it is first used."""
+    if name in _MODULE_OF:
+        return getattr(import_module(f"vmffl.{_MODULE_OF[name]}"), name)
+    is_public = name.isidentifier() and not name.startswith("_")
+    if is_public and find_spec(f"vmffl.{name}") is not None:
         return import_module(f"vmffl.{name}")
     raise AttributeError(f"module 'vmffl' has no attribute {name!r}")

@@ -11,8 +11,9 @@ import typer
 from vmffl import __version__
 from vmffl.cli import (
     align,
+    audit,
     calibrate,
-    collection,
+    cluster,
     download,
     embed,
     evaluate,
@@ -27,6 +28,9 @@ from vmffl.cli import (
 from vmffl.errors import InputError, RunStopped
 from vmffl.plugins import load_plugins
 
+# A wrong path is bad input too. Other errors of the system, such as a full disk, are not.
+_BAD_INPUT = (InputError, FileNotFoundError, FileExistsError, NotADirectoryError, PermissionError)
+
 app = typer.Typer(
     help="Train, evaluate and use face verification models with the von Mises-Fisher mixture loss.",
     no_args_is_help=True,
@@ -40,8 +44,8 @@ app.command("eval", cls=evaluate.Command)(evaluate.evaluate)
 app.command("embed")(embed.embed)
 app.command("verify")(verify.verify)
 app.command("identify")(identify.identify)
-app.command("cluster")(collection.cluster)
-app.command("audit")(collection.audit)
+app.command("cluster")(cluster.cluster)
+app.command("audit")(audit.audit)
 app.command("export")(export.export)
 app.command("import")(import_.import_)
 app.command("calibrate")(calibrate.calibrate)
@@ -72,29 +76,31 @@ def _options(
 
 
 class _Messages(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm  # writes above a progress bar, not through it
+    """Prints the package's log messages to stderr, above any progress bar."""
 
-        tqdm.write(
-            f"{'warning: ' if record.levelno >= logging.WARNING else ''}{record.getMessage()}", sys.stderr
-        )
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), sys.stderr)
+
+
+def _set_up_output() -> None:
+    logger = logging.getLogger("vmffl")
+    logger.handlers = [_Messages()]
+    logger.propagate = False
+    logger.setLevel(logging.INFO)
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            # A name or a κ that the stream cannot encode must not end the command.
+            stream.reconfigure(errors="backslashreplace")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Exits with 0 when done, 2 on bad input and 1 on anything else."""
-    logger = logging.getLogger("vmffl")
-    logger.handlers, logger.propagate = [_Messages()], False
-    logger.setLevel(logging.INFO)
-    for stream in sys.stdout, sys.stderr:
-        if isinstance(
-            stream, io.TextIOWrapper
-        ):  # a name or a κ that it cannot spell must not end the command
-            stream.reconfigure(errors="backslashreplace")
+    """Run a command, and exit with 0 when it is done, 2 on bad input and 1 on any other failure."""
+    _set_up_output()
     try:
         app(arguments, prog_name="vmffl")
     except (InputError, RunStopped, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        is_path_wrong = isinstance(
-            error, FileNotFoundError | FileExistsError | NotADirectoryError | PermissionError
-        )
-        sys.exit(2 if isinstance(error, InputError) or is_path_wrong else 1)
+        sys.exit(2 if isinstance(error, _BAD_INPUT) else 1)

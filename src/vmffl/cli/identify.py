@@ -1,7 +1,9 @@
+"""`vmffl identify`: 1:N search for the faces of some images."""
+
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -18,6 +20,9 @@ from vmffl.cli.shared import (
     Threshold,
     load_model,
 )
+
+if TYPE_CHECKING:
+    from vmffl.embeddings import Identification
 
 
 def identify(
@@ -43,21 +48,26 @@ def identify(
     face: Faces = None,
 ) -> None:
     """Find each photograph's best matches in a gallery."""
-    results = load_model(model, device, preprocessing, detector).identify(
-        photos, gallery, top, aligned, score, threshold, fpir, face
+    face_model = load_model(model, device, preprocessing, detector)
+    results = face_model.identify(
+        photos, gallery, top=top, aligned=aligned, score=score, threshold=threshold, fpir=fpir, face=face
     )
     if as_json:
         print(json.dumps([asdict(result) for result in results], indent=2))
         return
     for result in results:
-        kappa = "" if result.kappa is None else f" (κ {result.kappa:.1f})"
-        box = "" if result.box is None else f" at {[round(side) for side in result.box]}"
-        print(f"{result.photo}{box}: {result.person or result.decision or 'best matches'}{kappa}")
-        for match in result.matches:
-            print(f"  {match.score:9.4f}  {match.person}")
-    used = results[0].threshold
-    print(
-        f"No decisions: {NO_THRESHOLD}, or give --fpir"
-        if used is None
-        else f"threshold: {used:.4f} ({results[0].score_kind}; {results[0].threshold_origin})"
-    )
+        _print_result(result)
+    first = results[0]  # All the results have the same threshold.
+    if first.threshold is None:
+        print(f"No decisions: {NO_THRESHOLD}, or give --fpir")
+    else:
+        print(f"threshold: {first.threshold:.4f} ({first.score_kind}; {first.threshold_origin})")
+
+
+def _print_result(result: "Identification") -> None:
+    box = "" if result.box is None else f" at {[round(side) for side in result.box]}"
+    answer = result.person or result.decision or "best matches"
+    kappa = "" if result.kappa is None else f" (κ {result.kappa:.1f})"
+    print(f"{result.photo}{box}: {answer}{kappa}")
+    for match in result.matches:
+        print(f"  {match.score:9.4f}  {match.person}")

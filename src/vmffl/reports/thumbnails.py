@@ -1,4 +1,4 @@
-"""Small pictures of faces, for reports."""
+"""Small images of faces, for reports."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,21 +11,25 @@ from vmffl.images.reading import encode_png, image_size
 
 
 class Thumbnails:
+    """Makes a small image of a face: its aligned crop, or the whole image if no face is detected."""
+
     def __init__(self) -> None:
-        self._faces = Aligner(CropSettings(color="rgb"), "cpu")
-        self._whole = Aligner(CropSettings(template="resize", size=(112, 96), color="rgb"), "cpu")
+        self._aligner = Aligner(CropSettings(color="rgb"), "cpu")
+        self._resizer = Aligner(CropSettings(template="resize", size=(112, 96), color="rgb"), "cpu")
 
     def __call__(self, faces: Iterable[Face]) -> list[bytes]:
-        """PNG files.
+        """Return a PNG file for each face whose image can be read.
 
-        With an embeddings file the pictures are optional, and those that are absent are left out.
+        The others are left out, because with an embeddings file the images are optional.
         """
-        pictures = []
+        thumbnails = []
         for face in faces:
             with suppress(InputError):
                 if face.source is not None and image_size(face.source) in GEOMETRY_OF_SIZE:
-                    face = replace(face, aligned_as=Status.ALIGNED)
-                (crop,) = self._faces.crops([face])
-                crop = self._whole.undetected_crop(face) if crop.status == Status.NO_FACE else crop
-                pictures += [] if crop.pixels is None else [encode_png(crop.pixels)]
-        return pictures
+                    face = replace(face, aligned_as=Status.ALIGNED)  # An image of a crop's size is a crop.
+                (crop,) = self._aligner.crops([face])
+                if crop.status == Status.NO_FACE:
+                    crop = self._resizer.undetected_crop(face)
+                if crop.pixels is not None:
+                    thumbnails.append(encode_png(crop.pixels))
+        return thumbnails

@@ -1,0 +1,81 @@
+"""`vmffl audit`, which calls `vmffl.audit` and writes its findings."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vmffl.cli.collection import (
+    Model,
+    Report,
+    Root,
+    Stored,
+    Threshold,
+    check_paths,
+    choose_threshold,
+    read_faces,
+)
+from vmffl.cli.shared import Aligned, Detector, Device, Preprocessing, load_model
+
+if TYPE_CHECKING:
+    from vmffl.embeddings.audit import Finding, Kind, People
+
+_LOOSEST_PRINTED = 5
+
+
+def audit(
+    output: Annotated[Path, typer.Option(help="The CSV file of findings to write.")],
+    source: Annotated[
+        Path | None, typer.Argument(metavar="ROOT", help="A folder with a folder a person.")
+    ] = None,
+    model: Model = None,
+    embeddings: Stored = None,
+    against: Annotated[
+        Path | None, typer.Option(help="A test set's folder or .npz, to find its people.")
+    ] = None,
+    threshold: Threshold = None,
+    root: Root = None,
+    report: Report = None,
+    aligned: Aligned = None,
+    preprocessing: Preprocessing = None,
+    detector: Detector = None,
+    device: Device = "auto",
+) -> None:
+    """Find wrong labels, duplicates, split people and test people in a labelled set.
+
+    No photograph is touched.
+    """
+    from vmffl import curation
+    from vmffl.embeddings.audit import People, kinds_sought
+    from vmffl.reports.audit import write_audit_report, write_findings
+
+    input_path = check_paths(source, model, embeddings, root, output, report, against)
+    face_model = None if model is None else load_model(model, device, preprocessing, detector)
+    threshold = choose_threshold(threshold, face_model)
+    # The second set comes first, so that a fault in it shows before a large training set is embedded.
+    other_faces = None if against is None else read_faces(against, face_model, aligned)
+    other_people = None if other_faces is None else People(other_faces)
+    faces = read_faces(input_path, face_model, aligned)
+    people = People(faces)
+    findings = curation.audit(faces, threshold, other_faces, model=face_model, device=device)
+
+    write_findings(output, findings)
+    if report is not None:
+        other_root = against if against is not None and against.is_dir() else None
+        write_audit_report(report, findings, people, source or root, other_people, other_root)
+    _print_summary(people, threshold, findings, kinds_sought(has_second_set=against is not None))
+    print(f"Delete the rows of {output} that are wrong, and train with data.exclude={output}")
+
+
+def _print_summary(
+    people: "People", threshold: float, findings: list["Finding"], kinds: list["Kind"]
+) -> None:
+    count_of_kind = Counter(finding.kind for finding in findings)
+    counts = ", ".join(f"{count_of_kind[kind]:,} {kind}" for kind in kinds)
+    size = f"{len(people.faces):,} faces of {len(people.names):,} people"
+    print(f"{size} at the threshold {threshold:.4g}: {counts}")
+    loosest = people.loosest(_LOOSEST_PRINTED)
+    if loosest:
+        listed = ", ".join(f"{name} ({kappa:.0f})" for name, kappa in loosest.items())
+        print(f"lowest κ, which may be two people: {listed}")

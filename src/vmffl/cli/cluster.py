@@ -1,0 +1,58 @@
+"""`vmffl cluster`, which calls `vmffl.cluster` and writes its result."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vmffl.cli.collection import (
+    Model,
+    Report,
+    Root,
+    Stored,
+    Threshold,
+    check_paths,
+    choose_threshold,
+    read_faces,
+)
+from vmffl.cli.shared import Aligned, Detector, Device, Faces, Preprocessing, load_model
+
+
+def cluster(
+    output: Annotated[Path, typer.Option(help="The CSV file of names and groups to write.")],
+    source: Annotated[Path | None, typer.Argument(metavar="SRC", help="A folder of photographs.")] = None,
+    model: Model = None,
+    embeddings: Stored = None,
+    threshold: Threshold = None,
+    face: Faces = None,
+    root: Root = None,
+    report: Report = None,
+    aligned: Aligned = None,
+    preprocessing: Preprocessing = None,
+    detector: Detector = None,
+    device: Device = "auto",
+) -> None:
+    """Group unlabelled faces by person."""
+    import numpy as np
+
+    from vmffl import curation
+    from vmffl.reports.clusters import write_clusters, write_clusters_report
+
+    input_path = check_paths(source, model, embeddings, root, output, report)
+    face_model = None if model is None else load_model(model, device, preprocessing, detector)
+    threshold = choose_threshold(threshold, face_model)
+    faces = read_faces(input_path, face_model, aligned, face)
+    labels = curation.cluster(faces, threshold, model=face_model, device=device)
+
+    sizes = np.bincount(labels)
+    summary = (
+        f"{len(faces):,} faces at the threshold {threshold:.4g}: {np.count_nonzero(sizes > 1):,} groups, "
+        f"and {np.count_nonzero(sizes == 1):,} alone"
+    )
+    unsure_count = np.count_nonzero(curation.unsure_faces(faces, face_model))
+    if unsure_count:
+        summary += f", {unsure_count:,} of them because the model is unsure"
+    write_clusters(output, faces, labels)
+    if report is not None:
+        write_clusters_report(report, faces, labels, source or root, summary)
+    print(f"{summary}: see {report or output}")
