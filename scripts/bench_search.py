@@ -1,6 +1,8 @@
-"""Search against the bare product and top-k; and the time and memory of cluster, audit and retrieval."""
+"""Time search against the bare product and top-k, and measure updates, cluster, audit and retrieval."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,11 +14,16 @@ from vmffl.embeddings.audit import People, audit
 from vmffl.embeddings.clusters import cluster
 from vmffl.evaluation import evaluate_model
 
+GALLERIES = [(100_000, 1), (1_000_000, 1), (1_000_000, 5)]  # Faces in all, and faces of each identity.
+UPDATED_GALLERIES = [(100_000, 1), (100_000, 5)]
+WHOLE_SETS = [("cluster", 100_000), ("retrieval", 60_000), ("audit", 50_000), ("audit", 500_000)]
+THRESHOLD = 0.45  # This lies between the cosines of mated and non-mated made-up faces.
+
 
 def made_up(count: int, dim: int, each: int) -> Embeddings:
-    """`each` faces a person, at a cosine of 0.67 with one another.
+    """Return `each` faces of each identity, at a cosine of 0.67 with one another.
 
-    Made in place, so that the peak is theirs.
+    They are made in place, so that making them takes no more memory than they do.
     """
     torch.manual_seed(0)
     vectors = torch.randn(count // each, each, dim)
@@ -27,31 +34,76 @@ def made_up(count: int, dim: int, each: int) -> Embeddings:
     return Embeddings([f"{row // each}/{row % each}" for row in range(len(rows))], rows)
 
 
-def search(count: int, each: int, device: torch.device) -> str:
-    before, faces = peak_gigabytes(), made_up(count, 512, each)
-    gallery, matrix, ratios = Gallery(faces, device), torch.from_numpy(faces.embeddings), []
-    gallery.search(faces.take(np.arange(64)), threshold=0.5)
-    memory = (peak_gigabytes() - before) * 1e9 / matrix.nbytes
-    for probes in (faces.take(np.arange(number)) for number in (1, 64)):
-        works = {
-            "vmffl": lambda probes=probes: gallery.search(probes, threshold=0.5),
-            "bare": lambda probes=probes: (
-                torch.from_numpy(probes.embeddings).to(device) @ matrix.to(device).T
-            ).topk(3),
+def bare_search(probes: Embeddings, faces: Embeddings, device: torch.device) -> object:
+    queries = torch.from_numpy(probes.embeddings).to(device)
+    keys = torch.from_numpy(faces.embeddings).to(device)
+    return (queries @ keys.T).topk(3)
+
+
+def search_times(gallery: Gallery, faces: Embeddings, device: torch.device) -> str:
+    results = []
+    for count in 1, 64:
+        probes = faces.take(np.arange(count))
+        works: dict[str, Callable[[], object]] = {
+            "vmffl": partial(gallery.search, probes, threshold=0.5),
+            "bare": partial(bare_search, probes, faces, device),
         }
         times = compare(works, device, rounds=2)
-        ratios.append(
-            f"{len(probes)} probes {times['vmffl']:.3f} s, {times['vmffl'] / times['bare']:.2f} × bare"
-        )
-    return f"{'; '.join(ratios)}; {memory:.2f} × the embeddings' memory"
+        results.append(f"{count} probes {times['vmffl']:.3f} s, {times['vmffl'] / times['bare']:.2f} × bare")
+    return "; ".join(results)
 
 
-def whole(job: str, count: int, device: torch.device) -> str:
-    faces, start = made_up(count, 128, 10), time.perf_counter()
+def memory_since(gigabytes_before: float, faces: Embeddings) -> str:
+    ratio = (peak_gigabytes() - gigabytes_before) * 1e9 / faces.embeddings.nbytes
+    return f"{ratio:.2f} × the embeddings' memory"
+
+
+def search(count: int, each: int, device: torch.device) -> str:
+    before = peak_gigabytes()
+    faces = made_up(count, 512, each)
+    gallery = Gallery(faces, device)
+    gallery.search(faces.take(np.arange(64)), threshold=0.5)
+    memory = memory_since(before, faces)
+    return f"{search_times(gallery, faces, device)}; {memory}"
+
+
+def milliseconds_each(change: Callable[[str], None], identities: list[str]) -> float:
+    start = time.perf_counter()
+    for identity in identities:
+        change(identity)
+    return 1000 * (time.perf_counter() - start) / len(identities)
+
+
+def update(count: int, each: int, device: torch.device) -> str:
+    """Enrol, extend and remove one identity at a time, and then search."""
+    before = peak_gigabytes()
+    faces = made_up(count, 512, each)
+    gallery = Gallery(faces, device)
+    enrolled = gallery.people[: max(count // 100, 1)]
+    newcomers = [f"new {identity}" for identity in enrolled]
+    random = np.random.default_rng(0)
+
+    def add_face(identity: str) -> None:
+        gallery.add(Embeddings(["face"], random.standard_normal((1, 512), np.float32)), identity)
+
+    times = {
+        "enrol": milliseconds_each(add_face, newcomers),
+        "add a face": milliseconds_each(add_face, enrolled),
+        "remove": milliseconds_each(gallery.remove, enrolled[::2] + newcomers[::2]),
+    }
+    gallery.search(faces.take(np.arange(64)), threshold=0.5)
+    memory = memory_since(before, faces)
+    changes = ", ".join(f"{name} {milliseconds:.3f} ms" for name, milliseconds in times.items())
+    return f"{changes}; then {search_times(gallery, faces, device)}; {memory}"
+
+
+def whole_set(job: str, count: int, device: torch.device) -> str:
+    faces = made_up(count, 128, 10)
+    start = time.perf_counter()
     if job == "cluster":
-        found = f"{cluster(faces.embeddings, 0.45, device=device).max() + 1:,} groups"
+        found = f"{cluster(faces.embeddings, THRESHOLD, device=device).max() + 1:,} groups"
     elif job == "audit":
-        found = f"{len(audit(People(faces), 0.45, device=device)):,} findings"
+        found = f"{len(audit(People(faces), THRESHOLD, device=device)):,} findings"
     else:
         found = f"MAP@R {evaluate_model(faces, 'retrieval').figures['map_at_r']:.3f}"
     return f"{time.perf_counter() - start:.0f} s, {peak_gigabytes():.2f} GB in all; {found}"
@@ -59,22 +111,20 @@ def whole(job: str, count: int, device: torch.device) -> str:
 
 def main() -> None:
     parser = options(__doc__)
-    parser.add_argument("jobs", nargs="*", default=["search", "cluster", "audit", "retrieval"])
+    parser.add_argument("jobs", nargs="*", default=["search", "update", "cluster", "audit", "retrieval"])
     arguments = parser.parse_args()
-    device, scale = arguments.device, 1000 if arguments.tiny else 1
+    device = arguments.device
+    divisor = 1000 if arguments.tiny else 1
     print_machine(device)
-    for count, each in [(100_000, 1), (1_000_000, 1), (1_000_000, 5)] * ("search" in arguments.jobs):
-        print(
-            f"search, {count // scale:,} × 512, {each} a person: "
-            f"{in_new_process(search, count // scale, each, device)}",
-            flush=True,
-        )
-    for job, count in ("cluster", 100_000), ("retrieval", 60_000), ("audit", 50_000), ("audit", 500_000):
+    for job, measure, galleries in ("search", search, GALLERIES), ("update", update, UPDATED_GALLERIES):
         if job in arguments.jobs:
-            print(
-                f"{job}, {count // scale:,} × 128: {in_new_process(whole, job, count // scale, device)}",
-                flush=True,
-            )
+            for count, each in galleries:
+                result = in_new_process(measure, count // divisor, each, device)
+                print(f"{job}, {count // divisor:,} × 512, {each} a person: {result}", flush=True)
+    for job, count in WHOLE_SETS:
+        if job in arguments.jobs:
+            result = in_new_process(whole_set, job, count // divisor, device)
+            print(f"{job}, {count // divisor:,} × 128: {result}", flush=True)
 
 
 if __name__ == "__main__":

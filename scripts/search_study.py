@@ -1,75 +1,106 @@
-"""Search, several faces, clusters and audits on real LFW."""
+"""Measure search, several faces in one image, clusters and audits on real LFW."""
 
 import argparse
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from vmffl import FaceModel, Gallery
+from vmffl import FaceModel, Gallery, audit, cluster
 from vmffl.align import read_image
 from vmffl.confidence.fitting import few_of_each
 from vmffl.devices import reuse_freed_memory
-from vmffl.embeddings import Embeddings
-from vmffl.embeddings.audit import People, audit
-from vmffl.embeddings.clusters import cluster
+from vmffl.embeddings import Embeddings, Identification
 from vmffl.images.people import person_key, read_people
 from vmffl.model.bulk import embed_collection
 
+PAIR_THRESHOLD = 0.363  # This is sface's threshold for one pair.
+TILE_CENTRES = [(125, 125), (375, 125), (125, 375), (375, 375)]  # Of four LFW images in a square.
+SWAPPED = 100
+PLANTED = 200
 
-def strangers(faces: Embeddings, labels: np.ndarray, size: int, seed: int) -> list[float]:
-    """The share of the others' faces that a gallery of `size` people accepts: at FPIR 1%, and at 0.363."""
-    is_known = np.isin(labels, np.random.default_rng(seed).permutation(labels.max() + 1)[:size])
+
+def share_accepted(results: list[Identification]) -> float:
+    return float(np.mean([result.decision == "known" for result in results]))
+
+
+def false_positive_rates(faces: Embeddings, labels: np.ndarray, size: int, seed: int) -> list[float]:
+    """Return the FPIR of a gallery of `size` identities: when 1% is asked for, and at `PAIR_THRESHOLD`."""
+    enrolled = np.random.default_rng(seed).permutation(labels.max() + 1)[:size]
+    is_enrolled = np.isin(labels, enrolled)
     first_three = few_of_each(labels, 3, None)
-    gallery, probes = Gallery(faces.take(first_three[is_known[first_three]])), faces.take(~is_known)
-    searches = gallery.search(probes, 1, fpir=0.01), gallery.search(probes, 1, threshold=0.363)
-    return [np.mean([result.decision == "known" for result in results]) for results in searches]
+    gallery = Gallery(faces.take(first_three[is_enrolled[first_three]]))
+    probes = faces.take(~is_enrolled)
+    return [
+        share_accepted(gallery.search(probes, 1, fpir=0.01)),
+        share_accepted(gallery.search(probes, 1, threshold=PAIR_THRESHOLD)),
+    ]
 
 
 def montages(model: FaceModel, lfw: Path, faces: Embeddings, count: int) -> tuple[float, float]:
-    """In pictures of four photographs, the share of main faces found, and named as when alone."""
-    gallery, found, alike = Gallery(faces), 0, 0
-    for rows in np.random.default_rng(0).permutation(len(faces))[: 4 * count].reshape(-1, 4):
+    """Return the share of main faces that are found in montages of four, and named as when alone."""
+    gallery = Gallery(faces)
+    found = 0
+    named_alike = 0
+    chosen = np.random.default_rng(0).permutation(len(faces))[: 4 * count]
+    for rows in chosen.reshape(-1, 4):
         tiles = [read_image(lfw / faces.names[row]) for row in rows]
-        together = model.embed(np.vstack([np.hstack(tiles[:2]), np.hstack(tiles[2:])]), face="all")
-        named, alone = (gallery.search(probes, 1) for probes in (together, faces.take(rows)))
-        for result, centre in zip(alone, [(125, 125), (375, 125), (125, 375), (375, 375)], strict=True):
-            covers = ((together.boxes[:, :2] < centre) & (centre < together.boxes[:, 2:])).all(axis=1)
-            found += covers.any()
-            alike += any(
-                named[row].matches[0].person == result.matches[0].person for row in np.flatnonzero(covers)
-            )
-    return found / (4 * count), alike / (4 * count)
+        montage = np.vstack([np.hstack(tiles[:2]), np.hstack(tiles[2:])])
+        detected = model.embed(montage, face="all")
+        names = np.array([result.matches[0].person for result in gallery.search(detected, 1)])
+        for alone, centre in zip(gallery.search(faces.take(rows), 1), TILE_CENTRES, strict=True):
+            covers_centre = ((detected.boxes[:, :2] < centre) & (centre < detected.boxes[:, 2:])).all(axis=1)
+            found += covers_centre.any()
+            named_alike += alone.matches[0].person in names[covers_centre]
+    return found / len(chosen), named_alike / len(chosen)
 
 
-def bcubed(groups: np.ndarray, labels: np.ndarray) -> float:
-    _, cell, sizes = np.unique(groups * len(labels) * 9 + labels, return_inverse=True, return_counts=True)
-    precision, recall = ((sizes[cell] / np.bincount(side)[side]).mean() for side in (groups, labels))
+def bcubed(clusters: np.ndarray, labels: np.ndarray) -> float:
+    """Return the BCubed F score of these clusters against the true labels."""
+    cells = clusters * (labels.max() + 1) + labels
+    _, cell_of_face, cell_sizes = np.unique(cells, return_inverse=True, return_counts=True)
+    mates_in_cluster = cell_sizes[cell_of_face]
+    precision = (mates_in_cluster / np.bincount(clusters)[clusters]).mean()
+    recall = (mates_in_cluster / np.bincount(labels)[labels]).mean()
     return 2 * precision * recall / (precision + recall)
 
 
+def print_cluster_scores(
+    model: FaceModel, faces: Embeddings, labels: np.ndarray, people_list: Path, thresholds: Iterable[float]
+) -> None:
+    listed = read_people(people_list, faces.people)
+    is_listed = np.array([person_key(person) in listed for person in faces.people])
+    scores = []
+    for threshold in thresholds:
+        clusters = cluster(faces.take(is_listed), threshold, model=model)
+        scores.append(f"{bcubed(clusters, labels[is_listed]):.4f} at {threshold:.2f}")
+    print(f"BCubed F on {people_list.stem}:", ", ".join(scores))
+
+
 def swapped_labels(faces: Embeddings, labels: np.ndarray, threshold: float) -> int:
-    """How many of 100 swapped labels, among people with five faces, are in the first 100 findings."""
-    random, people = np.random.default_rng(0), np.array(faces.people)
-    busy = np.flatnonzero(np.bincount(labels)[labels] >= 5)
-    rows, names = random.choice(busy, 100, replace=False), np.unique(people[busy])
-    people[rows] = [random.choice(names[names != people[row]]) for row in rows]
-    findings = audit(People(replace(faces, people=people.tolist())), threshold)
-    return len({finding.name for finding in findings[:100]} & {faces.names[row] for row in rows})
+    """Swap labels among identities with five faces, and return how many are among as many first findings."""
+    random = np.random.default_rng(0)
+    people = np.array(faces.people)
+    candidates = np.flatnonzero(np.bincount(labels)[labels] >= 5)
+    rows = random.choice(candidates, SWAPPED, replace=False)
+    identities = np.unique(people[candidates])
+    people[rows] = [random.choice(identities[identities != people[row]]) for row in rows]
+    findings = audit(replace(faces, people=people.tolist()), threshold)
+    return len({finding.name for finding in findings[:SWAPPED]} & {faces.names[row] for row in rows})
 
 
 def leaks(faces: Embeddings, labels: np.ndarray, threshold: float) -> tuple[int, int]:
-    """LFW in two halves, with two photographs of 200 people in each: those found, and the other findings."""
-    planted = np.random.default_rng(0).choice(np.flatnonzero(np.bincount(labels) >= 4), 200, replace=False)
-    side = np.where(np.isin(labels, planted), -1, labels % 2)
-    for person in planted:
-        side[np.flatnonzero(labels == person)[:4]] = 0, 0, 1, 1
-    found = [
-        f
-        for f in audit(People(faces.take(side == 0)), threshold, People(faces.take(side == 1)))
-        if f.kind == "leak"
-    ]
-    return sum(f.name == f.other for f in found), sum(f.name != f.other for f in found)
+    """Split LFW in two with some identities in both halves, and count the true and the other leaks found."""
+    candidates = np.flatnonzero(np.bincount(labels) >= 4)
+    planted = np.random.default_rng(0).choice(candidates, PLANTED, replace=False)
+    half = labels % 2
+    half[np.isin(labels, planted)] = -1  # Only their first four faces are used.
+    for label in planted:
+        half[np.flatnonzero(labels == label)[:4]] = [0, 0, 1, 1]
+    findings = audit(faces.take(half == 0), threshold, against=faces.take(half == 1))
+    is_true = [finding.name == finding.other for finding in findings if finding.kind == "leak"]
+    return is_true.count(True), is_true.count(False)
 
 
 def main() -> None:
@@ -78,26 +109,17 @@ def main() -> None:
     lfw = parser.parse_args().lfw
     reuse_freed_memory()
     model = FaceModel.load("sface")
-    faces, threshold = embed_collection(model, lfw, None, None), model.card.group_threshold()
-    labels, unsure = np.unique(faces.people, return_inverse=True)[1], faces.kappa < model.card.unsure_below
-    for part, thresholds in ("Train", np.arange(0.39, 0.52, 0.02)), ("Test", [threshold]):
-        listed = read_people(lfw.parent / f"peopleDev{part}.txt", faces.people)
-        kept = np.array([person_key(person) in listed for person in faces.people])
-        scores = {
-            f"{t:.2f}": bcubed(cluster(faces.embeddings[kept], t, unsure[kept]), labels[kept])
-            for t in thresholds
-        }
-        print(
-            f"BCubed F on peopleDev{part}:", ", ".join(f"{score:.4f} at {t}" for t, score in scores.items())
-        )
+    faces = embed_collection(model, lfw, None, None)
+    threshold = model.card.group_threshold()
+    _, labels = np.unique(faces.people, return_inverse=True)
+    print_cluster_scores(model, faces, labels, lfw.parent / "peopleDevTrain.txt", np.arange(0.39, 0.52, 0.02))
+    print_cluster_scores(model, faces, labels, lfw.parent / "peopleDevTest.txt", [threshold])
     for size in 100, 1000, 3000:
-        shares = np.array([strangers(faces, labels, size, seed) for seed in range(3)])
-        print(
-            f"strangers accepted by {size} people, %, at FPIR 1% and at 0.363:",
-            (100 * shares.T).round(2).tolist(),
-        )
-    print("swapped labels in the first 100 findings:", swapped_labels(faces, labels, threshold))
-    print("leaks found of 200, and others:", leaks(faces, labels, threshold))
+        rates = np.array([false_positive_rates(faces, labels, size, seed) for seed in range(3)])
+        percentages = (100 * rates.T).round(2).tolist()
+        print(f"strangers accepted by {size} people, %, at FPIR 1% and at {PAIR_THRESHOLD}:", percentages)
+    print(f"swapped labels in the first {SWAPPED} findings:", swapped_labels(faces, labels, threshold))
+    print(f"leaks found of {PLANTED}, and others:", leaks(faces, labels, threshold))
     print("main faces found, and named as when alone:", montages(model, lfw, faces, 100))
 
 
