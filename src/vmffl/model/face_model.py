@@ -106,7 +106,7 @@ class FaceModel(Embedder):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as a `.safetensors` file."""
-        encoder = self._torch_runner().encoder
+        encoder = self._torch_runner().read_only_encoder
         if self.card.model.backbone.name == EXTERNAL:
             raise InputError(
                 "saving needs a registered backbone, to build the network again: use "
@@ -124,7 +124,7 @@ class FaceModel(Embedder):
 
     def export(self, path: str | os.PathLike[str]) -> float:
         """Write the model as ONNX. Return the largest difference from torch's embeddings of test images."""
-        return export_onnx(self._torch_runner().encoder, self.card, Path(path))
+        return export_onnx(self._torch_runner().read_only_encoder, self.card, Path(path))
 
     def embed(self, pictures: Images, aligned: bool | None = None, face: Faces | None = None) -> Embeddings:
         """Return one row for each image, in order. With `face="all"`, each face has a row and a box.

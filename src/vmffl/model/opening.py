@@ -95,7 +95,7 @@ def _open_sface(path: Path, device: torch.device) -> OpenedModel:
     sface = read_sface(path)
     runner = _torch_runner(sface.encoder, device)
     if device.type == "cpu":
-        runner = OpenCvRunner(runner.encoder, sface.graph)
+        runner = OpenCvRunner(runner.read_only_encoder, sface.graph)
     return OpenedModel(sface.card, runner, device)
 
 

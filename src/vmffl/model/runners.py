@@ -51,29 +51,29 @@ class TorchRunner:
     """Runs an encoder. Pass `is_fixed=True` only if no other reference to the encoder is kept."""
 
     def __init__(self, encoder: Encoder, is_fixed: bool = False) -> None:
-        self.encoder = encoder  # Only for reading. Whoever may change it calls `hand_over`.
+        self.read_only_encoder = encoder  # Whoever may change it calls `hand_over`.
         self.is_fixed = is_fixed
 
     def hand_over(self) -> Encoder:
         """Return the encoder to a caller who may change its weights, now or at any later time."""
         self.is_fixed = False
-        return self.encoder
+        return self.read_only_encoder
 
     def __call__(self, pixels: np.ndarray, dtype: torch.dtype = torch.float32) -> Encoded:
-        device = self.encoder.device
+        device = self.read_only_encoder.device
         images = to_input(torch.from_numpy(pixels).to(device))
         autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
-        with exact_inference(device.type), evaluating(self.encoder), autocast:
-            outputs = self.encoder(images)
+        with exact_inference(device.type), evaluating(self.read_only_encoder), autocast:
+            outputs = self.read_only_encoder(images)
         return Encoded(*(output.float().cpu().numpy() for output in outputs))
 
     def fingerprint(self) -> str:
         """Return a hash of the weights and of one result."""
         digest = hashlib.sha256()
-        for tensor in self.encoder.state_dict().values():
+        for tensor in self.read_only_encoder.state_dict().values():
             digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy())
         # A plugin's code may change while its weights do not. Its result for a fixed image shows that.
-        digest.update(self(noise_pixels(1, self.encoder.crop)).embeddings.tobytes())
+        digest.update(self(noise_pixels(1, self.read_only_encoder.crop)).embeddings.tobytes())
         return digest.hexdigest()
 
 
