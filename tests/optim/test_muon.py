@@ -23,9 +23,11 @@ def test_a_convolution_moves_as_its_matrix_does_under_torchs_muon(layout, device
     kernel = torch.nn.Parameter(start.clone(memory_format=layout))
     matrix = torch.nn.Parameter(start.flatten(1).clone())
     settings = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.2}
-    ours, theirs = Muon([kernel], **settings), torch.optim.Muon([matrix], ns_steps=4, **settings)
+    ours = Muon([kernel], **settings)
+    theirs = torch.optim.Muon([matrix], ns_steps=4, **settings)
     for grad in torch.randn(5, *start.shape, device=device):
-        kernel.grad, matrix.grad = grad.clone(memory_format=layout), grad.flatten(1)
+        kernel.grad = grad.clone(memory_format=layout)
+        matrix.grad = grad.flatten(1)
         ours.step()
         theirs.step()
     torch.testing.assert_close(kernel.flatten(1), matrix, atol=5e-3, rtol=0)  # torch's works in bf16
@@ -34,7 +36,9 @@ def test_a_convolution_moves_as_its_matrix_does_under_torchs_muon(layout, device
 @pytest.mark.parametrize("shape", [(4, 9), (9, 4)])
 def test_a_step_is_the_polynomial_on_the_singular_values(shape):
     weight = torch.nn.Parameter(torch.randn(shape, dtype=torch.float64))
-    optimizer, wanted, velocity = Muon([weight], 0.1, 0.8, 0.2), weight.detach().clone(), 0
+    optimizer = Muon([weight], 0.1, 0.8, 0.2)
+    wanted = weight.detach().clone()
+    velocity = 0
     optimizer.grad_scale = torch.tensor(1.0)
     for grad in torch.randn(3, *shape, dtype=torch.float64):
         weight.grad = grad * optimizer.grad_scale.mul_(4)
@@ -52,7 +56,8 @@ def test_an_overflowed_step_changes_nothing_and_a_zero_gradient_only_decays():
     weight = torch.nn.Parameter(torch.ones(3, 4))
     optimizer = Muon([weight], lr=0.5, weight_decay=0.5)
     for grad, overflowed, expected in (torch.nan, 1.0, 1.0), (0.0, 0.0, 0.75):
-        weight.grad, optimizer.found_inf = torch.full((3, 4), grad), torch.tensor(overflowed)
+        weight.grad = torch.full((3, 4), grad)
+        optimizer.found_inf = torch.tensor(overflowed)
         optimizer.step()
         assert (weight == expected).all()
 

@@ -23,6 +23,21 @@ def stored_values(sparse: Tensor) -> Tensor:
     return sparse._values()
 
 
+def stored_indices(sparse: Tensor) -> Tensor:
+    """Return the indices of a sparse tensor without coalescing it, which `indices()` would require."""
+    return sparse._indices()
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source into its target, in a few kernels instead of one for each tensor."""
+    torch._foreach_copy_(targets, sources)
+
+
+def lerp_each(targets: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    """Move each target the share `weight` of the way to its end, in place and in a few kernels."""
+    torch._foreach_lerp_(targets, ends, weight)
+
+
 class ScalingOptimizer(torch.optim.Optimizer):
     """An optimiser that unscales gradients and skips overflowed steps itself, as torch's fused ones do."""
 

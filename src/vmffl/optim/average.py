@@ -4,29 +4,38 @@ import copy
 from typing import Generic, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from vmffl.devices.torch_internals import lerp_each
 
 Network = TypeVar("Network", bound=nn.Module)
 
 
 class WeightAverage(Generic[Network]):
-    """As `swa_utils.AveragedModel`, which would round whole-number buffers, such as index tables, down."""
+    """A copy of a network, in `network`, whose tensors follow the original's.
+
+    It works like `swa_utils.AveragedModel`, which would round integer buffers, such as index tables, down.
+    """
 
     def __init__(self, network: Network, decay: float) -> None:
-        self._followed, self._decay = network, decay
+        self._followed = network
+        self._decay = decay
         self.network = copy.deepcopy(network).requires_grad_(False).eval()
 
     @torch.no_grad()
     def update(self, is_first: bool) -> None:
-        averages, currents = [], []
-        own, followed = (
-            [*module.parameters(), *module.buffers()] for module in (self.network, self._followed)
-        )
-        for average, current in zip(own, followed, strict=True):
+        """Move the average towards the followed network. The first update copies that network."""
+        averages = []
+        currents = []
+        for average, current in zip(_tensors_of(self.network), _tensors_of(self._followed), strict=True):
             if is_first or not average.is_floating_point():
                 average.copy_(current)
             else:
                 averages.append(average)
                 currents.append(current)
         if averages:
-            torch._foreach_lerp_(averages, currents, 1 - self._decay)
+            lerp_each(averages, currents, 1 - self._decay)
+
+
+def _tensors_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]

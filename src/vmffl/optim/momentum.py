@@ -1,32 +1,43 @@
-from collections.abc import Callable, Iterable
-from typing import Any
+"""The base class of the optimisers that keep one velocity for each weight."""
+
+from collections.abc import Callable
+from typing import Any, overload
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from vmffl.devices.torch_internals import ScalingOptimizer, gradient_scale, overflow_flag
 
 
 class MomentumOptimizer(ScalingOptimizer):
-    """Keeps a velocity for each weight, and leaves the update itself to a subclass."""
+    """An optimiser that keeps a velocity for each weight, and leaves the update itself to a subclass."""
 
-    def __init__(
-        self, params: Iterable[Any], lr: float, momentum: float = 0.9, weight_decay: float = 0.0
-    ) -> None:
+    def __init__(self, params: ParamsT, lr: float, momentum: float = 0.9, weight_decay: float = 0.0) -> None:
         super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
 
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every weight that has a gradient. If there is a `closure`, call it and return its loss."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         overflowed = overflow_flag(self)
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is None:
                     continue
-                if "momentum_buffer" not in self.state[weight]:
-                    self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-                self._update(weight, weight.grad, self.state[weight]["momentum_buffer"], group, overflowed)
+                state = self.state[weight]
+                if "momentum_buffer" not in state:
+                    state["momentum_buffer"] = torch.zeros_like(weight)
+                self._update(weight, weight.grad, state["momentum_buffer"], group, overflowed)
         return loss
 
     def _unscaled(self, grad: Tensor) -> Tensor:
