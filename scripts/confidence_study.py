@@ -14,7 +14,7 @@ from scipy.stats import spearmanr
 
 from vmffl import FaceModel
 from vmffl.benchmarks import Benchmark, all_pairs_of
-from vmffl.confidence.fitting import embed_degraded
+from vmffl.confidence.degraded import DegradedFaces, embed_degraded
 from vmffl.data.crops import CachedCrops
 from vmffl.data.degrade import KINDS
 from vmffl.data.sources import open_source
@@ -26,81 +26,114 @@ from vmffl.lists import find_list
 from vmffl.model import Embeddings
 
 TEMPLATE_SIZE = 3
+PEOPLE_LIST = "peopleDevTest.txt"
 
 
 def templates_of(labels: np.ndarray) -> Benchmark:
-    """All pairs of templates, each of three images of one person."""
-    people = (np.flatnonzero(labels == label) for label in np.unique(labels))
-    members = np.concatenate([faces[: len(faces) - len(faces) % TEMPLATE_SIZE] for faces in people])
-    benchmark = all_pairs_of("templates", labels[members[::TEMPLATE_SIZE]])
-    return replace(benchmark, owners=np.arange(len(members)) // TEMPLATE_SIZE, members=members)
+    """Return a benchmark of all pairs of templates, each made of three images of one identity."""
+    rows_by_identity = []
+    for label in np.unique(labels):
+        rows = np.flatnonzero(labels == label)
+        left_over = len(rows) % TEMPLATE_SIZE
+        rows_by_identity.append(rows[: len(rows) - left_over])
+    members = np.concatenate(rows_by_identity)
+    template_labels = labels[members[::TEMPLATE_SIZE]]
+    owners = np.arange(len(members)) // TEMPLATE_SIZE
+    return replace(all_pairs_of("templates", template_labels), owners=owners, members=members)
 
 
 def measure(faces: Embeddings, labels: np.ndarray, pairs: Benchmark) -> dict[str, float]:
-    figures, listed = {}, rows_for(pairs, faces, Path("LFW"))
+    """Return every metric of the first table, by the title of its row."""
+    metrics = {}
+    listed = rows_for(pairs, faces, Path("LFW"))
     for score in "cosine", "mls":
-        everything = evaluate(all_pairs_of("all pairs", labels), faces, score).figures
-        figures[f"All pairs, TAR at FAR 1%: {score}"] = everything["tar_at_far"]["0.01"]
-        figures[f"All pairs, TAR at FAR 0.1%: {score}"] = everything["tar_at_far"]["0.001"]
-        figures[f"pairsDevTest, accuracy: {score}"] = evaluate(pairs, listed, score).figures["accuracy"]
-    for scale in 0.25, 2:  # what calibration is for
+        tar_at_far = evaluate(all_pairs_of("all pairs", labels), faces, score).figures["tar_at_far"]
+        metrics[f"All pairs, TAR at FAR 1%: {score}"] = tar_at_far["0.01"]
+        metrics[f"All pairs, TAR at FAR 0.1%: {score}"] = tar_at_far["0.001"]
+        metrics[f"pairsDevTest, accuracy: {score}"] = evaluate(pairs, listed, score).figures["accuracy"]
+
+    for scale in 0.25, 2:  # These rows show what a wrongly calibrated κ costs.
         rescaled = replace(faces, kappa=scale * faces.kappa)
-        everything = evaluate(all_pairs_of("all pairs", labels), rescaled, "mls").figures
-        figures[f"All pairs, TAR at FAR 1%: mls with κ × {scale}"] = everything["tar_at_far"]["0.01"]
+        tar_at_far = evaluate(all_pairs_of("all pairs", labels), rescaled, "mls").figures["tar_at_far"]
+        metrics[f"All pairs, TAR at FAR 1%: mls with κ × {scale}"] = tar_at_far["0.01"]
+
     curves = evaluate(pairs, listed).figures["rejection"]
+    at_a_fifth = curves["rejected"].index(0.2)
     for quality in "chance", "norm", "kappa":
-        figures[f"pairsDevTest, error with a fifth rejected: by {quality}"] = curves[quality][
-            curves["rejected"].index(0.2)
-        ]
+        metrics[f"pairsDevTest, error with a fifth rejected: by {quality}"] = curves[quality][at_a_fifth]
+
     for pooling in "mean", "kappa":
-        result = evaluate(templates_of(labels), faces, pooling=pooling)
-        figures[f"Templates of three, TAR at FAR 1%: {pooling} pooling"] = result.figures["tar_at_far"][
-            "0.01"
-        ]
-    return figures
+        tar_at_far = evaluate(templates_of(labels), faces, pooling=pooling).figures["tar_at_far"]
+        metrics[f"Templates of three, TAR at FAR 1%: {pooling} pooling"] = tar_at_far["0.01"]
+    return metrics
+
+
+def correlate(degraded: DegradedFaces) -> dict[str, tuple[float, float]]:
+    """Return Spearman's ρ of the severity with κ and with the feature norm, in each subset of the images."""
+    faces, kinds, severities = degraded
+    is_degraded = severities > 0
+    subsets = {"all images": np.ones(len(faces), bool), "degraded images": is_degraded}
+    for index, kind in enumerate(KINDS):
+        subsets[f"{kind} alone"] = is_degraded & (kinds == index)
+
+    correlations = {}
+    for name, kept in subsets.items():
+        with_kappa = spearmanr(faces.kappa[kept], severities[kept]).statistic
+        with_norm = spearmanr(faces.norms[kept], severities[kept]).statistic
+        correlations[name] = with_kappa, with_norm
+    return correlations
+
+
+def print_metrics(clean: dict[str, float], degraded_draws: list[dict[str, float]]) -> None:
+    """Print a Markdown table of each metric on clean faces, and its mean over the degraded draws."""
+    print("\n| % | Clean | Half degraded |\n|---|---|---|")
+    for key in sorted(clean):
+        degraded = np.mean([metrics[key] for metrics in degraded_draws])
+        print(f"| {key} | {100 * clean[key]:.1f} | {100 * degraded:.1f} |")
+
+
+def print_correlations(correlations: dict[str, list[tuple[float, float]]]) -> None:
+    """Print a Markdown table of each subset's mean correlations over the degraded draws."""
+    print("\n| Spearman ρ with severity | κ | Feature norm |\n|---|---|---|")
+    for name, draws in correlations.items():
+        with_kappa, with_norm = np.mean(draws, axis=0)
+        print(f"| {name} | {with_kappa:.2f} | {with_norm:.2f} |")
 
 
 def main() -> None:
+    """Run the study and print its two tables."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a model with a κ")
     parser.add_argument("lfw", type=Path, help="LFW's photographs, with its lists beside them")
     parser.add_argument("--draws", type=int, default=5)
     arguments = parser.parse_args()
     reuse_freed_memory()
-    model, source = FaceModel.load(arguments.model), open_source(arguments.lfw)
+    model = FaceModel.load(arguments.model)
+    source = open_source(arguments.lfw)
     pairs = open_benchmark(
         BenchmarkSettings(benchmark="lfw", root=arguments.lfw, protocol=Path("pairsDevTest.txt"))
     )
-    people_file = find_list(["peopleDevTest.txt"], [arguments.lfw, arguments.lfw.parent]) or Path(
-        "peopleDevTest.txt"
-    )
-    named = read_people(people_file, source.people)
-    if shared := shared_people(model.trained_on, named):
+
+    people_file = find_list([PEOPLE_LIST], [arguments.lfw, arguments.lfw.parent]) or Path(PEOPLE_LIST)
+    test_people = read_people(people_file, source.people)
+    if shared := shared_people(model.trained_on, test_people):
         parser.error(f"the model was trained on {len(shared)} of the test people")
-    source = source.of_people(np.array([person_key(name) in named for name in source.people]))
-    crops, names = (
-        CachedCrops(source, model.card.model.crop),
-        [face.name for face in source],
-    )
+    source = source.of_people(np.array([person_key(name) in test_people for name in source.people]))
+    crops = CachedCrops(source, model.card.model.crop)
+    names = [face.name for face in source]
 
-    clean = measure(replace(model.embed_cached(crops), names=names), source.labels, pairs)
-    degraded, correlations = [], defaultdict(list)
+    clean_metrics = measure(replace(model.embed_cached(crops), names=names), source.labels, pairs)
+    degraded_metrics = []
+    correlations = defaultdict(list)
     for seed in range(arguments.draws):
-        faces, kinds, severity = embed_degraded(model, crops, np.arange(len(source)), seed)
-        degraded.append(measure(replace(faces, names=names), source.labels, pairs))
-        groups = {"all images": severity >= 0, "degraded images": severity > 0}
-        groups |= {f"{kind} alone": (severity > 0) & (kinds == index) for index, kind in enumerate(KINDS)}
-        for name, kept in groups.items():
-            correlations[name].append(
-                [spearmanr(quality[kept], severity[kept])[0] for quality in (faces.kappa, faces.norms)]
-            )
+        degraded = embed_degraded(model, crops, np.arange(len(source)), seed)
+        degraded_metrics.append(measure(replace(degraded.faces, names=names), source.labels, pairs))
+        for name, values in correlate(degraded).items():
+            correlations[name].append(values)
 
-    print(f"{len(source):,} images of {len(named):,} people\n\n| % | Clean | Half degraded |\n|---|---|---|")
-    for key in sorted(clean):
-        print(f"| {key} | {100 * clean[key]:.1f} | {100 * np.mean([draw[key] for draw in degraded]):.1f} |")
-    print("\n| Spearman ρ with severity | κ | Feature norm |\n|---|---|---|")
-    for name, values in correlations.items():
-        print(f"| {name} | " + " | ".join(f"{value:.2f}" for value in np.mean(values, axis=0)) + " |")
+    print(f"{len(source):,} images of {len(test_people):,} people")
+    print_metrics(clean_metrics, degraded_metrics)
+    print_correlations(correlations)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import numpy as np
 
 from vmffl import FaceModel, Gallery, audit, cluster
 from vmffl.align import read_image
-from vmffl.confidence.fitting import few_of_each
+from vmffl.confidence.selection import few_of_each
 from vmffl.devices import reuse_freed_memory
 from vmffl.embeddings import Embeddings, Identification
 from vmffl.images.people import person_key, read_people

@@ -1,3 +1,5 @@
+"""The `vmffl calibrate` command."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -16,12 +18,13 @@ def calibrate(
     device: Device = "auto",
 ) -> None:
     """Give a model without a κ head a κ from its feature's length, and store that with it."""
-    from vmffl.confidence.fitting import calibrate_on
+    from vmffl.confidence.length import calibrate_on_folder
     from vmffl.evaluation import BenchmarkSettings
     from vmffl.model.opening import card_file
 
-    file, loaded = card_file(model), load_model(model, device, preprocessing, detector)
+    file = card_file(model)
+    loaded = load_model(model, device, preprocessing, detector)
     folder = {"benchmark": "folder", "root": root, "protocol": protocol, "aligned": aligned}
-    calibrate_on(loaded, BenchmarkSettings.parse(folder, "vmffl calibrate"))
+    calibrate_on_folder(loaded, BenchmarkSettings.parse(folder, "vmffl calibrate"))
     loaded.store_card(model)
     print(f"stored in {file}")

@@ -1,1 +1,5 @@
-"""Fitting the confidence κ of a model to labelled faces."""
+"""Calibration: fitting a model's confidence κ to labelled faces.
+
+κ comes from a trained head (`head`) or from the length of the feature (`length`). Both are fitted so that
+the mutual likelihood score tells identities apart best (`merit`), on clean and on degraded faces.
+"""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vmffl.backbones import Output
-from vmffl.confidence.fitting import few_of_each
+from vmffl.confidence.selection import few_of_each
 from vmffl.devices import evaluating
 from vmffl.devices.torch_internals import BatchNorm
 from vmffl.embeddings import Embeddings

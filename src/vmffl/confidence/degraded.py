@@ -1,0 +1,44 @@
+"""Embedding faces after blurring, shrinking or occluding about half of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from vmffl.data.crops import Crops
+from vmffl.data.degrade import KINDS, degrade
+from vmffl.embeddings import Embeddings
+from vmffl.model import FaceModel
+from vmffl.model.preprocessing import to_input, to_pixels
+
+_BATCH_SIZE = 64
+_DEGRADED_SHARE = 0.5
+_LEAST_SEVERITY = 0.2
+_DRAWS_PER_FACE = 6  # The kind, the severity, whether to degrade, and three for an occlusion.
+
+
+class DegradedFaces(NamedTuple):
+    """Embeddings, and what was done to each face."""
+
+    faces: Embeddings
+    kinds: np.ndarray  # (N,) positions in KINDS
+    severities: np.ndarray  # (N,) up to 1, and 0 for a face that was left clean
+
+
+def embed_degraded(model: FaceModel, crops: Crops, indices: np.ndarray, seed: int) -> DegradedFaces:
+    """Embed the crops at `indices`, with about half of them degraded at random."""
+    generator = np.random.default_rng(seed)
+    draws = torch.from_numpy(generator.random((len(indices), _DRAWS_PER_FACE), np.float32))
+    kinds = (draws[:, 0] * len(KINDS)).floor()
+    drawn_severities = _LEAST_SEVERITY + (1 - _LEAST_SEVERITY) * draws[:, 1]
+    is_degraded = draws[:, 2] < _DEGRADED_SHARE
+    severities = torch.where(is_degraded, drawn_severities, 0)
+    occlusion_draws = draws[:, 3:]
+
+    batches = []
+    for start in range(0, len(indices), _BATCH_SIZE):
+        rows = slice(start, start + _BATCH_SIZE)
+        images = to_input(torch.from_numpy(crops.take(indices[rows])))
+        images = degrade(images, kinds[rows], severities[rows], occlusion_draws[rows])
+        batches.append(model.embed_crops(to_pixels(images).numpy()))
+    return DegradedFaces(Embeddings.join(batches), kinds.numpy(), severities.numpy())

@@ -1,0 +1,112 @@
+"""Giving a model without a confidence head a κ from the length of its feature."""
+
+import logging
+from itertools import product
+
+import numpy as np
+
+from vmffl.confidence.degraded import embed_degraded
+from vmffl.confidence.merit import Merit
+from vmffl.confidence.selection import few_of_each
+from vmffl.confidence.unsure import unsure_limit
+from vmffl.data.crops import CachedCrops, Crops
+from vmffl.embeddings import Embeddings
+from vmffl.errors import InputError
+from vmffl.evaluation import BenchmarkSettings, open_benchmark
+from vmffl.evaluation.faces import overlap_note
+from vmffl.model import FaceModel
+from vmffl.model.spec import LengthKappa
+
+logger = logging.getLogger(__name__)
+# The candidates for the three numbers of a LengthKappa.
+_CEILINGS_PER_DIMENSION = (0.5, 1, 2, 4, 8)
+_LENGTH_QUANTILES = (0.01, 0.05, 0.2, 0.5)  # Of the clean faces' feature lengths.
+_POWERS = (2, 4, 8, 16)
+# Feature lengths whose range is below this share of the longest count as constant.
+_LEAST_RELATIVE_RANGE = 1e-3
+
+
+def calibrate_on_folder(model: FaceModel, folder: BenchmarkSettings) -> None:
+    """Run `calibrate_length` on the usable faces of a folder that has one subfolder per identity."""
+    benchmark = open_benchmark(folder, crop=model.card.model.crop)
+    if note := overlap_note(model, benchmark, "κ will be too high"):
+        logger.warning(note)
+    assert benchmark.subjects is not None
+    crops = CachedCrops(benchmark.faces, model.card.model.crop, str(model.device))
+    calibrate_length(model, crops, np.flatnonzero(crops.usable), benchmark.subjects[crops.usable])
+
+
+def calibrate_length(model: FaceModel, crops: Crops, indices: np.ndarray, labels: np.ndarray) -> None:
+    """Fit a LengthKappa to the crops at `indices`, and put it in the model card with the unsure limit."""
+    if model.card.has_head:
+        raise InputError("this model has a κ head already, which was calibrated when it was trained")
+    rows = _rows_with_genuine_pairs(labels)
+    indices = indices[rows]
+    labels = labels[rows]
+    if len(np.unique(labels)) < 2:
+        raise InputError("calibration needs at least two people with two or more photographs each")
+
+    clean = Embeddings.join(model.embed_stored(crops, indices))
+    degraded = embed_degraded(model, crops, indices, seed=0).faces
+    assert clean.norms is not None
+    assert degraded.norms is not None
+    if np.ptp(degraded.norms) < _LEAST_RELATIVE_RANGE * degraded.norms.max():
+        raise InputError(
+            "this model's features all have one length, which so says nothing: train a κ head instead"
+        )
+
+    clean_merit = Merit(clean, labels)
+    degraded_merit = Merit(degraded, labels)
+    candidates = _candidates(clean.norms, dim=clean.embeddings.shape[1])
+    length_kappa = _best_candidate(candidates, clean_merit, clean.norms, degraded_merit, degraded.norms)
+    limit = unsure_limit(length_kappa(clean.norms))
+    _update_card(model, length_kappa, limit)
+    if degraded_merit.of_kappa(length_kappa(degraded.norms)) <= degraded_merit.of_cosine():
+        logger.warning(
+            "this model's feature length says little about a face's quality: a κ head would do better"
+        )
+    logger.info(f"On {len(rows):,} faces, κ = {length_kappa}; a face below {limit:.1f} is unsure")
+
+
+def _rows_with_genuine_pairs(labels: np.ndarray) -> np.ndarray:
+    """Return the rows of a few faces of each identity that has more than one."""
+    faces_per_identity = np.bincount(labels)
+    rows = np.flatnonzero(faces_per_identity[labels] > 1)
+    return rows[few_of_each(labels[rows])]
+
+
+def _candidates(clean_norms: np.ndarray, dim: int) -> list[LengthKappa]:
+    ceilings = [dim * factor for factor in _CEILINGS_PER_DIMENSION]
+    lengths = np.quantile(clean_norms, _LENGTH_QUANTILES).tolist()
+    return [
+        LengthKappa(ceiling=ceiling, length=length, power=power)
+        for ceiling, length, power in product(ceilings, lengths, _POWERS)
+    ]
+
+
+def _best_candidate(
+    candidates: list[LengthKappa],
+    clean_merit: Merit,
+    clean_norms: np.ndarray,
+    degraded_merit: Merit,
+    degraded_norms: np.ndarray,
+) -> LengthKappa:
+    """Return the best on degraded faces, among the candidates that lose least to the cosine on clean ones."""
+    cosine_merit = clean_merit.of_cosine()
+
+    def preference(candidate: LengthKappa) -> tuple[float, float]:
+        gain_on_clean = clean_merit.of_kappa(candidate(clean_norms)) - cosine_merit
+        # All candidates that lose nothing tie on the first number, so the second decides among them.
+        return min(gain_on_clean, 0), degraded_merit.of_kappa(candidate(degraded_norms))
+
+    return max(candidates, key=preference)
+
+
+def _update_card(model: FaceModel, length_kappa: LengthKappa, limit: float) -> None:
+    threshold = model.card.threshold
+    if threshold is not None and (threshold.score == "mls" or threshold.pool == "kappa"):
+        logger.warning("the model's threshold was for its earlier κ: store one again")
+        threshold = None
+    model.card = model.card.model_copy(
+        update={"length_kappa": length_kappa, "unsure_below": limit, "threshold": threshold}
+    )
