@@ -13,14 +13,16 @@ from vmffl.training.dataset import load_data
 
 
 def test_the_backbone_is_untouched_and_kappa_falls_with_blur(trained, confident, orl):
-    before, after = weights(trained.parent, "model"), weights(confident.parent, "model")
+    before = weights(trained.parent, "model")
+    after = weights(confident.parent, "model")
     torch.testing.assert_close({key: after[key] for key in before}, before, atol=0, rtol=0)
     faces = [Face(path.name, path) for path in sorted((orl / "test").rglob("*.pgm"))]
     sharp = np.stack([crop.pixels for crop in Aligner(CropSettings()).crops(faces)])
     model = FaceModel.load(confident)
-    kappa = [model.embed_crops(pixels).kappa for pixels in (sharp, gaussian_filter(sharp, (0, 6, 6, 0)))]
-    assert (kappa[1] < kappa[0]).mean() > 0.8
-    assert (kappa[0] < model.card.unsure_below).mean() < 0.2
+    sharp_kappa = model.embed_crops(sharp).kappa
+    blurred_kappa = model.embed_crops(gaussian_filter(sharp, (0, 6, 6, 0))).kappa
+    assert (blurred_kappa < sharp_kappa).mean() > 0.8
+    assert (sharp_kappa < model.card.unsure_below).mean() < 0.2
 
 
 def test_calibration_undoes_a_wrong_scale(confident):
@@ -42,12 +44,11 @@ def test_without_held_out_people_kappa_is_not_scaled(cli, trained):
     options = f"init={trained}", "data.root=demo:train", "data.held_out_people=0", "optim.max_steps=2"
     assert "κ is not scaled" in cli("train", "--config", "confidence", *options).err
     model = FaceModel.load("runs/confidence")
-    assert (model.encoder.head.offset, model.card.unsure_below > 0) == (0, True)
+    assert model.encoder.head.offset == 0
+    assert model.card.unsure_below > 0
 
 
 def test_calibrating_on_people_whom_the_network_saw_is_warned_of(cli, trained):
     options = f"init={trained}", "data.root=demo:train", "optim.max_steps=2"
-    assert (
-        "calibrated on people whom the network was trained on"
-        in cli("train", "--config", "confidence", *options).err
-    )
+    result = cli("train", "--config", "confidence", *options)
+    assert "calibrated on people whom the network was trained on" in result.err

@@ -39,16 +39,15 @@ def torchrun(ranks, *arguments):
         "--local-addr=127.0.0.1",
         f"--nproc-per-node={ranks}",
     ]
-    return subprocess.Popen(
-        [*command, *map(str, arguments)],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else None,
-    )
+    environment = dict(os.environ)
+    if sys.platform == "linux":
+        environment["GLOO_SOCKET_IFNAME"] = "lo"
+    return subprocess.Popen([*command, *map(str, arguments)], env=environment)
 
 
 def train_on(ranks, runs):
-    with torchrun(
-        ranks, Path(__file__).with_name("ranks.py"), write("runs.jsonl", map(json.dumps, runs))
-    ) as process:
+    runs_file = write("runs.jsonl", map(json.dumps, runs))
+    with torchrun(ranks, Path(__file__).with_name("ranks.py"), runs_file) as process:
         assert process.wait(240) == 0
 
 

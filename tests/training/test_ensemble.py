@@ -55,9 +55,8 @@ def test_an_ensemble_trains_and_is_trained_further(cli, crops):
     assert "single network" in cli(*tiny_run(crops, "init=run", "loss.shard=true"), code=2).err
 
     cli("train", "--config", "confidence", "init=run", f"data.root={crops}", "data.aligned=true")
-    before, after = (
-        FaceModel.load(run).embed(pattern(0), aligned=True) for run in ("run", "runs/confidence")
-    )
+    before = FaceModel.load("run").embed(pattern(0), aligned=True)
+    after = FaceModel.load("runs/confidence").embed(pattern(0), aligned=True)
     assert after.embeddings.shape == (1, 3 * 16)
     assert after.embeddings == pytest.approx(before.embeddings, abs=1e-5)
     assert after.kappa[0] > 0

@@ -18,5 +18,6 @@ def test_fine_tuning_starts_at_the_class_means_and_says_when_it_harms(cli, train
         losses.append(next(record["loss"] for record in records(fit) if "loss" in record))
     assert losses[0] < losses[1] / 2
     assert "training made things worse" in result.err
-    before, best = weights(trained.parent, "model"), weights("false", "best")
+    before = weights(trained.parent, "model")
+    best = weights("false", "best")
     assert all(torch.equal(before[name], best[name]) for name in before if name != "trained_on")

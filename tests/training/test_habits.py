@@ -29,14 +29,16 @@ def assert_same_run(first, second):
 @pytest.mark.parametrize("transform", [None, transforms.ToTensor()])
 def test_a_dataset_trains_as_its_files_do_and_is_logged(crops, transform):
     train(config(crops, "output=files", "data.held_out=0.2"))
-    seen, dataset = [], ImageFolder(crops, transform)
+    seen = []
+    dataset = ImageFolder(crops, transform)
     train(
         config("nowhere", "output=run", "data.held_out=0.2", "data.workers=2"),
         dataset=dataset,
         on_record=seen.append,
     )
     assert_same_run("files", "run")
-    assert (seen, FaceModel.load("run").trained_on) == (records("run"), dataset.classes)
+    assert seen == records("run")
+    assert FaceModel.load("run").trained_on == dataset.classes
 
 
 def test_faces_are_found_in_a_dataset_as_in_files(orl):
@@ -47,22 +49,24 @@ def test_faces_are_found_in_a_dataset_as_in_files(orl):
 
 
 class Noisy:
-    """Pictures of any size that are no faces, with labels that are not 0, 1, 2, and random transforms."""
+    """Images of any size that are no faces, with labels that are not 0, 1, 2, and random transforms."""
 
     def __len__(self):
         return 30
 
     def __getitem__(self, index):
         noise = random.random() + np.random.rand() + torch.rand(()).item()
-        return pattern(index % 5, index, (20 + index, 50)) + np.uint8(10 * noise), torch.tensor(
-            10 * (index % 5)
-        )
+        identity = index % 5
+        image = pattern(identity, index, (20 + index, 50)) + np.uint8(10 * noise)
+        return image, torch.tensor(10 * identity)
 
 
 def test_random_transforms_follow_the_seed_and_the_step():
-    state = torch.get_rng_state(), random.getstate()
+    torch_state = torch.get_rng_state()
+    python_state = random.getstate()
     train(config("nowhere", *RESIZED, "output=whole"), dataset=Noisy())
-    assert (torch.equal(state[0], torch.get_rng_state()), state[1]) == (True, random.getstate())
+    assert torch.equal(torch.get_rng_state(), torch_state)
+    assert random.getstate() == python_state
     train(
         config("nowhere", *RESIZED, "output=broken", "optim.max_steps=3", "data.workers=2"), dataset=Noisy()
     )
@@ -105,9 +109,10 @@ def test_resizing_needs_no_face(cli, monkeypatch):
         )
     )
     assert evaluate_model("run", "retrieval", root="things").figures["crops"] == {"resized": 20}
-    model, picture = FaceModel.load("run"), pattern(0, size=(32, 40))
+    model = FaceModel.load("run")
+    image = pattern(0, size=(32, 40))
     np.testing.assert_allclose(
-        model.embed(picture.repeat(3, 0).repeat(2, 1)), model.embed_crops(picture[None]), atol=1e-6
+        model.embed(image.repeat(3, 0).repeat(2, 1)), model.embed_crops(image[None]), atol=1e-6
     )
 
 
@@ -121,7 +126,8 @@ def test_frozen_parameters_and_statistics_stay(cli, crops, trained):
             "output=run",
         )
     )
-    before, after = weights(trained.parent, "model"), weights("run", "model")
+    before = weights(trained.parent, "model")
+    after = weights("run", "model")
     del before["trained_on"]
     frozen = [
         k
@@ -149,8 +155,8 @@ def test_the_model_is_the_moving_average(cli, crops):
 def test_the_best_model_is_kept_across_a_resume(cli, crops, monkeypatch, key, step):
     cli(*tiny_run(crops, "output=until", f"optim.max_steps={step}"))
     values = iter([0.5, 0.1, 0.9, 0.5, 0.8, 0.2])
-    figures = "folder/eer", "folder/accuracy"
-    monkeypatch.setattr(Validator, "benchmark_metrics", lambda *_: dict.fromkeys(figures, next(values)))
+    metrics = "folder/eer", "folder/accuracy"
+    monkeypatch.setattr(Validator, "benchmark_metrics", lambda *_: dict.fromkeys(metrics, next(values)))
     arguments = tiny_run(
         crops, f"validation={{best: {key}, every_steps: 1, benchmarks: [{{benchmark: folder}}]}}"
     )

@@ -41,19 +41,15 @@ def test_a_run_learns_validates_and_reports(cli, crops, device):
     log = records("run")
     losses = [record["loss"] for record in log if "loss" in record]
     assert sum(losses[-3:]) / 3 < 0.6 * losses[0]  # rounding changes a run as much as its seed does
-    assert (log[0]["step"], log[-1]["held_out/accuracy"] > 0.7, log[-1]["folder/eer"] < 0.3) == (
-        0,
-        True,
-        True,
-    )
+    assert log[0]["step"] == 0
+    assert log[-1]["held_out/accuracy"] > 0.7
+    assert log[-1]["folder/eer"] < 0.3
     assert "untrained" in result.out
     assert "share" not in result.err
     assert Path("run/report.html").read_text().count("<img") >= 4
-    assert (
-        FaceModel.load("run").trained_on
-        == Path("run/people.txt").read_text().split()
-        == [f"p{n}" for n in range(7)]
-    )
+    people = [f"p{n}" for n in range(7)]
+    assert FaceModel.load("run").trained_on == people
+    assert Path("run/people.txt").read_text().split() == people
 
 
 @pytest.mark.parametrize(
@@ -85,15 +81,19 @@ def test_resuming_in_mid_epoch_gives_the_same_weights(cli, crops, options):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_run_resumes_to_the_same_weights(cli, crops, number):
     arguments = tiny_run(crops, "optim.epochs=25", "run.log_every=1")
-    workers = f"data.workers={int(number != signal.SIGKILL)}"  # an orphaned one lingers for some seconds
+    is_killed = number == signal.SIGKILL
+    workers = "data.workers=0" if is_killed else "data.workers=1"  # An orphaned one lingers for some seconds.
     command = [sys.executable, "-m", "vmffl", *arguments, workers, "--output", "broken"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
         wait_for_step(process, "broken", 5)
         os.killpg(process.pid, number)  # as a terminal does
         message = process.communicate()[1]
-    assert (process.returncode, "go on with --resume" in message) == (
-        (-9, False) if number == signal.SIGKILL else (1, True)
-    )
+    if is_killed:
+        assert process.returncode == -9
+        assert "go on with --resume" not in message
+    else:
+        assert process.returncode == 1
+        assert "go on with --resume" in message
     cli(*arguments, "--output", "broken", "--resume")
     cli(*arguments, "--output", "whole")
     assert_same_run("whole", "broken")
@@ -162,18 +162,18 @@ def test_starting_from_a_model_on_new_people(cli, crops, trained):
     cli(*tiny_run(crops, f"init={trained}", "optim.lr=1e-9"), "--output", "run")
     key = "backbone.body.1.weight"
     torch.testing.assert_close(weights("run", "model")[key], weights(trained.parent, "model")[key])
-    assert (len(weights("run")["objective/loss.weight"]), len(FaceModel.load("run").trained_on)) == (7, 37)
+    assert len(weights("run")["objective/loss.weight"]) == 7
+    assert len(FaceModel.load("run").trained_on) == 37
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(cli, crops, monkeypatch):
     arguments = tiny_run(crops, "optim.epochs=20", "model.backbone.batch_norm=none")
     cli(*arguments, "--output", "run", "optim.max_steps=3")
-    before, forward = Path("run/checkpoint.safetensors").read_bytes(), Stepper._summed_loss
+    before = Path("run/checkpoint.safetensors").read_bytes()
+    forward = Stepper._summed_loss
     monkeypatch.setattr(Stepper, "_summed_loss", lambda self, part: forward(self, part) * math.nan)
-    assert (
-        "not finite at step 24. The checkpoint of step 3 is kept"
-        in cli(*arguments, "--output", "run", "--resume", code=1).err
-    )
+    result = cli(*arguments, "--output", "run", "--resume", code=1)
+    assert "not finite at step 24. The checkpoint of step 3 is kept" in result.err
     assert Path("run/checkpoint.safetensors").read_bytes() == before
 
 
@@ -228,7 +228,8 @@ def test_a_run_folder_is_never_overwritten_unasked(cli, crops):
     with FileLock("run/.lock"):
         assert "another run is using" in cli(*arguments, "--overwrite", code=2).err
     cli(*arguments, "--overwrite", "optim.epochs=1")
-    assert (records("run")[-1]["step"], Path("run/notes.txt").exists()) == (3, True)
+    assert records("run")[-1]["step"] == 3
+    assert Path("run/notes.txt").exists()
 
 
 @pytest.mark.parametrize(

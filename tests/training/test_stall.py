@@ -14,7 +14,7 @@ from vmffl.training.stall import brevity_warning, stall_warning
 
 
 def test_the_papers_recipe_stalls_and_the_one_that_it_points_to_learns(cli):
-    for person, variant in np.ndindex(40, 12):  # as with faces, most of a picture is the same for everyone
+    for person, variant in np.ndindex(40, 12):  # as with faces, most of an image is the same for everyone
         pixels = 0.85 * pattern(1000) + 0.15 * pattern(person, variant)
         save(f"alike/p{person}/{variant}.png", pixels.astype(np.uint8))
     data = "data.root=alike", "data.aligned=true", "data.held_out=0"
@@ -22,7 +22,8 @@ def test_the_papers_recipe_stalls_and_the_one_that_it_points_to_learns(cli):
     schedule = "optim.batch_size=24", "optim.milestones=[]", "run.device=cpu", "run.precision=fp32"
 
     def run(recipe):
-        return cli("train", "--config", recipe, *data, *slim, *schedule).err, records(f"runs/{recipe}")[-1]
+        result = cli("train", "--config", recipe, *data, *slim, *schedule)
+        return result.err, records(f"runs/{recipe}")[-1]
 
     messages, last = run("casia")
     assert re.search("stalled: at step 100 .*batch_norm=feature.*casia-stable", messages)

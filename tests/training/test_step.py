@@ -35,15 +35,16 @@ def make(device, loss, precision, optimizer="sgd", augment=None, **optim):
         "run": {"precision": precision},
         "augment": augment or {"mirror": False},
     }
-    return helpers.stepper(
-        network, create_loss(LossSettings(**loss), 8, 30), device, **sections
-    ), helpers.micro_batch(device)
+    stepper = helpers.stepper(network, create_loss(LossSettings(**loss), 8, 30), device, **sections)
+    return stepper, helpers.micro_batch(device)
 
 
 @pytest.mark.parametrize("clip", [None, 0.5, 1e6])
 def test_a_step_equals_plain_pytorch(device, clip):
-    (stepper, part), (plain, _) = (make(device, {"learn_kappa": True}, "fp32", clip=clip) for _ in range(2))
-    network, loss = plain.objective.network.eval(), plain.objective.loss  # eval: torch's own PReLU
+    stepper, part = make(device, {"learn_kappa": True}, "fp32", clip=clip)
+    plain, _ = make(device, {"learn_kappa": True}, "fp32", clip=clip)
+    network = plain.objective.network.eval()  # Evaluation mode selects torch's own PReLU.
+    loss = plain.objective.loss
     loss.fused = False
     groups = [
         {"params": [*network.parameters(), loss.weight]},
@@ -64,7 +65,8 @@ def test_a_step_equals_plain_pytorch(device, clip):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_16_bit_steps_stay_close_to_fp32(precision, device):
     results = []
-    for stepper, part in (make(device, {}, kind) for kind in (precision, "fp32")):
+    for kind in precision, "fp32":
+        stepper, part = make(device, {}, kind)
         with torch.autocast(device, enabled=False):  # as a caller's block would, this keeps autocast's cache
             results.append([stepper([part], 1.0).item() for _ in range(4)])
     assert results[0] == pytest.approx(results[1], abs=0.05)
@@ -107,14 +109,16 @@ EVERYTHING = {"shift": 0.1, "rotate": 5, "lighting": 0.1, "erase": 0.5, "degrade
 
 @pytest.mark.parametrize("loss", [*LOSSES[:2], {"shard": True, "label_smoothing": 0.1}])
 def test_augmentation_network_and_loss_are_one_graph(loss, monkeypatch):
-    graphs, compile_ = [], torch.compile
+    graphs = []
+    real_compile = torch.compile
+
+    def keep_graph(graph, example_inputs):
+        graphs.append(graph)
+        return graph
+
     torch.compiler.reset()
     monkeypatch.setattr(
-        torch,
-        "compile",
-        lambda run, mode: compile_(
-            run, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
-        ),
+        torch, "compile", lambda run, mode: real_compile(run, fullgraph=True, backend=keep_graph)
     )
     values = []
     for mode in "default", False:
@@ -128,11 +132,9 @@ def test_augmentation_network_and_loss_are_one_graph(loss, monkeypatch):
         )
         values.append([stepper([helpers.micro_batch("cpu")], 1.0).item() for _ in range(3)])
     assert values[0] == pytest.approx(values[1], abs=1e-3)
-    assert (
-        len(graphs),
-        "grid_sample" in graphs[0].code,
-        "logsigmoid" in graphs[0].code.replace("_", ""),
-    ) == (1, True, True)
+    assert len(graphs) == 1
+    assert "grid_sample" in graphs[0].code
+    assert "logsigmoid" in graphs[0].code.replace("_", "")
 
 
 def test_accumulating_compiles_without_cuda_graphs(monkeypatch, caplog):
@@ -141,15 +143,21 @@ def test_accumulating_compiles_without_cuda_graphs(monkeypatch, caplog):
     for passes in 1, 2:
         parts = Res27(dim=8, width=2, downsample=8), create_loss(LossSettings(), 8, 30)
         helpers.stepper(*parts, "cpu", run={"compile": "reduce-overhead"}, optim={"accumulate": passes})
-    assert (modes, "cannot use CUDA graphs" in caplog.text) == (["reduce-overhead", "default"], True)
+    assert modes == ["reduce-overhead", "default"]
+    assert "cannot use CUDA graphs" in caplog.text
 
 
-class OnTheCard(NoReading):
+class OnTheGPU(NoReading):
+    """Also fails on an operator that touches a CPU tensor, and counts the collective operations."""
+
+    collectives = 0
+
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         result = super().__torch_dispatch__(operator, types, arguments, options)
         tensors = [leaf for leaf in tree_leaves((arguments, result)) if torch.is_tensor(leaf)]
         assert all(tensor.fake_device.type == "cuda" for tensor in tensors), f"{operator} touches the CPU"
-        self.collectives = getattr(self, "collectives", 0) + (operator.namespace == "c10d")
+        if operator.namespace == "c10d":
+            self.collectives += 1
         return result
 
 
@@ -168,18 +176,17 @@ def test_a_forward_pass_leaves_nothing_on_the_cpu(loss):
                 setattr(
                     module.get_submodule(owner), key, torch.nn.Parameter(fake) if real.requires_grad else fake
                 )
-            pixels, labels = torch.zeros(6, 112, 96, 1, dtype=torch.uint8), torch.zeros(6, dtype=torch.long)
-            draws, sizes = (
-                torch.rand(random_draws(0, 0, 6).shape),
-                [[6, 6]] * isinstance(module, ShardedVMFMixtureLoss),
-            )
-            with torch.device("cpu"), OnTheCard() as mode:
-                value = module(
-                    network(augment(to_input(pixels), draws, AugmentSettings(**EVERYTHING))), labels, *sizes
-                )
+            pixels = torch.zeros(6, 112, 96, 1, dtype=torch.uint8)
+            labels = torch.zeros(6, dtype=torch.long)
+            draws = torch.rand(random_draws(0, 0, 6).shape)
+            is_sharded = isinstance(module, ShardedVMFMixtureLoss)
+            with torch.device("cpu"), OnTheGPU() as mode:
+                features = network(augment(to_input(pixels), draws, AugmentSettings(**EVERYTHING)))
+                value = module(features, labels, [6, 6]) if is_sharded else module(features, labels)
     finally:
         dist.destroy_process_group()
-    assert (value.device.type, mode.collectives > 0) == ("cuda", bool(sizes))
+    assert value.device.type == "cuda"
+    assert (mode.collectives > 0) == is_sharded
 
 
 def test_batch_norm_is_synchronised_on_gpus_alone(monkeypatch):
@@ -188,11 +195,13 @@ def test_batch_norm_is_synchronised_on_gpus_alone(monkeypatch):
     )
     with pytest.raises(InputError, match="only on GPUs"):
         starting_model(config, None, World(0, 2, torch.device("cpu")), False)
-    encoder, images = Encoder(config.model).eval(), torch.randn(2, 3, 112, 112)
-    before = encoder(images), list(encoder.state_dict())
+    encoder = Encoder(config.model).eval()
+    images = torch.randn(2, 3, 112, 112)
+    outputs_before = encoder(images)
+    names_before = list(encoder.state_dict())
     _synchronise_batch_norm(encoder, World(0, 2, torch.device("cuda")))
     assert {type(layer).__name__ for layer in encoder.modules() if hasattr(layer, "running_mean")} == {
         "SyncBatchNormAct"
     }
-    torch.testing.assert_close(encoder.eval()(images), before[0])
-    assert list(encoder.state_dict()) == before[1]
+    torch.testing.assert_close(encoder.eval()(images), outputs_before)
+    assert list(encoder.state_dict()) == names_before

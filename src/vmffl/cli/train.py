@@ -1,3 +1,5 @@
+"""The `vmffl train` command."""
+
 import os
 from pathlib import Path
 from typing import Annotated
@@ -21,15 +23,20 @@ def train(
     from vmffl.devices import reuse_freed_memory
     from vmffl.training.report import results_table
 
-    settings = training.load_config(
-        config, [*(overrides or []), *([f"output={output.absolute()}"] if output else [])]
-    )
+    all_overrides = list(overrides or [])
+    if output is not None:
+        all_overrides.append(f"output={output.absolute()}")
+    settings = training.load_config(config, all_overrides)
     reuse_freed_memory()
     folder = training.train(settings, resume, overwrite)
-    if os.environ.get("RANK", "0") == "0":
-        header, rows = results_table(folder.records())
-        if rows:
-            print_table(header, rows)
-        if settings.validation.best and folder.best.exists():
-            print(f"best:   {folder.best}")
-        print(f"model:  {folder.model}\nreport: {folder.report}")
+
+    is_first_process = os.environ.get("RANK", "0") == "0"
+    if not is_first_process:
+        return
+    header, rows = results_table(folder.records())
+    if rows:
+        print_table(header, rows)
+    if settings.validation.best and folder.best.exists():
+        print(f"best:   {folder.best}")
+    print(f"model:  {folder.model}")
+    print(f"report: {folder.report}")

@@ -1,4 +1,4 @@
-"""This process's share of each step's batch, divided into forward passes."""
+"""This process's share of each step's batch, divided into micro-batches for gradient accumulation."""
 
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -16,33 +16,52 @@ from vmffl.training.world import World
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One forward pass on one process."""
+    """The input of one forward pass on one process."""
 
     pixels: Tensor  # (N, H, W, C) uint8
-    labels: Tensor
-    draws: Tensor  # for augmentation
-    sizes: list[int]  # every process's N in this pass
+    labels: Tensor  # (N,)
+    draws: Tensor  # The random numbers for each image's augmentation.
+    sizes: list[int]  # Every process's N in this forward pass, by rank.
 
 
 class Batches:
+    """The micro-batches of every step, for this process.
+
+    A batch is divided first among the gradient accumulation steps, and each part then among the processes.
+    """
+
     def __init__(self, data: TrainingData, config: TrainConfig, world: World) -> None:
-        faces, passes = data.train, config.optim.accumulate
+        faces = data.train
         self.sampler = BatchSampler(
             faces.labels, config.optim.batch_size, config.seed, config.data.balance, config.data.per_person
         )
-        positions = np.arange(self.sampler.batch_size)
-        wholes = [positions[share(len(positions), index, passes)] for index in range(passes)]
-        shares = [
-            [whole[share(len(whole), rank, world.size)] for rank in range(world.size)] for whole in wholes
-        ]
-        self._sizes = [[len(part) for part in parts] for parts in shares]
-        self.smallest_pass = min(map(min, self._sizes))
-        mine = np.concatenate([parts[world.rank] for parts in shares])
-        self._source = StepBatches(data.crops, faces.indices, faces.labels, self.sampler, mine, config.seed)
-        self._world, self._workers = world, config.data.workers_on(world.device)
+        self._world = world
+        self._workers = config.data.workers_on(world.device)
+
+        self._sizes: list[list[int]] = []  # By accumulation step, then by rank.
+        own_positions = []
+        for positions in _divide(np.arange(self.sampler.batch_size), config.optim.accumulate):
+            positions_by_rank = _divide(positions, world.size)
+            self._sizes.append([len(part) for part in positions_by_rank])
+            own_positions.append(positions_by_rank[world.rank])
+        self.smallest_micro_batch = min(min(sizes) for sizes in self._sizes)
+        self._source = StepBatches(
+            data.crops, faces.indices, faces.labels, self.sampler, np.concatenate(own_positions), config.seed
+        )
 
     def steps(self, first: int, stop: int) -> Generator[list[MicroBatch], None, None]:
-        counts = [sizes[self._world.rank] for sizes in self._sizes]
-        for batch in self._source.load(range(first, stop), self._workers, self._world.device):
-            pixels, labels, draws = (tensor.split(counts) for tensor in batch)
-            yield list(map(MicroBatch, pixels, labels, draws, self._sizes))
+        """Yield the micro-batches of each step in `range(first, stop)`."""
+        own_sizes = [sizes[self._world.rank] for sizes in self._sizes]
+        for pixels, labels, draws in self._source.load(range(first, stop), self._workers, self._world.device):
+            parts = zip(
+                pixels.split(own_sizes),
+                labels.split(own_sizes),
+                draws.split(own_sizes),
+                self._sizes,
+                strict=True,
+            )
+            yield [MicroBatch(*fields) for fields in parts]
+
+
+def _divide(positions: np.ndarray, parts: int) -> list[np.ndarray]:
+    return [positions[share(len(positions), index, parts)] for index in range(parts)]

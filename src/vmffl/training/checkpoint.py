@@ -1,7 +1,6 @@
 """Checkpoints. Class shards are joined when saved, so any number of processes can resume one."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,38 +8,27 @@ from torch import Tensor
 from vmffl.errors import InputError
 from vmffl.model.tensor_file import read_tensors, write_tensors
 from vmffl.optim.average import WeightAverage
-from vmffl.training.config import TrainConfig
+from vmffl.training.optimizer import Optimizer
+from vmffl.training.progress import Progress
 from vmffl.training.step import Stepper
 from vmffl.training.world import World
 
+# The names of the tensors that have one row per class: the class weights, and the optimiser's state for them.
 _CLASS_ROWS = ("objective/loss.weight", "optimizer/loss.weight/")
-# What may differ on resuming: where things are, how the work is divided, and for how long it goes on.
-_FREE_KEYS = (
-    *("output", "init", "run", "validation", "loss.shard"),
-    *("optim.accumulate", "optim.epochs", "optim.max_steps"),
-    *("data.root", "data.list", "data.include", "data.exclude", "data.cache", "data.workers"),
-)
-
-
-def _is_sharded(stepper: Stepper, name: str, tensor: Tensor) -> bool:
-    return stepper.objective.shard is not None and name.startswith(_CLASS_ROWS) and tensor.dim() == 2
 
 
 def save_checkpoint(
-    path: Path, stepper: Stepper, average: WeightAverage | None, world: World, progress: dict[str, Any]
+    path: Path, stepper: Stepper, average: WeightAverage | None, world: World, progress: Progress
 ) -> bool:
-    """Write it, unless a number in it is not finite. Every process must call this."""
-    tensors = {f"objective/{name}": tensor for name, tensor in stepper.objective.state_dict().items()}
-    tensors |= {f"counters/{name}": tensor for name, tensor in stepper.optimizer.counters.items()}
-    if average is not None:
-        tensors |= {f"average/{name}": tensor for name, tensor in average.network.state_dict().items()}
-    for name, _, state in stepper.optimizer.states():
-        tensors |= {f"optimizer/{name}/{key}": tensor for key, tensor in state.items()}
-    if world.any(not torch.stack([tensor.sum().float() for tensor in tensors.values()]).isfinite().all()):
+    """Write a checkpoint and return True, unless a number is not finite. Every process must call this."""
+    tensors = _collect_tensors(stepper, average)
+    sums = torch.stack([tensor.sum().float() for tensor in tensors.values()])
+    if world.any(not sums.isfinite().all()):
         return False
-    if (shard := stepper.objective.shard) is not None and world.size > 1:
-        for name in sorted(tensors):
-            if _is_sharded(stepper, name, tensors[name]):
+    shard = stepper.objective.shard
+    if shard is not None and world.size > 1:
+        for name in sorted(tensors):  # Every process must send its rows in the same order.
+            if _has_class_rows(name, tensors[name]):
                 tensors[name] = world.concatenate_on_first(tensors[name], shard.num_classes)
     if world.is_first:
         write_tensors(path, "checkpoint", tensors, progress)
@@ -49,7 +37,7 @@ def save_checkpoint(
 
 def load_checkpoint(
     path: Path, stepper: Stepper, average: WeightAverage | None, data_fingerprint: str
-) -> dict[str, Any]:
+) -> Progress:
     """Restore the state, after checking that it is this run's, and return the saved progress."""
     tensors, progress = read_tensors(path, "checkpoint")
     if progress["data"] != data_fingerprint:
@@ -57,39 +45,52 @@ def load_checkpoint(
             f"cannot resume {path}: the people or their photographs have changed. Put back those of "
             f"{path.parent / 'people.txt'}, or start a new run with another --output"
         )
-    if (shard := stepper.objective.shard) is not None:
-        tensors = {
-            name: t[shard.classes] if _is_sharded(stepper, name, t) else t for name, t in tensors.items()
-        }
-
-    def under(prefix: str) -> dict[str, Tensor]:
-        return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+    shard = stepper.objective.shard
+    if shard is not None:
+        for name in tensors:
+            if _has_class_rows(name, tensors[name]):
+                tensors[name] = tensors[name][shard.classes]
 
     try:
-        stepper.objective.load_state_dict(under("objective/"))
+        stepper.objective.load_state_dict(_without_prefix("objective/", tensors))
     except RuntimeError:
         raise InputError(
             f"cannot resume {path}: its weights do not fit; has a plugin's network or loss changed?"
         ) from None
     if average is not None:
-        average.network.load_state_dict(under("average/"))
-    for name, value in under("counters/").items():
-        stepper.optimizer.counters[name].copy_(value)
-    for name, parameter, state in stepper.optimizer.states():
-        for key, value in under(f"optimizer/{name}/").items():
+        average.network.load_state_dict(_without_prefix("average/", tensors))
+    _restore_optimizer(stepper.optimizer, tensors)
+    return progress
+
+
+def _collect_tensors(stepper: Stepper, average: WeightAverage | None) -> dict[str, Tensor]:
+    tensors = _with_prefix("objective/", stepper.objective.state_dict())
+    tensors |= _with_prefix("counters/", stepper.optimizer.counters)
+    if average is not None:
+        tensors |= _with_prefix("average/", average.network.state_dict())
+    for name, _, state in stepper.optimizer.states():
+        tensors |= _with_prefix(f"optimizer/{name}/", state)
+    return tensors
+
+
+def _restore_optimizer(optimizer: Optimizer, tensors: dict[str, Tensor]) -> None:
+    for name, value in _without_prefix("counters/", tensors).items():
+        optimizer.counters[name].copy_(value)
+    for name, parameter, state in optimizer.states():
+        for key, value in _without_prefix(f"optimizer/{name}/", tensors).items():
             # Fused optimisers need a state laid out in memory as its parameter is.
             like = parameter if value.shape == parameter.shape else value
             state[key] = torch.empty_like(like, device=parameter.device).copy_(value)
-    return progress
 
 
-def read_progress(path: Path, config: TrainConfig) -> dict[str, Any]:
-    """A checkpoint's header, once it is seen to be of a run with this config."""
-    progress = read_tensors(path, "checkpoint", header_only=True)[1]
-    if changed := config.changes_since(progress["config"], _FREE_KEYS):
-        raise InputError(
-            f"cannot resume {path}: {'; '.join(changed)}. Resume with --config "
-            f"{path.parent / 'config.yaml'} and without those changes, or start a new run with another "
-            "--output"
-        )
-    return progress
+def _has_class_rows(name: str, tensor: Tensor) -> bool:
+    return name.startswith(_CLASS_ROWS) and tensor.dim() == 2
+
+
+def _with_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def _without_prefix(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors whose names start with the prefix, by the rest of their names."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

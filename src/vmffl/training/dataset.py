@@ -2,12 +2,10 @@
 
 import hashlib
 import logging
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,18 +15,22 @@ from vmffl.data.datasets import open_dataset
 from vmffl.data.findings import is_findings, without_findings
 from vmffl.data.sources import LabelledFaces, open_source
 from vmffl.errors import InputError
-from vmffl.images.people import draw_for, person_key, read_people, shared_people
+from vmffl.images.people import person_key, read_people, shared_people
 from vmffl.lists import find_list
 from vmffl.training.config import DataSettings
+from vmffl.training.holding_out import held_out_identities, held_out_images
+from vmffl.training.progress import Progress
 
 logger = logging.getLogger(__name__)
-_FEWEST_UNSEEN_PEOPLE = 3
-_MOST_UNSEEN_FACES = 10_000  # all their pairs are scored at each validation
+_MOST_UNSEEN_FACES = 10_000  # All their pairs are scored at each validation.
+_NAMED_EXAMPLES = 3  # A warning about unusable images names this many of them.
 
 
 @dataclass(frozen=True)
 class Split:
-    indices: np.ndarray  # into the crops
+    """Some of the faces, with their labels."""
+
+    indices: np.ndarray  # Into the crops.
     labels: np.ndarray
 
     def __len__(self) -> int:
@@ -36,36 +38,47 @@ class Split:
 
     @property
     def has_both_kinds_of_pair(self) -> bool:
+        """Whether these faces give at least one genuine pair and one impostor pair."""
         return 1 < len(np.unique(self.labels)) < len(self)
 
     def where(self, kept: np.ndarray | slice) -> "Split":
+        """Return the faces that a mask, an array of rows or a slice selects."""
         return Split(self.indices[kept], self.labels[kept])
 
 
 @dataclass(frozen=True)
 class TrainingData:
+    """A run's crops, divided into those that it trains on and those that it holds out."""
+
     crops: Crops
-    people: list[str]  # by label
+    people: list[str]  # The names of the training identities, by label.
     train: Split
-    held_out: Split  # other images of the same people
-    unseen: Split  # images of other people, with labels of their own
-    left_out: np.ndarray  # indices of the pictures that could not be used
+    held_out: Split  # Other images of the training identities.
+    unseen: Split  # Images of other identities, with labels of their own.
+    left_out: np.ndarray  # The indices of the images that could not be used.
 
     def fingerprint(self) -> str:
-        """Who is trained on, with how many faces in which order. It survives moving the files."""
+        """Return a hash of the training identities and the order of their faces. It ignores file paths."""
         return hashlib.sha256(ascii(self.people).encode() + self.train.labels.tobytes()).hexdigest()
 
 
 def with_lists_found(settings: DataSettings) -> DataSettings:
-    """Each list as an absolute path: it may be given from here, from the root, or from beside the root."""
+    """Return the settings with each list as an absolute path.
+
+    A list may be relative to the working directory, to the data's root, or to the root's parent.
+    """
+    folders = [Path.cwd()]
+    if settings.root is not None:
+        folders += [settings.root, settings.root.parent]
+    lists = {"list": settings.list, "include": settings.include, "exclude": settings.exclude}
     found = {}
-    folders = [Path.cwd(), *([settings.root, settings.root.parent] if settings.root else [])]
-    for key in ("list", "include", "exclude"):
-        if (path := getattr(settings, key)) is not None:
-            found[key] = find_list([str(path.expanduser())], folders)
-            if found[key] is None:
-                elsewhere = f", in {settings.root} or beside it" if settings.root else ""
-                raise InputError(f"data.{key}: no file '{path}' here{elsewhere}")
+    for key, path in lists.items():
+        if path is None:
+            continue
+        found[key] = find_list([str(path.expanduser())], folders)
+        if found[key] is None:
+            elsewhere = f", in {settings.root} or beside it" if settings.root else ""
+            raise InputError(f"data.{key}: no file '{path}' here{elsewhere}")
     return settings.model_copy(update=found)
 
 
@@ -74,123 +87,141 @@ def load_data(
     crop: CropSettings,
     device: str,
     seen: Sequence[str] | None = None,
-    dataset: Any = None,
-    resumed: Mapping[str, Any] | None = None,
+    dataset: object = None,
+    resumed: Progress | None = None,
 ) -> TrainingData:
-    """If `seen` names a frozen model's people and leaves out some here, those are the held-out people.
+    """Open, crop and divide a run's faces.
 
+    `seen` names the identities that a frozen model was trained on; any others here are then held out.
+    `dataset` is a map-style dataset, which is read if the settings have no root.
     `resumed` is a checkpoint's progress: what that run left out stays out, even if it could now be used.
     """
     if settings.root is None:
         source = open_dataset(dataset, settings.aligned, settings.workers or 0)
     else:
         source = open_source(settings.root, settings.list, settings.aligned)
-    faces = _selected(source, settings)
-    crops = _crops(faces, settings, crop, device)
-    usable = _usable(faces, crops)
-    if resumed is not None and "left_out" in resumed:
-        usable[[index for index in resumed["left_out"] if index < len(faces)]] = False
-    elif resumed is not None and isinstance(crops, CachedCrops):  # before format 3: one look, and no HEIC
-        usable &= ~crops.needed_second_look
-        usable &= [not faces[index].name.lower().endswith((".heic", ".heif")) for index in range(len(faces))]
-    everything = Split(np.arange(len(faces), dtype=np.int32), faces.labels).where(usable)
-    counts = np.bincount(everything.labels, minlength=len(faces.people))
-    enough = counts >= settings.min_images
-    withheld = _withheld(faces.people, enough, settings.held_out_people, seen)
-    trained = enough & ~withheld
-    if seen and (memorised := shared_people(seen, compress(faces.people, enough & withheld))):
+    faces = _select_identities(source, settings)
+    crops = _open_crops(faces, settings, crop, device)
+    is_usable = _find_usable(faces, crops)
+    if resumed is not None:
+        is_usable &= ~_left_out_earlier(resumed, faces, crops)
+    usable = Split(np.arange(len(faces), dtype=np.int32), faces.labels).where(is_usable)
+
+    is_trained, is_unseen = _divide_identities(faces.people, usable.labels, settings, seen)
+    known = _renumbered(usable.where(is_trained[usable.labels]), is_trained)
+    is_held_out = held_out_images(known.labels, settings.held_out)
+    unseen = usable.where(is_unseen[usable.labels])
+    return TrainingData(
+        crops=crops,
+        people=list(compress(faces.people, is_trained)),
+        train=known.where(~is_held_out),
+        held_out=known.where(is_held_out),
+        unseen=unseen.where(slice(_MOST_UNSEEN_FACES)),
+        left_out=np.flatnonzero(~is_usable),
+    )
+
+
+def _select_identities(faces: LabelledFaces, settings: DataSettings) -> LabelledFaces:
+    """Apply `data.include`, `data.exclude` and `data.min_images`."""
+    excluded_people = settings.exclude
+    if settings.exclude is not None and is_findings(settings.exclude):  # An audit's findings.
+        faces = without_findings(faces, settings.exclude)
+        excluded_people = None
+
+    is_wanted = np.ones(len(faces.people), bool)
+    if settings.include is not None:
+        included = read_people(settings.include, faces.people)
+        if not included:
+            raise InputError(
+                f"{settings.include}: names none of the people in {settings.origin}, "
+                f"such as {faces.people[0]}"
+            )
+        is_wanted &= np.array([person_key(name) in included for name in faces.people], bool)
+    if excluded_people is not None:
+        excluded = read_people(excluded_people, faces.people)
+        is_wanted &= np.array([person_key(name) not in excluded for name in faces.people], bool)
+
+    image_counts = np.bincount(faces.labels, minlength=len(faces.people))
+    is_selected = is_wanted & (image_counts >= settings.min_images)
+    if not is_selected.any():
+        most = image_counts[is_wanted].max(initial=0)
+        raise InputError(
+            f"data.min_images={settings.min_images} leaves nobody: the most that anyone has is {most}"
+        )
+    return faces.of_people(is_selected)
+
+
+def _open_crops(faces: LabelledFaces, settings: DataSettings, crop: CropSettings, device: str) -> Crops:
+    if settings.aligned is None:
+        refuse_aligned_crops(faces, crop)
+    needs_detector = crop.has_faces and not faces[0].aligned_as
+    if needs_detector:
+        if not settings.cache:
+            raise InputError(
+                "data.cache: false needs aligned crops, or every epoch would detect every face again"
+            )
+        return CachedCrops(faces, crop, device)
+    if settings.root is None:  # A dataset is read at each step, so that its transforms stay random.
+        return DecodedCrops(faces, crop)
+    if settings.cache:
+        return CachedCrops(faces, crop, device)
+    for _ in faces.stamps():  # Reading each file's stamp finds a missing file before training does.
+        pass
+    return DecodedCrops(faces, crop)
+
+
+def _find_usable(faces: LabelledFaces, crops: Crops) -> np.ndarray:
+    """Return a flag for each image: whether it gave a crop. Warn about the others."""
+    is_usable = np.ones(len(faces), bool)
+    reasons = {Status.NO_FACE: "show no face", Status.UNREADABLE: "cannot be read"}
+    for status, reason in reasons.items():
+        failed = np.flatnonzero(crops.statuses == STATUSES.index(status))
+        if len(failed):
+            examples = ", ".join(faces[index].name for index in failed[:_NAMED_EXAMPLES])
+            logger.warning(
+                f"left out {len(failed)} of {len(faces)} photographs that {reason}, such as {examples}"
+            )
+            is_usable[failed] = False
+    return is_usable
+
+
+def _left_out_earlier(resumed: Progress, faces: LabelledFaces, crops: Crops) -> np.ndarray:
+    """Return a flag for each image: whether the run that is being resumed left it out."""
+    was_left_out = np.zeros(len(faces), bool)
+    if "left_out" in resumed:
+        indices = [index for index in resumed["left_out"] if index < len(faces)]
+        was_left_out[indices] = True
+    elif isinstance(crops, CachedCrops):
+        # A checkpoint from before format 3 has no list. Its run looked for a face once, and read no HEIC.
+        was_left_out |= crops.needed_second_look
+        was_left_out |= [
+            faces[index].name.lower().endswith((".heic", ".heif")) for index in range(len(faces))
+        ]
+    return was_left_out
+
+
+def _divide_identities(
+    people: list[str], usable_labels: np.ndarray, settings: DataSettings, seen: Sequence[str] | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return two flags for each identity: whether it is trained on, and whether it is held out."""
+    has_enough_images = np.bincount(usable_labels, minlength=len(people)) >= settings.min_images
+    is_drawn = held_out_identities(people, has_enough_images, settings.held_out_people, seen)
+    is_trained = has_enough_images & ~is_drawn
+    is_unseen = has_enough_images & is_drawn
+    if seen and (memorised := shared_people(seen, compress(people, is_unseen))):
         logger.warning(
             f"κ will be calibrated on people whom the network was trained on, such as {memorised[0]}, and so "
             "overrates new people: add two or more people whom it has not seen to the data"
         )
-    if trained.sum() < 2:
+    if is_trained.sum() < 2:
         raise InputError(
             f"{settings.origin}: training needs two people with at least "
-            f"data.min_images={settings.min_images} usable photographs each, and found {trained.sum()}"
+            f"data.min_images={settings.min_images} usable photographs each, and found {is_trained.sum()}"
         )
-    known = everything.where(trained[everything.labels])
-    known = Split(known.indices, (np.cumsum(trained, dtype=np.int32) - 1)[known.labels])
-    is_held = _held_out_images(known.labels, settings.held_out)
-    return TrainingData(
-        crops,
-        [name for name, kept in zip(faces.people, trained, strict=True) if kept],
-        known.where(~is_held),
-        known.where(is_held),
-        everything.where((enough & withheld)[everything.labels]).where(slice(_MOST_UNSEEN_FACES)),
-        np.flatnonzero(~usable),
-    )
+    return is_trained, is_unseen
 
 
-def _crops(faces: LabelledFaces, settings: DataSettings, crop: CropSettings, device: str) -> Crops:
-    if settings.aligned is None:
-        refuse_aligned_crops(faces, crop)
-    needs_detector = crop.has_faces and not faces[0].aligned_as
-    if needs_detector and not settings.cache:
-        raise InputError(
-            "data.cache: false needs aligned crops, or every epoch would detect every face again"
-        )
-    is_dataset = settings.root is None  # read at each step, so that its transforms stay random
-    if needs_detector or (settings.cache and not is_dataset):
-        return CachedCrops(faces, crop, device)
-    if not is_dataset:
-        deque(faces.stamps(), 0)  # finds missing files before training does
-    return DecodedCrops(faces, crop)
-
-
-def _selected(faces: LabelledFaces, settings: DataSettings) -> LabelledFaces:
-    exclude = settings.exclude
-    if exclude is not None and is_findings(exclude):
-        faces, exclude = without_findings(faces, exclude), None
-    counts = np.bincount(faces.labels, minlength=len(faces.people))
-    wanted = np.ones(len(counts), bool)
-    for path, keep in (settings.include, True), (exclude, False):
-        if path is not None:
-            named = read_people(path, faces.people)
-            if not named and keep:
-                raise InputError(
-                    f"{path}: names none of the people in {settings.origin}, such as {faces.people[0]}"
-                )
-            wanted &= np.array([person_key(name) in named for name in faces.people]) == keep
-    if not (wanted & (counts >= settings.min_images)).any():
-        most = counts[wanted].max(initial=0)
-        raise InputError(
-            f"data.min_images={settings.min_images} leaves nobody: the most that anyone has is {most}"
-        )
-    return faces.of_people(wanted & (counts >= settings.min_images))
-
-
-def _usable(faces: LabelledFaces, crops: Crops) -> np.ndarray:
-    usable = np.ones(len(faces), bool)
-    for status, reason in (Status.NO_FACE, "show no face"), (Status.UNREADABLE, "cannot be read"):
-        failed = np.flatnonzero(crops.statuses == STATUSES.index(status))
-        if len(failed):
-            examples = ", ".join(faces[index].name for index in failed[:3])
-            logger.warning(
-                f"left out {len(failed)} of {len(faces)} photographs that {reason}, such as {examples}"
-            )
-            usable[failed] = False
-    return usable
-
-
-def _withheld(people: list[str], present: np.ndarray, share: float, seen: Sequence[str] | None) -> np.ndarray:
-    if seen is not None:
-        keys = {person_key(name) for name in seen}
-        new = np.array([person_key(name) not in keys for name in people])
-        if (new & present).sum() >= 2 and (~new & present).sum() >= 2:
-            return new
-    if not share:
-        return np.zeros(len(people), bool)
-    draws = np.array([draw_for(name) for name in people])
-    if present.sum() >= 4 * _FEWEST_UNSEEN_PEOPLE:  # a small share of a small set may draw nobody
-        share = max(share, np.sort(draws[present])[_FEWEST_UNSEEN_PEOPLE])
-    return draws < share
-
-
-def _held_out_images(labels: np.ndarray, share: float) -> np.ndarray:
-    """A fixed random `share` of the images, never a person's last one."""
-    is_held = np.zeros(len(labels), bool)
-    if share:
-        order = np.random.default_rng(0).permutation(len(labels))
-        spare = np.delete(order, np.unique(labels[order], return_index=True)[1])
-        is_held[spare[: round(share * len(labels))]] = True
-    return is_held
+def _renumbered(faces: Split, is_trained: np.ndarray) -> Split:
+    """Label the training identities 0, 1, 2 and so on, without gaps, as the loss needs."""
+    new_labels = np.cumsum(is_trained, dtype=np.int32) - 1
+    return Split(faces.indices, new_labels[faces.labels])

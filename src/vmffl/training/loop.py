@@ -2,12 +2,8 @@
 
 import json
 import logging
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import Any
+from contextlib import closing
 
 import torch
 from torch import Tensor
@@ -17,42 +13,29 @@ from vmffl.errors import Diverged, RunStopped
 from vmffl.files import write_text
 from vmffl.losses import VMFMixtureLoss
 from vmffl.optim.average import WeightAverage
-from vmffl.training.batches import Batches
+from vmffl.training.batches import Batches, MicroBatch
 from vmffl.training.best import Best
 from vmffl.training.checkpoint import load_checkpoint, save_checkpoint
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
 from vmffl.training.optimizer import rate_factor
+from vmffl.training.progress import Progress
 from vmffl.training.run_folder import RunFolder
 from vmffl.training.stall import JUDGED_STEPS, chance_loss, stall_warning
 from vmffl.training.step import Stepper
+from vmffl.training.stopping import stop_requests
 from vmffl.training.validation import Validator
 from vmffl.training.world import World
 
 logger = logging.getLogger(__name__)
-_MOST_BAD_STEPS = 20  # in a row; enough for an fp16 loss scale to find its level
-_SECONDS_BETWEEN_LINES, _STEPS_BETWEEN_STOPS = 30, 100
-
-
-@contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """Turn the first Ctrl-C or SIGTERM into a request to stop after this step. A second acts as usual."""
-    requested = threading.Event()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-
-    def request(number: int, frame: object) -> None:
-        requested.set()
-        signal.signal(number, previous[number])
-
-    previous: dict[int, Any] = {number: signal.signal(number, request) for number in numbers}
-    try:
-        yield requested
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+_MOST_BAD_STEPS = 20  # In a row. This is enough for an fp16 loss scale to find its level.
+_SECONDS_BETWEEN_LINES = 30  # Between progress lines, where there is no progress bar.
+_MOST_STEPS_BETWEEN_STOP_CHECKS = 100  # With several processes.
 
 
 class Loop:
+    """A run's steps from `step` to `last_step`. Every process has one."""
+
     def __init__(
         self,
         config: TrainConfig,
@@ -64,159 +47,201 @@ class Loop:
         folder: RunFolder,
         world: World,
     ) -> None:
-        self._config, self._data, self._batches = config, data, batches
-        self._stepper, self._average = stepper, average
-        self._validator, self._folder, self._world = validator, folder, world
-        self._data_fingerprint, self._chance = data.fingerprint(), chance_loss(data.train.labels)
+        self._config = config
+        self._data = data
+        self._batches = batches
+        self._stepper = stepper
+        self._average = average
+        self._validator = validator
+        self._folder = folder
+        self._world = world
+        self._data_fingerprint = data.fingerprint()
+        self._chance_loss = chance_loss(data.train.labels)
         self._epoch_steps = batches.sampler.steps_per_epoch
-        planned = config.optim.epochs * self._epoch_steps
-        self.last_step = min(planned, config.optim.max_steps or planned)
-        self.step = self._saved_step = 0
+
+        self.step = 0  # The number of steps done.
+        self.last_step = config.optim.epochs * self._epoch_steps
+        if config.optim.max_steps is not None:
+            self.last_step = min(self.last_step, config.optim.max_steps)
         self.warnings: list[str] = []
         self.best = Best(validator.best_metric) if validator.best_metric else None
-        self._losses: list[Tensor] = []
-        self._seconds = 0.0  # spent on steps, over every start of this run
-        self._since = self._last_line = time.monotonic()
+        self._saved_step = 0
+        self._unlogged_losses: list[Tensor] = []
+        self._seconds = 0.0  # Spent on steps, over every start of this run.
+        self._timing_since = time.monotonic()
+        self._last_line_at = time.monotonic()
 
     def resume(self) -> None:
+        """Restore the state of the run from the folder's checkpoint."""
         progress = load_checkpoint(
             self._folder.checkpoint, self._stepper, self._average, self._data_fingerprint
         )
-        self.step = self._saved_step = progress["step"]
-        self._seconds, self.warnings = progress["seconds"], progress["warnings"]
-        if (
-            self.best
-            and (kept := progress.get("best"))
-            and kept["key"] == self.best.key
-            and self._folder.best.exists()
-        ):
+        self.step = progress["step"]
+        self._saved_step = progress["step"]
+        self._seconds = progress["seconds"]
+        self.warnings = progress["warnings"]
+        kept = progress.get("best")
+        if self.best and kept and kept["key"] == self.best.key and self._folder.best.exists():
             self.best = Best(self.best.metric, kept["value"], kept["step"])
 
     def run(self) -> None:
+        """Train to the last step. Raise RunStopped if asked to stop earlier, and Diverged on divergence."""
         world = self._world
+        dtype_name = str(self._stepper.dtype).removeprefix("torch.")
         logger.info(
             f"Training on {len(self._data.train):,} images of {len(self._data.people):,} people: "
             f"steps {self.step:,} to {self.last_step:,}, "
-            f"on {world.size} × {world.device.type} in {str(self._stepper.dtype)[6:]}"
+            f"on {world.size} × {world.device.type} in {dtype_name}"
         )
         if self._config.validation.untrained and self.step == 0:
             self._validate()
-        hidden = None if world.is_first else True
+        hide_bar = None if world.is_first else True  # With None, tqdm shows the bar only on a terminal.
         self._bar = tqdm(
-            desc="Training", total=self.last_step, initial=self.step, unit="step", disable=hidden
+            desc="Training", total=self.last_step, initial=self.step, unit="step", disable=hide_bar
         )
         with (
-            _stop_requests() as stop_requested,
+            stop_requests() as stop_requested,
             self._bar,
             closing(self._batches.steps(self.step, self.last_step)) as steps,
         ):
-            self._since = time.monotonic()
-            for passes in steps:
-                # Seeded by step, so that sampled classes do not depend on where a run was resumed.
-                torch.manual_seed(hash((self._config.seed, self.step, world.rank)))
-                self._losses.append(self._stepper(passes, self._rate_factor(self.step)))
-                if self._average is not None:
-                    self._average.update(is_first=self.step == 0)
-                self.step += 1
-                self._bar.update()
-                # Processes must agree to stop, and agreeing waits for the device.
-                may_stop = world.size == 1 or self._every(
-                    min(self._config.run.log_every, _STEPS_BETWEEN_STOPS)
-                )
-                self._between_steps(may_stop and world.any(stop_requested.is_set()))
+            self._timing_since = time.monotonic()
+            for micro_batches in steps:
+                self._train_step(micro_batches)
+                self._between_steps(self._agree_to_stop(stop_requested.is_set()))
+
+    def _train_step(self, micro_batches: list[MicroBatch]) -> None:
+        # The seed depends on the step, so that sampled classes do not depend on where a run was resumed.
+        torch.manual_seed(hash((self._config.seed, self.step, self._world.rank)))
+        loss = self._stepper(micro_batches, self._learning_rate_factor(self.step))
+        self._unlogged_losses.append(loss)
+        if self._average is not None:
+            self._average.update(is_first=self.step == 0)
+        self.step += 1
+        self._bar.update()
+
+    def _agree_to_stop(self, is_requested_here: bool) -> bool:
+        """Return whether any process was asked to stop. Asking waits for the device, so it is done seldom."""
+        steps_between_checks = min(self._config.run.log_every, _MOST_STEPS_BETWEEN_STOP_CHECKS)
+        if self._world.size > 1 and not self._every(steps_between_checks):
+            return False
+        return self._world.any(is_requested_here)
 
     def _between_steps(self, asked_to_stop: bool) -> None:
-        run, validation = self._config.run, self._config.validation
+        """Log, validate, save and stop, as far as each is due after this step."""
+        run = self._config.run
+        validation = self._config.validation
         is_last = self.step == self.last_step
-        validating = is_last or self._every(
-            validation.every_steps or validation.every_epochs * self._epoch_steps
+        is_ending = is_last or asked_to_stop
+        steps_between_validations = validation.every_steps or validation.every_epochs * self._epoch_steps
+        should_validate = is_last or self._every(steps_between_validations)
+        should_save = (
+            is_ending
+            or self._every(self._epoch_steps)
+            or self._every(run.checkpoint_every)
+            # The best model's file must never be ahead of the checkpoint that says how good it is.
+            or (should_validate and self.best is not None)
         )
-        ending = is_last or asked_to_stop
-        # The best model's file must never be ahead of the checkpoint that says how good it is.
-        is_due = (
-            self._every(self._epoch_steps) or self._every(run.checkpoint_every) or (validating and self.best)
-        )
-        if not (validating or ending or is_due or self._every(run.log_every) or self.step in JUDGED_STEPS):
+        should_log = should_validate or should_save or self._every(run.log_every) or self.step in JUDGED_STEPS
+        if not should_log:
             return
-        healthy = self._log()
-        if ending and not healthy:
+
+        is_finite = self._log()
+        if is_ending and not is_finite:
             raise self._diverged()
-        if healthy and validating:
+        if is_finite and should_validate:
             self._validate()
-        if healthy and (ending or is_due):
+        if is_finite and should_save:
             self._save()
-        if ending and not is_last:
+        if asked_to_stop and not is_last:
             raise RunStopped(f"stopped at step {self.step} of {self.last_step}; go on with --resume")
-        self._since = time.monotonic()
+        self._timing_since = time.monotonic()
 
     def _every(self, steps: int) -> bool:
         return self.step % steps == 0
 
-    def _rate_factor(self, step: int) -> float:
+    def _learning_rate_factor(self, step: int) -> float:
         return rate_factor(self._config.optim, step, self._epoch_steps)
 
     def _record(self, values: dict[str, float | None]) -> None:
         if self._world.is_first:
-            self._folder.log({"step": self.step, "epoch": round(self.step / self._epoch_steps, 4), **values})
+            epoch = round(self.step / self._epoch_steps, 4)
+            self._folder.log({"step": self.step, "epoch": epoch, **values})
 
     def _log(self) -> bool:
-        """Record the steps since the last call, and say whether the latest loss was finite."""
-        losses = (self._world.sum(torch.stack(self._losses)) / self._world.size).cpu()
-        loss, elapsed = float(losses[losses.isfinite()].mean()), time.monotonic() - self._since
-        self._losses, self._seconds = [], self._seconds + elapsed
-        speed, length = (
-            len(losses) * self._batches.sampler.batch_size / elapsed,
-            self._stepper.resultant_length(),
-        )
-        values = {"loss": loss, "lr": self._config.optim.lr * self._rate_factor(self.step - 1)}
-        if isinstance(head := self._stepper.objective.first_loss, VMFMixtureLoss):
-            values["kappa"] = head.kappa.item()
-        self._record(
-            {**values, "resultant_length": length, "images_per_second": speed, "seconds": self._seconds}
-        )
+        """Record and check the steps since the last call, and return whether the latest loss was finite."""
+        summed_losses = self._world.sum(torch.stack(self._unlogged_losses))
+        losses = (summed_losses / self._world.size).cpu()
+        self._unlogged_losses = []
+        loss = float(losses[losses.isfinite()].mean())
+        elapsed = time.monotonic() - self._timing_since  # Read only now that the device has caught up.
+        self._seconds += elapsed
+        speed = len(losses) * self._batches.sampler.batch_size / elapsed
+        resultant_length = self._stepper.resultant_length()
 
-        self._bar.set_postfix_str(f"loss {loss:.3f}, {speed:.0f} images/s", refresh=False)
-        if self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
-            logger.info(f"step {self.step} of {self.last_step}: loss {loss:.3f}, {speed:.0f} images/s")
+        values: dict[str, float | None] = {
+            "loss": loss,
+            "lr": self._config.optim.lr * self._learning_rate_factor(self.step - 1),
+        }
+        first_loss = self._stepper.objective.first_loss
+        if isinstance(first_loss, VMFMixtureLoss):
+            values["kappa"] = first_loss.kappa.item()
+        values |= {"resultant_length": resultant_length, "images_per_second": speed, "seconds": self._seconds}
+        self._record(values)
+        self._show_progress(loss, speed)
+
         if self._stepper.optimizer.counters["bad_steps"] >= _MOST_BAD_STEPS:
             raise self._diverged()
+        self._warn_if_stalled(loss, resultant_length)
+        return bool(losses[-1].isfinite())
+
+    def _show_progress(self, loss: float, speed: float) -> None:
+        status = f"loss {loss:.3f}, {speed:.0f} images/s"
+        self._bar.set_postfix_str(status, refresh=False)
+        if self._bar.disable and time.monotonic() - self._last_line_at > _SECONDS_BETWEEN_LINES:
+            self._last_line_at = time.monotonic()
+            logger.info(f"step {self.step} of {self.last_step}: {status}")
+
+    def _warn_if_stalled(self, loss: float, resultant_length: float) -> None:
         warmup = self._config.optim.warmup(self._epoch_steps)
-        warning = stall_warning(self._config, self.step, loss, self._chance, length, warmup)
+        warning = stall_warning(self._config, self.step, loss, self._chance_loss, resultant_length, warmup)
         if warning and not self.warnings:
             self.warnings.append(warning)
             logger.warning(warning)
-        return bool(losses[-1].isfinite())
 
     def _validate(self) -> None:
-        if figures := self._validator(self._stepper.objective, resample=self.step == self.last_step):
-            self._record(figures)
+        metrics = self._validator(self._stepper.objective, resample=self.step == self.last_step)
+        if metrics:
+            self._record(metrics)
         if self._validator.draws:
             write_text(self._folder.bootstrap, json.dumps(self._validator.draws))
-        if self.best and self._world.is_first and (best := self.best.after(figures, self.step)) != self.best:
-            self.best = best
-            self._validator.model.save(self._folder.best)
+        if self.best and self._world.is_first:
+            best = self.best.after(metrics, self.step)
+            if best != self.best:
+                self.best = best
+                self._validator.model.save(self._folder.best)
 
     def _save(self) -> None:
-        progress = {
-            "step": self.step,
-            "seconds": self._seconds,
-            "warnings": self.warnings,
-            "best": self.best.stored() if self.best else None,
-            "config": self._config.model_dump(mode="json"),
-            "data": self._data_fingerprint,
-            "left_out": self._data.left_out.tolist(),
-        }
-        if not save_checkpoint(self._folder.checkpoint, self._stepper, self._average, self._world, progress):
+        progress = Progress(
+            step=self.step,
+            seconds=self._seconds,
+            warnings=self.warnings,
+            best=self.best.stored() if self.best else None,
+            config=self._config.model_dump(mode="json"),
+            data=self._data_fingerprint,
+            left_out=self._data.left_out.tolist(),
+        )
+        is_saved = save_checkpoint(
+            self._folder.checkpoint, self._stepper, self._average, self._world, progress
+        )
+        if not is_saved:
             raise self._diverged()
         self._saved_step = self.step
 
     def _diverged(self) -> Diverged:
-        kept = (
-            f"The checkpoint of step {self._saved_step} is kept"
-            if self._saved_step
-            else "No checkpoint was due yet"
-        )
+        if self._saved_step > 0:
+            kept = f"The checkpoint of step {self._saved_step} is kept"
+        else:
+            kept = "No checkpoint was due yet"
         advice = ", or run.precision=bf16 or fp32" if self._stepper.dtype == torch.float16 else ""
         return Diverged(
             f"the loss or the weights are not finite at step {self.step}. {kept}. "

@@ -1,8 +1,7 @@
 """What each stage trains: a network, and a loss on its output."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
-from typing import Any, Self
+from typing import Protocol, Self, TypeGuard
 
 import numpy as np
 import torch
@@ -20,20 +19,26 @@ from vmffl.model import FaceModel
 from vmffl.model.encoder import Encoder
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
+from vmffl.training.freezing import freeze_parameters
 from vmffl.vmf import split_direction
+
+_FACES_PER_DIRECTION = 10  # `optim.fit_directions` embeds at most this many faces of each identity.
 
 
 class Objective(nn.Module):
-    """With a head on the encoder, `loss` takes the whole `Output`; without, the feature."""
+    """A network and its loss. With a κ head, the loss takes the whole `Output`; without, only the feature."""
 
     def __init__(self, encoder: Encoder, loss: nn.Module) -> None:
         super().__init__()
-        # Checkpoints name their tensors after `network`, so the encoder is no second submodule.
+        # Checkpoints name their tensors after `network`, so the encoder must not be a second submodule.
         self.network = encoder.backbone if encoder.head is None else encoder
-        self.loss, self.output, self.layout = loss, encoder.output, encoder.layout
-        self.frozen: list[nn.Module] = []  # stay in evaluation mode, or their statistics would drift
+        self.loss = loss
+        self.output = encoder.output
+        self.layout = encoder.layout
+        self.frozen: list[nn.Module] = []  # These stay in evaluation mode, or their statistics would drift.
 
     def train(self, mode: bool = True) -> Self:
+        """Set the mode of every module that is not frozen."""
         super().train(mode)
         for module in self.frozen:
             module.eval()
@@ -42,12 +47,16 @@ class Objective(nn.Module):
     def forward(
         self, images: Tensor, labels: Tensor, sizes: list[int] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The loss, and the features. `sizes` spares a sharded loss asking the processes for theirs."""
+        """Return the loss and the features.
+
+        `sizes` is every process's number of images. Without it, a sharded loss must ask the processes.
+        """
         output = self.output(images)
         if output.log_kappa is not None:
             return self.loss(output, labels), output.feature
-        extra = [] if self.shard is None else [sizes]
-        return self.loss(output.feature, labels, *extra), output.feature
+        if self.shard is not None:
+            return self.loss(output.feature, labels, sizes), output.feature
+        return self.loss(output.feature, labels), output.feature
 
     @property
     def first_loss(self) -> nn.Module:
@@ -56,84 +65,87 @@ class Objective(nn.Module):
 
     @property
     def shard(self) -> ShardedVMFMixtureLoss | None:
+        """The loss, if its classes are divided among the processes."""
         return self.loss if isinstance(self.loss, ShardedVMFMixtureLoss) else None
 
 
 def create_objective(
     config: TrainConfig, model: FaceModel, data: TrainingData, resumes: bool = False
 ) -> Objective:
-    encoder, members = model.encoder, config.model.members
+    """Create the loss of the config's stage for this model, and freeze what the config asks to be frozen."""
+    encoder = model.encoder
     if config.stage == "confidence":
         objective = Objective(encoder, _ConfidenceLoss(_class_directions(model, data)))
-        objective.frozen.append(encoder.backbone.requires_grad_(False))
+        encoder.backbone.requires_grad_(False)
+        objective.frozen.append(encoder.backbone)
     else:
-        dim = encoder.traits.dim // members
-        losses = [create_loss(config.loss, dim, len(data.people)).to(model.device) for _ in range(members)]
-        _try_loss(losses[0], config.loss.name, dim, model.device)
-        if config.optim.fit_directions and not resumes:
-            _fit_directions(losses, config.loss.name, model, data)
-        objective = Objective(encoder, EnsembleLoss(losses) if members > 1 else losses[0])
+        objective = Objective(encoder, _create_backbone_loss(config, model, data, resumes))
     if config.optim.freeze_batch_norm:
         objective.frozen += [module for module in encoder.backbone.modules() if isinstance(module, BatchNorm)]
-    _freeze(encoder.backbone, objective.loss, config.optim.freeze)
+    freeze_parameters(encoder.backbone, objective.loss, config.optim.freeze)
     if not any(parameter.requires_grad for parameter in objective.parameters()):
         raise InputError("there is nothing to train: every parameter of the network and the loss is frozen")
     return objective
 
 
-def _try_loss(loss: nn.Module, name: str, dim: int, device: torch.device) -> None:
+def _create_backbone_loss(
+    config: TrainConfig, model: FaceModel, data: TrainingData, resumes: bool
+) -> nn.Module:
+    """Return the config's loss. Each member of an ensemble gets one of its own."""
+    members = config.model.members
+    dim = model.encoder.traits.dim // members
+    losses = [create_loss(config.loss, dim, len(data.people)).to(model.device) for _ in range(members)]
+    _check_loss(losses[0], config.loss.name, dim, model.device)
+    if config.optim.fit_directions and not resumes:
+        _fit_directions(losses, config.loss.name, model, data)
+    return EnsembleLoss(losses) if members > 1 else losses[0]
+
+
+def _check_loss(loss: nn.Module, name: str, dim: int, device: torch.device) -> None:
+    """Call the loss on four made-up features, and raise InputError unless it can be trained with."""
     features = torch.linspace(-1, 1, 4 * dim, device=device).view(4, dim).requires_grad_()
     labels = torch.tensor([0, 0, 1, 1], device=device)
     with evaluating(loss), torch.random.fork_rng([]):
         try:
             value = loss(features, labels)
-        except Exception as error:  # a user's code can raise anything
+        except Exception as error:  # A user's code can raise anything.
             raise InputError.caused_by(
                 f"the loss '{name}' failed as loss(features, labels)", error
             ) from error
-    if not isinstance(value, Tensor) or value.dim():
+    if not isinstance(value, Tensor) or value.dim() > 0:
         found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise InputError(f"the loss '{name}' must give a scalar tensor, the batch's mean, but gave {found}")
     if not value.requires_grad:
         raise InputError(f"the loss '{name}' gives a value that has no gradient")
 
 
-def _fit_directions(losses: list[Any], name: str, model: FaceModel, data: TrainingData) -> None:
-    """So that random class directions do not pull a good network apart."""
-    if not hasattr(losses[0], "fit_directions"):
+class _LossWithDirections(Protocol):
+    def fit_directions(self, features: Tensor, labels: Tensor) -> None:
+        """Set each class's direction from these labelled features."""
+
+
+def _have_directions(losses: Sequence[object]) -> TypeGuard[Sequence[_LossWithDirections]]:
+    return all(hasattr(loss, "fit_directions") for loss in losses)
+
+
+def _fit_directions(losses: Sequence[nn.Module], name: str, model: FaceModel, data: TrainingData) -> None:
+    """Start each class at the mean of its faces. Random directions would pull a good network apart."""
+    if not _have_directions(losses):
         raise InputError(f"the loss '{name}' has no class directions to fit: add optim.fit_directions=false")
-    faces = data.train.where(few_of_each(data.train.labels, 10, None))
-    features = torch.from_numpy(Embeddings.join(model.embed_stored(data.crops, faces.indices)).embeddings)
-    for loss, own in zip(losses, features.to(model.device).chunk(len(losses), 1), strict=True):
+    faces = data.train.where(few_of_each(data.train.labels, _FACES_PER_DIRECTION, in_all=None))
+    embedded = Embeddings.join(model.embed_stored(data.crops, faces.indices))
+    features = torch.from_numpy(embedded.embeddings).to(model.device)
+    labels = torch.from_numpy(faces.labels).to(model.device)
+    features_by_member = features.chunk(len(losses), dim=1)
+    for loss, member_features in zip(losses, features_by_member, strict=True):
         try:
-            loss.fit_directions(own, torch.from_numpy(faces.labels).to(model.device))
+            loss.fit_directions(member_features, labels)
         except ValueError as error:
             raise InputError(f"{error}: add optim.fit_directions=false") from None
 
 
-def _freeze(backbone: nn.Module, loss: nn.Module, patterns: Sequence[str]) -> None:
-    """A pattern names parameters, or a module of them, with or without the model file's `backbone.`."""
-    named = dict([*backbone.named_parameters(), *loss.named_parameters("loss")])
-    for pattern in patterns:
-        own = pattern.removeprefix("backbone.")
-        matches = [
-            name
-            for name in named
-            if any(fnmatchcase(name, p) or fnmatchcase(name, f"{p}.*") for p in (pattern, own))
-        ]
-        if pattern in ("backbone", "backbone.*"):
-            matches = [name for name, _ in backbone.named_parameters()]
-        if not matches:
-            modules = list(dict.fromkeys(".".join(name.split(".")[:2]) for name in named))
-            raise InputError(
-                f"optim.freeze: '{pattern}' matches no parameter. They are in: {', '.join(modules[:40])}"
-            )
-        for name in matches:
-            named[name].requires_grad_(False)
-
-
 def _class_directions(model: FaceModel, data: TrainingData) -> Tensor:
-    """Each person's mean direction: the vMF's estimate of μ, which needs no training checkpoint."""
+    """Return each identity's mean direction: the vMF's estimate of μ, which needs no training checkpoint."""
     sums = torch.zeros(len(data.people), model.encoder.traits.dim)
     labels = torch.from_numpy(data.train.labels.astype(np.int64))
     for batch in model.embed_stored(data.crops, data.train.indices):
@@ -143,6 +155,8 @@ def _class_directions(model: FaceModel, data: TrainingData) -> Tensor:
 
 
 class _ConfidenceLoss(nn.Module):
+    """The loss of a κ head: how unlikely each identity's direction is, given the face's feature and κ."""
+
     directions: Tensor
 
     def __init__(self, directions: Tensor) -> None:
@@ -152,5 +166,6 @@ class _ConfidenceLoss(nn.Module):
     def forward(self, output: Output, labels: Tensor) -> Tensor:
         assert output.log_kappa is not None
         dim = self.directions.shape[1]
-        cosines = (split_direction(output.feature)[0] * self.directions[labels]).sum(1)
+        unit_features, _ = split_direction(output.feature)
+        cosines = (unit_features * self.directions[labels]).sum(1)
         return confidence_loss(output.log_kappa.exp(), cosines, dim).mean() / dim

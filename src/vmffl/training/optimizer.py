@@ -1,26 +1,25 @@
-"""The schedule, and an optimiser step that skips bad gradients without asking the host."""
+"""The learning rate schedule, and an optimiser step that skips bad gradients on the device."""
 
 from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from vmffl.devices.torch_internals import set_scaling, stored_values
-from vmffl.losses import parameter_groups
-from vmffl.optim import Muon, SparseRowSGD, schedules
+from vmffl.optim import schedules
 from vmffl.training.config import OptimSettings
 from vmffl.training.objective import Objective
+from vmffl.training.torch_optimizers import create_optimizers
 from vmffl.training.world import World
 
-_FIRST_SCALE, _GROWTH_INTERVAL = 2.0**14, 2000
-_SMALLEST_SIZE = 1e-3  # so that a tensor of zeros can learn
-_ADAMW_SHARE = 1 / 6  # of Muon's rate
+# An fp16 loss is multiplied by a scale, which halves after a bad step and doubles after many good ones.
+_FIRST_LOSS_SCALE = 2.0**14
+_GOOD_STEPS_TO_DOUBLE = 2000
 
 
 def rate_factor(settings: OptimSettings, step: int, steps_per_epoch: int) -> float:
-    """The share of the learning rate at a step, counted from 0."""
+    """Return the factor for the learning rate at a step, counted from 0."""
     warmup = settings.warmup(steps_per_epoch)
     if step < warmup:
         return schedules.warming_up(step, warmup)
@@ -29,46 +28,12 @@ def rate_factor(settings: OptimSettings, step: int, steps_per_epoch: int) -> flo
     return schedules.stepped(step, (epoch * steps_per_epoch for epoch in settings.milestones))
 
 
-def _create_optimizers(objective: Objective, settings: OptimSettings) -> list[torch.optim.Optimizer]:
-    """Muon takes the network's layers alone, and leaves the rest to AdamW. Sampled classes learn by SGD."""
-    rate, momentum, decay = settings.lr, settings.momentum, settings.weight_decay
-    shard = objective.shard
-    sampled = (
-        [shard.weight] if shard is not None and shard.sample_rate < 1 and shard.weight.requires_grad else []
-    )
+class ParameterState(NamedTuple):
+    """A trained parameter, and what its optimiser keeps for it."""
 
-    def groups_without(others: list[nn.Parameter], lr: float) -> list[dict[str, Any]]:
-        groups, taken = parameter_groups(objective, lr=lr), {*others, *sampled}
-        for group in groups:
-            group["params"] = [p for p in group["params"] if p.requires_grad and p not in taken]
-        return groups
-
-    adamw = partial(torch.optim.AdamW, betas=(momentum, 0.999), weight_decay=decay, fused=True)
-    optimizers: list[torch.optim.Optimizer]
-    if settings.name == "sgd":
-        optimizers = [
-            torch.optim.SGD(groups_without([], rate), rate, momentum, weight_decay=decay, fused=True)
-        ]
-    elif settings.relative:  # a folded graph's tensors differ in size by orders of magnitude
-        network = [p for p in objective.network.parameters() if p.requires_grad]
-        each = [
-            {"params": [p], "lr": rate * max(p.detach().square().mean().sqrt().item(), _SMALLEST_SIZE)}
-            for p in network
-        ]
-        optimizers = [adamw([*groups_without(network, rate), *each], rate)]
-    elif settings.name == "adamw":
-        optimizers = [adamw(groups_without([], rate), rate)]
-    else:
-        network = [p for p in objective.network.parameters() if p.requires_grad]
-        vectors = {"params": [p for p in network if p.dim() <= 1], "weight_decay": 0.0}
-        optimizers = [
-            Muon([{"params": [p for p in network if p.dim() > 1]}], rate, momentum, decay),
-            adamw([*groups_without(network, _ADAMW_SHARE * rate), vectors], _ADAMW_SHARE * rate),
-        ]
-    if sampled:
-        # A decoupled decay would be far too strong as SGD's, and the rows' lengths do not matter.
-        optimizers.append(SparseRowSGD(sampled, rate, momentum, decay if settings.name == "sgd" else 0))
-    return optimizers
+    name: str
+    parameter: nn.Parameter
+    state: dict[str, Tensor]
 
 
 class Optimizer:
@@ -77,61 +42,91 @@ class Optimizer:
     def __init__(
         self, objective: Objective, settings: OptimSettings, world: World, dtype: torch.dtype
     ) -> None:
-        self._objective, self._world, self._clip = objective, world, settings.clip
-        self._optimizers = _create_optimizers(objective, settings)
+        self._objective = objective
+        self._world = world
+        self._clip = settings.clip
+        self._optimizers = create_optimizers(objective, settings)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["initial_lr"] = group["lr"]
-        if settings.name == "sgd":  # fused SGD would leave these as garbage if it skipped the first step
+        if settings.name == "sgd":  # Fused SGD would leave these as garbage if it skipped the first step.
             for _, parameter, state in self.states():
                 state["momentum_buffer"] = torch.zeros_like(parameter)
         self._scales_loss = dtype == torch.float16
         self.counters = {
-            "loss_scale": torch.tensor(_FIRST_SCALE if self._scales_loss else 1.0, device=world.device),
-            "good_steps": torch.zeros((), device=world.device),  # in a row, as are the bad ones
+            "loss_scale": torch.tensor(_FIRST_LOSS_SCALE if self._scales_loss else 1.0, device=world.device),
+            "good_steps": torch.zeros((), device=world.device),  # In a row, as are the bad steps.
             "bad_steps": torch.zeros((), device=world.device),
         }
 
-    def states(self) -> Iterator[tuple[str, nn.Parameter, dict[str, Tensor]]]:
-        """Each trained parameter's name, the parameter, and the optimiser's state for it."""
+    def states(self) -> Iterator[ParameterState]:
+        """Yield each trained parameter with its name and its state."""
         names = {parameter: name for name, parameter in self._objective.named_parameters()}
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                yield from ((names[p], p, optimizer.state[p]) for p in group["params"])
+                for parameter in group["params"]:
+                    yield ParameterState(names[parameter], parameter, optimizer.state[parameter])
 
     def backward(self, loss: Tensor) -> None:
-        (loss * self.counters["loss_scale"] if self._scales_loss else loss).backward()
+        """Add the loss's gradients, multiplied by the loss scale, to those of the parameters."""
+        if self._scales_loss:
+            loss = loss * self.counters["loss_scale"]
+        loss.backward()
 
     def step(self, factor: float, loss: Tensor) -> Tensor:
-        """Update at `factor` times the rate, unless the loss or a gradient is not finite: then say so."""
-        norm, loss = self._over_all_processes(loss)
-        is_bad = ~(norm + loss).isfinite()
-        scale, good, bad = self.counters.values()
-        divisor = scale if self._scales_loss else None
-        if self._clip is not None:  # the optimisers divide by this anyway, so clipping costs no pass
-            divisor = torch.maximum(scale, norm.nan_to_num(0, 0) / self._clip)
+        """Update at `factor` times the learning rate, unless the loss or a gradient is not finite.
+
+        Return a boolean tensor that says whether the step was skipped.
+        """
+        gradient_norm, total_loss = self._over_all_processes(loss)
+        is_bad = ~(gradient_norm + total_loss).isfinite()
+        divisor = self._gradient_divisor(gradient_norm)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = group["initial_lr"] * factor
             set_scaling(optimizer, divisor, is_bad.float())
             optimizer.step()
             optimizer.zero_grad()
-        bad.add_(1).mul_(is_bad)
-        good.add_(1).mul_(~is_bad)
-        if self._scales_loss:
-            scale.mul_(torch.where(is_bad, 0.5, torch.where(good % _GROWTH_INTERVAL == 0, 2.0, 1.0)))
+        self._update_counters(is_bad)
         return is_bad
 
+    def _gradient_divisor(self, gradient_norm: Tensor) -> Tensor | None:
+        """Return the number that unscales and clips the gradients, or None if neither is needed."""
+        loss_scale = self.counters["loss_scale"]
+        if self._clip is not None:
+            # The optimisers divide by this number anyway, so clipping costs no pass over the gradients.
+            finite_norm = gradient_norm.nan_to_num(nan=0, posinf=0)
+            return torch.maximum(loss_scale, finite_norm / self._clip)
+        return loss_scale if self._scales_loss else None
+
+    def _update_counters(self, is_bad: Tensor) -> None:
+        """Count the step and adapt the loss scale. An `if` on `is_bad` would wait for the device."""
+        good_steps = self.counters["good_steps"]
+        bad_steps = self.counters["bad_steps"]
+        good_steps.add_(1).masked_fill_(is_bad, 0)
+        bad_steps.add_(1).masked_fill_(~is_bad, 0)
+        if self._scales_loss:
+            growth = torch.where(good_steps % _GOOD_STEPS_TO_DOUBLE == 0, 2.0, 1.0)
+            self.counters["loss_scale"].mul_(torch.where(is_bad, 0.5, growth))
+
     def _over_all_processes(self, loss: Tensor) -> tuple[Tensor, Tensor]:
-        """The whole gradient's norm, which counts every class shard once, and the sum of the losses."""
+        """Return the whole gradient's norm, counting every class shard once, and the sum of the losses."""
         shard = self._objective.shard
-        own_rows = [] if shard is None else [shard.weight]
-        shared = [p for p in self._objective.parameters() if all(p is not rows for rows in own_rows)]
-        shared_norm, own_norm = (_gradient_norm(parameters, loss) for parameters in (shared, own_rows))
-        own_squares, loss = self._world.sum(torch.stack([own_norm.square(), loss.float()]))
-        return torch.hypot(shared_norm, own_squares.sqrt()), loss
+        replicated = list(self._objective.parameters())
+        sharded = []
+        if shard is not None:
+            replicated = [parameter for parameter in replicated if parameter is not shard.weight]
+            sharded = [shard.weight]
+        replicated_norm = _gradient_norm(replicated, loss.device)
+        shard_norm = _gradient_norm(sharded, loss.device)
+        # One exchange between the processes serves both sums.
+        squared_shard_norms, total_loss = self._world.sum(torch.stack([shard_norm.square(), loss.float()]))
+        return torch.hypot(replicated_norm, squared_shard_norms.sqrt()), total_loss
 
 
-def _gradient_norm(parameters: list[nn.Parameter], like: Tensor) -> Tensor:
-    grads = [stored_values(p.grad) if p.grad.is_sparse else p.grad for p in parameters if p.grad is not None]
-    return torch.nn.utils.get_total_norm(grads).float() if grads else like.new_zeros((), dtype=torch.float32)
+def _gradient_norm(parameters: list[nn.Parameter], device: torch.device) -> Tensor:
+    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if not grads:
+        return torch.zeros((), dtype=torch.float32, device=device)
+    values = [stored_values(grad) if grad.is_sparse else grad for grad in grads]
+    return torch.nn.utils.get_total_norm(values).float()

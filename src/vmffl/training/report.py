@@ -5,41 +5,42 @@ from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
 from vmffl.training.run_folder import Record, RunFolder, as_yaml
 
+# These are plotted only if they change during the run.
 _TRAINING_CURVES = {
-    "loss": "Loss",
     "lr": "Learning rate",
     "resultant_length": "Features' mean resultant length (1: collapsed)",
     "kappa": "κ",
 }
-
-
-def _curve(records: list[Record], key: str) -> tuple[list[int], list[float]]:
-    points = {record["step"]: record[key] for record in records if record.get(key) is not None}
-    return list(points), list(points.values())
+HELD_OUT_LOSS = "held_out/loss"
 
 
 def validation_keys(records: list[Record]) -> list[str]:
-    return list(
-        dict.fromkeys(
-            key for record in records for key, value in record.items() if "/" in key and value is not None
-        )
-    )
+    """Return the keys of the measured validation metrics, such as `lfw/accuracy`, in order of appearance."""
+    keys = []
+    for record in records:
+        for key, value in record.items():
+            if "/" in key and value is not None:
+                keys.append(key)
+    return list(dict.fromkeys(keys))
 
 
 def results_table(records: list[Record]) -> tuple[list[str], list[list[str]]]:
-    """A header and rows: each validation figure at the end and, if it was measured, before training."""
-    has_start = any(record["step"] == 0 for record in records)
+    """Return a header and rows: each validation metric at the end and, if measured, before training."""
+    has_untrained = any(record["step"] == 0 for record in records)
+    header = ["", "untrained", "trained"] if has_untrained else ["", "trained"]
     rows = []
     for key in validation_keys(records):
         steps, values = _curve(records, key)
-        shown = [
-            f"{value:.3f}" if key.endswith("loss") else f"{value:.2%}" for value in (values[0], values[-1])
-        ]
-        rows.append([key, *([shown[0] if steps[0] == 0 else ""] if has_start else []), shown[1]])
-    return ["", *(["untrained"] if has_start else []), "trained"], rows
+        row = [key]
+        if has_untrained:
+            row.append(_format_metric(key, values[0]) if steps[0] == 0 else "")
+        row.append(_format_metric(key, values[-1]))
+        rows.append(row)
+    return header, rows
 
 
 def write_report(folder: RunFolder, config: TrainConfig, data: TrainingData, warnings: list[str]) -> None:
+    """Write the run's report.html: its data, warnings, results, curves and config."""
     records = folder.records()
     page = Page(f"Training run: {folder.path.name}")
     page.add(
@@ -54,19 +55,49 @@ def write_report(folder: RunFolder, config: TrainConfig, data: TrainingData, war
     if rows:
         page.table(header, rows)
     page.add("h2", "Curves")
-    for key, title in _TRAINING_CURVES.items():
-        steps, values = _curve(records, key)
-        if len(set(values)) > 1 or key == "loss":
-            with page.plot(title, "step", "") as axes:
-                axes.plot(steps, values, label="training" if key == "loss" else None)
-                if key == "loss" and len(data.held_out):
-                    axes.plot(*_curve(records, "held_out/loss"), "o-", label="held-out images")
-    keys = [key for key in validation_keys(records) if key != "held_out/loss"]
-    for group in dict.fromkeys(key.partition("/")[0] for key in keys):
-        with page.plot(group.replace("$", r"\$"), "step", "") as axes:
-            for key in keys:
-                if key.startswith(f"{group}/"):
-                    axes.plot(*_curve(records, key), "o-", label=key.partition("/")[2])
+    _plot_loss(page, records, has_held_out=len(data.held_out) > 0)
+    _plot_training_curves(page, records)
+    _plot_validation_curves(page, records)
     page.add("h2", "Config")
     page.add("pre", as_yaml(config))
     page.save(folder.report)
+
+
+def _curve(records: list[Record], key: str) -> tuple[list[int], list[float]]:
+    """Return the steps at which a key was logged, and its last value at each."""
+    points = {record["step"]: record[key] for record in records if record.get(key) is not None}
+    return list(points), list(points.values())
+
+
+def _format_metric(key: str, value: float) -> str:
+    return f"{value:.3f}" if key.endswith("loss") else f"{value:.2%}"
+
+
+def _plot_loss(page: Page, records: list[Record], has_held_out: bool) -> None:
+    with page.plot("Loss", "step", "") as axes:
+        axes.plot(*_curve(records, "loss"), label="training")
+        if has_held_out:
+            axes.plot(*_curve(records, HELD_OUT_LOSS), "o-", label="held-out images")
+
+
+def _plot_training_curves(page: Page, records: list[Record]) -> None:
+    for key, title in _TRAINING_CURVES.items():
+        steps, values = _curve(records, key)
+        has_changed = len(set(values)) > 1
+        if has_changed:
+            with page.plot(title, "step", "") as axes:
+                axes.plot(steps, values)
+
+
+def _plot_validation_curves(page: Page, records: list[Record]) -> None:
+    """Add one plot for each benchmark, with a curve for each of its metrics."""
+    metrics_by_benchmark: dict[str, list[str]] = {}
+    for key in validation_keys(records):
+        if key != HELD_OUT_LOSS:
+            benchmark, _, metric = key.partition("/")
+            metrics_by_benchmark.setdefault(benchmark, []).append(metric)
+    for benchmark, metrics in metrics_by_benchmark.items():
+        title = benchmark.replace("$", r"\$")  # Matplotlib reads text between dollar signs as mathematics.
+        with page.plot(title, "step", "") as axes:
+            for metric in metrics:
+                axes.plot(*_curve(records, f"{benchmark}/{metric}"), "o-", label=metric)

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from filelock import FileLock, Timeout
@@ -16,8 +16,11 @@ from vmffl.errors import InputError
 from vmffl.files import write_text
 from vmffl.training.config import TrainConfig
 
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
 logger = logging.getLogger(__name__)
-Record = dict[str, Any]
+Record = dict[str, Any]  # One line of metrics.jsonl, as parsed JSON.
 
 
 class FolderInUse(InputError):
@@ -25,13 +28,21 @@ class FolderInUse(InputError):
 
 
 class RunFolder:
+    """The paths of a run's files, and the ways to write them."""
+
     def __init__(self, path: Path, on_record: Callable[[Record], object] | None = None) -> None:
-        self.path, self.best, self._on_record = path, path / "best.safetensors", on_record
-        self.config, self.metrics = path / "config.yaml", path / "metrics.jsonl"
-        self.model, self.checkpoint = path / "model.safetensors", path / "checkpoint.safetensors"
-        self.people, self.report = path / "people.txt", path / "report.html"
-        self.bootstrap, self._events = path / "bootstrap.json", path / "tensorboard"
-        self._board: Any = None
+        self.path = path
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.model = path / "model.safetensors"
+        self.best = path / "best.safetensors"
+        self.checkpoint = path / "checkpoint.safetensors"
+        self.people = path / "people.txt"
+        self.report = path / "report.html"
+        self.bootstrap = path / "bootstrap.json"
+        self._events = path / "tensorboard"
+        self._on_record = on_record
+        self._board: SummaryWriter | None = None
 
     @contextmanager
     def claimed(self, resume: bool, overwrite: bool) -> Iterator[None]:
@@ -58,22 +69,19 @@ class RunFolder:
         if resume and occupied and not can_resume:
             raise InputError(f"cannot resume: {self.checkpoint} does not exist")
         if occupied and not (resume or overwrite):
+            resume_hint = "go on with --resume, " if can_resume else ""
             raise InputError(
-                f"{self.path} is not empty: {'go on with --resume, ' if can_resume else ''}"
+                f"{self.path} is not empty: {resume_hint}"
                 "start again with --overwrite, or give another --output"
             )
 
     def begin(self, config: TrainConfig, people: list[str], step: int) -> None:
-        """Drop what came after `step`, and record the run. Called only once every check has passed."""
-        kept = [record for record in self.records() if record["step"] <= step] if step else []
-        if not step:
-            for path in self.model, self.best:  # kept until there is a new model
-                if path.exists():
-                    path.replace(self._previous(path))
-                    logger.info(f"Until this run ends, the earlier model is {self._previous(path)}")
-            for path in self.checkpoint, self.report, self.bootstrap:
-                path.unlink(missing_ok=True)
-            shutil.rmtree(self._events, ignore_errors=True)
+        """Drop what came after `step`, and record the run. Call this only once every check has passed."""
+        if step == 0:
+            kept = []
+            self._clear_earlier_run()
+        else:
+            kept = [record for record in self.records() if record["step"] <= step]
         for leftover in self.path.glob(".*.partial.*"):
             leftover.unlink()
         write_text(self.config, as_yaml(config))
@@ -82,36 +90,60 @@ class RunFolder:
         if config.run.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(str(self._events), purge_step=step + 1 if step else None)
+            first_step_to_drop = step + 1 if step > 0 else None
+            self._board = SummaryWriter(str(self._events), purge_step=first_step_to_drop)
+
+    def _clear_earlier_run(self) -> None:
+        """Delete an earlier run's results. Its models are only set aside, until there is a new one."""
+        for path in self.model, self.best:
+            if path.exists():
+                path.replace(self._previous(path))
+                logger.info(f"Until this run ends, the earlier model is {self._previous(path)}")
+        for path in self.checkpoint, self.report, self.bootstrap:
+            path.unlink(missing_ok=True)
+        shutil.rmtree(self._events, ignore_errors=True)
 
     def _previous(self, model: Path) -> Path:
         return model.with_name(f"previous-{model.name}")
 
     def forget_previous(self) -> None:
+        """Delete the earlier run's models, which `begin` set aside."""
         for path in self.model, self.best:
             self._previous(path).unlink(missing_ok=True)
 
     def refuse_as_input(self, *lists: Path | None) -> None:
+        """Raise InputError if one of these lists is the people.txt that this run will write."""
         if self.people.resolve() in [path.resolve() for path in lists if path]:
             raise InputError(
                 f"{self.people} is a list of this run, which would overwrite it: copy it elsewhere"
             )
 
     def log(self, record: Record) -> None:
-        numbers = {key: value for key, value in record.items() if value is not None and math.isfinite(value)}
-        written = dict.fromkeys(record) | numbers
+        """Append a line to metrics.jsonl, and pass it to `on_record` and to TensorBoard."""
+        written = {key: _finite_or_none(value) for key, value in record.items()}
+        numbers = {key: value for key, value in written.items() if key != "step" and value is not None}
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(written) + "\n")
         if self._on_record is not None:
             self._on_record(written)
-        for key in numbers.keys() - {"step"} if self._board is not None else ():
-            self._board.add_scalar(key, numbers[key], record["step"])
+        if self._board is not None:
+            for key, value in numbers.items():
+                self._board.add_scalar(key, value, record["step"])
 
     def records(self) -> list[Record]:
-        text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
-        # An unended last line was cut short.
-        return [json.loads(line) for line in text.split("\n")[:-1] if line]
+        """Return every complete line of metrics.jsonl as a dict."""
+        if not self.metrics.exists():
+            return []
+        lines = self.metrics.read_text(encoding="utf-8").split("\n")
+        complete_lines = lines[:-1]  # Any text after the last newline was cut short.
+        return [json.loads(line) for line in complete_lines if line]
+
+
+def _finite_or_none(value: float | None) -> float | None:
+    """Replace NaN and infinity, which JSON does not have."""
+    return value if value is not None and math.isfinite(value) else None
 
 
 def as_yaml(config: TrainConfig) -> str:
+    """Return the config with every key written out, as config.yaml holds it."""
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

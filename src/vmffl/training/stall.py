@@ -6,31 +6,36 @@ import numpy as np
 
 from vmffl.training.config import TrainConfig
 
-JUDGED_STEPS = (100, 200, 300)  # however seldom a run logs
-_SETTLING_STEPS = 100
-_FEWEST_STEPS = 300
-# Mean resultant lengths. During a warm-up, features can pass 0.999 and still come apart.
-_ALIKE, _COLLAPSED = 0.9, 0.9999
+JUDGED_STEPS = (100, 200, 300)  # A run is checked for a stall at these steps, however seldom it logs.
+_SETTLING_STEPS = 100  # A run gets this long to start learning.
+_FEWEST_STEPS = 300  # A shorter run from scratch is warned about.
+_NEAR_CHANCE = 0.9  # A loss above this share of the chance loss is hardly better than guessing.
+# Limits on the mean resultant length. During a warm-up, features can pass 0.999 and still come apart.
+_ALIKE = 0.9
+_COLLAPSED = 0.9999
 
 
 def chance_loss(labels: np.ndarray) -> float:
-    """The loss of guessing people by how many images they have, without looking at a face."""
+    """Return the loss of guessing identities by how many images they have, without looking at a face."""
     shares = np.bincount(labels) / len(labels)
-    return float(-(shares * np.log(shares.clip(1e-300))).sum())
+    log_shares = np.log(shares.clip(min=1e-300))  # The floor avoids log 0 for a label without images.
+    return float(-(shares * log_shares).sum())
 
 
 def brevity_warning(config: TrainConfig, epoch_steps: int) -> str | None:
-    """A recipe's epochs are too few steps on a very small set."""
-    steps = config.optim.epochs * epoch_steps
+    """Return a warning if a recipe's epochs are too few steps, as they are on a very small set."""
+    optim = config.optim
+    steps = optim.epochs * epoch_steps
     has_weights = config.init is not None or config.model.backbone.options().get("pretrained")
-    starts_afresh = config.stage == "confidence" or not has_weights
-    if steps >= _FEWEST_STEPS or config.optim.max_steps or not starts_afresh:
+    is_from_scratch = config.stage == "confidence" or not has_weights
+    if steps >= _FEWEST_STEPS or optim.max_steps or not is_from_scratch:
         return None
-    factor, optim = math.ceil(_FEWEST_STEPS / steps), config.optim
+    factor = math.ceil(_FEWEST_STEPS / steps)
     changes = [f"optim.epochs={factor * optim.epochs}"]
     if optim.warmup_epochs:
         changes.append(f"optim.warmup_epochs={factor * optim.warmup_epochs:g}")
-    if optim.schedule == "steps" and optim.milestones:  # or the added epochs would have almost no rate
+    if optim.schedule == "steps" and optim.milestones:
+        # The milestones must move too, or the added epochs would have a learning rate of almost zero.
         milestones = ",".join(f"{factor * epoch:g}" for epoch in optim.milestones)
         changes.append(f'"optim.milestones=[{milestones}]"')
     return f"this run has only {steps} steps, too few to learn much: try {' '.join(changes)}"
@@ -39,9 +44,9 @@ def brevity_warning(config: TrainConfig, epoch_steps: int) -> str | None:
 def stall_warning(
     config: TrainConfig, step: int, loss: float, chance: float, resultant_length: float, warmup: float = 0
 ) -> str | None:
-    """Stalled: well past the start, all features point one way and the loss is hardly better than chance."""
+    """Return a warning if, well past the start, all features point one way and the loss is near chance."""
     limit = _ALIKE if step >= warmup + _SETTLING_STEPS else _COLLAPSED
-    if step < _SETTLING_STEPS or resultant_length < limit or loss < 0.9 * chance:
+    if step < _SETTLING_STEPS or resultant_length < limit or loss < _NEAR_CHANCE * chance:
         return None
     changes = []
     if config.model.backbone.options().get("batch_norm") == "none" and config.init is None:

@@ -1,8 +1,8 @@
-"""What a run starts from: its config made whole, and its first model."""
+"""What a run starts from: its completed config, and its first model."""
 
-import importlib
 import logging
 import sys
+from pathlib import Path
 
 from torch import nn
 
@@ -10,67 +10,92 @@ from vmffl.errors import InputError
 from vmffl.model import FaceModel
 from vmffl.model.encoder import Encoder
 from vmffl.model.runners import TorchRunner
-from vmffl.model.spec import ModelCard
+from vmffl.model.spec import ModelCard, ModelSettings
 from vmffl.published import name_in
-from vmffl.training.config import TrainConfig
+from vmffl.training.config import DataSettings, TrainConfig
 from vmffl.training.dataset import with_lists_found
 from vmffl.training.world import World
 
 logger = logging.getLogger(__name__)
 
 
-def resolved(config: TrainConfig, has_dataset: bool) -> tuple[TrainConfig, FaceModel | None]:
-    """The config with its lists found and, if it starts from a model, that model's network and crops."""
-    data = config.data.model_copy(update={"root": None, "list": None}) if has_dataset else config.data
-    if not has_dataset and (data.root is None or not data.root.exists()):
-        problem = "'data.root' is required" if data.root is None else f"data.root: {data.root} does not exist"
-        raise InputError(f"{problem}; name your photographs with data.root=DIR")
-    config = config.model_copy(update={"data": with_lists_found(data)})
+def resolve_config(config: TrainConfig, has_dataset: bool) -> tuple[TrainConfig, FaceModel | None]:
+    """Return the completed config, and the model that its `init` names.
+
+    The config's lists become absolute paths. With `init`, its model section becomes that of the model.
+    """
+    config = config.model_copy(update={"data": _resolve_data(config.data, has_dataset)})
     if config.init is None:
         return config, None
-    if not name_in(config.init) and config.output.resolve() in (
-        config.init.resolve(),
-        config.init.resolve().parent,
-    ):
-        raise InputError(
-            f"init is the model of this run's own folder, {config.output}: give another --output"
-        )
+    _refuse_own_folder(config.init, config.output)
     start = FaceModel.load(config.init, "cpu")
-    # The detector is no part of the weights.
-    chosen = config.model.crop.model_dump(include={"detector"} & config.model.crop.model_fields_set)
-    model = start.card.model.with_crop(**chosen)
-    asked = config.model.model_dump(exclude_unset=True, exclude={"crop": {"detector"}})
-    if any(asked.values()) and config.model != model:
-        logger.warning(f"the network and crops are those of {config.init}, not of the config's model section")
-    # Parsed again, since the loss must fit that network too.
+    model = _model_section(config, start)
+    # The config is parsed again, since the loss must fit that network too.
     return TrainConfig.parse({**dict(config), "model": model}, config.init), start
 
 
+def _resolve_data(data: DataSettings, has_dataset: bool) -> DataSettings:
+    advice = "name your photographs with data.root=DIR"
+    if has_dataset:
+        data = data.model_copy(update={"root": None, "list": None})
+    elif data.root is None:
+        raise InputError(f"'data.root' is required; {advice}")
+    elif not data.root.exists():
+        raise InputError(f"data.root: {data.root} does not exist; {advice}")
+    return with_lists_found(data)
+
+
+def _refuse_own_folder(init: Path, output: Path) -> None:
+    is_published = name_in(init) is not None
+    if not is_published and output.resolve() in (init.resolve(), init.resolve().parent):
+        raise InputError(f"init is the model of this run's own folder, {output}: give another --output")
+
+
+def _model_section(config: TrainConfig, start: FaceModel) -> ModelSettings:
+    """Return the starting model's settings. Only the detector may be chosen: it is no part of the weights."""
+    crop = config.model.crop
+    crop_changes = {"detector": crop.detector} if "detector" in crop.model_fields_set else {}
+    model = start.card.model.with_crop(**crop_changes)
+    other_choices = config.model.model_dump(exclude_unset=True, exclude={"crop": {"detector"}})
+    if any(other_choices.values()) and config.model != model:
+        logger.warning(f"the network and crops are those of {config.init}, not of the config's model section")
+    return model
+
+
 def starting_model(config: TrainConfig, start: FaceModel | None, world: World, resumes: bool) -> FaceModel:
-    weights = start.encoder.backbone.state_dict() if start else None
-    card = ModelCard(
-        model=config.model,
-        has_head=config.stage == "confidence",
-        licence=start.card.licence if start else None,
-    )
+    """Return the model to train, on this process's device, with the backbone weights of `start` if given."""
+    weights = start.encoder.backbone.state_dict() if start is not None else None
+    card = _starting_card(config, start)
     encoder = Encoder(card.model, card.has_head, pretrained=start is None and not resumes)
     if weights is not None:
         encoder.backbone.load_state_dict(weights)
-    threshold = start.card.threshold if start else None
-    if card.has_head and threshold and threshold.score == "cosine" and threshold.pool != "kappa":
-        card = card.model_copy(update={"threshold": threshold})  # the embeddings stay as they were
-    if card.has_head and start is not None:
-        card = card.model_copy(update={"cluster_threshold": start.card.cluster_threshold})
     if config.run.sync_batch_norm and world.size > 1:
         _synchronise_batch_norm(encoder, world)
     encoder.to(world.device, memory_format=encoder.layout)  # type: ignore[call-overload]
-    return FaceModel(card, TorchRunner(encoder), start.trained_on if start else (), world.device)
+    trained_on = start.trained_on if start is not None else []
+    return FaceModel(card, TorchRunner(encoder), trained_on, world.device)
+
+
+def _starting_card(config: TrainConfig, start: FaceModel | None) -> ModelCard:
+    has_head = config.stage == "confidence"
+    if start is None:
+        return ModelCard(model=config.model, has_head=has_head, licence=None)
+    card = ModelCard(model=config.model, has_head=has_head, licence=start.card.licence)
+    if not has_head:
+        return card
+    # Training a head leaves the embeddings as they are, so thresholds that do not depend on κ stay valid.
+    threshold = start.card.threshold
+    if threshold is not None and threshold.score == "cosine" and threshold.pool != "kappa":
+        card = card.model_copy(update={"threshold": threshold})
+    return card.model_copy(update={"cluster_threshold": start.card.cluster_threshold})
 
 
 def _synchronise_batch_norm(encoder: Encoder, world: World) -> None:
     if world.device.type != "cuda":
         raise InputError("run.sync_batch_norm: torch does this only on GPUs; set it to false")
-    if "timm" in sys.modules:  # torch's own conversion would drop the activations inside timm's batch norms
-        importlib.import_module("timm.layers").convert_sync_batchnorm(encoder)
+    if "timm" in sys.modules:  # torch's own conversion would drop the activations inside timm's batch norms.
+        from timm.layers import convert_sync_batchnorm
+
+        convert_sync_batchnorm(encoder)
     else:
         nn.SyncBatchNorm.convert_sync_batchnorm(encoder)

@@ -16,30 +16,36 @@ from torch.nn.parallel import DistributedDataParallel
 from vmffl.devices import FULL_PRECISION, choose_device
 from vmffl.losses.sharded import share
 
-_PATIENCE = timedelta(hours=2)  # the others wait this long while the first process validates
+_TIMEOUT = timedelta(hours=2)  # The others wait this long while the first process validates.
 
 
 @dataclass(frozen=True)
 class World:
+    """This process's rank and device, and the number of processes that train together."""
+
     rank: int
     size: int
     device: torch.device
 
     @classmethod
     def from_environment(cls, device_name: str) -> "World":
+        """Read the variables that `torchrun` sets. A GPU without an index is that of the local rank."""
         device = choose_device(device_name)
         if device.type == "cuda":
             index = os.environ.get("LOCAL_RANK", 0) if device.index is None else device.index
             device = choose_device(f"cuda:{index}")
-        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)), device)
+        rank = int(os.environ.get("RANK", 0))
+        size = int(os.environ.get("WORLD_SIZE", 1))
+        return cls(rank, size, device)
 
     @property
     def is_first(self) -> bool:
+        """Whether this is the process that logs and writes files."""
         return self.rank == 0
 
     @contextmanager
     def configured(self) -> Iterator[None]:
-        """The process-wide settings that training wants, for as long as it lasts."""
+        """Apply the process-wide settings that training needs, and restore the caller's afterwards."""
         log = logging.getLogger("vmffl")
         with ExitStack() as stack:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -51,57 +57,80 @@ class World:
                 log.setLevel(logging.ERROR)
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
-                stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-                torch.backends.cudnn.benchmark = True
-            else:  # a GPU keeps its TF32, without which float32 training is several times slower
+                stack.enter_context(_cudnn_autotuning())
+            else:  # A GPU keeps its TF32, without which float32 training is several times slower.
                 stack.enter_context(FULL_PRECISION["cpu"])
             yield
 
     @contextmanager
     def joined(self) -> Iterator[None]:
+        """Join the process group, unless this process is alone or the caller has joined one already."""
         starts_group = self.size > 1 and not dist.is_initialized()
         if starts_group:
-            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", timeout=_PATIENCE)
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, timeout=_TIMEOUT)
         yield
-        if starts_group:  # not after an error, when it could wait for ever on a dead process
-            self.any(False)
+        if starts_group:  # This is skipped after an error, when it could wait for ever on a dead process.
+            self._wait_for_all()
             dist.destroy_process_group()
 
     @property
-    def _is_group(self) -> bool:
+    def _is_distributed(self) -> bool:
         return dist.is_initialized() and dist.get_world_size() == self.size
 
+    def _wait_for_all(self) -> None:
+        """Return once every process has called this: none has the answer of `any` before that."""
+        self.any(False)
+
     def replicate(self, module: nn.Module, find_unused: bool) -> nn.Module:
-        if not self._is_group or not any(parameter.requires_grad for parameter in module.parameters()):
+        """Wrap the module in DDP, if there is a process group and the module has something to train."""
+        if not self._is_distributed or not any(parameter.requires_grad for parameter in module.parameters()):
             return module
         # Without broadcast buffers, a forward pass on one process alone waits for no other.
-        with warnings.catch_warnings(
-            action="ignore", category=FutureWarning
-        ):  # its successor is not in torch 2.9
+        # Newer versions of torch warn about `broadcast_buffers`, but its successor is not in torch 2.9.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
             return DistributedDataParallel(
                 module, broadcast_buffers=False, find_unused_parameters=find_unused
             )
 
     def sum(self, tensor: Tensor) -> Tensor:
-        if self._is_group:
+        """Return the sum of every process's tensor."""
+        if self._is_distributed:
             tensor = tensor.clone()
             dist.all_reduce(tensor)
         return tensor
 
     def any(self, flag: bool) -> bool:
-        """This waits for the device, so it is not for every step."""
-        return bool(self.sum(torch.tensor(int(flag), device=self.device))) if self._is_group else flag
+        """Return whether any process's flag is set. This waits for the device, so call it seldom."""
+        if not self._is_distributed:
+            return flag
+        count = self.sum(torch.tensor(int(flag), device=self.device))
+        return count.item() > 0
 
     def concatenate_on_first(self, rows: Tensor, total: int) -> Tensor:
-        """Every process's rows, in order, in the first one's main memory."""
+        """Return all `total` rows of every process, in order, in the first one's main memory.
+
+        Each other process gets its own rows back.
+        """
         rows = rows.detach()
         if not self.is_first:
-            dist.send(rows.contiguous(), 0)
+            dist.send(rows.contiguous(), dst=0)
             return rows
         whole = rows.new_empty(total, *rows.shape[1:], device="cpu")
         whole[: len(rows)] = rows
         for rank in range(1, self.size):
-            theirs = whole[share(total, rank, self.size)]
-            dist.recv(arriving := torch.empty_like(theirs, device=self.device), rank)
-            theirs.copy_(arriving)
+            destination = whole[share(total, rank, self.size)]
+            received = torch.empty_like(destination, device=self.device)
+            dist.recv(received, src=rank)
+            destination.copy_(received)
         return whole
+
+
+@contextmanager
+def _cudnn_autotuning() -> Iterator[None]:
+    was_on = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = was_on

@@ -1,0 +1,54 @@
+"""The header of a checkpoint: how far a run has come, and with which config and data."""
+
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+from vmffl.errors import InputError
+from vmffl.model.tensor_file import read_tensors
+from vmffl.training.best import StoredBest
+from vmffl.training.config import TrainConfig
+
+# These keys and sections may differ when a run is resumed.
+_FREE_KEYS = (
+    # Where things are, and which identities they select. The data's fingerprint checks the result.
+    "output",
+    "init",
+    "data.root",
+    "data.list",
+    "data.include",
+    "data.exclude",
+    # How the work is divided and watched.
+    "run",
+    "validation",
+    "loss.shard",
+    "optim.accumulate",
+    "data.cache",
+    "data.workers",
+    # How long the run goes on.
+    "optim.epochs",
+    "optim.max_steps",
+)
+
+
+class Progress(TypedDict):
+    """The header's JSON. Checkpoints of older formats lack the keys that are not required."""
+
+    step: int
+    seconds: float  # Spent on steps, over every start of the run.
+    warnings: list[str]
+    best: NotRequired[StoredBest | None]
+    config: dict[str, Any]
+    data: str  # The fingerprint of the training data.
+    left_out: NotRequired[list[int]]  # The indices of the images that could not be used.
+
+
+def read_progress(path: Path, config: TrainConfig) -> Progress:
+    """Return a checkpoint's header, after checking that its run had this config."""
+    _, progress = read_tensors(path, "checkpoint", header_only=True)
+    if changed := config.changes_since(progress["config"], _FREE_KEYS):
+        raise InputError(
+            f"cannot resume {path}: {'; '.join(changed)}. Resume with --config "
+            f"{path.parent / 'config.yaml'} and without those changes, or start a new run with another "
+            "--output"
+        )
+    return progress
