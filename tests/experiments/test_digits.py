@@ -34,8 +34,10 @@ def test_mnists_own_files_and_a_csv_give_the_same_digits(cli, table):
     assert "raw: expected 784 pixels" in cli("mnist", "--data", "raw", code=2).err
 
 
-def test_one_command_learns_the_digits_and_draws_both_pictures(cli, table):
+def test_one_command_learns_the_digits_and_draws_both_images(cli, table):
     np.savetxt("digits.csv", table, "%d", ",")
     out = cli("mnist", "--data", "digits.csv", "--steps", 100, "--output", "out").out
-    assert [float(share) > 70 for share in re.findall(r"([\d.]+)%", out)] == [True, True]
+    accuracies = [float(percent) for percent in re.findall(r"([\d.]+)%", out)]
+    assert len(accuracies) == 2
+    assert min(accuracies) > 70
     assert all(np.asarray(Image.open(f"out/{name}.png")).std() > 10 for name in ("sphere", "autoencoder"))

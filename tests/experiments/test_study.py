@@ -19,7 +19,9 @@ BASE = """base:
 
 
 def study(cli, crops, lines, *overrides, code=0, table=None):
-    options = [*tiny_run(crops, *overrides)[3:], *["--table", table] * bool(table)]
+    options = tiny_run(crops, *overrides)[3:]
+    if table is not None:
+        options += ["--table", table]
     return cli("study", "--config", write("s.yaml", [BASE, *lines]), *options, code=code)
 
 
@@ -33,13 +35,15 @@ def test_a_study_trains_once_and_reports_mean_and_spread(cli, crops):
     with FileLock("runs/s/center/seed-1/.lock"):
         assert "1 of 2" in study(cli, crops, lines).out
     second = study(cli, crops, lines)
-    assert (second.err.count("Training on"), second.out.count("2 of 2")) == (1, 3)
+    assert second.err.count("Training on") == 1
+    assert second.out.count("2 of 2") == 3
     tars = [100 * records(f"runs/s/vmf/seed-{seed}")[-1]["folder/tar@0.01"] for seed in (0, 1)]
     assert f"{statistics.mean(tars):.1f} ± {statistics.stdev(tars):.1f}" in second.out.splitlines()[1]
     assert re.search(r"center − vmf +[-+][\d.]+ \[[-+][\d.]+, [-+][\d.]+\]", second.out)
     study(cli, crops, lines, table="t.md")
     assert Path("t.md").read_text().count("2 of 2") == 3
-    first, last = (weights(f"runs/s/triplet/seed-1{stage}", "model") for stage in ("-stage-1", ""))
+    first = weights("runs/s/triplet/seed-1-stage-1", "model")
+    last = weights("runs/s/triplet/seed-1", "model")
     torch.testing.assert_close(first["backbone.body.1.weight"], last["backbone.body.1.weight"])
     assert "optim.epochs was 3, and is now 4" in study(cli, crops, lines, "optim.epochs=4", code=2).err
 
@@ -47,8 +51,10 @@ def test_a_study_trains_once_and_reports_mean_and_spread(cli, crops):
 def test_a_diverged_run_is_counted_and_not_tried_again(cli, crops, monkeypatch):
     forward = Stepper._summed_loss
     monkeypatch.setattr(Stepper, "_summed_loss", lambda self, part: forward(self, part) * math.nan)
-    first, second = (study(cli, crops, ["variants: {0.1: {}}"]) for _ in range(2))
-    assert "0 of 1, 1 diverged" in first.out == second.out
+    first = study(cli, crops, ["variants: {0.1: {}}"])
+    second = study(cli, crops, ["variants: {0.1: {}}"])
+    assert "0 of 1, 1 diverged" in first.out
+    assert second.out == first.out
     assert "Training on" not in second.err
 
 
@@ -61,8 +67,7 @@ def test_every_variant_is_checked_before_any_is_trained(cli, crops):
 
 @pytest.mark.parametrize("path", sorted((RECIPES / "studies").glob("*.yaml")), ids=lambda path: path.stem)
 def test_shipped_studies_give_each_variant_its_own_settings(path):
-    trials = load_study(f"studies/{path.stem}")
-    settings = {
-        str([stage.model_dump(exclude={"output", "init"}) for stage in trial.stages]) for trial in trials
-    }
-    assert len(settings) == len(trials) > 1
+    runs = load_study(f"studies/{path.stem}")
+    settings = {str([stage.model_dump(exclude={"output", "init"}) for stage in run.stages]) for run in runs}
+    assert len(runs) > 1
+    assert len(settings) == len(runs)

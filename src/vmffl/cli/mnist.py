@@ -1,3 +1,5 @@
+"""The `vmffl mnist` command."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +22,8 @@ def mnist(
     from vmffl.experiments.mnist import make_pictures
 
     reuse_freed_memory()
-    accuracies, pictures = make_pictures(data, output, steps, device)
+    accuracies, image_files = make_pictures(data, output, steps, device)
     for name, accuracy in accuracies.items():
         print(f"{name}: {accuracy:.1%} of the test digits")
-    print(*pictures, sep="\n")
+    for path in image_files:
+        print(path)

@@ -1,3 +1,5 @@
+"""The `vmffl study` command."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -16,18 +18,20 @@ def study(
 ) -> None:
     """Train variants of a recipe over seeds, and compare them. Finished runs are skipped."""
     from vmffl.devices import reuse_freed_memory
-    from vmffl.experiments.study import load_study, run_study, study_table
+    from vmffl.experiments.study import load_study, run_study
+    from vmffl.experiments.study_table import study_table
     from vmffl.files import check_outputs
     from vmffl.tables import table_suffix, write_table
 
     if table:
         check_outputs({table_suffix(table): table}, [Path(config)])
-    trials = load_study(config, output, overrides or [])
+    runs = load_study(config, output, overrides or [])
     reuse_freed_memory()
-    run_study(trials)
-    print_table(*study_table(trials))
+    run_study(runs)
+    header, rows = study_table(runs)
+    print_table(header, rows)
     print(
         "Figures are in %: mean ± sample deviation over the seeds, and [95% interval] from resampling people."
     )
     if table:
-        write_table(table, *study_table(trials))
+        write_table(table, header, rows)
