@@ -12,6 +12,7 @@ from vmffl.confidence.selection import few_of_each
 from vmffl.devices import evaluating
 from vmffl.devices.torch_internals import BatchNorm
 from vmffl.embeddings import Embeddings
+from vmffl.embeddings.pooling import pool_into
 from vmffl.errors import InputError
 from vmffl.losses import EnsembleLoss, ShardedVMFMixtureLoss, confidence_loss
 from vmffl.losses.factory import create_loss
@@ -146,12 +147,14 @@ def _fit_directions(losses: Sequence[nn.Module], name: str, model: FaceModel, da
 
 def _class_directions(model: FaceModel, data: TrainingData) -> Tensor:
     """Return each identity's mean direction: the vMF's estimate of μ, which needs no training checkpoint."""
-    sums = torch.zeros(len(data.people), model.encoder.traits.dim)
-    labels = torch.from_numpy(data.train.labels.astype(np.int64))
+    sums = np.zeros((len(data.people), model.encoder.traits.dim), np.float32)
+    start = 0
     for batch in model.embed_stored(data.crops, data.train.indices):
-        sums.index_add_(0, labels[: len(batch)], torch.from_numpy(batch.embeddings))
-        labels = labels[len(batch) :]
-    return split_direction(sums)[0]
+        stop = start + len(batch)
+        pool_into(sums, batch.embeddings, owners=data.train.labels[start:stop])
+        start = stop
+    directions, _ = split_direction(torch.from_numpy(sums))
+    return directions
 
 
 class _ConfidenceLoss(nn.Module):
