@@ -18,7 +18,9 @@ from vmffl.embeddings import Embeddings
 from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
 from vmffl.training import load_config, train
 
-MOST_OF_A_PERSON, SHRUNK_SHARE, TEST_SIDE = 6, 0.65, 12
+MOST_OF_A_PERSON = 6
+SHRUNK_SHARE = 0.65
+TEST_SIDE = 12
 
 
 def shrunk(crop: np.ndarray, side: int) -> np.ndarray:
@@ -32,7 +34,9 @@ class Shrinking:
     def __init__(self, people: Benchmark, crops: CachedCrops) -> None:
         rows = few_of_each(people.subjects, MOST_OF_A_PERSON, None)
         rows = rows[np.bincount(people.subjects)[people.subjects[rows]] > 1]
-        self.crops, self.targets, self.classes = crops.take(rows), people.subjects[rows], people.people
+        self.crops = crops.take(rows)
+        self.targets = people.subjects[rows]
+        self.classes = people.people
 
     def __len__(self) -> int:
         return len(self.crops)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import made_up_faces, read_json, records, tiny_run
+from helpers import made_up_faces, read_json, records, tiny_run, write
 
 from vmffl import InputError, register_benchmark
 from vmffl.benchmarks import READERS, Metric, folder
@@ -77,7 +77,19 @@ def test_training_logs_it_and_keeps_the_model_that_is_best_by_it(cli, crops, reg
     done = cli(*tiny_run(crops, validation, "optim.max_steps=3", "output=run"))
     assert [record["mine/cost"] for record in records("run") if "mine/cost" in record] == [3, 1, 2]
     assert "the model of step 2, with mine/cost 1.0000" in done.err
-    assert "<td>2.0000</td>" in Path("run/report.html").read_text()  # It is not a percentage.
+    assert "<td>2.000</td>" in Path("run/report.html").read_text()  # It is not a percentage.
+
+
+def test_a_study_shows_it_in_its_own_unit(cli, crops, register):
+    register(lambda trial: [Metric("cost", "cost", measure=lambda _: 2.5)])
+    lines = [
+        "base: {extends: small-data, validation: {benchmarks: [{benchmark: mine}]}}",
+        "variants: {a: {}}",
+    ]
+    overrides = tiny_run(crops, "optim.max_steps=1")[3:]
+    header, row = cli("study", "--config", write("s.yaml", lines), *overrides).out.splitlines()[:2]
+    assert header.split()[-1] == "mine/cost"
+    assert row.split()[-1] == "2.500"
 
 
 def metric(key, measure=lambda scoring: 1.0, **options):

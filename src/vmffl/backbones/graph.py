@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from vmffl.backbones.base import Backbone
 from vmffl.backbones.prelu import prelu
+from vmffl.devices.torch_internals import BatchNormOfAnyShape
 from vmffl.settings import Settings
 
 Sizes = Sequence[int]
@@ -122,11 +123,6 @@ class Program(Settings):
     dim: int
 
 
-class _BatchNorm(nn.BatchNorm1d):
-    def _check_input_dim(self, inputs: Tensor) -> None:
-        """Accept maps as well as features."""
-
-
 class _Step(NamedTuple):
     operator: str
     inputs: tuple[int | str, ...]
@@ -155,7 +151,7 @@ class _Nodes(nn.Module):
         names = [source for node in nodes for source in node.inputs if isinstance(source, str)]
         for name in dict.fromkeys(names):  # Each once, in the order of first use.
             if name in program.norms:
-                self.add_module(name, _BatchNorm(*program.norms[name]))
+                self.add_module(name, BatchNormOfAnyShape(*program.norms[name]))
             elif name in program.weights:
                 self.register_parameter(name, nn.Parameter(torch.zeros(program.weights[name])))
             else:

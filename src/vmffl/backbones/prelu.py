@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vmffl.devices.torch_internals import relu_gradient
+
 
 class _PReLUFunction(torch.autograd.Function):
     @staticmethod
@@ -18,8 +20,7 @@ class _PReLUFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         """Return the gradients of the inputs and of the slopes, reusing two temporaries in place."""
         inputs, slopes = ctx.saved_tensors
-        # This is ReLU's gradient: `grad` where the input is positive, and zero elsewhere.
-        grad_inputs = torch.ops.aten.threshold_backward(grad, inputs, 0)
+        grad_inputs = relu_gradient(grad, inputs)
         grad_where_negative = grad - grad_inputs
         grad_inputs.addcmul_(grad_where_negative, slopes.to(grad.dtype).view(-1, 1, 1))
         grad_slopes = grad_where_negative.mul_(inputs).sum((2, 3)).sum(0, dtype=slopes.dtype)

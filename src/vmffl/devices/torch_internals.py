@@ -8,6 +8,18 @@ BatchNorm = _BatchNorm  # The base class of every batch norm.
 NormWithStatistics = _NormBase  # The base class of batch norms and instance norms.
 
 
+class BatchNormOfAnyShape(torch.nn.BatchNorm1d):
+    """A batch norm that accepts feature maps as well as features."""
+
+    def _check_input_dim(self, inputs: Tensor) -> None:
+        """Accept any number of dimensions."""
+
+
+def relu_gradient(grad: Tensor, inputs: Tensor) -> Tensor:
+    """Return `grad` where the input is positive and zero elsewhere, in one kernel."""
+    return torch.ops.aten.threshold_backward(grad, inputs, 0)
+
+
 def cpu_supports_bfloat16() -> bool:
     """Return whether the CPU has instructions for bfloat16."""
     return torch.cpu._is_avx512_bf16_supported()

@@ -4,21 +4,14 @@ import json
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypedDict
 
 import numpy as np
 
 from vmffl.experiments.study import VariantRun, has_diverged
 from vmffl.metrics.bootstrap import interval
-from vmffl.training.report import HELD_OUT_LOSS, validation_keys
+from vmffl.training.report import validation_keys
 from vmffl.training.run_folder import RunFolder
-
-
-class _StoredBootstrap(TypedDict):
-    """One metric's entry in a run's bootstrap.json."""
-
-    people: int  # A checksum that tells whether two runs resampled the same identities.
-    draws: list[float]  # The metric in each bootstrap sample.
+from vmffl.training.validation import HELD_OUT_LOSS, StoredDraws, is_fraction
 
 
 @dataclass(frozen=True)
@@ -26,20 +19,24 @@ class _FinishedRun:
     """The last value of each validation metric of a run, and the metrics' bootstrap samples."""
 
     metrics: dict[str, float]
-    bootstraps: dict[str, _StoredBootstrap]
+    bootstraps: dict[str, StoredDraws]
 
 
 @dataclass(frozen=True)
 class _Outcome:
     """One metric of one variant, over its finished seeds."""
 
+    key: str
     values: list[float]
     people_checksum: int | None = None
     samples: np.ndarray | None = None  # The mean over the seeds, in each bootstrap sample.
 
 
 def study_table(runs: Sequence[VariantRun]) -> tuple[list[str], list[list[str]]]:
-    """Return a header and rows: each variant's last validation metrics in %, then the differences."""
+    """Return a header and rows: each variant's last validation metrics, and then the differences.
+
+    Fractions are shown as percentages.
+    """
     runs_by_variant: dict[str, list[VariantRun]] = {}
     for run in runs:
         runs_by_variant.setdefault(run.variant, []).append(run)
@@ -73,8 +70,7 @@ def _read_run(folder: RunFolder) -> _FinishedRun:
     last_values = {}
     for record in records:
         last_values.update({key: value for key, value in record.items() if value is not None})
-    # The loss is the one validation metric that is not a percentage.
-    metrics = {key: last_values[key] for key in validation_keys(records) if key != HELD_OUT_LOSS}
+    metrics = {key: last_values[key] for key in validation_keys(records) if key != HELD_OUT_LOSS.key}
     bootstraps = json.loads(folder.bootstrap.read_text()) if folder.bootstrap.exists() else {}
     return _FinishedRun(metrics, bootstraps)
 
@@ -94,9 +90,9 @@ def _outcome(key: str, runs: list[_FinishedRun]) -> _Outcome:
     bootstraps = [run.bootstraps[key] for run in runs if key in run.bootstraps]
     checksums = {bootstrap["people"] for bootstrap in bootstraps}
     if len(bootstraps) < len(runs) or len(checksums) != 1:
-        return _Outcome(values)
+        return _Outcome(key, values)
     samples = np.mean([bootstrap["draws"] for bootstrap in bootstraps], axis=0)
-    return _Outcome(values, bootstraps[0]["people"], samples)
+    return _Outcome(key, values, bootstraps[0]["people"], samples)
 
 
 def _count_cell(runs: list[VariantRun], finished: int) -> str:
@@ -111,9 +107,10 @@ def _outcome_cell(outcome: _Outcome) -> str:
     """Return "mean ± standard deviation [confidence interval]", without the parts that are not known."""
     if not outcome.values:
         return ""
-    cell = f"{100 * statistics.mean(outcome.values):.1f}"
+    scale, number_format = (100, ".1f") if is_fraction(outcome.key) else (1, ".3f")
+    cell = f"{scale * statistics.mean(outcome.values):{number_format}}"
     if len(outcome.values) > 1:
-        cell += f" ± {100 * statistics.stdev(outcome.values):.1f}"
+        cell += f" ± {scale * statistics.stdev(outcome.values):{number_format}}"
     if outcome.samples is not None:
         cell += _interval_text(outcome.samples, ".1f")
     return cell
@@ -130,6 +127,7 @@ def _difference_cell(outcome: _Outcome, baseline: _Outcome) -> str:
 
 
 def _interval_text(samples: np.ndarray, number_format: str) -> str:
+    """Return a confidence interval in percent. Only fractions are resampled."""
     bounds = interval(samples)
     if bounds is None:
         return ""

@@ -4,6 +4,7 @@ from vmffl.page import Page
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
 from vmffl.training.run_folder import Record, RunFolder, as_yaml
+from vmffl.training.validation import HELD_OUT_LOSS, is_fraction
 
 # These are plotted only if they change during the run.
 _TRAINING_CURVES = {
@@ -11,7 +12,6 @@ _TRAINING_CURVES = {
     "resultant_length": "Features' mean resultant length (1: collapsed)",
     "kappa": "κ",
 }
-HELD_OUT_LOSS = "held_out/loss"
 
 
 def validation_keys(records: list[Record]) -> list[str]:
@@ -70,14 +70,14 @@ def _curve(records: list[Record], key: str) -> tuple[list[int], list[float]]:
 
 
 def _format_metric(key: str, value: float) -> str:
-    return f"{value:.3f}" if key.endswith("loss") else f"{value:.2%}"
+    return f"{value:.2%}" if is_fraction(key) else f"{value:.3f}"
 
 
 def _plot_loss(page: Page, records: list[Record], has_held_out: bool) -> None:
     with page.plot("Loss", "step", "") as axes:
         axes.plot(*_curve(records, "loss"), label="training")
         if has_held_out:
-            axes.plot(*_curve(records, HELD_OUT_LOSS), "o-", label="held-out images")
+            axes.plot(*_curve(records, HELD_OUT_LOSS.key), "o-", label="held-out images")
 
 
 def _plot_training_curves(page: Page, records: list[Record]) -> None:
@@ -93,7 +93,7 @@ def _plot_validation_curves(page: Page, records: list[Record]) -> None:
     """Add one plot for each benchmark, with a curve for each of its metrics."""
     metrics_by_benchmark: dict[str, list[str]] = {}
     for key in validation_keys(records):
-        if key != HELD_OUT_LOSS:
+        if key != HELD_OUT_LOSS.key:
             benchmark, _, metric = key.partition("/")
             metrics_by_benchmark.setdefault(benchmark, []).append(metric)
     for benchmark, metrics in metrics_by_benchmark.items():

@@ -16,7 +16,7 @@ from vmffl.data.loading import seed_host
 from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError
 from vmffl.evaluation import BenchmarkSettings, Result, open_benchmark
-from vmffl.evaluation.catalogue import headline_metrics
+from vmffl.evaluation.catalogue import HEADLINE_KEYS, headline_metrics
 from vmffl.evaluation.faces import crops_of, overlap_note
 from vmffl.evaluation.intervals import Bootstrap
 from vmffl.evaluation.labels import unused_label
@@ -43,6 +43,11 @@ class StoredDraws(TypedDict):
 
     people: int  # A checksum that tells whether two runs resampled the same identities.
     draws: list[float]  # The metric in each bootstrap sample.
+
+
+def is_fraction(key: str) -> bool:
+    """Return whether a logged metric is a fraction. The loss is not, and a benchmark's own need not be."""
+    return key.rpartition("/")[2] in HEADLINE_KEYS
 
 
 def open_benchmarks(config: TrainConfig) -> list[tuple[BenchmarkSettings, Benchmark]]:
