@@ -122,3 +122,13 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
+
+
+def test_the_architecture_page_names_files_that_exist():
+    text = (REPOSITORY / "docs/architecture.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", text)
+    missing = [
+        path for path in paths if not any((REPOSITORY / base / path).exists() for base in ("", "src/vmffl"))
+    ]
+    assert paths
+    assert not missing
