@@ -78,3 +78,24 @@ def test_a_damaged_conversion_of_the_published_model_is_made_again(stand_in, mon
     for path in Path("cache/models").iterdir():
         path.write_bytes(path.read_bytes()[:-9])
         np.testing.assert_array_equal(FaceModel.load("sface", "cpu").signature(), wanted)
+
+
+def test_each_precision_has_its_own_cached_embeddings(trained, crops):
+    model = FaceModel.load(trained, "cpu")
+    stored = CachedCrops(open_source(crops, aligned=True), model.card.model.crop, "cpu")
+    exact = model.embed_cached(stored).embeddings
+    model.use_precision("bf16")
+    rounded = Embeddings.join(model.embed_stored(stored, np.arange(42))).embeddings
+    assert np.abs(rounded - exact).max() > 1e-4
+    np.testing.assert_allclose(model.embed_cached(stored).embeddings, rounded, atol=1e-6)
+
+
+def test_a_heads_kappa_is_the_geometric_mean_over_the_image_and_its_flip(confident):
+    model = FaceModel.load(confident, "cpu")
+    pixels = pattern(0)[None, ..., :1]
+    found = model.embed_crops(pixels.copy()).kappa
+    model.encoder.mirror = "none"
+    plain = model.embed_crops(pixels.copy()).kappa
+    flipped = model.embed_crops(pixels[:, :, ::-1].copy()).kappa
+    assert plain != pytest.approx(flipped, rel=1e-4)
+    assert found == pytest.approx(np.sqrt(plain * flipped), rel=1e-5)

@@ -59,6 +59,15 @@ def test_every_kind_of_input_gives_one_embedding(trained, people, device):
             model.embed([pixels, bad])
 
 
+def test_verify_leaves_out_an_image_without_a_face_only_if_there_are_others(trained, people, caplog):
+    model = FaceModel.load(trained, "cpu")
+    faceless = save("faceless.png", pattern(0, size=(99, 99)))
+    with pytest.raises(InputError, match=r"^faceless\.png: no face found"):
+        model.verify(faceless, people[0])
+    assert model.verify([faceless, people[1]], people[0]) == model.verify(people[1], people[0])
+    assert "left out faceless.png" in caplog.text
+
+
 @pytest.mark.parametrize("mirror", ["max", "mean", "none"])
 def test_mirroring_follows_the_paper(trained, mirror):
     import torch
