@@ -40,6 +40,8 @@ _PADDING = " \t\r\n,;"
 _FIELD = re.compile(r'[^\s,;"]+')
 _QUOTED = re.compile(r'"[^"]*"')
 _SEPARATORS = ("\t", ";", ",")
+_LINES_THAT_SHOW_THE_SEPARATOR = 200
+_WHOLE_NUMBER = re.compile(r"0*(?P<digits>\d+)([.,]0*)?")
 # A broken first row must not pass for a title.
 _LOOKS_LIKE_DATA = re.compile(
     r'^"?\d+"?([\s,;]+"?\d|$)'  # A number, alone or before another.
@@ -67,20 +69,38 @@ def fields(line: str) -> list[str]:
     return _FIELD.findall(line.replace("\\", "/"))
 
 
-def cells(line: str) -> list[str]:
-    """Split a CSV line, whose cells may be empty or contain spaces."""
+def separator_of(path: Path) -> str:
+    """Return the separator that most of a CSV file's first lines have.
+
+    One line cannot tell, since its names and numbers may have more commas than it has separators. Tabs and
+    semicolons are rare inside cells, so they win a tie.
+    """
+    lines = [_without_quoted(line) for _, line in islice(read_lines(path), _LINES_THAT_SHOW_THE_SEPARATOR)]
+    return max(_SEPARATORS, key=lambda mark: sum(mark in line.strip(_PADDING) for line in lines))
+
+
+def cells(line: str, separator: str | None = None) -> list[str]:
+    """Split a CSV line, whose cells may be empty or contain spaces.
+
+    `separator` is that of the file. A line without it is split at whichever separator it has.
+    """
+    unquoted = _without_quoted(line)
+    if separator is None or separator not in unquoted:
+        separator = _commonest_separator(unquoted)
     try:
-        row = next(csv.reader([line], delimiter=_separator(line), skipinitialspace=True))
+        row = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     except csv.Error as error:
         raise ValueError(str(error)) from None
     return [cell.strip() for cell in row]
 
 
-def _separator(line: str) -> str:
-    """Return the separator that the line uses most outside quotes, or a space if it has none."""
-    unquoted = _QUOTED.sub("", line) if '"' in line else line
-    commonest = max(_SEPARATORS, key=unquoted.count)
-    return commonest if commonest in unquoted else " "
+def _without_quoted(line: str) -> str:
+    return _QUOTED.sub("", line) if '"' in line else line
+
+
+def _commonest_separator(line: str) -> str:
+    commonest = max(_SEPARATORS, key=line.count)
+    return commonest if commonest in line else " "
 
 
 def read_rows(
@@ -144,6 +164,12 @@ def read_integers(path: Path, columns: int, expected: str, dtype: type = np.int3
         return table.reshape(len(table), columns)
     except (ValueError, OverflowError):
         return line_by_line(read_lines(path))  # This accepts an untidy file, or names the broken line.
+
+
+def plain_number(text: str) -> str:
+    """Return 7 for 007 and for 7.0, as a spreadsheet may save either. Any other text stays as it is."""
+    match = _WHOLE_NUMBER.fullmatch(text)
+    return match["digits"] if match else text
 
 
 def flag(text: str) -> bool:

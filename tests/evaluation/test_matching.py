@@ -71,6 +71,31 @@ def test_an_images_group_overrides_its_identitys_wherever_its_name_starts():
     assert groups_of(names, lines) == ["lobby", "roof", "door", ""]
 
 
+NUMBERED = [f"{identity}/{image}.jpg" for identity in (1, 2, 3) for image in (1, 2)]
+
+
+@pytest.mark.parametrize("line", ["{identity},{group}", "{group};{identity}", ",00{identity},{group}"])
+def test_numbered_groups_are_not_taken_for_identities(line):
+    lines = [line.format(identity=identity, group=1 + identity % 2) for identity in range(1, 9)]
+    assert groups_of(NUMBERED, lines) == ["2", "2", "1", "1", "2", "2"]
+
+
+def test_an_empty_group_is_no_group():
+    assert groups_of(NUMBERED, ["1,door", "2,", "3"]) == ["door", "door", "", "", "", ""]
+
+
+@pytest.mark.parametrize("headings", [[], ["name,group"], ["Our cameras", "Cameras,", "name,group"]])
+def test_misspelt_names_are_reported_even_at_the_top(headings):
+    path = write("groups.csv", [*headings, "Adda,door", "Kimm,roof", "Ada,door", "Kim,door"])
+    notes = read_groups(path, folder_of(["Ada/1.jpg", "Ada/2.jpg", "Kim/1.jpg"])).notes
+    assert notes == ["2 lines of groups.csv match nobody here, such as 'Adda,door'."]
+
+
+def test_commas_in_names_do_not_hide_a_files_semicolons():
+    names = ["Example, Ada, Dr/1.jpg", "Example, Ada, Dr/2.jpg", "Sample, Kim/1.jpg"]
+    assert groups_of(names, ["Example, Ada, Dr;door", "Sample, Kim;roof"]) == ["door", "door", "roof"]
+
+
 def test_an_image_name_that_fits_two_images_is_refused():
     with pytest.raises(InputError, match=r"line 2: '1\.jpg' could be Ada/1\.jpg or Kim/1\.jpg"):
         groups_of(["Ada/1.jpg", "Ada/2.jpg", "Kim/1.jpg"], ["Ada,door", "1.jpg,lobby"])

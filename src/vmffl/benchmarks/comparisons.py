@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from vmffl.errors import InputError
+from vmffl.metrics.accuracy import as_flags
+
 
 @dataclass(frozen=True)
 class Pairs:
@@ -13,6 +16,17 @@ class Pairs:
     left: np.ndarray
     right: np.ndarray
     same: np.ndarray
+
+    def __post_init__(self) -> None:
+        # A benchmark of the user's own may give lists, and 1 and 0 for True and False. The record is frozen.
+        object.__setattr__(self, "left", np.asarray(self.left))
+        object.__setattr__(self, "right", np.asarray(self.right))
+        object.__setattr__(self, "same", as_flags(self.same))
+        shapes = (self.left.shape, self.right.shape, self.same.shape)
+        if len(set(shapes)) > 1 or self.same.ndim != 1:
+            raise InputError(
+                f"`left`, `right` and `same` must each have one entry for each pair, not {shapes}"
+            )
 
     def __len__(self) -> int:
         return len(self.same)

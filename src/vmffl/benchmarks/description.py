@@ -14,6 +14,7 @@ from vmffl.errors import InputError
 
 MAX_ALL_PAIRS_FACES = 200_000
 MAX_GENUINE_PAIRS = 50_000_000
+_MOST_BALANCED_RATIO = 1.5  # Beyond 60% of one kind of pair, a list counts as unbalanced.
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -81,6 +82,13 @@ class Benchmark:
 def listed_pairs(benchmark: Benchmark) -> list[Pairs]:
     """Return the folds, and then the trials that list their pairs."""
     return [part for part in (*benchmark.folds, *benchmark.trials) if isinstance(part, Pairs)]
+
+
+def has_unbalanced_folds(benchmark: Benchmark) -> bool:
+    """Return whether one kind of pair so outnumbers the other that the accuracy mostly measures that kind."""
+    genuine = sum(int(fold.same.sum()) for fold in benchmark.folds)
+    impostor = sum(len(fold) for fold in benchmark.folds) - genuine
+    return max(genuine, impostor) > _MOST_BALANCED_RATIO * min(genuine, impostor)
 
 
 def whole_trial(benchmark: Benchmark) -> Pairs | AllPairs:

@@ -11,7 +11,7 @@ from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.images.names import is_image_name
-from vmffl.lists import FLAGS, cells, flag, from_cell, read_lines, read_rows
+from vmffl.lists import FLAGS, cells, flag, from_cell, plain_number, read_lines, read_rows, separator_of
 
 # These match a heading in lower case and without punctuation.
 _SAME = re.compile(r"(is)?(same(person|id|identity)?|match(ed)?|genuine|mated?)|label|target")
@@ -41,9 +41,11 @@ def read(location: Location) -> Benchmark:
     """Read the pairs. The label and fold columns are found by their headings and their contents."""
     path = location.list_file("pairs.csv")
     lines = list(read_lines(path))
-    rows = list(read_rows(path, _parse, "'first.jpg,second.jpg,same' with same 1 or 0, then any fold", lines))
+    separator = separator_of(path)
+    expected = "'first.jpg,second.jpg,same' with same 1 or 0, then any fold"
+    rows = list(read_rows(path, lambda line: _parse(line, separator), expected, lines))
     heading_count = len(lines) - len(rows)
-    header = _header([line for _, line in lines[:heading_count]], rows[0])
+    header = _header([line for _, line in lines[:heading_count]], rows[0], separator)
     line_numbers = [number for number, _ in lines[heading_count:]]
 
     columns = _columns_besides_images(header, rows)
@@ -54,7 +56,7 @@ def read(location: Location) -> Benchmark:
         fold_names = ["1"] * len(rows)
     else:
         columns.remove(folds)
-        fold_names = [cell.removesuffix(".0") for cell in folds.cells]
+        fold_names = [plain_number(cell) for cell in folds.cells]
     _check_cells(path, line_numbers, labels, fold_names)
 
     names: Numbering[str] = Numbering()
@@ -77,8 +79,8 @@ def _images(row: Sequence[str]) -> tuple[str, str]:
     return first, second
 
 
-def _parse(line: str) -> list[str]:
-    row = cells(line)
+def _parse(line: str, separator: str) -> list[str]:
+    row = cells(line, separator)
     images = _images(row)
     filled = [cell for cell in row if cell]
     if len(filled) <= len(images):
@@ -86,10 +88,10 @@ def _parse(line: str) -> list[str]:
     return row
 
 
-def _header(heading_lines: list[str], first_row: list[str]) -> list[str]:
+def _header(heading_lines: list[str], first_row: list[str], separator: str) -> list[str]:
     """Return the headings of the last line above the pairs that fits them. The list is empty if none does."""
     for line in reversed(heading_lines):
-        headings = [re.sub(r"[\W_]", "", cell).lower() for cell in cells(line[:_LONGEST_HEADER])]
+        headings = [re.sub(r"[\W_]", "", cell).lower() for cell in cells(line[:_LONGEST_HEADER], separator)]
         over_images = [
             heading for heading, cell in zip(headings, first_row, strict=False) if is_image_name(cell)
         ]

@@ -10,7 +10,7 @@ from vmffl.cli.shared import Aligned, Detector, Precision, Preprocessing, Score,
 from vmffl.errors import InputError
 
 if TYPE_CHECKING:
-    from vmffl.evaluation import EvaluationSettings, Result
+    from vmffl.evaluation import Result
 
 _NAMES = "lfw, blufr, ytf, cacd, calfw, cplfw, ijba, ijbb, ijbc, cfp, bin, pairs, folder or retrieval."
 _SUBSETS = (
@@ -70,7 +70,10 @@ def evaluate(
     precision: Precision = None,
 ) -> None:
     """Evaluate models or embeddings files on a benchmark."""
+    from vmffl.devices import reuse_freed_memory
     from vmffl.evaluation import load_settings
+    from vmffl.evaluation.jobs import run_grid
+    from vmffl.evaluation.outputs import check_paths, input_files, write_outputs
     from vmffl.settings import apply_overrides
 
     flags: dict[str, object] = {
@@ -95,56 +98,24 @@ def evaluate(
     }
     apply_overrides(flags, options or [])
     settings = load_settings(config, flags)
-    _check_outputs(settings, config)
-    comparisons = _run(settings, store_threshold)
+    grid = settings.comparisons()
+    if settings.scores and len(grid) > 1:
+        raise InputError("--scores needs one benchmark: name it after `eval`")
+    if store_threshold is not None and len(settings.benchmarks) > 1:
+        raise InputError("--store-threshold needs one model and one benchmark: name that after `eval`")
+    check_paths(settings, [config, *input_files(settings.benchmarks)])
+    if any(job.model for job in settings.benchmarks):
+        reuse_freed_memory()
+    comparisons = run_grid(grid, settings, store_threshold)
     _print(comparisons)
-    _write(settings, comparisons)
+    write_outputs(settings, [jobs[0].label for jobs in grid], comparisons)
+    if settings.report:
+        print(f"report: {settings.report}")
 
 
 def _in_given_order(flags: list[str], models: list[Path], embeddings: list[Path]) -> list[dict[str, Path]]:
     remaining = {"--model": iter(models), "--embeddings": iter(embeddings)}
     return [{flag.removeprefix("--"): next(remaining[flag])} for flag in flags]
-
-
-def _check_outputs(settings: "EvaluationSettings", config: Path | None) -> None:
-    """Refuse, before any work, an output that cannot be written or would replace an input."""
-    from vmffl.files import check_outputs
-    from vmffl.model.file import model_file
-    from vmffl.tables import table_suffix
-
-    if settings.scores and len(settings.comparisons()) > 1:
-        raise InputError("--scores needs one benchmark: name it after `eval`")
-    inputs = [config]
-    for job in settings.benchmarks:
-        inputs += [job.embeddings, job.protocol, job.groups]
-        if job.model:
-            inputs.append(model_file(job.model))
-        if job.root and job.benchmark == "pairs":
-            inputs.append(job.root / "pairs.csv")
-    outputs = {".json": settings.json_file, ".html": settings.report, ".csv": settings.scores}
-    check_outputs(outputs, inputs)
-    if settings.table:
-        check_outputs({table_suffix(settings.table): settings.table}, [*inputs, *outputs.values()])
-
-
-def _run(settings: "EvaluationSettings", store_threshold: str | None) -> list[list["Result"]]:
-    from vmffl.devices import reuse_freed_memory
-    from vmffl.evaluation.outputs import require_listed_pairs
-    from vmffl.evaluation.run import OpenModels, compare, prepare, run_benchmark
-
-    if any(job.model for job in settings.benchmarks):
-        reuse_freed_memory()
-    with_details = settings.report is not None
-    if store_threshold is not None:
-        if len(settings.benchmarks) > 1:
-            raise InputError("--store-threshold needs one model and one benchmark: name that after `eval`")
-        return [[run_benchmark(settings.benchmarks[0], with_details, store_threshold)]]
-    # Every benchmark is checked before the first is run, so that a mistake costs no waiting.
-    open_models: OpenModels = {}
-    grid = [prepare(jobs, open_models) for jobs in settings.comparisons()]
-    if settings.scores:
-        require_listed_pairs(grid[0][0].benchmark)
-    return [compare(evaluations, with_details) for evaluations in grid]
 
 
 def _print(comparisons: list[list["Result"]]) -> None:
@@ -165,21 +136,3 @@ def _print(comparisons: list[list["Result"]]) -> None:
     if summary.PAPER_COLUMN in header:
         footnotes.append(summary.PAPER_FOOTNOTE)
     print("\n".join(footnotes))
-
-
-def _write(settings: "EvaluationSettings", comparisons: list[list["Result"]]) -> None:
-    from vmffl.evaluation.outputs import write_json, write_scores
-    from vmffl.evaluation.summary import summary_table
-    from vmffl.tables import write_table
-
-    if settings.json_file:
-        write_json(settings.json_file, [jobs[0].label for jobs in settings.comparisons()], comparisons)
-    if settings.table:
-        write_table(settings.table, *summary_table(comparisons))
-    if settings.scores:
-        write_scores(settings.scores, comparisons[0])
-    if settings.report:
-        from vmffl.evaluation.report import write_report  # It imports Matplotlib, which is slow.
-
-        write_report(settings.report, comparisons)
-        print(f"report: {settings.report}")

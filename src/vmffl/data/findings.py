@@ -1,105 +1,155 @@
-"""Reading the findings of `vmffl audit`, as the user has edited them, for `data.exclude`."""
+"""Leaving the findings of `vmffl audit` out of a training set, for `data.exclude`."""
 
 import logging
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
+from vmffl.data.findings_file import KINDS, FindingRow, read_findings
 from vmffl.data.sources import LabelledFaces
 from vmffl.images.names import NameIndex
-from vmffl.images.people import person_key
-from vmffl.lists import cells, from_cell, read_lines, read_rows
+from vmffl.images.people import IdentityIndex, person_key
 
 logger = logging.getLogger(__name__)
-_NAMES_AN_IMAGE = {"wrong_label": True, "duplicate": True, "same_person": False, "leak": False}
-_LINES_SEARCHED_FOR_HEADER = 6
-_LONGEST_HEADER = 10_000  # characters
+_KINDS_OF_IMAGES = ("wrong_label", "duplicate")
 
 
-class _Header(NamedTuple):
-    line: int
-    kind_column: int
-    name_column: int
+class _Match(NamedTuple):
+    """What a row's `name` and `other` stand for: labels of identities, or indices of faces."""
 
-
-class _Row(NamedTuple):
-    name: str
-    is_image: bool  # If not, it names an identity.
-
-
-def is_findings(path: Path) -> bool:
-    """Return whether a file holds findings, rather than a list of identities."""
-    return _find_header(path) is not None
+    kind: str
+    names: list[int]
+    others: list[int]
 
 
 def without_findings(faces: LabelledFaces, path: Path) -> LabelledFaces:
-    """Return the faces without each row's `name`. A row's `other` is never left out."""
-    rows = _read_findings(path)
-    identities = [row.name for row in rows if not row.is_image]
-    images = [row.name for row in rows if row.is_image]
-    by_identity, unknown_identities = _faces_of_identities(faces, identities)
-    by_image, unknown_images = _faces_of_images(faces, images, path)
-    if unmatched := list(dict.fromkeys(unknown_identities + unknown_images)):
+    """Return the faces without each row's `name`.
+
+    One copy of a duplicated image or identity always stays, unless it is of a test set's identity.
+    """
+    rows = read_findings(path)
+    matches = _match_rows(rows, faces, path)
+    unmatched = [row.name for row, match in zip(rows, matches, strict=True) if not match.names]
+    if unmatched:
         logger.warning(
             f"{path}: {len(unmatched):,} of {len(rows):,} rows match nothing here, such as "
             f"{', '.join(map(repr, unmatched[:3]))}"
         )
-    return faces.where(~(by_identity | by_image))
+
+    of_kind = {kind: [match for match in matches if match.kind == kind] for kind in KINDS}
+    is_leaked = _named_in(of_kind["leak"], len(faces.people))
+    one_person = _Copies(of_kind["same_person"], len(faces.people))
+    is_dropped_identity = is_leaked | one_person.spare(is_dropped=is_leaked, is_leaked=is_leaked)
+
+    # An image that is nearer to another folder of the same person has the right label.
+    wrong_labels = [
+        match
+        for match in of_kind["wrong_label"]
+        if not one_person.links(faces.labels[match.names], match.others)
+    ]
+    is_dropped = is_dropped_identity[faces.labels] | _named_in(wrong_labels, len(faces))
+    is_dropped |= _Copies(of_kind["duplicate"], len(faces)).spare(is_dropped, is_leaked[faces.labels])
+    return faces.where(~is_dropped)
 
 
-def _find_header(path: Path) -> _Header | None:
-    for number, line in islice(read_lines(path), _LINES_SEARCHED_FOR_HEADER):
-        row = [cell.lower() for cell in cells(line[:_LONGEST_HEADER])]
-        if "kind" in row and "name" in row:
-            return _Header(number, row.index("kind"), row.index("name"))
-        if len(row) > 2 and row[0] in _NAMES_AN_IMAGE:  # The user has deleted the header.
-            return _Header(number - 1, kind_column=0, name_column=1)
-    return None
+def _named_in(matches: Iterable[_Match], count: int) -> np.ndarray:
+    """Return a flag for each of `count` identities or faces: whether one of these rows has it as `name`."""
+    is_named = np.zeros(count, bool)
+    is_named[[index for match in matches for index in match.names]] = True
+    return is_named
 
 
-def _read_findings(path: Path) -> list[_Row]:
-    header = _find_header(path)
-    assert header is not None
+class _Copies:
+    """The sets of identities, or of faces, that a chain of rows says are the same."""
 
-    def parse(line: str) -> _Row:
-        row = cells(line)
-        kind = row[header.kind_column].lower()
-        return _Row(from_cell(row[header.name_column]), _NAMES_AN_IMAGE[kind])
+    def __init__(self, matches: Sequence[_Match], count: int) -> None:
+        self._is_named = _named_in(matches, count)
+        links = [link for match in matches for link in product(match.names, match.others)]
+        names, others = np.array(links, int).reshape(-1, 2).T
+        graph = coo_array((np.ones(len(links), bool), (names, others)), shape=(count, count))
+        _, self._set_of = connected_components(graph, directed=False)
+        self._linked = np.concatenate([others, names])  # An `other` is the first choice to stay.
 
-    lines = [(number, line) for number, line in read_lines(path) if number > header.line]
-    if not lines:
-        return []
-    expected = f"a kind ({', '.join(_NAMES_AN_IMAGE)}) and a name"
-    return list(read_rows(path, parse, expected, lines, most_headings=0))
+    def links(self, first: npt.ArrayLike, second: npt.ArrayLike) -> bool:
+        """Return whether one of the first indices is in the same set as one of the second."""
+        first_sets = self._set_of[np.asarray(first, int)]
+        second_sets = self._set_of[np.asarray(second, int)]
+        return bool(np.isin(first_sets, second_sets).any())
+
+    def spare(self, is_dropped: np.ndarray, is_leaked: np.ndarray) -> np.ndarray:
+        """Return a flag for each row's `name`, except for one in each set that would otherwise lose all.
+
+        `is_dropped` is what other findings leave out. A set with a leaked member need not keep any.
+        """
+        is_spare = self._is_named.copy()
+        linked = self._linked
+        stays = ~(is_spare | is_dropped)
+        settled_sets = set(self._set_of[linked[stays[linked] | is_leaked[linked]]].tolist())
+        for index in linked[~is_dropped[linked]]:
+            if self._set_of[index] not in settled_sets:
+                settled_sets.add(self._set_of[index])
+                is_spare[index] = False
+        return is_spare
 
 
-def _faces_of_identities(faces: LabelledFaces, names: list[str]) -> tuple[np.ndarray, list[str]]:
-    """Return a flag for each face of these identities, and the names that match no identity."""
-    known = [person_key(identity) for identity in faces.people]
-    listed = {person_key(name) for name in names}
-    is_listed = np.array([key in listed for key in known], bool)
-    unknown = listed.difference(known)
-    return is_listed[faces.labels], [name for name in names if person_key(name) in unknown]
+def _match_rows(rows: Sequence[FindingRow], faces: LabelledFaces, path: Path) -> list[_Match]:
+    identities = _Identities(faces.people, path)
+    image_names = [row.name for row in rows if row.kind in _KINDS_OF_IMAGES]
+    image_names += [row.other for row in rows if row.kind == "duplicate" and row.other]
+    faces_of_image = _faces_of_images(faces, image_names, path)
+    matches = []
+    for kind, name, other in rows:
+        if kind == "leak":  # Every spelling of a test set's identity must go.
+            matches.append(_Match(kind, identities.all_spellings(name), []))
+        elif kind == "same_person":
+            matches.append(_Match(kind, identities.closest(name), identities.closest(other)))
+        elif kind == "duplicate":
+            matches.append(_Match(kind, faces_of_image[name], faces_of_image.get(other, [])))
+        else:
+            matches.append(_Match(kind, faces_of_image[name], identities.closest(other)))
+    return matches
 
 
-def _faces_of_images(faces: LabelledFaces, names: list[str], path: Path) -> tuple[np.ndarray, list[str]]:
-    """Return a flag for each face of these images, and the names that match no image.
+class _Identities:
+    """The labels of a set's identities, by listed name."""
+
+    def __init__(self, identities: Sequence[str], path: Path) -> None:
+        self._identities = identities
+        self._path = path
+        self._index = IdentityIndex(identities)
+        self._labels_by_key: dict[str, list[int]] = {}
+        for label, identity in enumerate(identities):
+            self._labels_by_key.setdefault(person_key(identity), []).append(label)
+
+    def all_spellings(self, name: str) -> list[int]:
+        key = self._index.key_of(name, self._path)
+        return [] if key is None else self._labels_by_key[key]
+
+    def closest(self, name: str) -> list[int]:
+        labels = self.all_spellings(name)
+        return [label for label in labels if self._identities[label] == name] or labels
+
+
+def _faces_of_images(faces: LabelledFaces, names: list[str], path: Path) -> dict[str, list[int]]:
+    """Return the indices of each name's faces. A list may have one image on several lines.
 
     The audit may have started in a wrapping folder, or have read the photographs of these crops.
     """
     if not names:
-        return np.zeros(len(faces), bool), []
+        return {}
     listed = NameIndex(names)
-
-    def may_be_listed(name: str) -> bool:
+    # An index of all names would take gigabytes for millions of them.
+    candidates: dict[str, list[int]] = {}
+    for index, name in enumerate(faces.names()):
         spellings = {name, name.removesuffix(".png")}  # The crop of a.jpg may be a.jpg.png.
-        return any(listed.matches(spelling, any_start=True) for spelling in spellings)
-
-    # An index of millions of names would take gigabytes.
-    index = NameIndex(filter(may_be_listed, faces.names()))
-    matches = {name: index.find(name, path, any_start=True) for name in names}
-    excluded = set(matches.values())
-    is_excluded = np.fromiter((name in excluded for name in faces.names()), bool)
-    return is_excluded, [name for name, match in matches.items() if match is None]
+        if any(listed.matches(spelling, any_start=True) for spelling in spellings):
+            candidates.setdefault(name, []).append(index)
+    images = NameIndex(candidates)
+    found = {name: images.find(name, path, any_start=True) for name in names}
+    return {name: [] if image is None else candidates[image] for name, image in found.items()}

@@ -18,7 +18,7 @@ from vmffl.errors import InputError
 from vmffl.files import existing_folder, file_stamp
 from vmffl.images.folders import NO_FACE_FOLDER, Locator, people_root, walk_images
 from vmffl.images.people import person_in
-from vmffl.lists import read_rows
+from vmffl.lists import read_rows, separator_of
 
 logger = logging.getLogger(__name__)
 
@@ -174,7 +174,8 @@ def _from_list(root: Path, list_file: Path, aligned: bool | None) -> LabelledFac
     labels = array("i")
     numbers: dict[str, int] = {}  # Of the list's labels, in the order in which they are found.
     first_folders = {}
-    for path, label in read_rows(list_file, path_and_label, "'path label'"):
+    separator = separator_of(list_file)
+    for path, label in read_rows(list_file, lambda line: path_and_label(line, separator), "'path label'"):
         if label not in numbers:
             numbers[label] = len(numbers)
             first_folders[label] = Path(path).parent.name

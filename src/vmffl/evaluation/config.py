@@ -15,6 +15,7 @@ from vmffl.published import ModelPath
 from vmffl.registry import PartSettings
 from vmffl.settings import AbsolutePath, Count, Settings
 
+OUTPUT_KEYS = ("json", "report", "table", "scores")
 LowerCase = Annotated[str, StringConstraints(to_lower=True)]
 
 
@@ -72,17 +73,22 @@ class JobSettings(BenchmarkSettings):
         return self
 
 
-class EvaluationSettings(Settings):
+class OutputSettings(Settings):
+    """The files that an evaluation writes."""
+
+    json_file: Annotated[AbsolutePath | None, Field(alias="json")] = None
+    report: AbsolutePath | None = None
+    table: AbsolutePath | None = None
+    scores: AbsolutePath | None = None
+
+
+class EvaluationSettings(OutputSettings):
     """A grid of jobs, with a row for each benchmark and a column for each model, and the files to write.
 
     `comparisons` returns the grid. `benchmarks` lists its jobs row by row, and `side_by_side` is its width.
     """
 
     benchmarks: Annotated[list[JobSettings], Field(min_length=1)]
-    json_file: Annotated[AbsolutePath | None, Field(alias="json")] = None
-    report: AbsolutePath | None = None
-    table: AbsolutePath | None = None
-    scores: AbsolutePath | None = None
     side_by_side: Count = 1
 
     def comparisons(self) -> list[list[JobSettings]]:

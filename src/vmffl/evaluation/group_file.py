@@ -1,5 +1,7 @@
 """Reading the file of `--groups`, which puts identities or images into groups of the user's choosing."""
 
+import re
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -10,10 +12,11 @@ from vmffl.benchmarks import Benchmark
 from vmffl.errors import InputError
 from vmffl.evaluation.intervals import identities_of_templates
 from vmffl.images.names import NameIndex, is_image_name, path_parts
-from vmffl.images.people import person_key
-from vmffl.lists import cells, from_cell, read_lines
+from vmffl.images.people import IdentityIndex, person_key
+from vmffl.lists import cells, from_cell, read_lines, separator_of
 
 NO_GROUP = ""
+_SEPARATOR = re.compile(r"[\t,;]")
 _LONGEST_LINE = 10_000  # characters
 
 
@@ -32,6 +35,18 @@ class _Member(NamedTuple):
     is_image: bool
 
 
+class _Row(NamedTuple):
+    origin: str  # The file and the line's number.
+    line: str
+    cells: list[str]
+
+    def name_in(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+    def cells_besides(self, column: int) -> list[str]:
+        return [cell for index, cell in enumerate(self.cells) if cell and index != column]
+
+
 class _Members:
     """The identities and the images of a benchmark's templates."""
 
@@ -40,13 +55,15 @@ class _Members:
         self._images = _without_shared_folders(
             [benchmark.faces[face].name for face in benchmark.first_faces()]
         )
-        self._known_identities = set(self._identities) - {""}
+        self._identity_index = IdentityIndex(self._identities)
         self._image_index = NameIndex(self._images)
 
     def find(self, cell: str, origin: str) -> _Member | None:
         """Return the identity that a cell names, or else the image."""
-        if person_key(cell) in self._known_identities:
-            return _Member(person_key(cell), is_image=False)
+        if not cell:
+            return None
+        if identity := self._identity_index.key_of(cell, origin):
+            return _Member(identity, is_image=False)
         # A cell without an extension that fits several images is probably not meant as an image.
         if not is_image_name(cell) and len(self._image_index.matches(cell, any_start=True)) != 1:
             return None
@@ -67,30 +84,35 @@ def read_groups(path: Path, benchmark: Benchmark) -> Groups:
     if not (benchmark.folds or benchmark.trials):
         raise InputError(f"{benchmark.title}: groups need verification pairs, and this has none")
     members = _Members(benchmark)
+    rows = _read_rows(path)
+    column = _name_column(rows, members)
     groups: dict[_Member, str] = {}
     first_spellings: dict[str, str] = {}
-    unmatched = []
-    for number, line in read_lines(path):
-        origin = f"{path}, line {number}"
-        row = [from_cell(cell) for cell in cells(line[:_LONGEST_LINE]) if cell]
-        found = _find_member(row, members, origin)
-        if found is None:
-            if groups:  # A line before the first match is a heading.
-                unmatched.append(line)
+    is_matched = []
+    for row in rows:
+        name = row.name_in(column)
+        member = members.find(name, row.origin)
+        is_matched.append(member is not None)
+        others = row.cells_besides(column)
+        if member is None or not others:
             continue
-        if len(row) != 2:
-            raise InputError(f"{origin}: expected a name and one group, found {line!r:.120}")
-        column, member = found
-        group = row[1 - column]
-        group = first_spellings.setdefault(group.casefold(), group)
+        if len(others) > 1:
+            raise InputError(f"{row.origin}: expected a name and one group, found {row.line!r:.120}")
+        group = first_spellings.setdefault(others[0].casefold(), others[0])
         if groups.setdefault(member, group) != group:
-            raise InputError(f"{origin}: {row[column]} is in '{groups[member]}' already")
-    if not groups:
+            raise InputError(f"{row.origin}: {name} is in '{groups[member]}' already")
+    if not any(is_matched):
         raise InputError(
             f"{path}: names nobody in {benchmark.title}, whose pictures are named like "
             f"{benchmark.faces[0].name}"
         )
+    if not groups:
+        raise InputError(f"{path}: no line has a group beside its name")
 
+    start = _count_headings(rows[: is_matched.index(True)], column, first_spellings)
+    unmatched = [
+        row.line for row, matched in zip(rows[start:], is_matched[start:], strict=True) if not matched
+    ]
     of_templates = members.groups_of_templates(groups)
     notes = []
     if unmatched:
@@ -102,12 +124,36 @@ def read_groups(path: Path, benchmark: Benchmark) -> Groups:
     return Groups(of_templates, notes)
 
 
-def _find_member(row: list[str], members: _Members, origin: str) -> tuple[int, _Member] | None:
-    """Return the first column that names an identity or an image, and what it names."""
-    for column, cell in enumerate(row):
-        if member := members.find(cell, origin):
-            return column, member
-    return None
+def _read_rows(path: Path) -> list[_Row]:
+    separator = separator_of(path)
+    rows = []
+    for number, line in read_lines(path):
+        row = [from_cell(cell) for cell in cells(line[:_LONGEST_LINE], separator)]
+        rows.append(_Row(f"{path}, line {number}", line, row))
+    return rows
+
+
+def _name_column(rows: list[_Row], members: _Members) -> int:
+    """Return the column that names the most members. One line cannot tell, if both columns hold numbers."""
+    named: dict[int, set[_Member]] = {}
+    for row in rows:
+        for column, cell in enumerate(row.cells):
+            if member := members.find(cell, row.origin):
+                named.setdefault(column, set()).add(member)
+    return max(sorted(named), key=lambda column: len(named[column]), default=0)
+
+
+def _count_headings(leading_rows: list[_Row], column: int, known_groups: Container[str]) -> int:
+    """Return how many of the rows before the first match are titles or the header, and not misspelt names."""
+    for count, row in enumerate(leading_rows):
+        others = row.cells_besides(column)
+        if len(others) != 1 or not row.name_in(column):
+            continue  # A title.
+        if others[0].casefold() in known_groups:
+            return count
+        if _SEPARATOR.search(row.line):  # The header. A title of two words has only a space.
+            return count + 1
+    return len(leading_rows)
 
 
 def _without_shared_folders(names: list[str]) -> list[str]:

@@ -1,18 +1,20 @@
 """From a YAML file and flags to a grid of jobs, with a row for each benchmark and a column for each model."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vmffl.benchmarks import READERS
 from vmffl.errors import InputError, suggestion
-from vmffl.evaluation.config import EvaluationSettings, JobSettings
+from vmffl.evaluation.config import OUTPUT_KEYS, EvaluationSettings, JobSettings
 from vmffl.evaluation.labels import with_labels
 from vmffl.settings import read_yaml
 
+logger = logging.getLogger(__name__)
 Section = dict[str, object]
 
-_OUTPUT_KEYS = ("json", "report", "table", "scores")
 _KEYS_THAT_NAME_MODELS = ("model", "embeddings", "models")
+_KEYS_FOR_IMAGES = ("preprocessing", "detector", "precision")
 _KEYS_OF_A_MODEL = (
     "label",
     "model",
@@ -29,14 +31,14 @@ _KEYS_OF_A_MODEL = (
 def load_settings(path: Path | None, flags: Mapping[str, object]) -> EvaluationSettings:
     """Combine a config file, if there is one, with flags. A flag that is None counts as not given.
 
-    The keys beside `benchmarks` apply to every entry under it. An entry's keys override those, and flags
-    override both.
+    The keys beside `benchmarks` apply to every entry under it. An entry's keys override those, a model's own
+    keys override both, and flags override everything.
     """
     origin = path or "vmffl eval"
     shared: Section = read_yaml(path) if path else {}
     given = {key: value for key, value in flags.items() if value is not None}
     outputs = {}
-    for key in _OUTPUT_KEYS:
+    for key in OUTPUT_KEYS:
         from_file = shared.pop(key, None)
         outputs[key] = given.pop(key, from_file)
 
@@ -48,11 +50,12 @@ def load_settings(path: Path | None, flags: Mapping[str, object]) -> EvaluationS
     else:
         raise InputError(f"{origin}: name a benchmark ({', '.join(READERS)}), or several under 'benchmarks'")
 
-    grid = [_jobs_of_benchmark([shared, entry, given], origin) for entry in entries]
+    grid = [_jobs_of_benchmark(shared, entry, given, origin) for entry in entries]
     widths = {len(jobs) for jobs in grid}
     if len(widths) > 1:
         raise InputError(f"{origin}: to compare models, list them once, under 'models' beside 'benchmarks'")
     jobs = [job for row in with_labels(grid, origin) for job in row]
+    _warn_of_idle_options(jobs)
     values = {"benchmarks": jobs, "side_by_side": max(widths, default=1), **outputs}
     return EvaluationSettings.parse(values, origin)
 
@@ -70,17 +73,24 @@ def _chosen_entries(listed: object, wanted: object, origin: object) -> list[Sect
     return chosen
 
 
-def _jobs_of_benchmark(layers: Sequence[Section], origin: object) -> list[JobSettings]:
-    """Later layers override earlier ones. The models are those of the last layer that names any."""
-    values: Section = {}
-    models: list[Section] = []
-    for layer in layers:
-        values |= {key: value for key, value in layer.items() if key not in _KEYS_THAT_NAME_MODELS}
-        models = _models_in(layer) or models
+def _jobs_of_benchmark(shared: Section, entry: Section, flags: Section, origin: object) -> list[JobSettings]:
+    models = _models_in(flags) or _models_in(entry) or _models_in(shared)
+    values = _without_models(shared | entry)
+    overrides = _without_models(flags)
     if not models:
-        return [JobSettings.parse(values, origin)]  # This raises the error that asks for a model.
-    own_values = [_job_values(model, len(models) > 1, origin) for model in models]
-    return [JobSettings.parse(values | own, origin) for own in own_values]
+        return [JobSettings.parse(values | overrides, origin)]  # This raises the error that asks for a model.
+    jobs = []
+    for model in models:
+        own = _own_values(model, origin)
+        job = values | own | overrides
+        if len(models) > 1 and not _has_suffix(model.get("model"), ".onnx"):
+            job["preprocessing"] = own.get("preprocessing")  # One for all models is meant for the ONNX files.
+        jobs.append(JobSettings.parse(job, origin))
+    return jobs
+
+
+def _without_models(layer: Section) -> Section:
+    return {key: value for key, value in layer.items() if key not in _KEYS_THAT_NAME_MODELS}
 
 
 def _models_in(layer: Section) -> list[Section]:
@@ -106,18 +116,27 @@ def _as_section(key: str, item: object) -> Section:
     return {"model": item}
 
 
-def _job_values(model: Section, is_one_of_several: bool, origin: object) -> Section:
+def _own_values(model: Section, origin: object) -> Section:
     unknown = [str(key) for key in model if key not in _KEYS_OF_A_MODEL]
     if unknown:
         key = min(unknown)
         raise InputError(f"{origin}: a model has no key '{key}'. {suggestion(key, _KEYS_OF_A_MODEL)}")
     values = dict(model)
     values["title"] = str(values.pop("label", ""))
-    if is_one_of_several and not _has_suffix(model.get("model"), ".onnx"):
-        values.setdefault(
-            "preprocessing", None
-        )  # A preprocessing for all models is meant for the ONNX files.
     return values
+
+
+def _warn_of_idle_options(jobs: Sequence[JobSettings]) -> None:
+    """Warn of an option that has no effect on any of the jobs."""
+    if all(job.model is None for job in jobs):
+        for key in _KEYS_FOR_IMAGES:
+            if any(getattr(job, key) != JobSettings.model_fields[key].default for job in jobs):
+                logger.warning(
+                    f"'{key}' has no effect on an embeddings file, whose faces are embedded already"
+                )
+    may_have_videos = any(job.benchmark == "ytf" or not READERS.is_built_in(job.benchmark) for job in jobs)
+    if not may_have_videos and any(job.frames is not None for job in jobs):
+        logger.warning("'frames' has no effect here: it limits the frames of YTF's videos")
 
 
 def _has_suffix(path: object, suffix: str) -> bool:

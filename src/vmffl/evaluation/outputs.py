@@ -1,19 +1,57 @@
-"""The files that `vmffl eval` writes for programs: the JSON of all results, and the CSV of pairs' scores."""
+"""The files that an evaluation writes: the JSON, the table, the CSV of pairs' scores and the report."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from vmffl.benchmarks import Benchmark
 from vmffl.benchmarks.description import listed_pairs
 from vmffl.errors import InputError
+from vmffl.evaluation.config import BenchmarkSettings, JobSettings, OutputSettings
 from vmffl.evaluation.labels import unused_label
-from vmffl.evaluation.summary import Comparison, differences
-from vmffl.files import write_text
-from vmffl.tables import write_csv
+from vmffl.evaluation.summary import Comparison, differences, summary_table
+from vmffl.files import check_outputs, write_text
+from vmffl.model.file import model_file
+from vmffl.tables import table_suffix, write_csv, write_table
 
 
-def write_json(path: Path, benchmark_labels: Sequence[str], comparisons: Sequence[Comparison]) -> None:
+def check_paths(outputs: OutputSettings, inputs: Sequence[Path | None]) -> None:
+    """Refuse, before any work, an output that would replace an input or another output."""
+    paths = {".json": outputs.json_file, ".html": outputs.report, ".csv": outputs.scores}
+    check_outputs(paths, inputs)
+    if outputs.table:
+        check_outputs({table_suffix(outputs.table): outputs.table}, [*inputs, *paths.values()])
+
+
+def input_files(jobs: Iterable[BenchmarkSettings]) -> list[Path | None]:
+    """Return the files that these jobs read, other than images."""
+    files = []
+    for job in jobs:
+        files.append(job.protocol)
+        if job.root and job.benchmark == "pairs":
+            files.append(job.root / "pairs.csv")
+        if isinstance(job, JobSettings):
+            files += [job.embeddings, job.groups, model_file(job.model) if job.model else None]
+    return files
+
+
+def write_outputs(
+    outputs: OutputSettings, benchmark_labels: Sequence[str], comparisons: Sequence[Comparison]
+) -> None:
+    """Write each file that was asked for. A report needs results with details."""
+    if outputs.json_file:
+        _write_json(outputs.json_file, benchmark_labels, comparisons)
+    if outputs.table:
+        write_table(outputs.table, *summary_table(comparisons))
+    if outputs.scores:
+        _write_scores(outputs.scores, comparisons[0])
+    if outputs.report:
+        from vmffl.evaluation.report import write_report  # It imports Matplotlib, which is slow.
+
+        write_report(outputs.report, comparisons)
+
+
+def _write_json(path: Path, benchmark_labels: Sequence[str], comparisons: Sequence[Comparison]) -> None:
     """Write one benchmark's results as they are, or those of several under their labels."""
     if len(comparisons) == 1:
         content = _as_json(comparisons[0])
@@ -25,16 +63,15 @@ def write_json(path: Path, benchmark_labels: Sequence[str], comparisons: Sequenc
 
 
 def require_listed_pairs(benchmark: Benchmark) -> None:
-    """Raise an `InputError` if `write_scores` would have nothing to write."""
+    """Raise an `InputError` if a file of scores would have no rows."""
     if not listed_pairs(benchmark):
         raise InputError(
             f"--scores writes listed pairs, and {benchmark.title} has no list; `vmffl eval pairs` takes one"
         )
 
 
-def write_scores(path: Path, results: Comparison) -> None:
+def _write_scores(path: Path, results: Comparison) -> None:
     """Write each listed pair's scores, so that `vmffl eval pairs` can read the file back."""
-    require_listed_pairs(results[0].benchmark)
     columns = ["score"] if len(results) == 1 else [f"score_{result.label}" for result in results]
     write_csv(path, ["first", "second", "same", "fold", *columns], _score_rows(results))
 

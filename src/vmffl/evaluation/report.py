@@ -29,7 +29,7 @@ _SEARCH_COLUMNS = (
 def write_report(path: Path, comparisons: Sequence[Comparison]) -> None:
     """Write the page. The results must have been made with details."""
     labels = dict.fromkeys(result.label for results in comparisons for result in results)
-    page = Page(f"Evaluation of {' and '.join(labels)}")
+    page = Page(f"Evaluation of {' and '.join(labels) or 'a model'}")
     thumbnails = Thumbnails()
     header, rows = summary.summary_table(comparisons, brief=False)
     page.table(header, rows)

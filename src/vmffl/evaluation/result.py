@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from vmffl.benchmarks import Benchmark, Metric
+from vmffl.benchmarks.description import has_unbalanced_folds
 from vmffl.benchmarks.metric import PERCENT
 from vmffl.evaluation import catalogue
 from vmffl.evaluation.details import Details
@@ -108,7 +109,7 @@ class Result:
 
 def _usual_leading_keys(benchmark: Benchmark) -> list[str]:
     keys = ["accuracy", "auc"]
-    if benchmark.trials:
+    if benchmark.trials or has_unbalanced_folds(benchmark):
         keys += ["tar@0.01", "tar@0.001"]
     keys.append("rank1")
     if benchmark.retrieves:

@@ -1,9 +1,7 @@
 """Running evaluations: `prepare` checks a benchmark's jobs, and `compare` runs them side by side."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +10,6 @@ from vmffl.benchmarks import Benchmark
 from vmffl.data.crops import STATUSES, Crops
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.templates import require_kappa
-from vmffl.errors import InputError
 from vmffl.evaluation.config import BenchmarkSettings, JobSettings
 from vmffl.evaluation.evaluate import evaluate
 from vmffl.evaluation.faces import crops_of, locate, open_benchmark, overlap_note
@@ -21,9 +18,7 @@ from vmffl.evaluation.groups import measure_groups
 from vmffl.evaluation.intervals import Bootstrap
 from vmffl.evaluation.matching import in_order_of, rows_for
 from vmffl.evaluation.result import Result
-from vmffl.evaluation.threshold import parse_target, store_threshold_in
 from vmffl.model import FaceModel
-from vmffl.model.opening import card_file
 
 OpenModels = dict[tuple[object, ...], FaceModel]  # By the arguments that each was loaded with.
 
@@ -131,45 +126,6 @@ def compare(evaluations: Sequence[Evaluation], with_details: bool = False) -> li
     """Run the evaluations of one benchmark. Their confidence intervals come from the same draws."""
     bootstrap = Bootstrap(evaluations[0].benchmark)
     return [evaluation.run(bootstrap, with_details) for evaluation in evaluations]
-
-
-def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold: str | None = None) -> Result:
-    """Run one job of `load_settings`.
-
-    Args:
-        job: The benchmark, and the model or the embeddings file.
-        with_details: Whether to gather the curves and the worst pairs that a report shows.
-        store_threshold: "accuracy" or a FAR. The threshold for it is written into the model's file.
-    """
-    if store_threshold is None:
-        return compare(prepare([job], {}), with_details)[0]
-    far = parse_target(store_threshold)
-    if job.model is None:
-        raise InputError("--store-threshold needs a --model to store it in")
-    card_file(job.model)  # A model that cannot store a threshold is refused before the work.
-    [evaluation] = prepare([job], {})
-    [result] = compare([evaluation], with_details)
-    assert isinstance(evaluation.source, FaceModel)
-    store_threshold_in(evaluation.source, job.model, result, far)
-    return result
-
-
-def evaluate_model(
-    model: FaceModel | Embeddings | str | os.PathLike[str], benchmark: str, **options: object
-) -> Result:
-    """Evaluate a model, embeddings, or the path of either on the benchmark with this name.
-
-    `options` are those of `vmffl eval`, such as `root`.
-    """
-    values = {"benchmark": benchmark, **options}
-    if not isinstance(model, FaceModel | Embeddings):
-        key = "embeddings" if Path(model).suffix.lower() == ".npz" else "model"
-        return run_benchmark(JobSettings.parse({**values, key: model}, "evaluate_model"))
-    groups_file = values.pop("groups", None)
-    evaluation = Evaluation.open(BenchmarkSettings.parse(values, "evaluate_model"), model)
-    if groups_file:
-        evaluation = replace(evaluation, groups=read_groups(Path(str(groups_file)), evaluation.benchmark))
-    return compare([evaluation])[0]
 
 
 def _open_job(job: JobSettings, open_models: OpenModels) -> Evaluation:

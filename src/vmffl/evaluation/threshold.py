@@ -3,7 +3,9 @@
 from datetime import date
 from pathlib import Path
 
-from vmffl.benchmarks import Pairs
+import numpy as np
+
+from vmffl.benchmarks import AllPairs, Benchmark, Pairs
 from vmffl.benchmarks.description import whole_trial
 from vmffl.embeddings import Threshold
 from vmffl.embeddings.scoring import Pooling
@@ -33,10 +35,17 @@ def parse_target(text: str) -> float | None:
     return far
 
 
-def store_threshold_in(model: FaceModel, path: Path, result: Result, far: float | None) -> None:
-    """Write the threshold for a FAR, or with None for the best accuracy, into the model at `path`."""
+def store_threshold_in(
+    model: FaceModel, path: Path, result: Result, far: float | None, has_face: np.ndarray
+) -> None:
+    """Write the threshold for a FAR, or with None for the best accuracy, into the model at `path`.
+
+    `has_face` says in which of the benchmark's images a face was found. `verify` refuses the others, so
+    their pairs do not count.
+    """
     assert result.scorer is not None
-    stored = _fit_threshold(result.scorer, result.figures["pool"], far)
+    trial = _trial_of_faces(result.benchmark, has_face)
+    stored = _fit_threshold(result.scorer, trial, result.figures["pool"], far)
     threshold = Threshold(
         value=stored["value"], score=stored["score"], pool=stored["pool"], origin=stored["origin"]
     )
@@ -47,6 +56,10 @@ def store_threshold_in(model: FaceModel, path: Path, result: Result, far: float 
         f"Stored in {card_file(path)}: the threshold {threshold.value:.4f} ({threshold.origin}), which makes "
         f"{stored['false_accepts']:,} false accepts and {stored['false_rejects']:,} false rejects there."
     )
+    if not has_face.all():
+        result.notes.append(
+            f"That threshold was fitted without the {(~has_face).sum():,} images in which no face was found."
+        )
     templates = result.scorer.templates
     is_unsure = model.card.rule().is_unsure(templates.kappa, len(templates))
     if is_unsure.any():
@@ -56,11 +69,35 @@ def store_threshold_in(model: FaceModel, path: Path, result: Result, far: float 
         )
 
 
-def _fit_threshold(scorer: Scorer, pooling: Pooling, far: float | None) -> StoredThreshold:
-    benchmark = scorer.benchmark
+def _trial_of_faces(benchmark: Benchmark, has_face: np.ndarray) -> Pairs | AllPairs:
+    """Return `whole_trial` without the templates that have no face in any of their images."""
     if not (benchmark.folds or benchmark.trials):
         raise InputError(f"{benchmark.title}: a threshold needs verification pairs, and this subset has none")
+    is_usable = has_face if benchmark.members is None else has_face[benchmark.members]
+    if benchmark.owners is not None:
+        is_usable = np.bincount(benchmark.owners, weights=is_usable) > 0
+
     trial = whole_trial(benchmark)
+    if isinstance(trial, Pairs):
+        trial = trial.where(is_usable[trial.left] & is_usable[trial.right])
+        has_both_kinds = trial.same.any() and not trial.same.all()
+    else:
+        assert benchmark.subjects is not None
+        trial = AllPairs(trial.templates[is_usable[trial.templates]])
+        identity_count = len(np.unique(benchmark.subjects[trial.templates]))
+        has_both_kinds = 1 < identity_count < len(trial.templates)
+    if not has_both_kinds:
+        raise InputError(
+            f"{benchmark.title}: no face was found in {(~has_face).sum():,} of {len(has_face):,} images, "
+            "which leaves too few pairs for a threshold. If the images are aligned crops, give --aligned"
+        )
+    return trial
+
+
+def _fit_threshold(
+    scorer: Scorer, trial: Pairs | AllPairs, pooling: Pooling, far: float | None
+) -> StoredThreshold:
+    benchmark = scorer.benchmark
     roc = scorer.trial(trial)
     if far is not None:
         value = _threshold_at_far(roc, far)

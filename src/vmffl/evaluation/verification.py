@@ -3,6 +3,7 @@
 import numpy as np
 
 from vmffl.benchmarks import Pairs
+from vmffl.benchmarks.description import has_unbalanced_folds
 from vmffl.evaluation.averaging import add_means, mean_and_deviation
 from vmffl.evaluation.catalogue import ACCURACY, AUC, EER, FARS, store, tar_at
 from vmffl.evaluation.figures import VerificationFigures
@@ -34,6 +35,8 @@ def measure_folds(result: Result, scorer: Scorer, bootstrap: Bootstrap | None) -
     figures["false_accepts"] = sum(fold.false_accepts for fold in folds)
     figures["false_rejects"] = sum(fold.false_rejects for fold in folds)
     _measure_roc(result, roc, figures)
+    if has_unbalanced_folds(result.benchmark):
+        result.notes.append(_imbalance_note(figures))
     figures["folds"] = [_fold_figures(fold) for fold in folds]
     figures["rejection"] = _rejection_curves(scorer, pairs, is_wrong=(scores >= thresholds) != pairs.same)
 
@@ -83,6 +86,17 @@ def _decide_folds(
     threshold = best_threshold(scorer.pairs(training_pairs), training_pairs.same)
     masks = (fold_of_pair == number for number in range(len(result.benchmark.folds)))
     return [FoldResult.at(threshold, scores[mask], same[mask]) for mask in masks]
+
+
+def _imbalance_note(figures: VerificationFigures) -> str:
+    genuine = figures["genuine_pairs"]
+    impostor = figures["impostor_pairs"]
+    return (
+        f"The list is unbalanced, with {genuine:,} genuine and {impostor:,} impostor pairs, so giving every "
+        f"pair the same answer would score {max(genuine, impostor) / figures['pairs']:.2%}. The threshold "
+        f"rejects {figures['false_rejects'] / genuine:.2%} of the genuine pairs, and accepts "
+        f"{figures['false_accepts'] / impostor:.2%} of the impostor pairs."
+    )
 
 
 def _fold_figures(fold: FoldResult) -> VerificationFigures:

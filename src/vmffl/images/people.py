@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from vmffl.errors import InputError
-from vmffl.lists import read_lines
+from vmffl.lists import plain_number, read_lines
 
 logger = logging.getLogger(__name__)
 
@@ -60,41 +60,64 @@ def person_key(name: str) -> str:
     return folded.strip(' \t,;"/\\').replace(" ", "_")
 
 
+class IdentityIndex:
+    """The identities of a set, in which a listed name can be looked up.
+
+    A name matches by its `person_key`. A number also matches with or without leading zeros, which
+    spreadsheets drop.
+    """
+
+    def __init__(self, identities: Iterable[str]) -> None:
+        self.keys = {person_key(identity) for identity in identities} - {""}
+        self._keys_by_number: dict[str, list[str]] = {}
+        for key in sorted(key for key in self.keys if key.isdecimal()):
+            self._keys_by_number.setdefault(plain_number(key), []).append(key)
+
+    def key_of(self, name: str, origin: object) -> str | None:
+        """Return the key of the named identity, or None. An error about a tie starts with `origin`."""
+        key = person_key(name)
+        if key in self.keys:
+            return key
+        matches = self._keys_by_number.get(plain_number(key), [])
+        if len(matches) > 1:
+            raise InputError(f"{origin}: '{name}' could be {' or '.join(matches)}; keep its leading zeros")
+        return matches[0] if matches else None
+
+
 def read_people(path: Path, known: Iterable[str]) -> set[str]:
     """Return the keys of the `known` identities that a file names.
 
     The file has one name on each line, with or without LFW's image counts.
     """
-    known_keys = {person_key(name) for name in known}
+    index = IdentityIndex(known)
     lines = [line.strip(' \t,;"') for _, line in read_lines(path)]
     if not lines:
         raise InputError(f"{path}: names nobody")
-    keys_before_counts = _keys_before_counts(lines, known_keys)
+    keys_before_counts = _keys_before_counts(lines, index, path)
     if keys_before_counts:
         # In LFW's files, a number by itself is the size of a fold, and not a name.
         lines = [line for line in lines if not line.isdigit()]
-    key_of_line = {line: keys_before_counts.get(line) or person_key(line) for line in lines}
+    key_of_line = {line: keys_before_counts.get(line) or index.key_of(line, path) for line in lines}
 
-    unmatched = [line for line in lines if key_of_line[line] not in known_keys]
+    unmatched = [line for line in lines if key_of_line[line] is None]
     if unmatched:
         examples = ", ".join(f"{line!r:.60}" for line in unmatched[:3])
         logger.warning(
             f"{path}: {len(unmatched):,} of {len(lines):,} lines match nobody here, such as "
-            f"{examples}; people are spelled like {min(known_keys, default='')!r}"
+            f"{examples}; people are spelled like {min(index.keys, default='')!r}"
         )
-    return known_keys & set(key_of_line.values())
+    return {key for key in key_of_line.values() if key is not None}
 
 
-def _keys_before_counts(lines: Iterable[str], known_keys: set[str]) -> dict[str, str]:
+def _keys_before_counts(lines: Iterable[str], index: IdentityIndex, path: Path) -> dict[str, str]:
     """Return the key of each line that is a known name and a count, unless the whole line is a name too."""
     keys = {}
     for line in lines:
         match = _NAME_AND_COUNT.fullmatch(line)
-        if match is None:
-            continue
-        key = person_key(match[1])
-        if key in known_keys and person_key(line) not in known_keys:
-            keys[line] = key
+        if match is not None and index.key_of(line, path) is None:
+            key = index.key_of(match[1], path)
+            if key is not None:
+                keys[line] = key
     return keys
 
 

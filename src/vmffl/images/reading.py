@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeGuard
 
 import numpy as np
-from pi_heif import register_heif_opener
 from PIL import ExifTags, Image
+from pillow_heif import register_heif_opener
 
 from vmffl.errors import InputError
 from vmffl.files import file_stamp

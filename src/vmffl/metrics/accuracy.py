@@ -3,9 +3,24 @@
 from dataclasses import dataclass
 
 import numpy as np
+import numpy.typing as npt
+
+from vmffl.errors import InputError
 
 # A threshold that accepts every score, or none, lies this far beyond the last one. It is √eps of float64.
 BEYOND = 1.49e-8
+
+
+def as_flags(same: npt.ArrayLike) -> np.ndarray:
+    """Return labels that say which pairs are genuine as booleans. Integers would be taken for indices."""
+    labels = np.asarray(same)
+    if labels.dtype == bool:
+        return labels
+    is_valid = np.isin(labels, (0, 1)) if labels.dtype.kind in "iuf" else np.zeros(labels.shape, bool)
+    if not is_valid.all():
+        wrong = labels[~is_valid].tolist()[0]
+        raise InputError(f"`same` must hold True and False, or 1 and 0, but it has {wrong!r}")
+    return labels.astype(bool)
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,7 @@ class FoldResult:
     @classmethod
     def at(cls, threshold: float, scores: np.ndarray, same: np.ndarray) -> "FoldResult":
         """Count the errors at `threshold`, given `scores` (N,) and whether each pair is genuine, `same`."""
+        same = as_flags(same)
         accepted = scores >= np.float64(threshold)  # NumPy would round a Python float to the scores' type.
         false_accepts = int((accepted & ~same).sum())
         false_rejects = int((same & ~accepted).sum())
@@ -38,7 +54,7 @@ def best_threshold(scores: np.ndarray, same: np.ndarray) -> float:
     """
     values, value_index = np.unique(scores.astype(np.float64), return_inverse=True)
     # Rejecting a value makes its impostor pairs correct, and its genuine pairs wrong.
-    gain_by_value = np.bincount(value_index, weights=np.where(same, -1, 1))
+    gain_by_value = np.bincount(value_index, weights=np.where(as_flags(same), -1, 1))
     gain_by_candidate = np.concatenate([[0], np.cumsum(gain_by_value)])
     # The midpoint of two adjacent floats can round down to the lower one, which it would then accept.
     halfway = np.maximum((values[:-1] + values[1:]) / 2, np.nextafter(values[:-1], np.inf))

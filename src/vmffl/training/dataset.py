@@ -12,7 +12,8 @@ import numpy as np
 from vmffl.align import CropSettings, Status, refuse_aligned_crops
 from vmffl.data.crops import STATUSES, CachedCrops, Crops, DecodedCrops
 from vmffl.data.datasets import open_dataset
-from vmffl.data.findings import is_findings, without_findings
+from vmffl.data.findings import without_findings
+from vmffl.data.findings_file import is_findings
 from vmffl.data.sources import LabelledFaces, open_source
 from vmffl.errors import InputError
 from vmffl.images.people import person_key, read_people, shared_people
