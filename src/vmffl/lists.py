@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -42,6 +43,7 @@ _QUOTED = re.compile(r'"[^"]*"')
 _SEPARATORS = ("\t", ";", ",")
 _LINES_THAT_SHOW_THE_SEPARATOR = 200
 _WHOLE_NUMBER = re.compile(r"0*(?P<digits>\d+)([.,]0*)?")
+_MISSING_VALUE = re.compile(r"#?[Nn]/[Aa]|#[A-Z/0]+[!?]|NULL|NaN")
 # A broken first row must not pass for a title.
 _LOOKS_LIKE_DATA = re.compile(
     r'^"?\d+"?([\s,;]+"?\d|$)'  # A number, alone or before another.
@@ -168,8 +170,13 @@ def read_integers(path: Path, columns: int, expected: str, dtype: type = np.int3
 
 def plain_number(text: str) -> str:
     """Return 7 for 007 and for 7.0, as a spreadsheet may save either. Any other text stays as it is."""
-    match = _WHOLE_NUMBER.fullmatch(text)
+    match = _WHOLE_NUMBER.fullmatch(unicodedata.normalize("NFKC", text))  # This converts full-width digits.
     return match["digits"] if match else text
+
+
+def is_missing_value(cell: str) -> bool:
+    """Return whether a cell is what a spreadsheet or a database writes for no value, such as #N/A."""
+    return _MISSING_VALUE.fullmatch(cell) is not None
 
 
 def flag(text: str) -> bool:

@@ -81,8 +81,15 @@ def test_a_number_that_fits_two_identities_is_refused():
         read_people(write("list.txt", ["45"]), ["045", "0045"])
 
 
-@pytest.mark.parametrize("label", ["#N/A", "#DIV/0!", "n/a", "NULL"])
-def test_a_missing_value_in_a_training_list_is_no_identity(label):
+@pytest.mark.parametrize("label", ["#N/A", "#DIV/0!", "n/a", "NULL", "1.23457E+11"])
+def test_a_missing_or_rounded_value_in_a_training_list_is_no_identity(label):
     make_set(["a/1.png", "a/2.png"])
     with pytest.raises(InputError, match="line 2"):
         open_source(Path("set"), write("list.txt", ["a/1.png,0", f"a/2.png,{label}"]), aligned=True)
+
+
+def test_a_word_among_numbered_labels_is_reported(caplog):
+    make_set([f"a/{number}.png" for number in range(4)])
+    lines = ["a/0.png,0", "a/1.png,1", "a/2.png,\N{FULLWIDTH DIGIT ONE}", "a/3.png,about 1"]
+    assert open_source(Path("set"), write("list.txt", lines), aligned=True).labels.tolist() == [0, 1, 1, 2]
+    assert "most labels are numbers, but 1 are not, such as 'about 1'" in caplog.text

@@ -81,7 +81,7 @@ def test_numbered_groups_are_not_taken_for_identities(line):
 
 
 def test_an_empty_group_is_no_group():
-    assert groups_of(NUMBERED, ["1,door", "2,", "3"]) == ["door", "door", "", "", "", ""]
+    assert groups_of(NUMBERED, ["1,door", "2,", "3,#N/A"]) == ["door", "door", "", "", "", ""]
 
 
 @pytest.mark.parametrize("headings", [[], ["name,group"], ["Our cameras", "Cameras,", "name,group"]])

@@ -3,7 +3,7 @@
 import re
 
 from vmffl.images.names import is_image_name
-from vmffl.lists import cells, plain_number
+from vmffl.lists import cells, is_missing_value, plain_number
 
 # MXNet's im2rec format: an index, a label that may end in ".000000", and a path.
 _IM2REC = re.compile(
@@ -13,8 +13,8 @@ _IM2REC = re.compile(
 )
 # An unquoted path, which may contain spaces and ends with an extension, and then a label.
 _PATH_AND_LABEL = re.compile(r"(?P<path>.*\.\w{3,4})[\s,;]+(?P<label>[^,;\t]+)")
-# What a spreadsheet or a database writes in place of a missing value, such as #N/A or #REF!.
-_MISSING = re.compile(r"#?[Nn]/[Aa]|#[A-Z/0]+[!?]|NULL|NaN|[-?]")
+# A spreadsheet rounds a long number to this form, so different labels may have become equal.
+_ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d+")
 
 
 def path_and_label(line: str, separator: str | None = None) -> tuple[str, str]:
@@ -24,9 +24,10 @@ def path_and_label(line: str, separator: str | None = None) -> tuple[str, str]:
     is_usual = label.isdigit() and is_image_name(path) and "\t" not in path
     if not is_usual:
         path, label = _split_any_form(line, separator)
-        if not is_image_name(path) or _MISSING.fullmatch(label.strip()):
+        label = label.strip()
+        if not is_image_name(path) or is_missing_value(label) or _ROUNDED_NUMBER.fullmatch(label):
             raise ValueError(line)
-    return path.strip().replace("\\", "/"), _normalized_label(label.strip())
+    return path.strip().replace("\\", "/"), _normalized_label(label)
 
 
 def _split_any_form(line: str, separator: str | None) -> tuple[str, str]:
@@ -40,5 +41,5 @@ def _split_any_form(line: str, separator: str | None) -> tuple[str, str]:
 
 
 def _normalized_label(label: str) -> str:
-    is_plain_already = label.isdigit() and label[0] != "0"
+    is_plain_already = label.isascii() and label.isdigit() and label[0] != "0"
     return label if is_plain_already else plain_number(label)

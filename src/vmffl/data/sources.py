@@ -181,6 +181,12 @@ def _from_list(root: Path, list_file: Path, aligned: bool | None) -> LabelledFac
             first_folders[label] = Path(path).parent.name
         files.append(path)
         labels.append(numbers[label])
+    words = [label for label in numbers if not label.isdigit()]
+    if 0 < len(words) < len(numbers) / 2:
+        logger.warning(
+            f"{list_file}: most labels are numbers, but {len(words):,} are not, such as {words[0]!r:.60}. "
+            "Each of those is taken as an identity of its own"
+        )
     return indexed(files, labels, _identity_names(first_folders))
 
 

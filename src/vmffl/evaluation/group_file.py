@@ -13,7 +13,7 @@ from vmffl.errors import InputError
 from vmffl.evaluation.intervals import identities_of_templates
 from vmffl.images.names import NameIndex, is_image_name, path_parts
 from vmffl.images.people import IdentityIndex, person_key
-from vmffl.lists import cells, from_cell, read_lines, separator_of
+from vmffl.lists import cells, from_cell, is_missing_value, plain_number, read_lines, separator_of
 
 NO_GROUP = ""
 _SEPARATOR = re.compile(r"[\t,;]")
@@ -94,11 +94,11 @@ def read_groups(path: Path, benchmark: Benchmark) -> Groups:
         member = members.find(name, row.origin)
         is_matched.append(member is not None)
         others = row.cells_besides(column)
-        if member is None or not others:
+        if member is None or all(is_missing_value(cell) for cell in others):
             continue
         if len(others) > 1:
             raise InputError(f"{row.origin}: expected a name and one group, found {row.line!r:.120}")
-        group = first_spellings.setdefault(others[0].casefold(), others[0])
+        group = first_spellings.setdefault(_group_key(others[0]), others[0])
         if groups.setdefault(member, group) != group:
             raise InputError(f"{row.origin}: {name} is in '{groups[member]}' already")
     if not any(is_matched):
@@ -133,6 +133,11 @@ def _read_rows(path: Path) -> list[_Row]:
     return rows
 
 
+def _group_key(group: str) -> str:
+    """Return the form that all spellings of a group share."""
+    return plain_number(group).casefold()
+
+
 def _name_column(rows: list[_Row], members: _Members) -> int:
     """Return the column that names the most members. One line cannot tell, if both columns hold numbers."""
     named: dict[int, set[_Member]] = {}
@@ -149,7 +154,7 @@ def _count_headings(leading_rows: list[_Row], column: int, known_groups: Contain
         others = row.cells_besides(column)
         if len(others) != 1 or not row.name_in(column):
             continue  # A title.
-        if others[0].casefold() in known_groups:
+        if _group_key(others[0]) in known_groups:
             return count
         if _SEPARATOR.search(row.line):  # The header. A title of two words has only a space.
             return count + 1

@@ -75,10 +75,10 @@ class IdentityIndex:
 
     def key_of(self, name: str, origin: object) -> str | None:
         """Return the key of the named identity, or None. An error about a tie starts with `origin`."""
-        key = person_key(name)
-        if key in self.keys:
-            return key
-        matches = self._keys_by_number.get(plain_number(key), [])
+        for key in person_key(name), person_key(name.replace("\N{NO-BREAK SPACE}", " ")):
+            if key in self.keys:
+                return key
+        matches = self._keys_by_number.get(plain_number(person_key(name)), [])
         if len(matches) > 1:
             raise InputError(f"{origin}: '{name}' could be {' or '.join(matches)}; keep its leading zeros")
         return matches[0] if matches else None
