@@ -21,6 +21,7 @@ from vmffl.vmf.normalizer import estimate_kappa, log_normalizer
 from vmffl.vmf.sphere import split_direction
 
 _EMPTY = 1e-10  # A component with fewer points than this keeps its direction and κ.
+_ONE_POINT = 1 - 1e-9  # Points whose mean is this long are all the same.
 _K_MEANS_STEPS = 10
 _SEED_LIMIT = 2**31 - 1
 
@@ -45,6 +46,7 @@ class _Run:
     log_likelihood: float  # The mean over the points.
     iterations: int
     converged: bool
+    collapsed: int  # The number of components whose κ rests on a single point.
 
 
 class VMFMixture(DensityMixin, BaseEstimator):
@@ -56,7 +58,8 @@ class VMFMixture(DensityMixin, BaseEstimator):
         n_components: the number of components.
         assignment: "soft" weighs each point by its posterior; "hard" gives it to its likeliest component.
         shared_kappa: one κ for all components, as in the vMF mixture loss.
-        n_init: the number of starts. The one with the highest likelihood is kept.
+        n_init: the number of starts. The one with the highest likelihood is kept, but one in which a
+            component collapsed onto a single point is kept only if all did so, and gives a warning.
         max_iter, tol: EM stops when the mean log-likelihood gains less than `tol`.
         max_kappa: the κ of a component whose points are identical, which would be infinite.
         random_state: seeds the starts and `sample`.
@@ -101,7 +104,8 @@ class VMFMixture(DensityMixin, BaseEstimator):
         )
         random = check_random_state(self.random_state)
         runs = (self._run_em(points, random) for _ in range(self.n_init))
-        best = max(runs, key=lambda run: run.log_likelihood)
+        # A collapsed component's likelihood is bounded only by `max_kappa`, so it would always win.
+        best = max(runs, key=lambda run: (not run.collapsed, run.log_likelihood))
         self.lower_bound_ = best.log_likelihood
         self.n_iter_ = best.iterations
         self.converged_ = best.converged
@@ -110,6 +114,13 @@ class VMFMixture(DensityMixin, BaseEstimator):
         self.kappas_ = best.components.kappas.numpy()
         if not self.converged_:
             warnings.warn("EM did not converge: raise max_iter or tol", ConvergenceWarning, stacklevel=2)
+        if best.collapsed:
+            warnings.warn(
+                f"{best.collapsed} of {self.n_components} components collapsed onto a single point, so the "
+                "likelihood, BIC and AIC are misleading: use fewer components, shared_kappa or more starts",
+                ConvergenceWarning,
+                stacklevel=2,
+            )
         return self
 
     def fit_predict(self, X: ArrayLike, y: object = None) -> np.ndarray:
@@ -190,9 +201,22 @@ class VMFMixture(DensityMixin, BaseEstimator):
             by_point = log_joint.amax(1) if is_hard else log_joint.logsumexp(1)
             log_likelihood = float(by_point.mean())
             if abs(log_likelihood - previous) <= self.tol:
-                return _Run(components, log_likelihood, iteration, converged=True)
+                collapsed = self._count_collapsed(points, log_joint)
+                return _Run(components, log_likelihood, iteration, converged=True, collapsed=collapsed)
             previous = log_likelihood
-        return _Run(components, previous, self.max_iter, converged=False)
+        collapsed = self._count_collapsed(points, log_joint)
+        return _Run(components, previous, self.max_iter, converged=False, collapsed=collapsed)
+
+    def _count_collapsed(self, points: Tensor, log_joint: Tensor) -> int:
+        """Return the number of components whose κ is fitted to one point, or to copies of it."""
+        members = _one_hot(log_joint)
+        counts = members.sum(0)
+        lengths = (members.T @ points).norm(dim=1)
+        is_used = counts > 0
+        is_one_point = lengths[is_used] >= _ONE_POINT * counts[is_used]
+        if self.shared_kappa and not is_one_point.all():  # The other components keep κ finite.
+            return 0
+        return int(is_one_point.sum())
 
     def _initial_components(self, points: Tensor, random: np.random.RandomState) -> _Components:
         """Run spherical k-means with a shared κ. With separate ones, one component would take every point."""
