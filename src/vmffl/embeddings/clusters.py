@@ -7,13 +7,15 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from vmffl.devices import exact_inference
-from vmffl.embeddings.arrays import CPU, as_tensor, blocks, unit_rows
+from vmffl.embeddings.arrays import CPU, as_tensor, blocks, inverse, row_lengths, unit_rows
 from vmffl.embeddings.nearest import excluding, nearest
+from vmffl.embeddings.pooling import pool_into
 
 _MAX_COSINES = 1 << 24  # The cosines that are held at a time while the components are found.
 _MAX_FOR_SCIPY = 10_000  # The distances between this many faces take 0.8 GB in SciPy.
 _ROWS_AT_A_TIME = 256  # The rows of the table of distances that are computed at a time.
 _ROUNDING = 1e-5  # A float32 cosine this far below the threshold may reach it in float64.
+_COPY_COSINE = 1 - 1e-6  # From this cosine on, float32 cannot tell two faces from copies of one.
 
 
 def cluster(
@@ -67,13 +69,18 @@ def _components(units: np.ndarray, threshold: float, device: torch.device) -> li
         right = labels[columns]
         is_new = left != right
         if is_new.any():
-            edges = (left[is_new], right[is_new])
-            graph = coo_array((np.ones(is_new.sum(), bool), edges), shape=(count, count))
-            _, merged_labels = connected_components(graph, directed=False)
-            labels = merged_labels[labels]
+            labels = _connected(left[is_new], right[is_new], count)[labels]
     order = np.argsort(labels, kind="stable")
     starts = np.flatnonzero(np.diff(labels[order])) + 1
     return np.split(order, starts)
+
+
+def _connected(left: np.ndarray, right: np.ndarray, count: int) -> np.ndarray:
+    """Return the first node of each node's connected component, given the edges (left[i], right[i])."""
+    graph = coo_array((np.ones(len(left), bool), (left, right)), shape=(count, count))
+    _, components = connected_components(graph, directed=False)
+    _, first_nodes = np.unique(components, return_index=True)
+    return first_nodes[components]
 
 
 def _link_with_scipy(units: np.ndarray, threshold: float) -> np.ndarray:
@@ -101,8 +108,8 @@ def _link_mutual_neighbours(units: np.ndarray, threshold: float, device: torch.d
     """
     count = len(units)
     labels = np.arange(count)  # Each face's cluster. The arrays below have a row for each cluster.
-    means = units.copy()
-    sizes = np.ones(count)
+    means = units * inverse(row_lengths(units))[:, None]  # Copies then have a cosine of 1, to rounding.
+    sizes: np.ndarray = np.ones(count)
     neighbour = np.arange(count)
     best_cosine = np.zeros(count)
     active = np.arange(count)  # The clusters that may still merge.
@@ -117,17 +124,19 @@ def _link_mutual_neighbours(units: np.ndarray, threshold: float, device: torch.d
             break
 
         is_mutual = neighbour[neighbour[active]] == active
-        kept = active[is_mutual & (active < neighbour[active])]
-        if not len(kept):  # Ties can leave no pair mutual. Then the best pair merges.
-            kept = active[[best_cosine[active].argmax()]]
-        absorbed = neighbour[kept]
-        absorbed_share = sizes[absorbed] / (sizes[kept] + sizes[absorbed])
-        means[kept] += absorbed_share[:, None] * (means[absorbed] - means[kept])
-        sizes[kept] += sizes[absorbed]
+        # Copies of one image tie, so only one pair of them is mutual. They merge all at once instead.
+        merging = active[is_mutual | (best_cosine[active] >= _COPY_COSINE)]
+        if not len(merging):  # Ties can leave no pair mutual. Then the best pair merges.
+            merging = active[[best_cosine[active].argmax()]]
+        new_label = _connected(merging, neighbour[merging], count)
+        absorbed = np.flatnonzero(new_label != np.arange(count))
+        kept = new_label[absorbed]
+        new_sizes = np.bincount(new_label, sizes, count)
+        pool_into(means, means[absorbed] - means[kept], kept, weights=sizes[absorbed] / new_sizes[kept])
+        sizes = new_sizes
 
-        new_label = np.arange(count)
-        new_label[absorbed] = kept
         labels = new_label[labels]
-        active = np.setdiff1d(active, absorbed)
-        stale = active[np.isin(neighbour[active], np.concatenate([kept, absorbed]))]
+        active = np.unique(new_label[active])
+        changed = np.concatenate([kept, absorbed])
+        stale = active[np.isin(active, changed) | np.isin(neighbour[active], changed)]
     return labels
