@@ -1,5 +1,6 @@
 """The faces of a gallery, and the identity of each."""
 
+import logging
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,8 +11,26 @@ import numpy as np
 from vmffl.embeddings.arrays import GrowingArray, blocks, inverse, row_lengths, rows_with
 from vmffl.embeddings.file import Embeddings, warn_of_zeros
 
+logger = logging.getLogger(__name__)
 NOBODY = -1  # The label of a row that does not count, such as a face whose identity was removed.
 _SAVED_AT_A_TIME = 5000
+
+
+def copy_of(faces: Embeddings) -> Embeddings:
+    """Return the same faces in arrays and lists of their own."""
+    return Embeddings(
+        names=list(faces.names),
+        embeddings=np.array(faces.embeddings, order="C"),
+        kappa=_copy_if_present(faces.kappa),
+        norms=_copy_if_present(faces.norms),
+        signature=_copy_if_present(faces.signature),
+        people=None if faces.people is None else list(faces.people),
+        boxes=_copy_if_present(faces.boxes),
+    )
+
+
+def _copy_if_present(values: np.ndarray | None) -> np.ndarray | None:
+    return None if values is None else np.array(values)
 
 
 class BatchRows(NamedTuple):
@@ -40,7 +59,7 @@ class EnrolledFaces:
     """
 
     def __init__(self) -> None:
-        self.has_kappa = True  # Whether every batch has κ.
+        self.has_kappa = True  # Whether every face that was not removed has κ.
         self.reference: Embeddings | None = None  # The batch that tells best which model made the faces.
         self._batches: list[Embeddings] = []
         self._first_rows: list[int] = []  # Of each batch.
@@ -90,11 +109,11 @@ class EnrolledFaces:
             self.reference = batch
         return np.arange(first_row, len(self))
 
-    def remove(self, label: int) -> int:
-        """Remove an identity's faces, and return their number."""
-        rows = np.flatnonzero(self.labels == label)
-        self.labels[rows] = NOBODY
-        return len(rows)
+    def remove(self, label: int) -> None:
+        """Remove an identity's faces."""
+        self.labels[self.labels == label] = NOBODY
+        if not self.has_kappa:
+            self.has_kappa = not np.isnan(self.kappa[self.rows()]).any()
 
     def rows(self) -> np.ndarray:
         """Return the rows of all faces that were not removed."""
@@ -107,18 +126,21 @@ class EnrolledFaces:
     def take(self, rows: np.ndarray) -> Embeddings:
         """Return the faces in these rows, which must be in ascending order."""
         parts = [part.batch.take(part.rows_in_batch) for part in self.by_batch(rows)]
+        if not self.has_kappa:
+            parts = [replace(part, kappa=None) for part in parts]
         return parts[0] if len(parts) == 1 else Embeddings.join(parts)
 
     def for_saving(self, identities: list[str]) -> Iterator[Embeddings]:
         """Yield all faces a few at a time, with `identities[label]` as their `people`.
 
-        A file has an array for all its faces or for none, so an array that one batch lacks is left out.
+        A file has an array for all its faces or for none, so an array that one batch lacks is left out,
+        with a warning.
         """
         rows = self.rows()
         batches = [part.batch for part in self.by_batch(rows)]
-        all_have_kappa = all(batch.kappa is not None for batch in batches)
-        all_have_norms = all(batch.norms is not None for batch in batches)
-        all_have_boxes = all(batch.boxes is not None for batch in batches)
+        all_have_kappa = _all_have("kappa", batches)
+        all_have_norms = _all_have("norms", batches)
+        all_have_boxes = _all_have("boxes", batches)
         for block in blocks(len(rows), _SAVED_AT_A_TIME):
             faces = self.take(rows[block])
             yield replace(
@@ -139,3 +161,14 @@ class EnrolledFaces:
             stop = int(np.searchsorted(rows, first_row + len(batch)))
             yield BatchRows(batch, first_row, rows[start:stop])
             start = stop
+
+
+def _all_have(key: str, batches: list[Embeddings]) -> bool:
+    """Return whether every batch has this array, with a warning if only some do."""
+    lacking = [batch for batch in batches if key not in batch.arrays()]
+    if 0 < len(lacking) < len(batches):
+        logger.warning(
+            f"the gallery is saved without its '{key}' array, because some faces have none, such as "
+            f"{lacking[0].names[0]}: remove those faces or embed them like the others, and save it again"
+        )
+    return not lacking

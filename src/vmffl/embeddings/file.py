@@ -5,6 +5,7 @@ import logging
 import shutil
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 _NUMBER_KEYS = ("embeddings", "kappa", "norms", "boxes")
 _TEXT_KEYS = ("names", "people")
 _SIGNATURE_TOLERANCE = 2e-3  # Signatures whose numbers differ by no more than this are one model's.
+_NO_IDENTITY = ("", None)  # The number 0 is an identity.
 _ZEROS_NAMED = 3  # A warning names this many of the embeddings that are all zeros.
 
 
@@ -73,8 +75,30 @@ class Embeddings:
         return people_of(self.names) if self.people is None else self.people
 
     def owners(self) -> list[str]:
-        """Return each face's identity in a gallery, where a face without one goes by its file's name."""
-        return [person or file_stem(name) for name, person in zip(self.names, self.whose(), strict=True)]
+        """Return each face's identity in a gallery, where a face without one goes by its file's name.
+
+        Several such faces in one image are different people: `party, face 1`, `party, face 2`, etc.
+        """
+        people = self.whose()
+        if all(person not in _NO_IDENTITY for person in people):
+            return list(people)
+        return [
+            default if person in _NO_IDENTITY else person
+            for person, default in zip(people, self._default_identities(), strict=True)
+        ]
+
+    def _default_identities(self) -> list[str]:
+        """Return each face's file name, with the face's number if the image has several boxes."""
+        identities = [file_stem(name) for name in self.names]
+        if self.boxes is None:
+            return identities
+        face_counts = Counter(self.names)
+        numbers: Counter[str] = Counter()
+        for row, name in enumerate(self.names):
+            if face_counts[name] > 1:
+                numbers[identities[row]] += 1
+                identities[row] += f", face {numbers[identities[row]]}"
+        return identities
 
     def is_comparable_with(self, other: "Embeddings") -> bool:
         """Return whether one model made both, as far as their dimensions and signatures tell."""
@@ -109,6 +133,8 @@ class Embeddings:
         reference = next((part for part in parts if part.signature is not None), parts[0])
         if not all(part.is_comparable_with(reference) for part in parts):
             raise InputError("these embeddings were made by different models, and cannot be joined")
+        if len({part.kappa is None for part in parts}) > 1:
+            logger.warning("the joined embeddings have no κ, because some of the parts have none")
         people = None
         if any(part.people is not None for part in parts):
             people = [person for part in parts for person in part.whose()]
@@ -256,8 +282,9 @@ class _Spool:
     def add(self, batch: Embeddings) -> None:
         """Append a batch's rows. Its texts take one line of JSON."""
         self.count += len(batch)
-        for key, texts in batch._texts().items():
-            self._files[key].write(json.dumps(list(texts)).encode() + b"\n")
+        for key, column in batch._texts().items():
+            texts = list(map(str, column))  # Identities may be numbers.
+            self._files[key].write(json.dumps(texts).encode() + b"\n")
             longest = max(map(len, texts), default=0)
             self._longest_text[key] = max(longest, self._longest_text.get(key, 1))
         for key, values in batch.arrays().items():

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +12,22 @@ from vmffl.devices import choose_device
 from vmffl.embeddings import non_mated
 from vmffl.embeddings.arrays import row_lengths
 from vmffl.embeddings.decisions import Identification, Match, identify
-from vmffl.embeddings.enrolled import EnrolledFaces
+from vmffl.embeddings.enrolled import EnrolledFaces, copy_of
+from vmffl.embeddings.enrolment import warn_of_group_images, warn_of_one_folder
 from vmffl.embeddings.file import Embeddings, warn_of_zeros, write_embeddings
 from vmffl.embeddings.index import Candidates, TemplateIndex
+from vmffl.embeddings.overwriting import SeenFiles
 from vmffl.embeddings.scoring import Pooling, Rule, Score
+from vmffl.embeddings.stored_samples import ARRAY_NAME, StoredSamples
 from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError, suggestion
+from vmffl.files import existing_file, file_stamp
 
 logger = logging.getLogger(__name__)
 _LARGE_GALLERY = 500  # With this many identities, a gallery sets its own threshold by default.
 _DEFAULT_FPIR = 0.01
 _FEWEST_FALSE_POSITIVES = 5  # A threshold that rests on fewer of the sampled scores is reported as rough.
+_PAIRS_NAMED = 3  # A message names this many of the pairs of identities that share an image.
 
 
 class Gallery:
@@ -29,6 +35,7 @@ class Gallery:
 
     A face's identity comes from `embeddings.people`, or else from its name. Searches run on `device`.
     A small gallery needs a `threshold` or an `fpir` to decide; `FaceModel.identify` brings the model's.
+    The gallery copies the faces that it is given.
     """
 
     def __init__(self, embeddings: Embeddings | None = None, device: str | torch.device = "auto") -> None:
@@ -37,7 +44,8 @@ class Gallery:
         self._labels: dict[str, int] = {}  # The label of each enrolled identity.
         self._identities: list[str] = []  # The identity of each label. A label is never used again.
         self._templates: dict[Pooling, TemplateIndex] = {}
-        self._non_mated = non_mated.NonMatedScores()
+        self._non_mated = StoredSamples()
+        self._files = SeenFiles()
         if embeddings is not None:
             self.add(embeddings)
 
@@ -59,21 +67,10 @@ class Gallery:
             raise InputError("a person needs a name")
         if not len(embeddings):
             return
-        self._check_model(embeddings)
         identities = embeddings.owners() if person is None else [person] * len(embeddings)
-        first_new_label = len(self._identities)
-        labels = np.array([self._label_of(identity) for identity in identities])
-        rows = self._faces.add(embeddings, labels)
-        self._non_mated.count_changes(len(rows), len(self._faces))
-
-        if (labels < first_new_label).any():
-            # Some identities have a template already, which is made again from all their faces.
-            rows = self._faces.rows_of(labels)
-            for templates in self._templates.values():
-                templates.remove(labels)
-        for templates in self._templates.values():
-            templates.add(rows)
-        self._templates_for("mean")  # The usual templates are made now, so that the first search is fast.
+        if person is None:
+            warn_of_one_folder(embeddings, identities, is_whole_gallery=not len(self))
+        self._enrol(copy_of(embeddings), identities)
 
     def remove(self, person: str) -> None:
         """Remove an identity and all its faces."""
@@ -81,8 +78,8 @@ class Gallery:
             hint = suggestion(person, self._labels, " ")
             raise InputError(f"the gallery has no '{person}'. {hint}".strip())
         label = self._labels.pop(person)
-        removed_faces = self._faces.remove(label)
-        self._non_mated.count_changes(removed_faces, len(self._faces))
+        self._faces.remove(label)
+        self._non_mated.count_changes(1, len(self))
         for templates in self._templates.values():
             templates.remove(np.array([label]))
 
@@ -122,16 +119,21 @@ class Gallery:
         return identify(probes, matches, rule)
 
     def save(self, path: str | Path) -> None:
-        """Write an embeddings file, with any non-mated scores. It holds nothing of a removed identity."""
+        """Write an embeddings file, with any non-mated scores. It holds nothing of a removed identity.
+
+        If the file has changed since this gallery loaded or saved it, an `InputError` is raised instead.
+        """
         if not len(self):
             raise InputError(f"{path} was not written: the gallery is empty")
         assert self._faces.reference is not None
-        write_embeddings(
-            Path(path),
-            self._faces.for_saving(self._identities),
-            self._faces.reference.signature,
-            {non_mated.ARRAY_NAME: np.array(self._non_mated.as_json())},
-        )
+        path = Path(path)
+        with self._files.overwriting(path):
+            write_embeddings(
+                path,
+                self._faces.for_saving(self._identities),
+                self._faces.reference.signature,
+                {ARRAY_NAME: np.array(self._non_mated.as_json())},
+            )
 
     @classmethod
     def load(cls, path: str | Path, device: str | torch.device = "auto") -> "Gallery":
@@ -139,10 +141,41 @@ class Gallery:
 
         Non-mated scores that the file lacks are kept in the cache, so that the file stays as it is.
         """
-        path = Path(path)
-        gallery = cls(Embeddings.load(path), device)
-        gallery._non_mated = non_mated.NonMatedScores.of_file(path)
+        path = existing_file(Path(path))
+        # The file is recorded before it is read, so that a change in between counts as a change.
+        files = SeenFiles()
+        files.remember(path)
+        stamp = file_stamp(path)
+        gallery = cls._without_copy(Embeddings.load(path), device)
+        gallery._files = files
+        gallery._non_mated = StoredSamples.of_file(path, stamp)
         return gallery
+
+    @classmethod
+    def _without_copy(cls, faces: Embeddings, device: str | torch.device) -> "Gallery":
+        """Return a gallery that uses these faces' own arrays, which nothing may change while it lives."""
+        gallery = cls(device=device)
+        if len(faces):
+            gallery._enrol(faces, faces.owners())
+        return gallery
+
+    def _enrol(self, faces: Embeddings, identities: list[str]) -> None:
+        """Enrol these faces without copying them."""
+        self._check_model(faces)
+        warn_of_group_images(faces, identities)
+        first_new_label = len(self._identities)
+        labels = np.array([self._label_of(identity) for identity in identities])
+        rows = self._faces.add(faces, labels)
+
+        if (labels < first_new_label).any():
+            # Some identities have a template already, which is made again from all their faces.
+            rows = self._faces.rows_of(labels)
+            for templates in self._templates.values():
+                templates.remove(labels)
+        self._non_mated.count_changes(_new_shares(labels, self._faces.labels[rows]), len(self))
+        for templates in self._templates.values():
+            templates.add(rows)
+        self._templates_for("mean")  # The usual templates are made now, so that the first search is fast.
 
     def _label_of(self, identity: str) -> int:
         """Return the identity's label, giving it the next one if it is not enrolled yet."""
@@ -199,26 +232,50 @@ class Gallery:
         return replace(rule, origin=f"{rule.origin}; {promise}")
 
     def _with_threshold_at(self, rule: Rule, fpir: float) -> Rule:
-        scores = self._non_mated_scores(rule)
-        allowed = int(fpir * len(scores))
-        highest_rejected = scores[max(allowed - 1, 0)]
-        origin = f"FPIR {100 * fpir:g}%, from {len(scores):,} of the gallery's faces against its other people"
-        if len(self) < _LARGE_GALLERY or allowed < _FEWEST_FALSE_POSITIVES:
+        sample = self._non_mated_sample(rule)
+        lowest_fpir = 1 / sample.effective_size
+        promise = f"FPIR {100 * fpir:g}%"
+        if fpir < lowest_fpir:
+            promise = f"FPIR {100 * lowest_fpir:.2g}%, the lowest that can be measured"
+            logger.warning(
+                f"this gallery cannot measure an FPIR of {100 * fpir:g}%: its threshold is for {promise}"
+            )
+        origin = f"{promise}, from {len(sample.scores):,} of the gallery's faces against its other people"
+        if len(self) < _LARGE_GALLERY or fpir * sample.effective_size < _FEWEST_FALSE_POSITIVES:
             origin += "; with so few, several times as many strangers may pass"
-        return replace(rule, threshold=float(np.nextafter(highest_rejected, np.inf)), origin=origin)
+        return replace(rule, threshold=sample.threshold_at(fpir), origin=origin)
 
-    def _non_mated_scores(self, rule: Rule) -> list[float]:
-        """Return the best scores of a sample of the faces against other identities, in descending order."""
+    def _non_mated_sample(self, rule: Rule) -> non_mated.Sample:
+        """Return the best scores of a sample of the faces against other identities."""
         key = f"{rule.score}, {_pooling_of(rule)}"
-        scores = self._non_mated.get(key)
-        if scores is None:
-            rows = non_mated.sample_rows(self._faces.rows())
-            best = self._best(self._faces.take(rows), 2, rule)
-            is_mate_first = best.labels[:, 0] == self._faces.labels[rows]
-            best_non_mated = np.where(is_mate_first, best.scores[:, 1], best.scores[:, 0])
-            scores = np.sort(best_non_mated)[::-1].tolist()
-            self._non_mated.put(key, scores)
-        return scores
+        sample = self._non_mated.get(key)
+        if sample is None:
+            sample = self._measure_non_mated(rule)
+            self._non_mated.put(key, sample)
+        return sample
+
+    def _measure_non_mated(self, rule: Rule) -> non_mated.Sample:
+        sample, sharing = non_mated.measure(self._faces, len(self), partial(self._best, rule=rule))
+        examples = ", ".join(
+            f"'{self._identities[first]}' and '{self._identities[second]}'"
+            for first, second in sharing[:_PAIRS_NAMED]
+        )
+        problem = f"the same image is enrolled under several identities, such as {examples}"
+        if not sample.scores:
+            raise InputError(
+                f"{problem}. No non-mated scores are left to measure an FPIR: remove the copies, or give "
+                "a threshold"
+            )
+        if sharing:
+            logger.warning(f"{problem}. Their scores with each other do not count towards the FPIR")
+        return sample
+
+
+def _new_shares(new_labels: np.ndarray, all_labels: np.ndarray) -> float:
+    """Return the share of each identity's faces that is new, summed over the identities that gained any."""
+    _, new_counts = np.unique(new_labels, return_counts=True)
+    _, all_counts = np.unique(all_labels, return_counts=True)
+    return float((new_counts / all_counts).sum())
 
 
 def _pooling_of(rule: Rule) -> Pooling:

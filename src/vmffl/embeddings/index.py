@@ -38,7 +38,7 @@ class TemplateIndex:
     def __init__(self, faces: EnrolledFaces, pooling: Pooling) -> None:
         self._faces = faces
         self._pooling = pooling
-        self._in_place: list[_Table] = []  # Their vectors are the caller's, and are never written to.
+        self._in_place: list[_Table] = []  # Their vectors are the faces' own, and are never written to.
         self._own: list[_Table] = []
         self.add(faces.rows())
 

@@ -3,76 +3,105 @@
 A face's best score against the other identities is what a person who is not enrolled would get.
 """
 
-import hashlib
-import json
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 
 import numpy as np
 
-from vmffl.embeddings.file import read_arrays
-from vmffl.files import cache_folder, file_stamp, write_text
+from vmffl.embeddings.enrolled import EnrolledFaces
+from vmffl.embeddings.file import Embeddings
+from vmffl.embeddings.index import Candidates
+from vmffl.embeddings.shared_images import SharedImages
 
-ARRAY_NAME = "calibration"  # The array of a gallery's file that holds the scores, as JSON.
 _SAMPLE_SIZE = 5000
-_STALE_SHARE = 0.05  # The sample is drawn again when more than this share of the faces has changed.
-_CACHE_NAME_LENGTH = 32
-
-
-def sample_rows(rows: np.ndarray) -> np.ndarray:
-    """Return a seeded random sample of these rows, in ascending order."""
-    return np.sort(np.random.default_rng(0).permutation(rows)[:_SAMPLE_SIZE])
+_CANDIDATES = 3  # The other identities that are found for a face, in case the best share an image with it.
+_CLEAN_RUN = 50  # The search for shared images ends after this many pairs of identities in a row have none.
+_ROUNDING = 1e-12  # Of a sum of weights.
 
 
 @dataclass
-class _Sample:
-    """The scores of one sample of faces. The names of the fields are keys in saved galleries."""
+class Sample:
+    """The non-mated scores of a sample of faces. They name nobody, so they may outlive a removed identity."""
 
-    scores: list[float]  # In descending order. They name nobody, so they may outlive a removed identity.
-    changes: int = 0  # The faces that were added or removed after the sample was drawn.
+    scores: list[float]  # In descending order.
+    weights: list[float]  # Those of each identity's faces sum to 1.
+    changes: float = 0  # The identities that have changed since the sample was drawn.
+
+    @cached_property
+    def effective_size(self) -> int:
+        """The number of equally weighted scores that would measure a rate as precisely (Kish, 1965)."""
+        weights = np.array(self.weights)
+        return round(float(weights.sum() ** 2 / (weights**2).sum()))
+
+    @cached_property
+    def _rates(self) -> np.ndarray:
+        """The FPIR of a threshold at each score."""
+        return np.cumsum(self.weights) / sum(self.weights)
+
+    def threshold_at(self, fpir: float) -> float:
+        """Return the threshold for this FPIR. For too low a rate, it is just above the highest score."""
+        allowed = int(np.searchsorted(self._rates, fpir + _ROUNDING))
+        highest_rejected = self.scores[max(allowed - 1, 0)]
+        return float(np.nextafter(highest_rejected, np.inf))
 
 
-class NonMatedScores:
-    """The non-mated scores for each way of scoring, which are kept until the gallery has changed much."""
+def measure(
+    faces: EnrolledFaces, identities: int, search: Callable[[Embeddings, int], Candidates]
+) -> tuple[Sample, list[tuple[int, int]]]:
+    """Return a sample's non-mated scores, and the labels of identities that were seen to share an image.
 
-    def __init__(self) -> None:
-        self._samples: dict[str, _Sample] = {}
-        self._cache_file: Path | None = None  # Set only while the gallery equals the file that it came from.
+    Each identity counts once, because it stands for one non-mated person however many faces it has.
+    """
+    rows = _sample_rows(faces)
+    labels = faces.labels[rows]
+    found = search(faces.take(rows), min(_CANDIDATES + 1, identities))
+    others = _without_mates(found, labels)
+    shared = SharedImages(faces, labels, others.labels[:, -1])
+    scores = _best_non_mated(others, labels, shared)
 
-    @classmethod
-    def of_file(cls, path: Path) -> "NonMatedScores":
-        """Return the scores that are stored in a gallery's file, and those that are cached for it."""
-        stored = cls()
-        digest = hashlib.sha256(file_stamp(path).encode()).hexdigest()
-        stored._cache_file = cache_folder("galleries") / f"{digest[:_CACHE_NAME_LENGTH]}.json"
-        texts = [str(array) for array in read_arrays(path, [ARRAY_NAME]).values()]
-        with suppress(OSError, ValueError, TypeError):  # Scores that cannot be read are computed again.
-            if stored._cache_file.exists():
-                texts.append(stored._cache_file.read_text())
-            for text in texts:
-                stored._samples |= {key: _Sample(**fields) for key, fields in json.loads(text).items()}
-        return stored
+    descending = np.argsort(-scores, kind="stable")
+    kept = descending[np.isfinite(scores[descending])]
+    weights = 1 / np.bincount(labels[kept])[labels[kept]]
+    return Sample(scores[kept].tolist(), weights.tolist()), shared.pairs()
 
-    def get(self, key: str) -> list[float] | None:
-        """Return the scores in descending order, or None if they have to be computed."""
-        sample = self._samples.get(key)
-        return None if sample is None else sample.scores
 
-    def put(self, key: str, scores: list[float]) -> None:
-        """Keep these scores, which are in descending order."""
-        self._samples[key] = _Sample(scores)
-        if self._cache_file is not None:
-            write_text(self._cache_file, self.as_json())
+def _sample_rows(faces: EnrolledFaces) -> np.ndarray:
+    """Return a seeded sample's rows in ascending order: one face of each identity, then a second, etc."""
+    shuffled = np.random.default_rng(0).permutation(faces.rows())
+    by_identity = shuffled[np.argsort(faces.labels[shuffled], kind="stable")]
+    labels = faces.labels[by_identity]
+    turn = np.arange(len(labels)) - np.searchsorted(labels, labels)
+    # The random fraction decides which identities take part in the last turn.
+    order = turn + np.random.default_rng(1).random(len(turn))
+    size = min(_SAMPLE_SIZE, len(order))
+    return np.sort(by_identity[np.argpartition(order, size - 1)[:size]])
 
-    def count_changes(self, changed_faces: int, all_faces: int) -> None:
-        """Record that faces were added or removed, and drop the scores that are now out of date."""
-        self._cache_file = None
-        for key, sample in list(self._samples.items()):
-            sample.changes += changed_faces
-            if sample.changes > _STALE_SHARE * all_faces:
-                del self._samples[key]
 
-    def as_json(self) -> str:
-        """Return all the scores in the form in which they are stored."""
-        return json.dumps({key: vars(sample) for key, sample in self._samples.items()})
+def _without_mates(found: Candidates, labels: np.ndarray) -> Candidates:
+    """Return one candidate fewer for each face: all but its own identity, or else all but the last."""
+    is_mate = found.labels == labels[:, None]
+    columns = np.argsort(is_mate, axis=1, kind="stable")[:, :-1]
+    scores = np.take_along_axis(found.scores, columns, 1)
+    return Candidates(scores, np.take_along_axis(found.labels, columns, 1))
+
+
+def _best_non_mated(others: Candidates, labels: np.ndarray, shared: SharedImages) -> np.ndarray:
+    """Return each face's best score with an identity that shares no image with its own, or else −∞.
+
+    A shared image does harm by giving high scores, so the faces are checked from the highest score down.
+    """
+    scores = others.scores[:, 0].copy()
+    clean_pairs: set[tuple[int, int]] = set()
+    for face in np.argsort(-scores, kind="stable"):
+        label = int(labels[face])
+        candidates = others.labels[face].tolist()
+        if shared.between(label, candidates[0]):
+            is_non_mated = [not shared.between(label, other) for other in candidates]
+            scores[face] = others.scores[face][is_non_mated].max(initial=-np.inf)
+            clean_pairs.clear()
+        else:
+            clean_pairs.add((label, candidates[0]))
+        if len(clean_pairs) == _CLEAN_RUN:
+            break
+    return scores
