@@ -61,7 +61,7 @@ def memory_since(gigabytes_before: float, faces: Embeddings) -> str:
 def search(count: int, each: int, device: torch.device) -> str:
     before = peak_gigabytes()
     faces = made_up(count, 512, each)
-    gallery = Gallery(faces, device)
+    gallery = Gallery(faces, device, copy=False)
     gallery.search(faces.take(np.arange(64)), threshold=0.5)
     memory = memory_since(before, faces)
     return f"{search_times(gallery, faces, device)}; {memory}"
@@ -78,7 +78,7 @@ def update(count: int, each: int, device: torch.device) -> str:
     """Enrol, extend and remove one identity at a time, and then search."""
     before = peak_gigabytes()
     faces = made_up(count, 512, each)
-    gallery = Gallery(faces, device)
+    gallery = Gallery(faces, device, copy=False)
     enrolled = gallery.people[: max(count // 100, 1)]
     newcomers = [f"new {identity}" for identity in enrolled]
     random = np.random.default_rng(0)

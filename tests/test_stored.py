@@ -82,8 +82,13 @@ def test_a_saved_gallery_decides_as_it_did(release):
     gallery = Gallery.load(release / "saved-gallery.npz")
     assert gallery.people == expected["people"]
     probes = model.embed([pattern(2, 9), pattern(20, 1), pattern(30)], aligned=True)
+    # The file's own non-mated scores gave more weight to identities with more faces, so they are not used.
+    [measured_again] = Gallery(Embeddings.load(release / "saved-gallery.npz")).search(
+        probes.take([0]), fpir=0.1
+    )
     for result, before in zip(gallery.search(probes, fpir=0.1), expected["found"], strict=True):
-        assert result.threshold == before["threshold"]  # Exactly, since the file holds the calibration.
+        assert result.threshold == measured_again.threshold
+        assert result.threshold == pytest.approx(before["threshold"], abs=2e-4)
         assert result.decision == before["decision"]
         scores = {match["person"]: match["score"] for match in before["matches"]}
         assert {match.person: match.score for match in result.matches} == pytest.approx(scores, abs=1e-4)

@@ -35,10 +35,13 @@ class Gallery:
 
     A face's identity comes from `embeddings.people`, or else from its name. Searches run on `device`.
     A small gallery needs a `threshold` or an `fpir` to decide; `FaceModel.identify` brings the model's.
-    The gallery copies the faces that it is given.
+    The gallery copies the faces that it is given. With `copy=False` it uses the arrays of `embeddings`
+    themselves, which saves their memory, but nothing may change them afterwards.
     """
 
-    def __init__(self, embeddings: Embeddings | None = None, device: str | torch.device = "auto") -> None:
+    def __init__(
+        self, embeddings: Embeddings | None = None, device: str | torch.device = "auto", *, copy: bool = True
+    ) -> None:
         self._device = choose_device(device)
         self._faces = EnrolledFaces()
         self._labels: dict[str, int] = {}  # The label of each enrolled identity.
@@ -47,7 +50,7 @@ class Gallery:
         self._non_mated = StoredSamples()
         self._files = SeenFiles()
         if embeddings is not None:
-            self.add(embeddings)
+            self._add(embeddings, person=None, copy=copy)
 
     @property
     def people(self) -> list[str]:
@@ -65,12 +68,7 @@ class Gallery:
         """
         if person is not None and not person:
             raise InputError("a person needs a name")
-        if not len(embeddings):
-            return
-        identities = embeddings.owners() if person is None else [person] * len(embeddings)
-        if person is None:
-            warn_of_one_folder(embeddings, identities, is_whole_gallery=not len(self))
-        self._enrol(copy_of(embeddings), identities)
+        self._add(embeddings, person, copy=True)
 
     def remove(self, person: str) -> None:
         """Remove an identity and all its faces."""
@@ -146,18 +144,20 @@ class Gallery:
         files = SeenFiles()
         files.remember(path)
         stamp = file_stamp(path)
-        gallery = cls._without_copy(Embeddings.load(path), device)
+        gallery = cls(Embeddings.load(path), device, copy=False)
         gallery._files = files
         gallery._non_mated = StoredSamples.of_file(path, stamp)
         return gallery
 
-    @classmethod
-    def _without_copy(cls, faces: Embeddings, device: str | torch.device) -> "Gallery":
-        """Return a gallery that uses these faces' own arrays, which nothing may change while it lives."""
-        gallery = cls(device=device)
-        if len(faces):
-            gallery._enrol(faces, faces.owners())
-        return gallery
+    def _add(self, faces: Embeddings, person: str | None, copy: bool) -> None:
+        if not len(faces):
+            return
+        if person is None:
+            identities = faces.owners()
+            warn_of_one_folder(faces, identities, is_whole_gallery=not len(self))
+        else:
+            identities = [person] * len(faces)
+        self._enrol(copy_of(faces) if copy else faces, identities)
 
     def _enrol(self, faces: Embeddings, identities: list[str]) -> None:
         """Enrol these faces without copying them."""
