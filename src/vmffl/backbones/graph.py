@@ -18,7 +18,7 @@ NodeOptions = dict[str, bool | int | float | str | tuple[int, ...]]
 _MAX_PROGRAM_LENGTH = 900_000  # In characters. A run's config holds the program, and is limited to 1 MB.
 
 
-def _padded(inputs: Tensor, pads: Sizes, value: float = 0) -> Tensor:
+def _padded(inputs: Tensor, pads: Sizes, value: float = 0, mode: str = "constant") -> Tensor:
     """Pad by ONNX's `pads`, which lists the start of every axis and then the end of every axis."""
     half = len(pads) // 2
     starts = pads[:half]
@@ -26,7 +26,7 @@ def _padded(inputs: Tensor, pads: Sizes, value: float = 0) -> Tensor:
     torch_pads = []  # torch takes a start and an end for each axis, beginning with the last axis.
     for start, end in zip(reversed(starts), reversed(ends), strict=True):
         torch_pads += [start, end]
-    return F.pad(inputs, torch_pads, value=value)
+    return F.pad(inputs, torch_pads, mode, value)
 
 
 def _with_onnx_padding(function: Callable[..., Tensor], fill_value: float) -> Callable[..., Tensor]:

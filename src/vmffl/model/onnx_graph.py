@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,24 +12,25 @@ import numpy as np
 import torch
 
 from vmffl.errors import InputError, require_extra
-from vmffl.files import existing_file
+from vmffl.model.onnx_file import load_onnx
+from vmffl.model.onnx_rewrites import constants_of, standardise
 from vmffl.model.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
-    from onnx import ModelProto, TensorProto
+    from onnx import ModelProto, NodeProto
     from onnxruntime import InferenceSession, NodeArg
 
 logger = logging.getLogger(__name__)
 
 NO_CUDA = "this onnxruntime cannot use CUDA: install onnxruntime-gpu in its place, or give --device cpu"
 
-_MIN_IR_VERSION = 4  # Earlier versions require every weight to be listed as an input too.
 _LOG_ONLY_FATAL_ERRORS = 4
 _NUMPY_TYPE_NAMES = {"float": "float32", "double": "float64"}  # ONNX's other names are NumPy's.
 
 _CHANNEL_COUNTS = (1, 3)
 _USUAL_INPUT_SHAPE = (3, 112, 112)
-_PROBE_BATCH_SIZE = 2
+_PROBE_BATCH_SIZE = 3  # A graph is seldom traced on this many images, so it does not pass by chance.
+_REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2", "ReduceSumSquare")
 
 # Of several outputs, the embedding is recognised by its name, and then by its size.
 _EMBEDDING_NAME = re.compile("emb|feat|descr|fc1", re.IGNORECASE)
@@ -42,28 +44,12 @@ _ARITHMETIC_OPERATORS = ("Add", "Sub", "Mul", "Div")
 
 
 def read_graph(path: Path) -> "ModelProto":
-    """Read an ONNX file, and remove the inputs that are unused or are weights.
-
-    onnxruntime cannot fold a weight that is also an input.
-    """
-    require_extra("onnx", "onnx")
-    import onnx
-
-    existing_file(path)
+    """Read an ONNX file, and bring its graph into the standard form."""
+    model = load_onnx(path)
     try:
-        model = onnx.load(path)
-    except Exception as error:  # The errors of protobuf and onnx share no narrower base class.
-        raise InputError(f"{path}: truncated, or not an ONNX model ({error})") from None
-
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [value for value in model.graph.input if value.name not in weights]
-    has_subgraphs = any(attribute.HasField("g") for node in model.graph.node for attribute in node.attribute)
-    if not has_subgraphs:  # A subgraph can use an input that its node does not list.
-        used = {name for node in model.graph.node for name in node.input}
-        inputs = [value for value in inputs if value.name in used]
-    model.graph.ClearField("input")
-    model.graph.input.extend(inputs)
-    model.ir_version = max(model.ir_version, _MIN_IR_VERSION)
+        standardise(model)
+    except Exception as error:  # A malformed node can raise nearly anything.
+        raise InputError(f"{path}: not a valid ONNX graph ({error})") from None
     return model
 
 
@@ -121,6 +107,11 @@ class Ports:
     unused_inputs: dict[str, np.ndarray]  # Values for the inputs that the embedding does not depend on.
     embedding: str = ""  # The name of the embedding output.
 
+    @property
+    def probe_size(self) -> int:
+        """The number of images with which the graph is tried."""
+        return _PROBE_BATCH_SIZE if self.batch_size is None else self.batch_size
+
     def feed(self, images: np.ndarray) -> dict[str, np.ndarray]:
         """Return the values of all the graph's inputs, for `images` (N, C, H, W)."""
         if self.channels_last:
@@ -149,14 +140,13 @@ def find_ports(
     Missing preprocessing is an error too, but only after the graph has been found to be a face model.
     """
     image_input = _image_input(path, model, session)
-    ports = _input_ports(session, image_input)
+    ports = _input_ports(model, session, image_input)
 
     stated_shape = _USUAL_INPUT_SHAPE if preprocessing is None else preprocessing.input_shape
     stated_output = None if preprocessing is None else preprocessing.output
     image_shape = _image_shape(image_input, ports.channels_last, default=stated_shape)
-    batch_size = _PROBE_BATCH_SIZE if ports.batch_size is None else ports.batch_size
-    outputs = _run_probe(path, session, ports.feed(np.zeros((batch_size, *image_shape))))
-    embedding = _choose_embedding(path, outputs, batch_size, stated_output)
+    ports, outputs = _probe(path, session, ports, image_shape)
+    embedding = _choose_embedding(path, outputs, ports.probe_size, stated_output)
 
     needed = sorted(needed_for(model, [embedding]) & ports.unused_inputs.keys())
     if needed:
@@ -192,7 +182,7 @@ def _image_input(path: Path, model: "ModelProto", session: "InferenceSession") -
     raise InputError(f"{path} is no face model: none of its inputs is a batch of pictures")
 
 
-def _input_ports(session: "InferenceSession", image_input: "NodeArg") -> Ports:
+def _input_ports(model: "ModelProto", session: "InferenceSession", image_input: "NodeArg") -> Ports:
     """Return the `Ports` without their embedding, which is found by running the graph."""
     unused_inputs = {}
     for port in session.get_inputs():
@@ -204,7 +194,14 @@ def _input_ports(session: "InferenceSession", image_input: "NodeArg") -> Ports:
     batch_size = sizes[0]
     if batch_size is None and unused_inputs:
         batch_size = 1  # The other inputs have one row, so the images go one at a time too.
+    if batch_size is None and any(_reduces_every_axis(node) for node in model.graph.node):
+        batch_size = 1  # Otherwise an embedding would depend on the other images in its batch.
     return Ports(image_input.name, _dtype(image_input), channels_last, batch_size, unused_inputs)
+
+
+def _reduces_every_axis(node: "NodeProto") -> bool:
+    has_axes = any(node.input[1:]) or any(attribute.name == "axes" for attribute in node.attribute)
+    return node.op_type in _REDUCTIONS and not has_axes
 
 
 def _fixed_sizes(port: "NodeArg") -> list[int | None]:
@@ -233,8 +230,33 @@ def _is_integer(dtype: str) -> bool:
     return np.issubdtype(dtype, np.integer)
 
 
-def _run_probe(path: Path, session: "InferenceSession", feed: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _probe(
+    path: Path, session: "InferenceSession", ports: Ports, image_shape: tuple[int, ...]
+) -> tuple[Ports, dict[str, np.ndarray]]:
+    """Return the ports with a batch size that the graph really takes, and its outputs for such a batch."""
+    for batch_size in _possible_batch_sizes(session, ports):
+        tried = replace(ports, batch_size=batch_size)
+        with suppress(InputError):
+            outputs = _run_on_zeros(path, session, tried, image_shape)
+            if all(len(output) == tried.probe_size for output in outputs.values() if output.ndim > 1):
+                return tried, outputs
+    # No size suits every output, so any error should be the one for the declared size.
+    return ports, _run_on_zeros(path, session, ports, image_shape)
+
+
+def _possible_batch_sizes(session: "InferenceSession", ports: Ports) -> list[int | None]:
+    """A traced graph may declare a free batch size, and still take only the size that it was traced with."""
+    if ports.batch_size is not None:
+        return [ports.batch_size]
+    of_outputs = [_fixed_sizes(port)[0] for port in session.get_outputs() if len(port.shape) > 1]
+    return list(dict.fromkeys([None, 1, *of_outputs]))
+
+
+def _run_on_zeros(
+    path: Path, session: "InferenceSession", ports: Ports, image_shape: tuple[int, ...]
+) -> dict[str, np.ndarray]:
     """Run the graph once, and return all its outputs by name."""
+    feed = ports.feed(np.zeros((ports.probe_size, *image_shape)))
     names = [port.name for port in session.get_outputs()]
     try:
         outputs = session.run(None, feed)
@@ -295,7 +317,7 @@ def _normalises_pixels(model: "ModelProto", image_input: str) -> bool:
     """Return whether the first nodes shift or scale the image as only pixels from 0 to 255 would need."""
     from onnx.numpy_helper import to_array
 
-    constants = _constants(model)
+    constants = constants_of(model.graph)
     image = image_input  # The name of the image's value, as it passes from node to node.
     for node in model.graph.node:
         if image not in node.input:
@@ -312,12 +334,3 @@ def _normalises_pixels(model: "ModelProto", image_input: str) -> bool:
             return True
         image = node.output[0]
     return False
-
-
-def _constants(model: "ModelProto") -> dict[str, "TensorProto"]:
-    """Return the graph's weights and the values of its Constant nodes, by name."""
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in model.graph.node:
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            constants[node.output[0]] = node.attribute[0].t
-    return constants

@@ -15,6 +15,7 @@ from vmffl.errors import InputError
 from vmffl.model.encoder import Encoder
 from vmffl.model.onnx_graph import Ports, find_ports, needed_for, open_session, read_graph
 from vmffl.model.onnx_options import DEFAULT_EPSILON, Options, torch_options
+from vmffl.model.onnx_rewrites import has_float16, widen_to_float32
 from vmffl.model.onnx_runner import own_card
 from vmffl.model.preprocessing import Preprocessing, to_input
 from vmffl.model.runners import noise_pixels
@@ -68,6 +69,7 @@ def import_onnx(path: Path, preprocessing: Preprocessing | None) -> ImportedGrap
     ports = find_ports(path, model, session, preprocessing)
     assert preprocessing is not None  # `find_ports` has raised an error otherwise.
 
+    tolerance = _FLOAT16_TOLERANCE if has_float16(model.graph) else _TOLERANCE
     folded = _folded(path, model, ports, preprocessing)
     needed = needed_for(folded, [ports.embedding])
     nodes = [node for node in folded.graph.node if needed.intersection(node.output)]
@@ -85,8 +87,6 @@ def import_onnx(path: Path, preprocessing: Preprocessing | None) -> ImportedGrap
     except _TRANSLATION_ERRORS as error:
         raise InputError(f"{path}: vmffl cannot import this graph: {error}. {_STILL_RUNS}") from error
 
-    has_float16 = any(tensor.data_type == tensor.FLOAT16 for tensor in model.graph.initializer)
-    tolerance = _FLOAT16_TOLERANCE if has_float16 else _TOLERANCE
     if math.isnan(difference) or difference >= tolerance:
         raise InputError(f"{path}: imported, it differs from onnxruntime by {difference:.2g}. {_STILL_RUNS}")
     return ImportedGraph(card, encoder, difference)
@@ -110,7 +110,7 @@ def _example_shape(ports: Ports, preprocessing: Preprocessing) -> tuple[int, ...
 
 
 def _folded(path: Path, model: "ModelProto", ports: Ports, preprocessing: Preprocessing) -> "ModelProto":
-    """Return the graph with its constants folded.
+    """Return the graph in float32, with its constants folded.
 
     This first fixes every size of the image input in `model`, so that arithmetic on shapes is folded too.
     """
@@ -118,6 +118,7 @@ def _folded(path: Path, model: "ModelProto", ports: Ports, preprocessing: Prepro
     (image_input,) = (value for value in model.graph.input if value.name == ports.image)
     for dimension, size in zip(image_input.type.tensor_type.shape.dim, example.shape, strict=True):
         dimension.dim_value = size
+    widen_to_float32(model.graph)  # onnxruntime would put casts around float16 weights, and not fold them.
     with TemporaryDirectory() as folder:
         folded_path = Path(folder, "folded.onnx")
         open_session(path, model, _CPU, folded_to=folded_path)

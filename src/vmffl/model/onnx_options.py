@@ -13,6 +13,7 @@ import torch
 Options = dict[str, object]
 
 DEFAULT_EPSILON = 1e-5  # For batch and layer normalisation.
+_TORCH_PAD_MODES = {b"reflect": "reflect", b"edge": "replicate", b"wrap": "circular"}
 
 
 def torch_options(
@@ -74,12 +75,33 @@ def torch_options(
         case "Transpose":
             return {"dims": attributes["perm"]}
         case "Pad":
-            return {"pads": attributes.get("pads", first), "value": attributes.get("value", second or 0)}
+            return _pad_options(attributes, others, rank=len(shape))
         case "GlobalAveragePool" | "GlobalMaxPool":
             return {"dim": (2, 3), "keepdim": True}
         case "ReduceMean" | "ReduceSum" | "ReduceMax" | "ReduceL2":
-            return {"dim": axes, "keepdim": bool(attributes.get("keepdims", 1))}
+            return _reduction_options(attributes, axes, rank=len(shape))
     return {}
+
+
+def _pad_options(attributes: dict[str, Any], other_inputs: dict[int, Any], rank: int) -> Options:
+    """Return the options of a Pad, whose other inputs are its pads, its value and its axes."""
+    pads = np.zeros((2, rank), int)  # The starts, and then the ends.
+    axes = other_inputs.get(2, list(range(rank)))
+    pads[:, axes] = np.reshape(attributes.get("pads", other_inputs.get(0)), (2, -1))
+    mode = attributes.get("mode", b"constant")
+    if mode == b"constant":
+        value = attributes.get("value", other_inputs.get(1, 0))
+        return {"pads": pads.ravel().tolist(), "value": np.asarray(value).item()}
+    # In these modes torch cannot be given the batch axis.
+    return {"pads": pads[:, 1:].ravel().tolist(), "mode": _TORCH_PAD_MODES[mode]}
+
+
+def _reduction_options(attributes: dict[str, Any], axes: Sequence[int] | None, rank: int) -> Options:
+    if axes:
+        return {"dim": axes, "keepdim": bool(attributes.get("keepdims", 1))}
+    # Without axes, ONNX reduces a whole batch of one image to one number. Here each image gets its own
+    # number, and the axes are kept so that it broadcasts over that image.
+    return {"dim": tuple(range(1, rank)), "keepdim": True}
 
 
 def _squeezed_shape(shape: torch.Size, axes: Sequence[int] | None) -> list[int]:
