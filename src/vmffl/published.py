@@ -6,10 +6,11 @@ A file is taken from the folder in VMFFL_MODELS, or else downloaded once from Hu
 import hashlib
 import logging
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
@@ -118,17 +119,34 @@ def _from_models_folder(name: str) -> Path | None:
 
 
 def _from_the_hub(name: str) -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    path = _from_the_hubs_cache(name) or _download(name, PUBLISHED[name].files)
+    if recognise(path) == name:
+        return path
+    # Removing the file would not help: it is a link, which the hub's client restores from the damaged copy.
+    logger.warning(f"{path} is damaged, so it is downloaded again")
+    return _download(name, [path.name], force_download=True)
+
+
+def _from_the_hubs_cache(name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
 
     published = PUBLISHED[name]
     for file in published.files:
         cached = try_to_load_from_cache(published.repository, file)
         if isinstance(cached, str):
             return Path(cached)
+    return None
+
+
+def _download(name: str, files: Iterable[str], **options: Any) -> Path:
+    """Download the first of these files that the hub has. `options` are those of `hf_hub_download`."""
+    from huggingface_hub import hf_hub_download
+
+    published = PUBLISHED[name]
     logger.info(f"Downloading {published.licence}")
-    for file in published.files:
+    for file in files:
         try:
-            return Path(hf_hub_download(published.repository, file))
+            return Path(hf_hub_download(published.repository, file, **options))
         except Exception as error:  # The hub's client and the network each have errors of their own.
             cause = str(error).partition("\n")[0]
     raise InputError(
