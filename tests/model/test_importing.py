@@ -160,6 +160,47 @@ def test_published_layouts(cli, create, file, prefix, is_bgr, words):
     )
 
 
+def save_under(prefix, network, section="state_dict"):
+    torch.save({section: {prefix + name: tensor for name, tensor in network.state_dict().items()}}, "a.pt")
+
+
+@pytest.mark.parametrize(
+    ("prefix", "options"),
+    [("features.module.", []), ("module.features.", ["--preprocessing", "{detector: yunet}"])],
+)
+def test_magface_takes_bgr_from_0_to_1_and_has_its_own_epsilon(cli, prefix, options):
+    network = as_if_trained(iresnet(False, (1, 1, 1, 1)))
+    for module in network.modules():
+        module.eps = 2e-5
+    network.bn1.running_var[0] = 1e-5  # The epsilon matters in a channel that hardly varies.
+    network.bn1.weight[0] = 5e-3
+    save_under(prefix, network)
+    cli("import", "a.pt", "--output", "a.safetensors", *options)
+    wanted = embeddings(lambda images: network((images.flip(1) + 1) / 2))
+    np.testing.assert_allclose(FaceModel.load("a.safetensors", "cpu").embed_crops(PIXELS), wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("adaface", "prefix"), [(True, ""), (True, "module."), (True, "model.net."), (False, "encoder.")]
+)
+def test_an_unknown_publishers_preprocessing_must_be_stated(cli, adaface, prefix):
+    save_under(prefix, iresnet(adaface, (1, 1, 1, 1)), section="model")
+    command = "import", "a.pt", "--output", "a.safetensors"
+    assert "state its preprocessing" in cli(*command, code=2).err
+    assert "RGB input (as you stated)" in cli(*command, "--preprocessing", "arcface").out
+
+
+@pytest.mark.parametrize(
+    ("given", "order"),
+    [("{mirror: none}", "BGR"), ("arcface", "RGB"), ("{color: rgb}", "RGB"), ("{channel_order: rgb}", "RGB")],
+)
+def test_only_the_stated_keys_replace_the_publishers(cli, given, order):
+    save_under("model.", iresnet(True, (1, 1, 1, 1)))
+    assert (
+        f"{order} input" in cli("import", "a.pt", "--output", "a.safetensors", "--preprocessing", given).out
+    )
+
+
 class MakesAFolder:
     def __reduce__(self):
         return os.mkdir, ("ran",)

@@ -10,7 +10,10 @@ from vmffl.cli.shared import Preprocessing
 
 def import_(
     source: Annotated[
-        Path, typer.Argument(help="sface, an ONNX file, or weights of arcface_torch, AdaFace or CVLface.")
+        Path,
+        typer.Argument(
+            help="sface, an ONNX file, or weights of arcface_torch, MagFace, AdaFace, TFace or CVLface."
+        ),
     ],
     output: Annotated[Path, typer.Option(help="The .safetensors model to write.")],
     preprocessing: Preprocessing = None,

@@ -1,8 +1,9 @@
 """A model as a `.safetensors` file."""
 
 import json
+import logging
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -12,6 +13,8 @@ from vmffl.model.encoder import Encoder, is_described
 from vmffl.model.spec import ModelCard
 from vmffl.model.tensor_file import read_tensors, write_tensors
 
+logger = logging.getLogger(__name__)
+
 # The names of the training identities are a tensor of JSON text, because the header's size is limited.
 _IDENTITIES = "trained_on"
 
@@ -19,6 +22,22 @@ _IDENTITIES = "trained_on"
 def model_file(path: Path) -> Path:
     """Return the path, or for a run's folder, the model in it."""
     return path / "model.safetensors" if path.is_dir() else path
+
+
+def warn_if_not_the_best(run: Path) -> None:
+    """Warn if a run's folder, which stands for its last model, holds a best model with other weights."""
+    last = model_file(run)
+    best = run / "best.safetensors"
+    with suppress(InputError):  # A missing or unreadable best model is no alternative.
+        if not _have_equal_weights(best, last):
+            logger.warning(f"{run} stands for its last model, {last.name}, but {best} did best in validation")
+
+
+def _have_equal_weights(first: Path, second: Path) -> bool:
+    ours, _ = read_tensors(first, "model")
+    theirs, _ = read_tensors(second, "model")
+    names = ours.keys() - {_IDENTITIES}
+    return all(name in theirs and torch.equal(ours[name], theirs[name]) for name in names)
 
 
 def is_onnx(path: Path) -> bool:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class OnnxRunner:
-    """Runs an ONNX file in its own precision. Another project's file needs its `preprocessing`."""
+    """Runs an ONNX file in its own precision. `preprocessing` is used only for another project's file."""
 
     is_fixed = True
 
@@ -32,14 +32,13 @@ class OnnxRunner:
         self._fingerprint = hashlib.sha256(graph.SerializeToString()).hexdigest()
         self._session = open_session(path, graph, device)
         card = own_card(path, graph)
+        self.has_own_card = card is not None
         if card is None:
             self._ports = find_ports(path, graph, self._session, preprocessing)
             assert preprocessing is not None  # Otherwise `find_ports` has asked for it.
             card = ModelCard(model=ModelSettings.without_backbone(preprocessing))
-        elif preprocessing is not None:
-            raise InputError(f"{path} carries its own preprocessing: state none")
         self.card = card
-        self._preprocessing = preprocessing
+        self._preprocessing = None if self.has_own_card else preprocessing
 
     def __reduce__(self) -> tuple[type["OnnxRunner"], tuple[Path, torch.device, Preprocessing | None]]:
         """A session cannot be pickled, so the other process opens the file again."""

@@ -11,7 +11,7 @@ from vmffl.devices import choose_device
 from vmffl.errors import InputError
 from vmffl.files import existing_file
 from vmffl.model.encoder import Encoder
-from vmffl.model.file import is_onnx, model_file, read_model
+from vmffl.model.file import is_onnx, model_file, read_model, warn_if_not_the_best
 from vmffl.model.onnx_graph import NO_CUDA
 from vmffl.model.onnx_runner import OnnxRunner, runs_on_cuda
 from vmffl.model.preprocessing import Preprocessing, stated
@@ -47,15 +47,18 @@ def open_model(name: Path, device_name: str | torch.device, preprocessing: str |
     if not is_onnx(path):
         return _open_safetensors(path, device)
 
+    given = None if preprocessing is None else stated(preprocessing)
     sidecar = read_sidecar(path)
-    wanted = _wanted_preprocessing(preprocessing, sidecar)
+    wanted = wanted_preprocessing(given, sidecar)
     if wanted is None and recognise(path) == "sface":
         opened = _open_sface(path, device)
     else:
         opened = _open_onnx(path, device, wanted, may_use_cpu=device_name == "auto")
+    if given is not None and isinstance(opened.runner, OnnxRunner) and opened.runner.has_own_card:
+        raise InputError(f"{path} carries its own preprocessing: state none")
     if sidecar is None:
         return opened
-    return opened._replace(card=with_sidecar(opened.card, sidecar, path))
+    return opened._replace(card=with_sidecar(opened.card, sidecar, path, given))
 
 
 def find_model(name: Path) -> Path:
@@ -64,6 +67,8 @@ def find_model(name: Path) -> Path:
     recognised = published_name or recognise(existing_file(model_file(name)))
     if recognised == "yunet":
         raise InputError(f"{name} is a face detector, not a model of faces: choose it with --detector yunet")
+    if name.is_dir():
+        warn_if_not_the_best(name)
     return published_file(published_name) if published_name else model_file(name)
 
 
@@ -77,10 +82,10 @@ def card_file(path: Path) -> Path:
     return sidecar_file(path) if is_onnx(path) else model_file(path)
 
 
-def _wanted_preprocessing(given: str | None, sidecar: ModelCard | None) -> Preprocessing | None:
+def wanted_preprocessing(given: Preprocessing | None, sidecar: ModelCard | None) -> Preprocessing | None:
     """Return the preprocessing that the user states now, or stated when the sidecar was written."""
     if given is not None:
-        return stated(given)
+        return given
     if sidecar is not None and sidecar.model.backbone.name == EXTERNAL:
         return sidecar.model.preprocessing
     return None

@@ -57,31 +57,35 @@ class Preprocessing(Settings):
         return values | self.model_dump(include={"mean", "std", "mirror", "output"}, exclude_none=True)
 
 
-_ARCFACE = {"template": "arcface", "color": "rgb", "mirror": "mean"}
+_ARCFACE = {"template": "arcface", "color": "rgb", "mean": HALF_WHITE, "std": HALF_WHITE, "mirror": "mean"}
 
 
-def stated(preprocessing: str | dict[str, Any] | Preprocessing) -> Preprocessing:
+def stated(
+    preprocessing: str | dict[str, Any] | Preprocessing, defaults: dict[str, Any] | None = None
+) -> Preprocessing:
     """Parse the preprocessing that a user states for another project's model.
 
     It is the word `arcface`, or the keys that differ from ArcFace's, as YAML text, a YAML file or a dict.
     The form is flat: the keys of `crop` stand beside the others, and `color` may also be `bgr`.
+    `defaults`, in the same form, replaces ArcFace's values for the keys that are not stated.
     """
     if isinstance(preprocessing, Preprocessing):
         return preprocessing
     changes = _read_changes(preprocessing) if isinstance(preprocessing, str) else preprocessing
-    values = _ARCFACE | changes
+    values = _ARCFACE | (defaults or {}) | changes
     values["color"] = str(values["color"]).lower()  # Published model cards write RGB and BGR.
     if values["color"] == "bgr":
-        values |= {"color": "rgb", "channel_order": "bgr"}
+        values["color"] = "rgb"
+        values.setdefault("channel_order", "bgr")
     crop_values = {key: values.pop(key) for key in CropSettings.model_fields if key in values}
     crop = CropSettings.parse(crop_values, "preprocessing")
     return Preprocessing.parse({"crop": crop, **values}, "preprocessing")
 
 
 def _read_changes(text: str) -> dict[str, Any]:
-    """Return the keys that differ from ArcFace's preprocessing."""
+    """Return the keys that the text states."""
     if text.lower() == "arcface":
-        return {}
+        return _ARCFACE
     if text.lstrip().startswith("{"):
         return parse_yaml(text, "preprocessing")
     if Path(text).exists():

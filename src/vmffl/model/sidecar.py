@@ -5,7 +5,9 @@ import logging
 from pathlib import Path
 
 from vmffl.files import VERSIONS, write_text
+from vmffl.model.onnx_file import data_files
 from vmffl.model.onnx_runner import card_from_json
+from vmffl.model.preprocessing import Preprocessing
 from vmffl.model.spec import ModelCard
 from vmffl.published import checksum
 
@@ -18,8 +20,13 @@ def sidecar_file(onnx_file: Path) -> Path:
 
 
 def write_sidecar(onnx_file: Path, card: ModelCard) -> None:
-    """Store a model card beside an ONNX file, with that file's checksum."""
-    header = {"version": VERSIONS["onnx"], "sha256": checksum(onnx_file), "contents": card.without_program()}
+    """Store a model card beside an ONNX file, with the checksums of that file and of its external data."""
+    header = {
+        "version": VERSIONS["onnx"],
+        "sha256": checksum(onnx_file),
+        "data_sha256": _data_checksums(onnx_file),
+        "contents": card.without_program(),
+    }
     write_text(sidecar_file(onnx_file), json.dumps(header, indent=1) + "\n")
 
 
@@ -30,21 +37,36 @@ def read_sidecar(onnx_file: Path) -> ModelCard | None:
         return None
     text = path.read_bytes()
     card = card_from_json(path, text)
-    if json.loads(text).get("sha256") != checksum(onnx_file):
+    if not _is_for(onnx_file, json.loads(text)):
         logger.warning(f"{path} is not used: it is for an earlier {onnx_file.name}")
         return None
     return card
 
 
-def is_valid_for(sidecar: ModelCard, card: ModelCard) -> bool:
-    """Return whether a sidecar was fitted with the preprocessing that the model has now."""
-    return sidecar.model.as_stated() == card.model.as_stated()
+def _data_checksums(onnx_file: Path) -> dict[str, str]:
+    return {file.name: checksum(file) for file in data_files(onnx_file)}
 
 
-def with_sidecar(card: ModelCard, sidecar: ModelCard, onnx_file: Path) -> ModelCard:
-    """Return an ONNX file's model card with its sidecar's fitted values and face detector."""
-    if not is_valid_for(sidecar, card):
+def _is_for(onnx_file: Path, header: dict[str, object]) -> bool:
+    """Return whether a sidecar's checksums are those of the files as they are now."""
+    if header.get("sha256") != checksum(onnx_file):
+        return False
+    # New weights in an external data file can leave the ONNX file itself as it was.
+    stored = header.get("data_sha256")
+    return not stored or stored == _data_checksums(onnx_file)
+
+
+def with_sidecar(
+    card: ModelCard, sidecar: ModelCard, onnx_file: Path, given: Preprocessing | None
+) -> ModelCard:
+    """Return an ONNX file's model card with its sidecar's fitted values.
+
+    The face detector is the sidecar's too, unless the preprocessing that the user has `given` names one.
+    """
+    if sidecar.model.as_stated() != card.model.as_stated():
         logger.warning(f"{sidecar_file(onnx_file)} is not used: it was made with {sidecar.model.as_stated()}")
         return card
-    settings = card.model.with_crop(detector=sidecar.model.crop.detector)
+    settings = card.model
+    if given is None or "detector" not in given.crop.model_fields_set:
+        settings = settings.with_crop(detector=sidecar.model.crop.detector)
     return sidecar.model_copy(update={"model": settings})

@@ -1,4 +1,4 @@
-"""Reading the PyTorch files of arcface_torch, AdaFace and CVLface into vmffl's own networks."""
+"""Reading the PyTorch files of arcface_torch, AdaFace and related projects into vmffl's own networks."""
 
 import re
 import zipfile
@@ -17,18 +17,29 @@ from vmffl.backbones import IRESNET_BLOCKS
 from vmffl.errors import InputError
 from vmffl.files import existing_file
 from vmffl.model.encoder import Encoder
-from vmffl.model.preprocessing import Preprocessing, stated
+from vmffl.model.preprocessing import HALF_WHITE, Preprocessing, stated
 from vmffl.model.spec import ModelCard, ModelSettings
+from vmffl.model.torch_publishers import (
+    ADAFACE_IRESNET,
+    ARCFACE_IRESNET,
+    ARCFACE_MOBILEFACENET,
+    TORCH_EPSILON,
+    find_publisher,
+)
 
 Weights = dict[str, Tensor]
 
 _MOBILEFACENET_STAGES = 4
 _DEEPEST_PREFIX = 4  # A nested dictionary whose prefix has more parts is not searched for tensors.
 _LIGHTNING_MODULES = ("argparse.", "pytorch_lightning.", "lightning.")
-_CVLFACE_CONFIGS = ("config.json", "model.yaml", "pretrained_model/model.yaml")
 _KNOWN_NETWORKS = (
-    "vmffl knows the IResNets of arcface_torch, AdaFace and CVLface, and arcface_torch's MobileFaceNet. "
-    "Export any other network to ONNX, and import that"
+    "vmffl knows the IResNets of arcface_torch, MagFace, AdaFace, TFace and CVLface, and arcface_torch's "
+    "MobileFaceNet. Export any other network to ONNX, and import that"
+)
+_STATE_PREPROCESSING = (
+    "its tensor names do not show which input the network expects, so state its preprocessing: "
+    "--preprocessing arcface for RGB in [-1, 1] (arcface_torch, TFace), '{color: bgr}' for AdaFace, or "
+    "'{color: bgr, mean: 0, std: 255}' for MagFace. For CVLface, put its config.json or model.yaml beside it"
 )
 
 
@@ -59,31 +70,27 @@ class _Layout:
     modules: list[str]  # The top-level modules, in the order in which they run.
     block_modules: list[str]  # The modules inside a block, in the order in which they run.
     infer_backbone: Callable[[Weights], _Backbone]
-    channel_order: str = "rgb"
     last_norm_is_affine: bool = True
 
 
 class _Recognised(NamedTuple):
     layout: _Layout
-    prefix: str  # What precedes the network's tensor names in the file, such as DDP's `module.`.
+    prefix: str  # What precedes the network's tensor names in their state dict, such as DDP's `module.`.
     weights: Weights
 
 
-def import_weights(path: Path, preprocessing: Preprocessing | None) -> ImportedWeights:
-    """Load a file of weights into the matching network. Without `preprocessing`, use its publisher's."""
-    layout, prefix, weights = _recognise(path, _flattened(_read(path)))
+def import_weights(path: Path, given: str | None) -> ImportedWeights:
+    """Load a file of weights into the matching network.
 
-    is_cvlface = "net" in prefix.split(".")  # CVLface wraps the network in a module of this name.
-    if is_cvlface:
-        channel_order, origin = _cvlface_channel_order(path)
-    else:
-        channel_order = layout.channel_order
-        origin = "as its publisher's"
-    if preprocessing is None:
-        preprocessing = stated({"color": channel_order})
-    else:
-        channel_order = preprocessing.channel_order
-        origin = "as you stated"
+    The preprocessing is the publisher's, apart from the keys in `given`. An unknown publisher needs `given`.
+    """
+    layout, prefix, weights = _recognise(path, _flattened(_read(path)))
+    publisher = find_publisher(path, layout.name, prefix)
+    defaults = None
+    if publisher is not None:
+        defaults = publisher.preprocessing
+        weights = _for_torch_epsilon(weights, publisher.epsilon)
+    preprocessing = stated({} if given is None else given, defaults)
 
     try:
         backbone = layout.infer_backbone(weights)
@@ -96,10 +103,28 @@ def import_weights(path: Path, preprocessing: Preprocessing | None) -> ImportedW
             f"{_KNOWN_NETWORKS}"
         ) from None
 
-    layout_name = f"CVLface's {layout.name}" if is_cvlface else layout.name
+    if given is not None:
+        origin = "as you stated"
+    elif publisher is not None:
+        origin = publisher.origin
+    else:
+        raise InputError(f"{path}: {_STATE_PREPROCESSING}")
     network = f"{backbone['name']}, blocks {backbone['blocks']}, {backbone['dim']} dimensions"
-    description = f"{layout_name} layout: {network}; {channel_order.upper()} input ({origin})"
+    description = f"{layout.name} layout: {network}; {_describe_input(preprocessing)} ({origin})"
     return ImportedWeights(card, encoder, description)
+
+
+def _describe_input(preprocessing: Preprocessing) -> str:
+    description = f"{preprocessing.channel_order.upper()} input"
+    if preprocessing.mean == preprocessing.std == HALF_WHITE:
+        return description
+    return f"{description} with mean {preprocessing.mean} and std {preprocessing.std}"
+
+
+def _for_torch_epsilon(weights: Weights, epsilon: float) -> Weights:
+    """Return weights that give the same result with torch's default epsilon as these do with `epsilon`."""
+    variances = {name: tensor for name, tensor in weights.items() if name.endswith(".running_var")}
+    return weights | {name: tensor.float() + (epsilon - TORCH_EPSILON) for name, tensor in variances.items()}
 
 
 class _Inert(dict):
@@ -131,13 +156,13 @@ def _read(path: Path) -> object:
 
 
 def _flattened(contents: object, prefix: str = "") -> Weights:
-    """Return the tensors in nested dictionaries, by their dotted names."""
+    """Return the tensors in nested dictionaries, by names such as `state_dict/conv1.weight`."""
     if isinstance(contents, Tensor):
-        return {prefix.removesuffix("."): contents}
+        return {prefix.removesuffix("/"): contents}
     tensors: Weights = {}
-    if isinstance(contents, Mapping) and prefix.count(".") <= _DEEPEST_PREFIX:
+    if isinstance(contents, Mapping) and prefix.count("/") <= _DEEPEST_PREFIX:
         for key, value in contents.items():
-            tensors.update(_flattened(value, f"{prefix}{key}."))
+            tensors.update(_flattened(value, f"{prefix}{key}/"))
     return tensors
 
 
@@ -145,9 +170,9 @@ def _recognise(path: Path, tensors: Weights) -> _Recognised:
     """Find a network of a known layout among a file's tensors."""
     for layout in _LAYOUTS:
         for name in tensors:
-            if name == layout.marker or name.endswith(f".{layout.marker}"):
+            if name == layout.marker or name.endswith((f".{layout.marker}", f"/{layout.marker}")):
                 prefix = name.removesuffix(layout.marker)
-                return _Recognised(layout, prefix, _backbone_weights(tensors, prefix))
+                return _Recognised(layout, prefix.rpartition("/")[2], _backbone_weights(tensors, prefix))
     examples = ", ".join(list(tensors)[:3]) or "none"
     raise InputError(f"{path}: an unknown layout, with tensors such as {examples}. {_KNOWN_NETWORKS}")
 
@@ -157,20 +182,8 @@ def _backbone_weights(tensors: Weights, prefix: str) -> Weights:
     return {
         name.removeprefix(prefix): tensor
         for name, tensor in tensors.items()
-        if name.startswith(prefix) and not name.startswith(f"{prefix}head.")
+        if name.startswith(prefix) and not name.startswith((f"{prefix}head.", f"{prefix}head/"))
     }
-
-
-def _cvlface_channel_order(path: Path) -> tuple[str, str]:
-    """Return the channel order in a config beside the weights, and words that say where it came from."""
-    for name in _CVLFACE_CONFIGS:
-        config = path.parent / name
-        if not config.is_file():
-            continue
-        found = re.search(r"color_space\W+(rgb|bgr)", config.read_text(errors="replace"), re.IGNORECASE)
-        if found:
-            return found[1].lower(), f"from {name}"
-    return "rgb", "assumed, with no config.json or model.yaml beside it"
 
 
 def _count_by_number(weights: Weights, pattern: str) -> list[int]:
@@ -228,23 +241,22 @@ def _arcface_mobilefacenet(weights: Weights) -> _Backbone:
 
 _LAYOUTS = (
     _Layout(
-        name="arcface_torch IResNet",
+        name=ARCFACE_IRESNET,
         marker="layer1.0.prelu.weight",
         modules=["conv1", "bn1", "prelu", "layer1", "layer2", "layer3", "layer4", "bn2", "fc", "features"],
         block_modules=["bn1", "conv1", "bn2", "prelu", "conv2", "bn3", "downsample"],
         infer_backbone=_arcface_iresnet,
     ),
     _Layout(
-        name="AdaFace IResNet",
+        name=ADAFACE_IRESNET,
         marker="body.0.res_layer.1.weight",
         modules=["input_layer", "body", "output_layer"],
         block_modules=["res_layer", "shortcut_layer"],
         infer_backbone=_adaface_iresnet,
-        channel_order="bgr",
         last_norm_is_affine=False,
     ),
     _Layout(
-        name="arcface_torch MobileFaceNet",
+        name=ARCFACE_MOBILEFACENET,
         marker="conv_sep.layers.0.weight",
         modules=["layers", "conv_sep", "features"],
         block_modules=["layers"],
