@@ -87,7 +87,8 @@ def _pad_options(attributes: dict[str, Any], other_inputs: dict[int, Any], rank:
     """Return the options of a Pad, whose other inputs are its pads, its value and its axes."""
     pads = np.zeros((2, rank), int)  # The starts, and then the ends.
     axes = other_inputs.get(2, list(range(rank)))
-    pads[:, axes] = np.reshape(attributes.get("pads", other_inputs.get(0)), (2, -1))
+    listed = attributes["pads"] if "pads" in attributes else other_inputs[0]
+    pads[:, axes] = np.reshape(listed, (2, -1))
     mode = attributes.get("mode", b"constant")
     if mode == b"constant":
         value = attributes.get("value", other_inputs.get(1, 0))
