@@ -1,50 +1,44 @@
 """Running a network in float32 and in evaluation mode, whatever the host program has chosen."""
 
-import threading
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, Protocol
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import nn
 
+from vmffl.devices.forks import fork_safe_lock
+from vmffl.devices.shared_state import SharedChange
+from vmffl.devices.torch_internals import precision_setting
 
-class _PrecisionSetting(Protocol):
-    fp32_precision: str
-
-
-class _FullPrecision:
-    """Turns off TF32 and bf16 products. The settings are global, so the last thread out restores them."""
-
-    def __init__(self, *settings: _PrecisionSetting) -> None:
-        self._settings = settings
-        self._lock = threading.Lock()
-        self._users = 0
-        self._changed: list[tuple[_PrecisionSetting, str]] = []
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            for setting in self._settings:
-                if setting.fp32_precision in ("tf32", "bf16"):
-                    self._changed.append((setting, setting.fp32_precision))
-                    setting.fp32_precision = "ieee"
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            while self._changed and not self._users:
-                setting, precision = self._changed.pop()
-                # A setting that only inherited its value from a wider one goes back to inheriting it.
-                setting.fp32_precision = "none"
-                if setting.fp32_precision != precision:
-                    setting.fp32_precision = precision
+_OPERATIONS = ("conv", "rnn", "matmul")
+_REDUCED_PRECISIONS = ("tf32", "bf16")
 
 
-_backends: Any = torch.backends  # torch's type stubs lack these settings
+def _turn_off_reduced_precision(backend: str, undo: ExitStack) -> None:
+    """Turn off one backend's TF32 and bf16 products.
+
+    Torch has a general setting, one for each backend and one for each operation. Each inherits from the one
+    before it until it is assigned, and cuDNN's initial state cannot be assigned again. So the backend's
+    setting is changed first, and an operation's only if the program has assigned it.
+    """
+    operations = [precision_setting(backend, operation) for operation in _OPERATIONS]
+    if not any(setting.fp32_precision in _REDUCED_PRECISIONS for setting in operations):
+        return
+    general = precision_setting("generic", "all")
+    general_precision = general.fp32_precision
+    general.fp32_precision = "none"  # The backend's setting now shows its own value, not an inherited one.
+    for setting in precision_setting(backend, "all"), *operations:
+        if setting.fp32_precision != "ieee":
+            undo.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+            setting.fp32_precision = "ieee"
+    general.fp32_precision = general_precision
+
+
 FULL_PRECISION = {
-    "cpu": _FullPrecision(_backends.mkldnn.conv, _backends.mkldnn.matmul),
-    "cuda": _FullPrecision(_backends.cudnn.conv, _backends.cuda.matmul),
+    "cpu": SharedChange(partial(_turn_off_reduced_precision, "mkldnn")),
+    "cuda": SharedChange(partial(_turn_off_reduced_precision, "cuda")),
 }
 
 
@@ -55,14 +49,32 @@ def exact_inference(device_type: str = "cpu") -> Iterator[None]:
         yield
 
 
+_MODE_LOCK = fork_safe_lock()
+# The layers that `evaluating` has taken out of training mode, with the number of calls that use each.
+_switched_layers: Counter[nn.Module] = Counter()
+
+
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Put a module in evaluation mode, and afterwards give each layer its own mode back."""
-    training = [layer for layer in module.modules() if layer.training]
-    if training:
-        module.eval()
+    """Put a module in evaluation mode, and afterwards give each layer its own mode back.
+
+    Threads may share the module or some of its layers. The last thread that uses a layer restores it.
+    """
+    with _MODE_LOCK:
+        layers = [layer for layer in module.modules() if layer.training or layer in _switched_layers]
+        if any(layer.training for layer in layers):
+            module.eval()
+        _switched_layers.update(layers)
     try:
         yield
     finally:
-        for layer in training:
-            layer.training = True
+        with _MODE_LOCK:
+            for layer in layers:
+                _release(layer)
+
+
+def _release(layer: nn.Module) -> None:
+    _switched_layers[layer] -= 1
+    if _switched_layers[layer] == 0:
+        del _switched_layers[layer]
+        layer.training = True

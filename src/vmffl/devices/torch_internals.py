@@ -1,11 +1,15 @@
 """Every private or undocumented part of torch that vmffl uses. Check this file when torch is upgraded."""
 
+import ctypes
+from typing import Protocol
+
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 BatchNorm = _BatchNorm  # The base class of every batch norm.
 NormWithStatistics = _NormBase  # The base class of batch norms and instance norms.
+_OMP_PAUSE_SOFT = 1  # From omp.h: the threads are released, and the settings are kept.
 
 
 class BatchNormOfAnyShape(torch.nn.BatchNorm1d):
@@ -23,6 +27,24 @@ def relu_gradient(grad: Tensor, inputs: Tensor) -> Tensor:
 def cpu_supports_bfloat16() -> bool:
     """Return whether the CPU has instructions for bfloat16."""
     return torch.cpu._is_avx512_bf16_supported()
+
+
+class PrecisionSetting(Protocol):
+    """One of torch's settings for float32 products."""
+
+    fp32_precision: str
+
+
+def precision_setting(backend: str, operation: str) -> PrecisionSetting:
+    """Return a setting by name. The public `torch.backends.mkldnn.fp32_precision` assigns the wrong one."""
+    return torch.backends._FP32Precision(backend, operation)  # type: ignore[no-untyped-call]
+
+
+def stop_openmp_threads() -> None:
+    """End the OpenMP workers that torch has started for this thread."""
+    libraries = ctypes.CDLL(torch._C.__file__)  # This also finds the symbols of torch's own OpenMP library.
+    if hasattr(libraries, "omp_pause_resource_all"):  # Some builds of torch have no OpenMP 5.
+        libraries.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from vmffl.align import Crop, Face
 from vmffl.align.description import DetectorName, Faces
 from vmffl.backbones.base import traits_of
-from vmffl.devices import Precision
+from vmffl.devices import Precision, fork_safe_lock
 from vmffl.embeddings import Embeddings, Gallery, decisions
 from vmffl.embeddings.scoring import Score
 from vmffl.embeddings.templates import require_kappa
@@ -29,6 +29,8 @@ from vmffl.model.sidecar import write_sidecar
 from vmffl.model.spec import EXTERNAL, ModelCard, ModelSettings
 
 logger = logging.getLogger(__name__)
+# `traits_of` swaps a module's weights for a moment, so two threads must not inspect one module at once.
+_INSPECTION_LOCK = fork_safe_lock()
 
 
 class FaceModel(Embedder):
@@ -88,7 +90,8 @@ class FaceModel(Embedder):
         else:
             section = {"name": backbone} if isinstance(backbone, str) else backbone
             settings = ModelSettings.parse({**dict(preprocessing), "backbone": section}, "from_module")
-        traits = traits_of(module, preprocessing.input_shape, type(module).__name__)
+        with _INSPECTION_LOCK:
+            traits = traits_of(module, preprocessing.input_shape, type(module).__name__)
         encoder = Encoder(settings, built=(module, traits))
         # `eval()` would change the mode of the caller's module too.
         encoder.training = False
