@@ -19,7 +19,8 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from vmffl.data.eviction import Lease, evict
-from vmffl.files import cache_folder, kept_open
+from vmffl.files import kept_open
+from vmffl.files.cache import writable_cache
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ class RecordCache:
     """
 
     def __init__(self, kind: str, fingerprint: str, keys: np.ndarray, size: int, produce: Produce) -> None:
-        self._folder = cache_folder(kind)
+        self._root = writable_cache(self, [kind, "locks"])
+        self._folder = self._root / kind
         self._prefix = _short_hash(f"{size}:{fingerprint}".encode(errors="replace"))
         self._size = size
         self._produce = produce
@@ -71,7 +73,7 @@ class RecordCache:
         self._entries_read: dict[str, int] = {}  # For every segment that has been seen, by name.
         self._own_segment = ""
         self._writing_process: int | None = None
-        self._lease = Lease(self)
+        self._lease = Lease(self, self._root)
 
     @property
     def tags(self) -> np.ndarray:
@@ -84,7 +86,7 @@ class RecordCache:
         Processes that want the same records share the work, each claiming `block` positions at a time.
         """
         self._read_new_entries()
-        evict()
+        evict(self._root)
         missing = np.flatnonzero(self._segment_of[self._slot_of] == _NOT_STORED)
         with tqdm(desc=doing, total=len(missing), unit="photo", disable=None, leave=False, delay=1) as bar:
             claimed_by_others = []
@@ -97,7 +99,7 @@ class RecordCache:
                 self._fill_block(positions, block, wait=True)
                 bar.update(len(positions))
         if len(missing):
-            evict()
+            evict(self._root)
 
     def take(self, positions: np.ndarray) -> np.ndarray:
         """Return the records as an (N, size) array of uint8. Any that is damaged is made again."""
@@ -116,7 +118,7 @@ class RecordCache:
         # The lock is named after the whole block, so that processes agree on it whatever each one lacks.
         start = positions[0] - positions[0] % block
         block_keys = self._sorted_keys[self._slot_of[start : start + block]]
-        lock_path = cache_folder("locks") / f"{self._prefix}-{_short_hash(block_keys.tobytes())}.block"
+        lock_path = self._root / "locks" / f"{self._prefix}-{_short_hash(block_keys.tobytes())}.block"
         with _claim(lock_path, wait) as is_claimed:
             if is_claimed:
                 self._read_new_entries()

@@ -18,7 +18,6 @@ from filelock import FileLock
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from vmffl.errors import InputError
-from vmffl.files import cache_folder
 
 _KINDS = ("crops", "embeddings")
 _DEFAULT_LIMIT = "100GB"
@@ -29,9 +28,9 @@ _CACHE_FILE = re.compile(r"[0-9a-f-]{32,}\.(records|keys|pixels|statuses|lock|np
 class Lease:
     """Protects segments from eviction while `user` lives. It never outlasts the process."""
 
-    def __init__(self, user: object) -> None:
+    def __init__(self, user: object, root: Path) -> None:
         self.name = uuid4().hex[:12]
-        self._path = cache_folder("locks") / f"{self.name}.lease"
+        self._path = root / "locks" / f"{self.name}.lease"
         lock = FileLock(self._path.with_suffix(".held"), thread_local=False)
         lock.acquire()
         self._path.touch()
@@ -50,10 +49,10 @@ def _end_lease(path: Path, lock: FileLock, process: int) -> None:
         _remove([path, path.with_suffix(".held")])
 
 
-def _protected_names() -> set[str]:
+def _protected_names(root: Path) -> set[str]:
     """Return the names of the live leases and of the segments that they list. Remove the dead leases."""
     names: set[str] = set()
-    for path in cache_folder("locks").glob("*.lease"):
+    for path in root.glob("locks/*.lease"):
         held = path.with_suffix(".held")
         # The lock is free only if its job has ended. Otherwise this raises Timeout, which is an OSError.
         with suppress(OSError), FileLock(held, timeout=0):
@@ -80,12 +79,12 @@ class _Segment:
         return max(status.st_mtime for status in self.files.values())
 
 
-def evict() -> None:
+def evict(root: Path) -> None:
     """Remove the least recently used segments that no running job needs, down to VMFFL_CACHE_LIMIT."""
     limit = _size_limit()
-    segments = _segments_on_disk()
+    segments = _segments_on_disk(root)
     excess = sum(segment.size for segment in segments.values()) - limit
-    protected = _protected_names()
+    protected = _protected_names(root)
     for base in sorted(segments, key=lambda base: segments[base].last_used):
         if excess <= 0:
             break
@@ -103,11 +102,11 @@ def _size_limit() -> int:
         raise InputError(f"VMFFL_CACHE_LIMIT={text}: expected a size, such as 20GB") from None
 
 
-def _segments_on_disk() -> dict[Path, _Segment]:
+def _segments_on_disk(root: Path) -> dict[Path, _Segment]:
     """Return every segment, by its path without a suffix."""
     segments: dict[Path, _Segment] = defaultdict(_Segment)
     for kind in _KINDS:
-        for path in cache_folder(kind).iterdir():
+        for path in root.glob(f"{kind}/*"):
             if _CACHE_FILE.fullmatch(path.name):
                 with suppress(OSError):  # Another job may have just evicted it.
                     status = path.stat()

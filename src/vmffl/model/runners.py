@@ -1,9 +1,8 @@
 """What turns crops into embeddings: torch or OpenCV here, and onnxruntime in `onnx_runner.py`."""
 
 import hashlib
-import threading
-from functools import lru_cache
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import cv2
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from vmffl.align import CropSettings
-from vmffl.devices import evaluating, exact_inference
+from vmffl.devices import OPENCV_THREAD_LIMIT, evaluating, exact_inference
 from vmffl.model.encoder import Encoder, merge_flipped
 from vmffl.model.preprocessing import to_input
 
@@ -84,24 +83,33 @@ class OpenCvRunner(TorchRunner):
     uses no horizontal flip.
     """
 
-    def __init__(self, encoder: Encoder, graph: Path) -> None:
+    def __init__(self, encoder: Encoder, graph: bytes) -> None:
         super().__init__(encoder, is_fixed=True)
-        self._graph = str(graph)
+        self._graph = graph
+        self._idle_networks: list[cv2.dnn.Net] = []
+
+    def __getstate__(self) -> dict[str, object]:
+        """An OpenCV network cannot be pickled, so a copy of this runner builds its own."""
+        return vars(self) | {"_idle_networks": []}
 
     def __call__(self, pixels: np.ndarray, dtype: torch.dtype = torch.float32) -> Encoded:
         if not self.is_fixed or dtype != torch.float32:
             return super().__call__(pixels, dtype)
-        network = _opencv_network(self._graph, threading.get_ident())
         features = []
-        for crop in pixels:
-            channels_first = crop.transpose(2, 0, 1)
-            network.setInput(np.ascontiguousarray(channels_first[None], np.float32))
-            features.append(network.forward().copy())
+        with OPENCV_THREAD_LIMIT, self._borrowed_network() as network:
+            for crop in pixels:
+                channels_first = crop.transpose(2, 0, 1)
+                network.setInput(np.ascontiguousarray(channels_first[None], np.float32))
+                features.append(network.forward().copy())
         embeddings, norms = merge_flipped(torch.from_numpy(np.concatenate(features)), "none")
         return Encoded(embeddings.numpy(), norms.numpy())
 
-
-@lru_cache(8)
-def _opencv_network(path: str, thread: int) -> cv2.dnn.Net:
-    """An OpenCV network holds its input, so each thread needs its own."""
-    return cv2.dnn.readNetFromONNX(path)
+    @contextmanager
+    def _borrowed_network(self) -> Iterator[cv2.dnn.Net]:
+        """An OpenCV network holds its input, so calls that overlap need one each."""
+        try:
+            network = self._idle_networks.pop()
+        except IndexError:
+            network = cv2.dnn.readNetFromONNX(np.frombuffer(self._graph, np.uint8))
+        yield network
+        self._idle_networks.append(network)

@@ -1,7 +1,9 @@
 """The published SFace model: its settings, and its conversion, which is made once and cached."""
 
+import logging
 import zlib
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import torch
@@ -15,6 +17,8 @@ from vmffl.model.onnx_import import import_onnx
 from vmffl.model.preprocessing import stated
 from vmffl.model.spec import LengthKappa, ModelCard
 from vmffl.published import PUBLISHED, checksum
+
+logger = logging.getLogger(__name__)
 
 _PREPROCESSING = {"mean": 0, "std": 1, "mirror": "none"}
 _CARD = {
@@ -32,12 +36,22 @@ class SFace(NamedTuple):
 
     card: ModelCard
     encoder: Encoder
-    graph: Path  # An ONNX file with its constants folded, for OpenCV.
+    graph: bytes  # An ONNX file with its constants folded, for OpenCV.
 
 
 def read_sface(path: Path) -> SFace:
-    """Return SFace from one of its published ONNX files."""
-    stem = cache_folder("models") / f"{checksum(path)[:32]}-{VERSIONS['model']}"
+    """Return SFace from one of its published ONNX files. It needs no cache, but loads faster with one."""
+    try:
+        return _read_conversion(path, cache_folder("models"))
+    except OSError as error:
+        logger.info(f"The cache cannot be used ({error}). Set VMFFL_CACHE to load sface faster.")
+    with TemporaryDirectory() as folder:
+        return _read_conversion(path, Path(folder))
+
+
+def _read_conversion(path: Path, folder: Path) -> SFace:
+    """Read the conversion in this folder, making it first if it is missing or damaged."""
+    stem = folder / f"{checksum(path)[:32]}-{VERSIONS['model']}"
     imported = stem.with_suffix(".safetensors")
     graph = stem.with_suffix(".onnx")
     checksums = stem.with_suffix(".crc")
@@ -47,13 +61,13 @@ def read_sface(path: Path) -> SFace:
         _convert(path, imported, graph)
         write_text(checksums, _checksums_of(imported, graph))
     card, encoder, _ = read_model(imported)
-    return SFace(card.model_copy(update=_CARD), encoder, graph)
+    return SFace(card.model_copy(update=_CARD), encoder, graph.read_bytes())
 
 
 def _convert(published: Path, imported: Path, graph: Path) -> None:
-    card, encoder, _ = import_onnx(published, stated(_PREPROCESSING))
-    write_model(imported, card, encoder, trained_on=[])
-    with replacing(graph) as partial:
+    with replacing(graph) as partial:  # In a read-only folder, this fails before the slow work.
+        card, encoder, _ = import_onnx(published, stated(_PREPROCESSING))
+        write_model(imported, card, encoder, trained_on=[])
         open_session(published, read_graph(published), torch.device("cpu"), folded_to=partial)
 
 

@@ -1,0 +1,234 @@
+"""The library inside a server: shared modules, thread limits, forks, and no writable cache."""
+
+import gc
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from threading import Barrier
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from helpers import REPOSITORY, pattern
+from torch import nn
+
+from vmffl import FaceModel
+from vmffl.data.cache import RecordCache, keys_of
+from vmffl.devices import QUIET_OPENCV, Restartable, evaluating, exact_inference
+from vmffl.files import cache_folder
+
+STORED = REPOSITORY / "tests/stored/2a69c62"
+
+
+@pytest.mark.parametrize("shares", ["the module", "one layer"])
+def test_a_shared_layer_is_in_evaluation_mode_until_its_last_user_leaves(shares):
+    layer = nn.BatchNorm1d(2)
+    module = nn.Sequential(layer)
+    other = module if shares == "the module" else nn.Sequential(layer)
+    with ExitStack() as first, ExitStack() as second:
+        first.enter_context(evaluating(module))
+        second.enter_context(evaluating(other))
+        first.close()
+        assert not layer.training
+    assert layer.training
+
+
+@pytest.fixture
+def one_thread():
+    """Torch is limited to one thread, and OpenCV is not."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(cv2.setNumThreads, cv2.getNumThreads())
+        torch.set_num_threads(1)
+        cv2.setNumThreads(3)
+        yield
+
+
+def before_each_opencv_pass(monkeypatch, action):
+    read = cv2.dnn.readNetFromONNX
+
+    class Watched:
+        def __init__(self, graph):
+            self.network = read(graph)
+            self.setInput = self.network.setInput
+
+        def forward(self):
+            action()
+            return self.network.forward()
+
+    monkeypatch.setattr(cv2.dnn, "readNetFromONNX", Watched)
+
+
+def test_opencv_keeps_to_torchs_thread_count_only_while_it_embeds(stand_in, one_thread, monkeypatch):
+    counts = set()
+    before_each_opencv_pass(monkeypatch, lambda: counts.add(cv2.getNumThreads()))
+    FaceModel.load("sface", "cpu").embed(pattern(0), aligned=True)
+    assert counts == {1}
+    assert cv2.getNumThreads() == 3
+
+
+def test_overlapping_calls_of_sface_get_their_own_embeddings(stand_in, monkeypatch):
+    crops = np.random.default_rng(0).integers(256, size=(2, 1, 112, 112, 3), dtype=np.uint8)
+    model = FaceModel.load("sface", "cpu")
+    wanted = [model.embed_crops(crop).embeddings for crop in crops]
+    before_each_opencv_pass(monkeypatch, Barrier(2, timeout=60).wait)
+    copy = pickle.loads(pickle.dumps(model))
+    with ThreadPoolExecutor(2) as threads:
+        found = [faces.embeddings for faces in threads.map(copy.embed_crops, crops)]
+    np.testing.assert_array_equal(found, wanted)
+
+
+def test_opencvs_log_level_comes_back_after_overlapping_calls():
+    level = cv2.utils.logging.getLogLevel()
+    with ExitStack() as first, ExitStack() as second:
+        first.enter_context(QUIET_OPENCV)
+        second.enter_context(QUIET_OPENCV)
+        first.close()
+        assert cv2.utils.logging.getLogLevel() <= cv2.utils.logging.LOG_LEVEL_ERROR
+    assert cv2.utils.logging.getLogLevel() == level
+
+
+def test_an_engine_follows_a_later_thread_limit(one_thread):
+    torch.set_num_threads(2)
+    engine = Restartable(torch.get_num_threads)
+    torch.set_num_threads(1)
+    assert engine.get() == 1
+
+
+# The settings that a program may have assigned before it calls vmffl.
+ASSIGNED = {
+    "nothing": [],
+    "general": [(torch.backends, "tf32")],
+    "backend": [(torch.backends.cudnn, "tf32")],
+    "operation": [(torch.backends.mkldnn.rnn, "bf16"), (torch.backends.cuda.matmul, "tf32")],
+    "all alike": [
+        (torch.backends, "tf32"),
+        (torch.backends.cuda.matmul, "tf32"),
+        (torch.backends.mkldnn.conv, "tf32"),
+    ],
+}
+
+
+def precisions():
+    cuda = [torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul]
+    cpu = [torch.backends.mkldnn.conv, torch.backends.mkldnn.rnn, torch.backends.mkldnn.matmul]
+    return [setting.fp32_precision for setting in cuda + cpu]
+
+
+def precisions_for_each_general_setting():
+    with ExitStack() as stack:
+        stack.callback(setattr, torch.backends, "fp32_precision", torch.backends.fp32_precision)
+        found = [precisions()]
+        for general in "ieee", "tf32", "none":
+            torch.backends.fp32_precision = general
+            found.append(precisions())
+    return found
+
+
+@pytest.mark.parametrize("assigned", ASSIGNED)
+def test_precision_settings_inherit_as_they_did_before_inference(assigned):
+    with ExitStack() as stack:
+        for setting, precision in ASSIGNED[assigned]:
+            stack.callback(setattr, setting, "fp32_precision", "none")
+            setting.fp32_precision = precision
+        before = precisions_for_each_general_setting()
+        with exact_inference("cuda"), exact_inference("cpu"):
+            assert set(precisions()) <= {"ieee", "none"}
+        assert precisions_for_each_general_setting() == before
+
+
+# This needs a new process, because a fork would copy the test runner.
+FORKING_SERVER = """
+import os, signal, sys
+import cv2, numpy, torch
+from vmffl import FaceModel
+
+torch.set_num_threads(2)
+cv2.setNumThreads(2)
+models = [FaceModel.load(path, "cpu") for path in sys.argv[1:]]
+crops = numpy.random.default_rng(0).integers(256, size=(2, 112, 96, 1), dtype="uint8")
+
+def work():
+    cv2.resize(numpy.zeros((900, 900, 3), "uint8"), (700, 700))
+    return [model.embed_crops(crops).embeddings for model in models]
+
+wanted = work()
+if os.fork() == 0:
+    signal.alarm(60)
+    print(numpy.array_equal(work(), wanted), torch.get_num_threads(), cv2.getNumThreads())
+    cv2.setNumThreads(1)
+    models.clear()
+else:
+    print(os.wait()[1], numpy.array_equal(work(), wanted))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_child_that_is_forked_after_embedding_works_and_exits():
+    command = [sys.executable, "-c", FORKING_SERVER, STORED / "model.safetensors"]
+    environment = os.environ | {"OMP_WAIT_POLICY": "passive"}  # Spinning threads would slow other tests.
+    child, parent = subprocess.check_output(command, env=environment, text=True).splitlines()
+    assert child == "True 2 2"
+    assert parent == "0 True"
+
+
+@pytest.fixture
+def no_home(monkeypatch):
+    """The user is unknown to the system, as in many containers."""
+
+    def home():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.setattr(Path, "home", home)
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+
+
+@pytest.fixture(params=["no home", "blocked"])
+def no_cache(request, no_home, monkeypatch):
+    """Return the folder in which temporary files are made instead."""
+    Path("file").touch()
+    monkeypatch.setenv("VMFFL_CACHE", "" if request.param == "no home" else "file/cache")
+    temporary = Path("temporary").absolute()
+    temporary.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    return temporary
+
+
+def test_a_named_cache_needs_no_home(no_home, monkeypatch):
+    monkeypatch.setenv("VMFFL_CACHE", "cache")
+    assert cache_folder("crops") == Path("cache/crops").absolute()
+
+
+def test_sface_needs_no_cache(stand_in, no_cache, monkeypatch):
+    found = FaceModel.load("sface", "cpu").signature()
+    assert not list(no_cache.iterdir())
+    monkeypatch.setenv("VMFFL_CACHE", "cache")
+    np.testing.assert_array_equal(found, FaceModel.load("sface", "cpu").signature())
+
+
+def test_a_loaded_sface_outlives_the_cache(stand_in, monkeypatch):
+    monkeypatch.setenv("VMFFL_CACHE", "cache")
+    wanted = FaceModel.load("sface", "cpu").signature()
+    model = FaceModel.load("sface", "cpu")
+    shutil.rmtree("cache")
+    with ThreadPoolExecutor(1) as thread:
+        np.testing.assert_array_equal(thread.submit(model.signature).result(), wanted)
+
+
+def test_without_a_cache_records_last_as_long_as_their_user(no_cache, caplog):
+    cache = RecordCache(
+        "crops", "test", keys_of("ab"), 1, lambda rows: [(0, bytes([row + 5])) for row in rows]
+    )
+    cache.fill("Testing")
+    assert cache.take(np.arange(2)).tolist() == [[5], [6]]
+    assert "set VMFFL_CACHE" in caplog.text
+    del cache
+    gc.collect()
+    assert not list(no_cache.iterdir())
