@@ -1,11 +1,10 @@
 """The library inside a server: shared modules, thread limits, forks, and no writable cache."""
 
 import gc
+import multiprocessing
 import os
 import pickle
 import shutil
-import subprocess
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -144,39 +143,33 @@ def test_precision_settings_inherit_as_they_did_before_inference(assigned):
         assert precisions_for_each_general_setting() == before
 
 
-# This needs a new process, because a fork would copy the test runner.
-FORKING_SERVER = """
-import os, signal, sys
-import cv2, numpy, torch
-from vmffl import FaceModel
-
-torch.set_num_threads(2)
-cv2.setNumThreads(2)
-models = [FaceModel.load(path, "cpu") for path in sys.argv[1:]]
-crops = numpy.random.default_rng(0).integers(256, size=(2, 112, 96, 1), dtype="uint8")
-
-def work():
-    cv2.resize(numpy.zeros((900, 900, 3), "uint8"), (700, 700))
-    return [model.embed_crops(crops).embeddings for model in models]
-
-wanted = work()
-if os.fork() == 0:
-    signal.alarm(60)
-    print(numpy.array_equal(work(), wanted), torch.get_num_threads(), cv2.getNumThreads())
-    cv2.setNumThreads(1)
-    models.clear()
-else:
-    print(os.wait()[1], numpy.array_equal(work(), wanted))
-"""
-
-
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_child_that_is_forked_after_embedding_works_and_exits():
-    command = [sys.executable, "-c", FORKING_SERVER, STORED / "model.safetensors"]
-    environment = os.environ | {"OMP_WAIT_POLICY": "passive"}  # Spinning threads would slow other tests.
-    child, parent = subprocess.check_output(command, env=environment, text=True).splitlines()
-    assert child == "True 2 2"
-    assert parent == "0 True"
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+@pytest.mark.parametrize("name", ["model.safetensors"])
+def test_a_child_that_is_forked_after_embedding_does_not_hang(name, one_thread):
+    torch.set_num_threads(2)
+    models = [FaceModel.load(STORED / name, "cpu")]
+
+    def work():
+        torch.ones(2**20).sum()  # These two are large enough to start worker threads.
+        cv2.GaussianBlur(np.zeros((900, 900), np.uint8), (5, 5), 0)
+        return models[0].embed(pattern(0), aligned=True).embeddings
+
+    def in_child():
+        np.testing.assert_array_equal(work(), wanted)
+        assert torch.get_num_threads() == 2
+        assert cv2.getNumThreads() == 3
+        # Each of these waits for its engine's worker threads to end.
+        cv2.setNumThreads(1)
+        models.clear()
+
+    wanted = work()
+    child = multiprocessing.get_context("fork").Process(target=in_child)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+    np.testing.assert_array_equal(work(), wanted)
 
 
 @pytest.fixture
