@@ -1,10 +1,16 @@
-"""Run under torchrun: a sampled, sharded step equals the plain loss over the rows that the ranks sampled."""
+"""Run under torchrun: a sharded step equals the plain loss, over all classes or over the sampled ones."""
 
 import torch
 import torch.distributed as dist
 from helpers import naive_loss
 
-from vmffl.losses import ShardedVMFMixtureLoss
+from vmffl.losses import Margin, ShardedVMFMixtureLoss
+
+
+class GrowingWithNorm(Margin):
+    def forward(self, cosine, feature_norm, counted):
+        return cosine - self.m * feature_norm
+
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
@@ -29,4 +35,22 @@ assert set(labels.tolist()) <= set(rows.tolist())
 wanted = naive_loss(features.requires_grad_(), weight.requires_grad_(), 9, torch.searchsorted(rows, labels))
 wanted.backward()
 torch.testing.assert_close((value, found, own.grad / ranks), (wanted, weight.grad, features.grad[mine]))
+
+# Each face's loss has a factor of its own, which only that face's rank knows.
+factors = torch.linspace(0.5, 3, len(labels))
+for is_fused in True, False:
+    torch.manual_seed(0)
+    loss = ShardedVMFMixtureLoss(
+        6, 101, 9.0, learn_kappa=True, margin=GrowingWithNorm(0.1), reduction="none", fused=is_fused
+    )
+    found = torch.autograd.grad(loss(own, labels[mine]) @ factors[mine], [own, loss.weight, loss.raw_kappa])
+    dist.all_gather_object(shards, loss.weight.detach())
+    weight = torch.cat(shards).requires_grad_()
+    kappa = torch.tensor(9.0, requires_grad=True)
+    margins = 0.1 * features.norm(dim=1, keepdim=True)
+    losses = naive_loss(features, weight, kappa, labels, margins.neg().add, reduction="none")
+    wanted = torch.autograd.grad(losses @ factors, [features, weight, kappa])
+    torch.testing.assert_close(found[0] / ranks, wanted[0][mine])
+    torch.testing.assert_close(found[1], wanted[1][loss.classes])
+    torch.testing.assert_close(found[2], wanted[2])
 dist.destroy_process_group()

@@ -186,7 +186,7 @@ def test_a_bad_step_changes_no_weight_momentum_or_statistic(optimizer, device):
 
     def state():
         tensors = {k: v for k, v in step.objective.state_dict().items() if "tracked" not in k}
-        return copy.deepcopy([tensors, [state for _, _, state in step.optimizer.states()]])
+        return copy.deepcopy([tensors, [trained.state for trained in step.optimizer.states()]])
 
     step([helpers.micro_batch(device)], 1.0)
     before = state()

@@ -17,6 +17,8 @@ from vmffl.data.crops import Crops
 from vmffl.data.sampler import BatchSampler
 from vmffl.errors import InputError
 
+_NETWORK_STREAM = -1  # This keeps the draws of a network and a loss independent of those of a dataset.
+
 
 @contextmanager
 def keeping_random_state(devices: list[int] | None = None) -> Iterator[None]:
@@ -37,6 +39,12 @@ def seed_host(*keys: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
+
+
+def seed_all(seed: int) -> None:
+    """Seed every global generator that a network or a loss may draw from, on the CPU and on the GPUs."""
+    seed_host(seed, _NETWORK_STREAM)
+    torch.manual_seed(seed)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from vmffl.losses.vmf_mixture import ReducedClasses, SmoothingSums, VMFMixtureLoss, are_probabilities
 
@@ -37,6 +38,7 @@ class _AllReduce(torch.autograd.Function):
         return _summed(tensor) if sum_value else tensor.clone()
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None, None]:
         """Return the gradient's sum over the ranks times the factor, or this rank's if there is no factor."""
         if ctx.gradient_factor is not None:
@@ -45,6 +47,8 @@ class _AllReduce(torch.autograd.Function):
 
 
 def _all_reduce(tensor: Tensor, *, sum_value: bool, gradient_factor: int | None) -> Tensor:
+    if not dist.is_initialized():
+        return tensor
     return _AllReduce.apply(tensor, sum_value, gradient_factor)
 
 
@@ -84,7 +88,12 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
     So that no shape depends on the labels, a shard always uses at least as many rows as the whole batch has
     faces, which in a small shard is more than that fraction.
 
-    The other arguments are those of `VMFMixtureLoss`.
+    With `reduction="none"`, every process gets the losses of its own faces, and must call `backward`. The
+    gradients are those of the sum of what the processes call it on, so divide by the whole batch's size
+    for a mean.
+
+    The other arguments are those of `VMFMixtureLoss`. With `fused=False`, second derivatives and
+    `torch.func` work only without `torch.distributed`.
     """
 
     def __init__(
@@ -149,15 +158,20 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
         own_rows, total = self._place_in_batch(len(labels), batch_sizes)
 
         # The norms travel as a last column, which saves an exchange.
-        batch = _padded(torch.cat([directions, norms.detach()[:, None]], dim=1), own_rows, total)
+        batch = _padded(torch.cat([directions, norms[:, None]], dim=1), own_rows, total)
         # The factor cancels DDP's division of the network's gradients by the number of ranks.
         batch = _all_reduce(batch, sum_value=True, gradient_factor=self.ranks)
         all_directions = batch[:, :-1]
-        all_norms = batch[:, -1].detach()
+        # Every rank computes a margin's whole gradient for the norms, so only a face's own rank passes it on.
+        all_norms = batch[:, -1].detach().slice_scatter(batch[own_rows, -1], 0, own_rows.start, own_rows.stop)
         all_labels = _summed(_padded(labels, own_rows, total))
 
         loss = self._loss_on_labels(all_directions, all_norms, all_labels)
-        return loss[own_rows].view(features.shape[:-1]) if self.reduction == "none" else loss
+        if self.reduction != "none":
+            return loss
+        # Every shard takes part in every face's loss, so each rank needs the gradients of all the losses.
+        loss = _all_reduce(loss, sum_value=False, gradient_factor=1)
+        return loss[own_rows].view(features.shape[:-1])
 
     def logits(self, features: Tensor) -> Tensor:
         """Return κ μ_jᵀx for this process's own `classes` only."""
@@ -186,7 +200,7 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
         if self.learn_kappa:
             # Each rank computes only its own classes' part of κ's gradient.
             kappa = _all_reduce(kappa, sum_value=False, gradient_factor=1)
-        return self._combine_shards(self._reduce_fused(directions, weight, class_weight, kappa, labels))
+        return self._combine_shards(self._reduce_rows(directions, weight, class_weight, kappa, labels))
 
     def _combine_shards(self, shard: ReducedClasses) -> ReducedClasses:
         """Combine every rank's reduction of its own classes, in one exchange."""

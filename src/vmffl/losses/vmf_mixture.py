@@ -133,7 +133,7 @@ class VMFMixtureLoss(nn.Module):
     def logits(self, features: Tensor) -> Tensor:
         """Return κ μ_jᵀx, (..., classes), for `features` (..., d). No margin is applied."""
         directions, _ = self._split(features)
-        logits = self.kappa * self._cosines(directions)
+        logits = self.kappa * self._cosines(directions, self.weight)
         return logits.view(*features.shape[:-1], logits.shape[1])
 
     @torch.no_grad()
@@ -227,7 +227,7 @@ class VMFMixtureLoss(nn.Module):
             raise ValueError(
                 "a margin needs one true class, not probabilities: for mixup, mix the two labels' losses"
             )
-        logits = self.kappa * self._cosines(directions)
+        logits = self.kappa * self._cosines(directions, self.weight)
         class_weight = None if self.class_weight is None else self.class_weight.to(logits)
         targets = probabilities.reshape(logits.shape).to(logits)
         return F.cross_entropy(
@@ -235,25 +235,33 @@ class VMFMixtureLoss(nn.Module):
         )
 
     def _reduce_classes(self, directions: Tensor, kappa: Tensor, labels: Tensor) -> ReducedClasses:
-        if self.fused and self.sub_centers == 1:
-            return self._reduce_fused(directions, self.weight, self.class_weight, kappa, labels)
-        return self._reduce_plain(directions, kappa, labels)
+        return self._reduce_rows(directions, self.weight, self.class_weight, kappa, labels)
 
-    def _reduce_plain(self, directions: Tensor, kappa: Tensor, labels: Tensor) -> ReducedClasses:
-        cosines = self._cosines(directions)
-        is_true = labels[:, None] == torch.arange(self.num_classes, device=labels.device)
+    def _reduce_rows(
+        self, directions: Tensor, weight: Tensor, class_weight: Tensor | None, kappa: Tensor, labels: Tensor
+    ) -> ReducedClasses:
+        """Reduce the classes in `weight`, which may be a shard or a sample. `labels` index those classes."""
+        if self.fused and self.sub_centers == 1:
+            return self._reduce_fused(directions, weight, class_weight, kappa, labels)
+        return self._reduce_plain(directions, weight, class_weight, kappa, labels)
+
+    def _reduce_plain(
+        self, directions: Tensor, weight: Tensor, class_weight: Tensor | None, kappa: Tensor, labels: Tensor
+    ) -> ReducedClasses:
+        cosines = self._cosines(directions, weight)
+        classes = cosines.shape[1]
+        is_true = labels[:, None] == torch.arange(classes, device=labels.device)
         true_cosine = (cosines * is_true).sum(1)
         others_logsumexp = (kappa * cosines).masked_fill(is_true, EXCLUDED_LOGIT).logsumexp(1)
         smoothing = None
         if self.label_smoothing:
-            smoothing_weights = _smoothing_weights(self.class_weight, self.num_classes, like=cosines)
+            smoothing_weights = _smoothing_weights(class_weight, classes, like=cosines)
             smoothing = _smoothing_sums((cosines * smoothing_weights).sum(1), smoothing_weights)
         return ReducedClasses(true_cosine, others_logsumexp, smoothing)
 
     def _reduce_fused(
         self, directions: Tensor, weight: Tensor, class_weight: Tensor | None, kappa: Tensor, labels: Tensor
     ) -> ReducedClasses:
-        """Reduce the classes in `weight`, which may be a shard or a sample. `labels` index its rows."""
         if not self.label_smoothing:
             terms = fused_terms(directions, weight, kappa, labels, self.chunk_size)
             return ReducedClasses(terms.true_cosine, terms.others_logsumexp, None)
@@ -262,9 +270,9 @@ class VMFMixtureLoss(nn.Module):
         smoothing = _smoothing_sums(terms.cosine_sum, smoothing_weights)
         return ReducedClasses(terms.true_cosine, terms.others_logsumexp, smoothing)
 
-    def _cosines(self, directions: Tensor) -> Tensor:
+    def _cosines(self, directions: Tensor, weight: Tensor) -> Tensor:
         """Return the cosines (N, classes). With sub-centers, a class's is log-mean-exp(κ cos) / κ."""
-        weight = self.weight.to(directions.dtype)
+        weight = weight.to(directions.dtype)
         cosines = F.linear(directions, weight) * inverse_norms(weight)
         if self.sub_centers == 1:
             return cosines

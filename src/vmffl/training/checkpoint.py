@@ -8,6 +8,7 @@ from torch import Tensor
 from vmffl.errors import InputError
 from vmffl.model.tensor_file import read_tensors, write_tensors
 from vmffl.optim.average import WeightAverage
+from vmffl.optim.finite import is_finite
 from vmffl.training.optimizer import Optimizer
 from vmffl.training.progress import Progress
 from vmffl.training.step import Stepper
@@ -17,14 +18,16 @@ from vmffl.training.world import World
 _CLASS_ROWS = ("objective/loss.weight", "optimizer/loss.weight/")
 
 
+def non_finite_tensors(stepper: Stepper, average: WeightAverage | None) -> set[str]:
+    """Return the names of a checkpoint's tensors that would now hold an infinity or a NaN."""
+    return {name for name, tensor in _collect_tensors(stepper, average).items() if not is_finite(tensor)}
+
+
 def save_checkpoint(
     path: Path, stepper: Stepper, average: WeightAverage | None, world: World, progress: Progress
-) -> bool:
-    """Write a checkpoint and return True, unless a number is not finite. Every process must call this."""
+) -> None:
+    """Write a checkpoint. Every process must call this."""
     tensors = _collect_tensors(stepper, average)
-    sums = torch.stack([tensor.sum().float() for tensor in tensors.values()])
-    if world.any(not sums.isfinite().all()):
-        return False
     shard = stepper.objective.shard
     if shard is not None and world.size > 1:
         for name in sorted(tensors):  # Every process must send its rows in the same order.
@@ -32,7 +35,6 @@ def save_checkpoint(
                 tensors[name] = world.concatenate_on_first(tensors[name], shard.num_classes)
     if world.is_first:
         write_tensors(path, "checkpoint", tensors, progress)
-    return True
 
 
 def load_checkpoint(
@@ -60,6 +62,8 @@ def load_checkpoint(
     if average is not None:
         average.network.load_state_dict(_without_prefix("average/", tensors))
     _restore_optimizer(stepper.optimizer, tensors)
+    # With `optim.relative`, the rates come from the run's first weights, which may no longer be at hand.
+    stepper.optimizer.restore_learning_rates(progress.get("learning_rates", {}))
     return progress
 
 
@@ -68,15 +72,15 @@ def _collect_tensors(stepper: Stepper, average: WeightAverage | None) -> dict[st
     tensors |= _with_prefix("counters/", stepper.optimizer.counters)
     if average is not None:
         tensors |= _with_prefix("average/", average.network.state_dict())
-    for name, _, state in stepper.optimizer.states():
-        tensors |= _with_prefix(f"optimizer/{name}/", state)
+    for trained in stepper.optimizer.states():
+        tensors |= _with_prefix(f"optimizer/{trained.name}/", trained.state)
     return tensors
 
 
 def _restore_optimizer(optimizer: Optimizer, tensors: dict[str, Tensor]) -> None:
     for name, value in _without_prefix("counters/", tensors).items():
         optimizer.counters[name].copy_(value)
-    for name, parameter, state in optimizer.states():
+    for name, parameter, state, _ in optimizer.states():
         for key, value in _without_prefix(f"optimizer/{name}/", tensors).items():
             # Fused optimisers need a state laid out in memory as its parameter is.
             like = parameter if value.shape == parameter.shape else value

@@ -9,22 +9,25 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from vmffl.data.loading import seed_all
 from vmffl.errors import Diverged, RunStopped
 from vmffl.files import write_text
 from vmffl.losses import VMFMixtureLoss
+from vmffl.model import FaceModel
 from vmffl.optim.average import WeightAverage
 from vmffl.training.batches import Batches, MicroBatch
 from vmffl.training.best import Best
-from vmffl.training.checkpoint import load_checkpoint, save_checkpoint
+from vmffl.training.checkpoint import load_checkpoint, non_finite_tensors, save_checkpoint
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
 from vmffl.training.optimizer import rate_factor
 from vmffl.training.progress import Progress
 from vmffl.training.run_folder import RunFolder
 from vmffl.training.stall import JUDGED_STEPS, chance_loss, stall_warning
+from vmffl.training.start import model_to_write
 from vmffl.training.step import Stepper
 from vmffl.training.stopping import stop_requests
-from vmffl.training.validation import Validator
+from vmffl.training.validation import MetricValues, Validator
 from vmffl.training.world import World
 
 logger = logging.getLogger(__name__)
@@ -46,6 +49,7 @@ class Loop:
         validator: Validator,
         folder: RunFolder,
         world: World,
+        start: FaceModel | None,
     ) -> None:
         self._config = config
         self._data = data
@@ -55,6 +59,9 @@ class Loop:
         self._validator = validator
         self._folder = folder
         self._world = world
+        self._start = start
+        # Infinities that were there before training, as in an attention mask, are no sign of divergence.
+        self._non_finite_at_start = non_finite_tensors(stepper, average)
         self._data_fingerprint = data.fingerprint()
         self._chance_loss = chance_loss(data.train.labels)
         self._epoch_steps = batches.sampler.steps_per_epoch
@@ -110,8 +117,8 @@ class Loop:
                 self._between_steps(self._agree_to_stop(stop_requested.is_set()))
 
     def _train_step(self, micro_batches: list[MicroBatch]) -> None:
-        # The seed depends on the step, so that sampled classes do not depend on where a run was resumed.
-        torch.manual_seed(hash((self._config.seed, self.step, self._world.rank)))
+        # The seed depends on the step, so that no random draw depends on where a run was resumed.
+        seed_all(hash((self._config.seed, self.step, self._world.rank)))
         loss = self._stepper(micro_batches, self._learning_rate_factor(self.step))
         self._unlogged_losses.append(loss)
         if self._average is not None:
@@ -215,12 +222,22 @@ class Loop:
         if self._validator.draws:
             write_text(self._folder.bootstrap, json.dumps(self._validator.draws))
         if self.best and self._world.is_first:
-            best = self.best.after(metrics, self.step)
-            if best != self.best:
-                self.best = best
-                self._validator.model.save(self._folder.best)
+            self.best = self._keep_if_better(self.best, metrics)
+
+    def _keep_if_better(self, earlier: Best, metrics: MetricValues) -> Best:
+        """Write the model if these metrics are the best so far, and return the best."""
+        best = earlier.after(metrics, self.step)
+        if best == earlier:
+            return earlier
+        if earlier.value is None:  # Any best model in the folder has not been compared with this one.
+            self._folder.keep_earlier_best()
+        model_to_write(self._validator.model, self._start).save(self._folder.best)
+        return best
 
     def _save(self) -> None:
+        newly_non_finite = non_finite_tensors(self._stepper, self._average) - self._non_finite_at_start
+        if self._world.any(bool(newly_non_finite)):
+            raise self._diverged()
         progress = Progress(
             step=self.step,
             seconds=self._seconds,
@@ -229,12 +246,9 @@ class Loop:
             config=self._config.model_dump(mode="json"),
             data=self._data_fingerprint,
             left_out=self._data.left_out.tolist(),
+            learning_rates=self._stepper.optimizer.learning_rates(),
         )
-        is_saved = save_checkpoint(
-            self._folder.checkpoint, self._stepper, self._average, self._world, progress
-        )
-        if not is_saved:
-            raise self._diverged()
+        save_checkpoint(self._folder.checkpoint, self._stepper, self._average, self._world, progress)
         self._saved_step = self.step
 
     def _diverged(self) -> Diverged:

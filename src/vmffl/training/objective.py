@@ -20,7 +20,7 @@ from vmffl.model import FaceModel
 from vmffl.model.encoder import Encoder
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
-from vmffl.training.freezing import freeze_parameters
+from vmffl.training.freezing import freeze
 from vmffl.vmf import split_direction
 
 _FACES_PER_DIRECTION = 10  # `optim.fit_directions` embeds at most this many faces of each identity.
@@ -83,7 +83,7 @@ def create_objective(
         objective = Objective(encoder, _create_backbone_loss(config, model, data, resumes))
     if config.optim.freeze_batch_norm:
         objective.frozen += [module for module in encoder.backbone.modules() if isinstance(module, BatchNorm)]
-    freeze_parameters(encoder.backbone, objective.loss, config.optim.freeze)
+    objective.frozen += freeze(encoder.backbone, objective.loss, config.optim.freeze)
     if not any(parameter.requires_grad for parameter in objective.parameters()):
         raise InputError("there is nothing to train: every parameter of the network and the loss is frozen")
     return objective

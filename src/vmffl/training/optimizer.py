@@ -1,7 +1,7 @@
 """The learning rate schedule, and an optimiser step that skips bad gradients on the device."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +34,7 @@ class ParameterState(NamedTuple):
     name: str
     parameter: nn.Parameter
     state: dict[str, Tensor]
+    group: dict[str, Any]  # torch's parameter group, which has the learning rate.
 
 
 class Optimizer:
@@ -50,8 +51,8 @@ class Optimizer:
             for group in optimizer.param_groups:
                 group["initial_lr"] = group["lr"]
         if settings.name == "sgd":  # Fused SGD would leave these as garbage if it skipped the first step.
-            for _, parameter, state in self.states():
-                state["momentum_buffer"] = torch.zeros_like(parameter)
+            for trained in self.states():
+                trained.state["momentum_buffer"] = torch.zeros_like(trained.parameter)
         self._scales_loss = dtype == torch.float16
         self.counters = {
             "loss_scale": torch.tensor(_FIRST_LOSS_SCALE if self._scales_loss else 1.0, device=world.device),
@@ -65,7 +66,17 @@ class Optimizer:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
-                    yield ParameterState(names[parameter], parameter, optimizer.state[parameter])
+                    yield ParameterState(names[parameter], parameter, optimizer.state[parameter], group)
+
+    def learning_rates(self) -> dict[str, float]:
+        """Return each trained parameter's learning rate before the schedule's factor, by its name."""
+        return {trained.name: trained.group["initial_lr"] for trained in self.states()}
+
+    def restore_learning_rates(self, rates: Mapping[str, float]) -> None:
+        """Set the learning rates of the parameters that `rates` names."""
+        for trained in self.states():
+            if trained.name in rates:
+                trained.group["initial_lr"] = rates[trained.name]
 
     def backward(self, loss: Tensor) -> None:
         """Add the loss's gradients, multiplied by the loss scale, to those of the parameters."""

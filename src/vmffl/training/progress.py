@@ -40,6 +40,7 @@ class Progress(TypedDict):
     config: dict[str, Any]
     data: str  # The fingerprint of the training data.
     left_out: NotRequired[list[int]]  # The indices of the images that could not be used.
+    learning_rates: NotRequired[dict[str, float]]  # Before the schedule's factor, by the parameter's name.
 
 
 def read_progress(path: Path, config: TrainConfig) -> Progress:
@@ -52,3 +53,10 @@ def read_progress(path: Path, config: TrainConfig) -> Progress:
             "--output"
         )
     return progress
+
+
+def replaces_first_weights(progress: Progress | None, config: TrainConfig) -> bool:
+    """Return whether there is a checkpoint with everything that the run took from its first weights."""
+    if progress is None:
+        return False
+    return "learning_rates" in progress or not config.optim.relative

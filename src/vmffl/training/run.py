@@ -5,10 +5,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-import torch
 from torch import nn
 
-from vmffl.data.loading import keeping_random_state
+from vmffl.data.loading import keeping_random_state, seed_all
 from vmffl.devices.torch_internals import BatchNorm
 from vmffl.errors import InputError, require_extra
 from vmffl.model import FaceModel
@@ -23,11 +22,11 @@ from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData, load_data
 from vmffl.training.loop import Loop
 from vmffl.training.objective import create_objective
-from vmffl.training.progress import read_progress
+from vmffl.training.progress import read_progress, replaces_first_weights
 from vmffl.training.report import write_report
 from vmffl.training.run_folder import Record, RunFolder
 from vmffl.training.stall import brevity_warning
-from vmffl.training.start import resolve_config, starting_model
+from vmffl.training.start import model_to_write, resolve_config, starting_model
 from vmffl.training.step import Stepper
 from vmffl.training.validation import Validator, open_benchmarks
 from vmffl.training.world import World
@@ -65,10 +64,10 @@ def train(
             folder.refuse_as_input(config.data.list, config.data.include, config.data.exclude)
 
         # The model and the data.
-        torch.manual_seed(config.seed)
+        seed_all(config.seed)
         has_checkpoint = resume and folder.checkpoint.exists()
         progress = read_progress(folder.checkpoint, config) if has_checkpoint else None
-        model = starting_model(config, start, world, resumes=has_checkpoint)
+        model = starting_model(config, start, world, resumes=replaces_first_weights(progress, config))
         with keeping_random_state():  # A dataset's transforms must not change the loss's first weights.
             benchmarks = open_benchmarks(config)
             seen = model.trained_on if config.stage == "confidence" else None
@@ -83,7 +82,7 @@ def train(
         objective = create_objective(config, model, data, resumes=has_checkpoint)
         _check_micro_batch_size(batches, objective)
         stepper = Stepper(objective, config, world)
-        loop = Loop(config, data, batches, stepper, average, validator, folder, world)
+        loop = Loop(config, data, batches, stepper, average, validator, folder, world, start)
 
         if world.any(has_checkpoint):
             loop.resume()
@@ -92,7 +91,7 @@ def train(
         if warning := brevity_warning(config, batches.sampler.steps_per_epoch):
             logger.warning(warning)
         if world.is_first:
-            _run_and_write(config, data, validator, folder, loop)
+            _run_and_write(config, data, validator, folder, loop, start)
         else:
             loop.run()
     return folder
@@ -117,7 +116,12 @@ def _check_micro_batch_size(batches: Batches, objective: nn.Module) -> None:
 
 
 def _run_and_write(
-    config: TrainConfig, data: TrainingData, validator: Validator, folder: RunFolder, loop: Loop
+    config: TrainConfig,
+    data: TrainingData,
+    validator: Validator,
+    folder: RunFolder,
+    loop: Loop,
+    start: FaceModel | None,
 ) -> None:
     """Run the loop in the first process, which alone writes to the run's folder."""
     is_finished = loop.step >= loop.last_step and _has_same_weights(folder.model, validator.model)
@@ -128,9 +132,10 @@ def _run_and_write(
     try:
         loop.run()
         if config.stage == "confidence":
+            seed_all(config.seed)  # A resumed run may get here without a step, and so without its seed.
             calibrate(validator.model, data)
             folder.log({"step": loop.step, **validator.benchmark_metrics()})
-        _save_model(validator.model, folder)
+        _save_model(model_to_write(validator.model, start), folder)
         _announce_best(loop, folder)
     finally:
         write_report(folder, config, data, validator.warnings + loop.warnings)
@@ -150,7 +155,7 @@ def _has_same_weights(path: Path, model: FaceModel) -> bool:
 def _save_model(model: FaceModel, folder: RunFolder) -> None:
     if folder.model.exists():
         _, earlier_card = read_tensors(folder.model, "model", header_only=True)
-        if earlier_card.get("threshold"):
+        if earlier_card.get("threshold") not in (None, model.card.model_dump(mode="json")["threshold"]):
             logger.warning(f"the threshold in {folder.model} was for its earlier weights: store one again")
     model.save(folder.model)
     folder.forget_previous()

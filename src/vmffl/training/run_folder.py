@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 Record = dict[str, Any]  # One line of metrics.jsonl, as parsed JSON.
+_PREVIOUS_MODEL = re.compile(r"previous-(model|best)(-\d+)?\.safetensors")
 
 
 class FolderInUse(InputError):
@@ -97,19 +99,26 @@ class RunFolder:
         """Delete an earlier run's results. Its models are only set aside, until there is a new one."""
         for path in self.model, self.best:
             if path.exists():
-                path.replace(self._previous(path))
-                logger.info(f"Until this run ends, the earlier model is {self._previous(path)}")
+                previous = _set_aside(path, "previous")
+                logger.info(f"Until this run ends, the earlier model is {previous}")
         for path in self.checkpoint, self.report, self.bootstrap:
             path.unlink(missing_ok=True)
         shutil.rmtree(self._events, ignore_errors=True)
 
-    def _previous(self, model: Path) -> Path:
-        return model.with_name(f"previous-{model.name}")
-
     def forget_previous(self) -> None:
-        """Delete the earlier run's models, which `begin` set aside."""
-        for path in self.model, self.best:
-            self._previous(path).unlink(missing_ok=True)
+        """Delete the earlier runs' models, which `begin` set aside."""
+        for path in self.path.iterdir():
+            if _PREVIOUS_MODEL.fullmatch(path.name):
+                path.unlink()
+
+    def keep_earlier_best(self) -> None:
+        """Give a lasting name to a best model that this run chose before its `validation.best` changed."""
+        if self.best.exists():
+            earlier = _set_aside(self.best, "earlier")
+            logger.warning(
+                f"the checkpoint does not say how good {self.best} is by this validation.best, "
+                f"so that model is kept as {earlier}"
+            )
 
     def refuse_as_input(self, *lists: Path | None) -> None:
         """Raise InputError if one of these lists is the people.txt that this run will write."""
@@ -137,6 +146,16 @@ class RunFolder:
         lines = self.metrics.read_text(encoding="utf-8").split("\n")
         complete_lines = lines[:-1]  # Any text after the last newline was cut short.
         return [json.loads(line) for line in complete_lines if line]
+
+
+def _set_aside(path: Path, prefix: str) -> Path:
+    """Put a prefix before a file's name, and return its new path. A number keeps it from replacing a file."""
+    target = path.with_stem(f"{prefix}-{path.stem}")
+    number = 1
+    while target.exists():
+        number += 1
+        target = path.with_stem(f"{prefix}-{path.stem}-{number}")
+    return path.replace(target)
 
 
 def _finite_or_none(value: float | None) -> float | None:

@@ -90,6 +90,23 @@ def _starting_card(config: TrainConfig, start: FaceModel | None) -> ModelCard:
     return card.model_copy(update={"cluster_threshold": start.card.cluster_threshold})
 
 
+def model_to_write(model: FaceModel, start: FaceModel | None) -> FaceModel:
+    """Return the model for a file: `model`, or else `start` for as long as training has not changed it.
+
+    The thresholds and the κ of `start` are then still valid, and it has learned no new identities.
+    """
+    if start is None or model.card.has_head or not _has_same_backbone(model, start):
+        return model
+    card = start.card.model_copy(update={"model": model.card.model})  # The run may name another detector.
+    return FaceModel(card, start.runner, start.trained_on, start.device)
+
+
+def _has_same_backbone(model: FaceModel, start: FaceModel) -> bool:
+    first_weights = start.encoder.backbone.state_dict()
+    weights = model.encoder.backbone.state_dict()
+    return all(tensor.cpu().equal(first_weights[name]) for name, tensor in weights.items())
+
+
 def _synchronise_batch_norm(encoder: Encoder, world: World) -> None:
     if world.device.type != "cuda":
         raise InputError("run.sync_batch_norm: torch does this only on GPUs; set it to false")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vmffl.benchmarks import Benchmark, Metric, all_pairs_of
 from vmffl.data.crops import Crops
-from vmffl.data.loading import seed_host
+from vmffl.data.loading import seed_all
 from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError
 from vmffl.evaluation import BenchmarkSettings, Result, open_benchmark
@@ -36,6 +36,7 @@ MetricValues = dict[str, float | None]  # By the key in the run's log, such as `
 HELD_OUT_LOSS = Metric("held_out/loss", "loss", higher_is_better=False)
 HELD_OUT_ACCURACY = Metric("held_out/accuracy", "accuracy")
 _DECIMALS_OF_DRAWS = 5
+_SEED = 0  # A dataset's transforms, the network and the loss draw the same numbers at every validation.
 
 
 class StoredDraws(TypedDict):
@@ -122,7 +123,7 @@ class Validator:
         """Measure the benchmarks and the held-out identities. With `resample`, also fill `draws`."""
         values: MetricValues = {}
         for label, evaluation in self._evaluations.items():
-            seed_host(0)  # A dataset's random transforms are then the same at every validation.
+            seed_all(_SEED)
             bootstrap = Bootstrap(evaluation.benchmark) if resample else None
             result = evaluation.run(bootstrap)
             values |= {f"{label}/{key}": value for key, value in result.headline().items()}
@@ -152,6 +153,7 @@ class Validator:
         """Measure the loss and the classification accuracy on held-out images of the training identities."""
         held_out = self._data.held_out
         world = self._world
+        seed_all(_SEED)
         objective.eval()
         predict = _prediction_of(objective)
         totals = torch.zeros(2, device=world.device)  # The summed loss, and the number of right predictions.
