@@ -15,7 +15,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import REPOSITORY, pattern
+from helpers import REPOSITORY, pattern, photograph
 from torch import nn
 
 from vmffl import FaceModel
@@ -71,6 +71,21 @@ def test_opencv_keeps_to_torchs_thread_count_only_while_it_embeds(stand_in, one_
     FaceModel.load("sface", "cpu").embed(pattern(0), aligned=True)
     assert counts == {1}
     assert cv2.getNumThreads() == 3
+
+
+@pytest.mark.parametrize("function", ["resize", "warpAffine"])
+def test_detecting_and_warping_keep_to_torchs_thread_count(function, orl, one_thread, monkeypatch):
+    counts = set()
+    original = getattr(cv2, function)
+
+    def watched(*arguments, **options):
+        counts.add(cv2.getNumThreads())
+        return original(*arguments, **options)
+
+    image = photograph(orl)
+    monkeypatch.setattr(cv2, function, watched)
+    FaceModel.load(STORED / "model.safetensors", "cpu").embed(image)
+    assert counts == {1}
 
 
 def test_overlapping_calls_of_sface_get_their_own_embeddings(stand_in, monkeypatch):
@@ -145,7 +160,7 @@ def test_precision_settings_inherit_as_they_did_before_inference(assigned):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
-@pytest.mark.parametrize("name", ["model.safetensors"])
+@pytest.mark.parametrize("name", ["model.safetensors", "model.onnx"])
 def test_a_child_that_is_forked_after_embedding_does_not_hang(name, one_thread):
     torch.set_num_threads(2)
     models = [FaceModel.load(STORED / name, "cpu")]

@@ -11,6 +11,7 @@ from helpers import pattern, records, weights
 from torch import nn
 
 from vmffl import FaceModel, register_backbone, register_loss
+from vmffl.data.datasets import open_dataset
 from vmffl.embeddings import Threshold
 from vmffl.errors import Diverged
 from vmffl.model.spec import LengthKappa
@@ -224,3 +225,14 @@ def test_only_unchanged_weights_keep_the_starting_models_card(calibrated, monkey
 def test_a_wholly_frozen_backbone_keeps_its_card(calibrated):
     run("run", optim={"freeze": "backbone", "ema": 0.9}, init="start")
     assert FaceModel.load("run").card == calibrated.card
+
+
+def test_images_that_are_cropped_once_do_not_depend_on_earlier_draws():
+    """The cache reads an image twice, for its key and for its crop."""
+    dataset = Flickering((pattern(row % 2, row, (24, 24)), row % 2) for row in range(4))
+    stamps = []
+    for state in 1, 2:
+        disturb_generators(state)
+        faces = open_dataset(dataset, is_cached=True)
+        stamps.append(list(faces.stamps()))
+    assert stamps[0] == stamps[1]

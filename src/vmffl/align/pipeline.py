@@ -17,7 +17,7 @@ from vmffl.align.mtcnn import MTCNN
 from vmffl.align.search import Found, find_faces
 from vmffl.align.warp import GEOMETRIES, GEOMETRY_OF_SIZE, Geometry, resized
 from vmffl.align.yunet import YuNet
-from vmffl.devices import choose_device, in_threads
+from vmffl.devices import OPENCV_THREAD_LIMIT, choose_device, in_threads
 from vmffl.errors import InputError
 from vmffl.images.reading import UnusableImage, image_size, read_image
 
@@ -170,6 +170,7 @@ class Aligner:
         left_to_right = sorted([found.face, *likely], key=lambda face: face.box[0])
         return [replace(found, face=face, others=()) for face in left_to_right]
 
+    @OPENCV_THREAD_LIMIT
     def _detect(self, batch: list[_Loaded], choice: FaceChoice) -> dict[int, Found]:
         """Return the faces that were found, by their image's position in the batch."""
         whole_images = {}
@@ -202,6 +203,7 @@ class Aligner:
             if found is not None
         }
 
+    @OPENCV_THREAD_LIMIT
     def _crop(self, face: Face, image: np.ndarray | UnusableImage, found: Found | None) -> Crop:
         if isinstance(image, UnusableImage):
             return Crop(face, Status.UNREADABLE, problem=str(image))

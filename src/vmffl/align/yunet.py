@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from vmffl.align.detector import Confidences, Detection, without_duplicates
-from vmffl.devices import in_threads
+from vmffl.devices import QUIET_OPENCV, in_threads
 from vmffl.published import published_file
 
 _THRESHOLD = 0.6  # The lowest confidence that is reported.
@@ -20,12 +20,8 @@ _SMALLEST_FACE = 16  # In pixels.
 @lru_cache(64)
 def _network(path: str, thread: int) -> cv2.FaceDetectorYN:
     """Return this thread's network. Threads cannot share one, because it stores its input size."""
-    # OpenCV warns about its own defaults.
-    level = cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
-    try:
+    with QUIET_OPENCV:  # OpenCV warns about its own defaults.
         return cv2.FaceDetectorYN.create(path, "", (320, 320), _THRESHOLD)
-    finally:
-        cv2.utils.logging.setLogLevel(level)
 
 
 class YuNet:

@@ -58,6 +58,7 @@ for _name, _blocks in IRESNET_BLOCKS.items():
 register_backbone("mobilefacenet", _ARCFACE)(MobileFaceNet)
 register_backbone("graph", _ARCFACE)(graph)
 register_backbone("timm/", lambda model: _ARCFACE | from_timm.normalisation(model))(from_timm.create)
+BACKBONES.mark_as_built_in()
 
 
 class BackboneSettings(PartSettings):

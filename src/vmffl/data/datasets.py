@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from tqdm import tqdm
 
 from vmffl.align import Face, Status
+from vmffl.data.loading import keeping_random_state, seed_host
 from vmffl.data.sources import LabelledFaces, indexed
 from vmffl.errors import InputError
 from vmffl.images.reading import as_source
@@ -38,8 +39,9 @@ def _image_and_label(dataset: _MapStyle, row: int) -> tuple[object, object]:
 class _Images:
     """A `Store` of the dataset's images."""
 
-    def __init__(self, dataset: _MapStyle, aligned: bool | None) -> None:
+    def __init__(self, dataset: _MapStyle, aligned: bool | None, is_cached: bool) -> None:
         self._dataset = dataset
+        self._is_cached = is_cached
         self._status = Status.ALIGNED if aligned else None
 
     def name(self, row: int) -> str:
@@ -49,8 +51,15 @@ class _Images:
     def face(self, row: int) -> Face:
         """Return a row's face."""
         name = self.name(row)
-        image, _ = _image_and_label(self._dataset, row)
-        return Face(name, as_source(image, name), aligned_as=self._status)
+        return Face(name, as_source(self._image(row), name), aligned_as=self._status)
+
+    def _image(self, row: int) -> object:
+        if not self._is_cached:
+            return _image_and_label(self._dataset, row)[0]
+        # The cache reads an image for its key and again for its crop, so both must get the same draws.
+        with keeping_random_state():
+            seed_host(row)
+            return _image_and_label(self._dataset, row)[0]
 
     def stamps(self, rows: np.ndarray) -> Iterable[str]:
         """Yield each row's stamp, for which its image has to be read."""
@@ -77,8 +86,13 @@ class _Labels(Dataset[int | str]):
         return plain
 
 
-def open_dataset(dataset: object, aligned: bool | None = None, workers: int = 0) -> LabelledFaces:
-    """Index a dataset. Identities are named by its `classes`, as in torchvision, or else by their labels."""
+def open_dataset(
+    dataset: object, aligned: bool | None = None, workers: int = 0, is_cached: bool = False
+) -> LabelledFaces:
+    """Index a dataset. Identities are named by its `classes`, as in torchvision, or else by their labels.
+
+    With `is_cached`, random transforms give a row the same image at every reading.
+    """
     if not _is_map_style(dataset):
         raise InputError(f"dataset: a {type(dataset).__name__} is not map-style; it needs len() and indexing")
     if len(dataset) == 0:
@@ -90,7 +104,7 @@ def open_dataset(dataset: object, aligned: bool | None = None, workers: int = 0)
         identities = [str(classes[label]) for label in distinct.tolist()]
     else:
         identities = [str(label) for label in distinct.tolist()]
-    return indexed(_Images(dataset, aligned), labels, identities)
+    return indexed(_Images(dataset, aligned, is_cached), labels, identities)
 
 
 def _read_labels(dataset: _MapStyle, workers: int) -> np.ndarray:

@@ -13,7 +13,6 @@ from vmffl.files import cache_folder, write_text
 ARRAY_NAME = "calibration"  # The array of a gallery's file that holds the samples, as JSON.
 _STALE_SHARE = 0.05  # A sample is drawn again when more than this share of the identities has changed.
 _CACHE_NAME_LENGTH = 32
-_NO_CACHE = (OSError, RuntimeError)  # The second is raised for a user who has no home folder.
 
 
 class StoredSamples:
@@ -33,7 +32,7 @@ class StoredSamples:
         stored._stamp = stamp
         for array in read_arrays(path, [ARRAY_NAME]).values():
             stored._samples |= _parse(str(array))
-        with suppress(*_NO_CACHE):
+        with suppress(OSError):
             stored._samples |= _parse(_cache_file(stamp).read_bytes())
         return stored
 
@@ -45,7 +44,7 @@ class StoredSamples:
         """Keep this sample."""
         self._samples[key] = sample
         if self._stamp is not None:
-            with suppress(*_NO_CACHE):
+            with suppress(OSError):
                 write_text(_cache_file(self._stamp), self.as_json())
 
     def count_changes(self, changed_identities: float, all_identities: int) -> None:

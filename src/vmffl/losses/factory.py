@@ -93,6 +93,9 @@ def _multiplier(m: NonNegative) -> Margin:
     return losses.TrueClassMultiplier(m)
 
 
+LOSSES.mark_as_built_in()
+MARGINS.mark_as_built_in()
+
 # Every built-in loss accepts these and ignores those it has no use for, so a study can switch among them.
 _ACCEPTED_BY_EVERY_BUILT_IN = {
     "kappa": LOSSES.options("vmf")["kappa"],

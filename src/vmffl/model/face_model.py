@@ -184,12 +184,12 @@ class FaceModel(Embedder):
         self, gallery: str | os.PathLike[str] | Embeddings | Gallery, aligned: bool | None
     ) -> Gallery:
         if isinstance(gallery, Embeddings):
-            return Gallery(gallery, self.device)
+            return Gallery(gallery, self.device, copy=False)
         if not isinstance(gallery, str | os.PathLike):
             return gallery
         if Path(gallery).is_file():
             return Gallery.load(Path(gallery), self.device)
-        return Gallery(self._embed_usable(gallery, aligned), self.device)
+        return Gallery(self._embed_usable(gallery, aligned), self.device, copy=False)
 
     def _embed_usable(self, images: Images, aligned: bool | None, face: Faces | None = None) -> Embeddings:
         """Among several images, one without a usable face is left out with a warning."""

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from vmffl.devices import Restartable
 from vmffl.errors import InputError, require_extra
 from vmffl.files import check_version
 from vmffl.model.encoder import merge_flipped, with_flipped
@@ -30,11 +32,11 @@ class OnnxRunner:
         graph = read_graph(path)
         # The graph is hashed rather than the file, because its weights may be in other files.
         self._fingerprint = hashlib.sha256(graph.SerializeToString()).hexdigest()
-        self._session = open_session(path, graph, device)
+        self._session = Restartable(partial(open_session, path, graph, device))
         card = own_card(path, graph)
         self.has_own_card = card is not None
         if card is None:
-            self._ports = find_ports(path, graph, self._session, preprocessing)
+            self._ports = find_ports(path, graph, self._session.get(), preprocessing)
             assert preprocessing is not None  # Otherwise `find_ports` has asked for it.
             card = ModelCard(model=ModelSettings.without_backbone(preprocessing))
         self.card = card
@@ -47,10 +49,10 @@ class OnnxRunner:
     def __call__(self, pixels: np.ndarray, dtype: torch.dtype = torch.float32) -> Encoded:
         images = to_input(torch.from_numpy(pixels))
         if self._preprocessing is None:  # vmffl's own graphs flip and normalise the images themselves.
-            return Encoded(*self._session.run(None, {"images": images.contiguous().numpy()}))
+            return Encoded(*self._session.get().run(None, {"images": images.contiguous().numpy()}))
         merge = self._preprocessing.mirror
         images = Normalise(self._preprocessing)(with_flipped(images, merge))
-        features = torch.from_numpy(self._ports.features(self._session, images.numpy()))
+        features = torch.from_numpy(self._ports.features(self._session.get(), images.numpy()))
         embeddings, norms = merge_flipped(features, merge)
         return Encoded(embeddings.numpy(), norms.numpy())
 

@@ -29,6 +29,11 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
         super().__init__()
         self.kind = kind
         self._supplied = supplied
+        self._built_in: frozenset[str] = frozenset()
+
+    def mark_as_built_in(self) -> None:
+        """Record that the parts registered so far come with vmffl. Any later one is a user's own."""
+        self._built_in = frozenset(self)
 
     def register(self, name: str) -> Callable[[Function], Function]:
         """Return a decorator that registers a function under this name."""
@@ -45,7 +50,7 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
 
     def _check_replacement(self, name: str, function: Callable[..., object]) -> None:
         """Refuse to replace a built-in part, and warn if the part that is replaced is from another file."""
-        if _is_built_in(self[name]):
+        if name in self._built_in:
             raise InputError(f"'{name}' is a built-in {self.kind}: give yours another name")
         old_source = _source(self[name])
         new_source = _source(function)
@@ -72,7 +77,9 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
 
     def is_built_in(self, name: str) -> bool:
         """Return whether a part comes with vmffl, and not from a plugin."""
-        return _is_built_in(self.find(name))
+        self.find(name)  # This refuses an unknown name.
+        prefix, slash, _ = name.partition("/")
+        return prefix + slash in self._built_in
 
     def options(self, name: str) -> dict[str, Option]:
         """Return the type and the default of each option of a part."""
@@ -98,10 +105,6 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
             if isinstance(error, OSError) and self.is_built_in(name):
                 raise
             raise InputError.caused_by(f"the {self.kind} '{name}' could not be built", error) from error
-
-
-def _is_built_in(function: Callable[..., object]) -> bool:
-    return module_name_of(function).startswith("vmffl.")
 
 
 def _source(function: Callable[..., object]) -> str:

@@ -98,7 +98,8 @@ def load_data(
     `resumed` is a checkpoint's progress: what that run left out stays out, even if it could now be used.
     """
     if settings.root is None:
-        source = open_dataset(dataset, settings.aligned, settings.workers or 0)
+        needs_detector = crop.has_faces and not settings.aligned
+        source = open_dataset(dataset, settings.aligned, settings.workers or 0, is_cached=needs_detector)
     else:
         source = open_source(settings.root, settings.list, settings.aligned)
     faces = _select_identities(source, settings)
