@@ -1,4 +1,5 @@
 import csv
+import json
 import os
 from pathlib import Path
 
@@ -77,15 +78,23 @@ def test_crops_follow_their_photographs_and_nothing_else_is_removed(cli, photos)
     assert "crops of other photographs" in cli("align", "others", "out", code=2).err
 
 
-def test_an_earlier_releases_folder_gets_a_second_look_where_it_had_no_face(cli, photos):
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_releases_folder_is_searched_again_and_only_wrong_crops_are_rewritten(
+    cli, photos, version
+):
     cli("align", photos, "out")
-    Path("out/.alignment.json").write_text(
-        '{"version":1,"crop":{"template":"112x96","color":"grey","face":"central"}}'
-    )
-    with_face = Path("out/b/2.png")
-    faceless = Path("out/.no-face/b/wall.png")
-    for path in with_face, faceless:
-        os.utime(path, (0, 0))
+    Path("out/.alignment.json").write_text(json.dumps({"version": version, "crop": {"template": "112x96"}}))
+    wrong = Path("out/b/2.png")
+    right_bytes = wrong.read_bytes()
+    save(wrong, pattern(0))
+    right = Path("out/b/1.png.png")
+    os.utime(right, (0, 0))
+    # The earlier search missed this photograph's face.
+    missed = Path("out/b/1.JPG.png").rename("out/.no-face/b/1.JPG.png")
+    text = Path("out/manifest.csv").read_text(encoding="utf-8").replace("b/1.JPG,ok", "b/1.JPG,no_face")
+    Path("out/manifest.csv").write_text(text.replace("b/1.JPG.png", ".no-face/b/1.JPG.png"), encoding="utf-8")
     cli("align", photos, "out")
-    assert with_face.stat().st_mtime == 0
-    assert faceless.stat().st_mtime > 0
+    assert wrong.read_bytes() == right_bytes
+    assert right.stat().st_mtime == 0
+    assert manifest()["b/1.JPG"]["crop"] == "b/1.JPG.png"
+    assert not missed.exists()

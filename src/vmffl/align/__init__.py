@@ -1,7 +1,8 @@
 """Face detection and alignment: from a photograph to an aligned crop."""
 
 from vmffl.align.description import Crop, CropSettings, Face, FaceChoice, Status
-from vmffl.align.pipeline import Aligner, refuse_aligned_crops
+from vmffl.align.given_crops import refuse_aligned_crops
+from vmffl.align.pipeline import Aligner
 from vmffl.images.reading import MAX_PIXELS, ImageSource, UnusableImage, read_image
 
 __all__ = [

@@ -11,8 +11,9 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from vmffl.align.description import Crop, CropSettings, Face, Status
+from vmffl.align.given_crops import refuse_aligned_crops
 from vmffl.align.manifest import appending_to_manifest, manifest_row, read_manifest, write_manifest
-from vmffl.align.pipeline import Aligner, refuse_aligned_crops
+from vmffl.align.pipeline import Aligner, detector_checksum
 from vmffl.errors import InputError
 from vmffl.files import replacing, write_text
 from vmffl.images.folders import NO_FACE_FOLDER, list_images, walk_images
@@ -31,8 +32,10 @@ _LONGEST_STEM = 255 - len(".png")  # In bytes. Common file systems allow 255 in 
 class _Stamp(Settings):
     """The contents of the settings file, which says how a folder's crops were made."""
 
-    version: int = 2  # From version 2, a photograph without a face has had a second look.
+    # Version 2 added the second look, and version 3 improved the search of rotated and large photographs.
+    version: int = 3
     crop: CropSettings
+    detector_checksum: str | None = None
 
 
 def align_folder(
@@ -47,16 +50,17 @@ def align_folder(
         refuse_aligned_crops(faces, settings)
     aligner = Aligner(settings, device)
 
-    wanted = _Stamp(crop=settings)
+    wanted = _Stamp(crop=settings, detector_checksum=None if aligned else detector_checksum(settings))
     found = _claim(target, wanted)
     retried = [Status.UNREADABLE]
-    if found.version < wanted.version:
-        retried.append(Status.NO_FACE)
+    if found != wanted and not aligned:  # Another search may have missed a face, or taken a wrong one.
+        retried += [Status.NO_FACE, Status.DETECTED]
     try:
         with FileLock(target / ".lock", timeout=0):
             folder = _CropFolder(source, target, faces)
             folder.update(aligner, retried)
-            write_text(target / _SETTINGS_FILE, wanted.model_dump_json())
+            # With aligned crops nothing was detected, so the stamp of the earlier search still holds.
+            write_text(target / _SETTINGS_FILE, (found if aligned else wanted).model_dump_json())
     except Timeout:
         raise InputError(f"{target}: another `vmffl align` is writing to this folder") from None
     return folder.status_counts()
@@ -91,7 +95,7 @@ class _CropFolder:
     def update(self, aligner: Aligner, retried: list[Status]) -> None:
         """Remove stale crops, and make those that are missing or have a `retried` status."""
         gone = self._gone_photographs()
-        outdated = [face for face in self._faces if not self._is_current(face.name, retried)]
+        outdated = [face for face in self._faces if not self._is_current(face.name)]
         for name in gone:
             self._remove(name)
         for face in outdated:
@@ -99,7 +103,8 @@ class _CropFolder:
         if gone:
             logger.info(f"Removed the crops of {len(gone):,} photographs that are gone, such as {gone[0]}")
         write_manifest(self._manifest, self._rows.values())
-        self._add(outdated, aligner)
+        pending = [face for face in self._faces if self._is_pending(face.name, retried)]
+        self._add(pending, aligner)
         write_manifest(self._manifest, (self._rows[name] for name in sorted(self._rows)))
 
     def status_counts(self) -> Counter[str]:
@@ -122,9 +127,12 @@ class _CropFolder:
         recorded_stamps = {row["source"] for row in self._rows.values()}
         return not recorded_stamps.isdisjoint(self._source_stamps.values())
 
-    def _is_current(self, name: str, retried: list[Status]) -> bool:
+    def _is_pending(self, name: str, retried: list[Status]) -> bool:
+        return name not in self._rows or self._rows[name]["status"] in retried
+
+    def _is_current(self, name: str) -> bool:
         row = self._rows.get(name)
-        if row is None or row["source"] != self._source_stamps[name] or row["status"] in retried:
+        if row is None or row["source"] != self._source_stamps[name]:
             return False
         crop_name = from_cell(row["crop"])
         has_right_name = crop_name.removeprefix(f"{NO_FACE_FOLDER}/") == self._crop_name(name)
@@ -162,6 +170,8 @@ class _CropFolder:
                 crops, "Aligning", total, initial=total - len(faces), unit="photo", disable=None
             ):
                 name = crop.face.name
+                if name in self._rows and self._rows[name]["status"] != crop.status:
+                    self._remove(name)  # Its crop belongs in another folder now.
                 crop_name = self._save(crop)
                 self._rows[name] = manifest_row(crop, crop_name, self._source_stamps[name])
                 append(self._rows[name])
@@ -173,8 +183,12 @@ class _CropFolder:
         name = self._crop_name(crop.face.name)
         if crop.status == Status.NO_FACE:
             name = f"{NO_FACE_FOLDER}/{name}"
-        with replacing(self._target / name, durable=False) as partial:
-            partial.write_bytes(encode_png(crop.pixels))
+        path = self._target / name
+        encoded = encode_png(crop.pixels)
+        if path.is_file() and path.read_bytes() == encoded:
+            return name  # A new date would make the caches forget this crop.
+        with replacing(path, durable=False) as partial:
+            partial.write_bytes(encoded)
         return name
 
 

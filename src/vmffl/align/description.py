@@ -105,6 +105,11 @@ class Face:
         return f"{stamp}:{self.box}:{landmarks}"
 
     @property
+    def needs_detector(self) -> bool:
+        """Whether the face has to be detected: it is no crop, and no trusted landmarks are given."""
+        return not self.aligned_as and (self.box is not None or self.landmarks is None)
+
+    @property
     def place(self) -> str:
         """What to call the face in a message: its file if it has one, or else its name."""
         return str(self.source) if isinstance(self.source, Path) else self.name

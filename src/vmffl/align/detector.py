@@ -47,12 +47,13 @@ def without_duplicates(faces: Sequence[Detection]) -> list[Detection]:
     """Sort by falling confidence, and drop each face that mostly overlaps a more confident one."""
     kept: list[Detection] = []
     for face in sorted(faces, key=lambda face: -face.confidence):
-        if not any(_is_duplicate(face, other) for other in kept):
+        if not any(is_duplicate(face, other) for other in kept):
             kept.append(face)
     return kept
 
 
-def _is_duplicate(face: Detection, other: Detection) -> bool:
+def is_duplicate(face: Detection, other: Detection) -> bool:
+    """Return whether two boxes show one face."""
     top_left = np.maximum(face.box[:2], other.box[:2])
     bottom_right = np.minimum(face.box[2:], other.box[2:])
     # A box includes the pixels on both of its edges, so each side is one longer than their distance.

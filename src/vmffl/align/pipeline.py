@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -11,15 +10,17 @@ import cv2
 import numpy as np
 import torch
 
-from vmffl.align.description import Box, Crop, CropSettings, Face, FaceChoice, Faces, Status
+from vmffl.align.description import Box, Crop, CropSettings, Face, Faces, Status
 from vmffl.align.detector import Detector
+from vmffl.align.given_crops import SAMPLE_SIZE, mismatch_warning
 from vmffl.align.mtcnn import MTCNN
 from vmffl.align.search import Found, find_faces
 from vmffl.align.warp import GEOMETRIES, GEOMETRY_OF_SIZE, Geometry, resized
 from vmffl.align.yunet import YuNet
 from vmffl.devices import OPENCV_THREAD_LIMIT, choose_device, in_threads
 from vmffl.errors import InputError
-from vmffl.images.reading import UnusableImage, image_size, read_image
+from vmffl.images.reading import UnusableImage, read_image
+from vmffl.published import checksum, published_file
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,6 @@ _BATCH_IMAGES = 64
 _BATCH_PIXELS = 50_000_000
 _MOST_READ_AT_ONCE = 8  # Few, so that a batch of large photographs does not go far past its limit.
 _BOX_MARGIN = 0.3  # How far around a given box to search, as a share of its longer side.
-_SAMPLED_SIZES = 16  # The most images whose size `refuse_aligned_crops` reads.
 
 _Loaded = tuple[Face, np.ndarray | UnusableImage]
 """A face with its RGB image, or with the reason why that could not be read."""
@@ -45,26 +45,11 @@ def _report_doubtful_faces(count: int, example: str) -> None:
     logger.warning(f"{example}: what was found may be no face{others}")
 
 
-def refuse_aligned_crops(faces: Sequence[Face], settings: CropSettings | None = None) -> None:
-    """Raise an `InputError` if supposed photographs all have the size of an aligned crop.
-
-    Only a sample of `faces` is read. Nothing is checked if `settings` resize whole images.
-    """
-    if settings is not None and not settings.has_faces:
-        return
-    sizes = set()
-    stride = len(faces) // _SAMPLED_SIZES + 1
-    for index in range(0, len(faces), stride):
-        face = faces[index]
-        if face.aligned_as is None and face.source is not None:
-            with suppress(UnusableImage):
-                sizes.add(image_size(face.source))
-    if sizes and sizes.issubset(GEOMETRY_OF_SIZE):
-        height, width = sizes.pop()
-        raise InputError(
-            f"{faces[0].name}: these pictures are {height}×{width}, the size of aligned crops. Say which "
-            "they are: --aligned (in a config or in Python, aligned true), or --no-aligned to align them"
-        )
+def detector_checksum(settings: CropSettings) -> str | None:
+    """Return which file the detector's weights come from, or None if there is no choice of files."""
+    if settings.has_faces and settings.detector == "yunet":
+        return checksum(published_file("yunet"))
+    return None
 
 
 @dataclass
@@ -104,6 +89,7 @@ class Aligner:
     def __init__(self, settings: CropSettings, device: str | torch.device = "auto") -> None:
         self._settings = settings
         self._device = choose_device(device)
+        self._has_warned_of_mismatch = False
 
     @cached_property
     def _detector(self) -> Detector:
@@ -132,19 +118,31 @@ class Aligner:
         """Return the crop of an image that needs no detector: it is already aligned, or is only resized."""
         return self._crop(face, _read(face), None)
 
+    def check_aligned_crops(self, faces: Sequence[Face]) -> None:
+        """Warn, at most once, if the aligned crops among `faces` were made for another model."""
+        if self._has_warned_of_mismatch:
+            return
+        if warning := mismatch_warning(faces, self._settings):
+            self._has_warned_of_mismatch = True
+            logger.warning(warning)
+
     def noted(self, crops: Iterable[Crop], choice: Faces | None = None) -> Iterator[Crop]:
-        """Yield the same crops, then warn about images with several faces or with a doubtful one.
+        """Yield the same crops, then warn about several faces, doubtful faces and another model's crops.
 
         `choice` is the one that the crops were made with, if it overrode the settings.
         """
         several = _Occurrences()
         doubtful = _Occurrences()
+        first_aligned: list[Face] = []
         for crop in crops:
+            if crop.face.aligned_as and len(first_aligned) < SAMPLE_SIZE:
+                first_aligned.append(crop.face)
             if crop.faces_seen > 1:
                 several.add(f"{crop.face.place} ({crop.faces_seen} faces)")
             if crop.confidence is not None and crop.confidence < self._detector.confidences.unlikely:
                 doubtful.add(crop.face.place)
             yield crop
+        self.check_aligned_crops(first_aligned)
         if several.count:
             report_several_faces(several.count, several.example, choice or self._settings.face)
         if doubtful.count:
@@ -153,8 +151,7 @@ class Aligner:
     def _crop_batch(self, batch: list[_Loaded], choice: Faces) -> Iterator[Crop]:
         detected: dict[int, Found] = {}
         if self._settings.has_faces:
-            # The search for the most confident face never stops early, so it sees all the faces.
-            detected = self._detect(batch, "confident" if choice == "all" else choice)
+            detected = self._detect(batch, choice)
         for index, (face, image) in enumerate(batch):
             found = detected.get(index)
             if found is not None and choice == "all":
@@ -171,18 +168,18 @@ class Aligner:
         return [replace(found, face=face, others=()) for face in left_to_right]
 
     @OPENCV_THREAD_LIMIT
-    def _detect(self, batch: list[_Loaded], choice: FaceChoice) -> dict[int, Found]:
+    def _detect(self, batch: list[_Loaded], choice: Faces) -> dict[int, Found]:
         """Return the faces that were found, by their image's position in the batch."""
         whole_images = {}
         around_boxes = {}
         boxes = {}
         for index, (face, image) in enumerate(batch):
-            if isinstance(image, UnusableImage) or face.aligned_as:
+            if isinstance(image, UnusableImage) or not face.needs_detector:
                 continue
             if face.box:
                 around_boxes[index] = _region_around(image, face.box)
                 boxes[index] = face.box
-            elif face.landmarks is None:
+            else:
                 whole_images[index] = _Region(image, corner=np.zeros(2))
 
         detected = self._search(whole_images, choice, second_look=True)
@@ -192,7 +189,7 @@ class Aligner:
                 detected[index] = replace(found, others=())
         return detected
 
-    def _search(self, regions: dict[int, _Region], choice: FaceChoice, second_look: bool) -> dict[int, Found]:
+    def _search(self, regions: dict[int, _Region], choice: Faces, second_look: bool) -> dict[int, Found]:
         if not regions:
             return {}  # Without loading the detector.
         images = [region.pixels for region in regions.values()]

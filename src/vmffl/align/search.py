@@ -8,10 +8,13 @@ from functools import partial
 import cv2
 import numpy as np
 
-from vmffl.align.description import FaceChoice
-from vmffl.align.detector import Detection, Detector
+from vmffl.align.description import FaceChoice, Faces
+from vmffl.align.detector import Detection, Detector, is_duplicate, without_duplicates
+from vmffl.align.tiles import detect_in_tiles
 
-_LONGEST_SIDE = 1600  # A larger image is reduced to at most this size, which bounds the time it can take.
+_LONGEST_SIDE = 1600  # A larger image is first searched at this size or less, which is much faster.
+# The reductions at which tiles are searched. Each finds the faces that are too large for the one before.
+_TILED_STEPS = (1, 5, 25)
 _PASSES = (0.28, 0.14, 0.0)  # The smallest face of each pass, as a share of the image's shorter side.
 _PADDING = 0.25  # The border that lets a close-up be detected, as a share of the shorter side.
 
@@ -26,6 +29,7 @@ class Found:
     face: Detection
     others: tuple[Detection, ...]  # Those that the search saw. It may stop before it has seen them all.
     needed_second_look: bool = False  # The unchanged image showed no face at all.
+    turns: int = 0  # The quarter turns after which the image showed these faces.
 
     def moved(self, move: PointMap) -> "Found":
         """Return the same faces in another image's coordinates."""
@@ -40,23 +44,59 @@ def _moved(face: Detection, move: PointMap) -> Detection:
 
 
 def find_faces(
-    detector: Detector, images: Sequence[np.ndarray], choice: FaceChoice, second_look: bool = True
+    detector: Detector, images: Sequence[np.ndarray], choice: Faces, second_look: bool = True
 ) -> list[Found | None]:
     """Return the chosen face of each image, or None if it has none.
 
-    With `second_look`, an image with no face or a doubtful one is searched again, padded and rotated.
+    With `second_look`, an image with no face or a doubtful one is searched again, padded and rotated, and a
+    large image is searched for small faces if it shows no likely face or if `choice` is "all".
     """
+    # The search for the most confident face never stops early, so it sees all the faces.
+    single: FaceChoice = "confident" if choice == "all" else choice
     steps = [_reduction_step(image) for image in images]
     reduced = [_reduced(image, step) for image, step in zip(images, steps, strict=True)]
     results = []
-    for image, step, found in zip(reduced, steps, _search(detector, reduced, choice), strict=True):
+    for index, found in enumerate(_search(detector, reduced, single)):
         is_doubtful = found is None or found.face.confidence < detector.confidences.upright
         if second_look and is_doubtful:
-            found = _second_look(detector, image, choice, found)
+            found = _second_look(detector, reduced[index], single, found)
         if found is not None:
-            found = found.moved(partial(_at_full_size, step=step))
+            found = found.moved(partial(_at_full_size, step=steps[index]))
+        if second_look and steps[index] > 1:
+            found = _with_small_faces(detector, images[index], choice, found)
         results.append(found)
     return results
+
+
+def _with_small_faces(
+    detector: Detector, image: np.ndarray, choice: Faces, found: Found | None
+) -> Found | None:
+    """Add the faces that a large image lost when it was reduced, if they can matter to `choice`."""
+    levels = detector.confidences
+    seen = [] if found is None else [found.face, *found.others]
+    likely = [face for face in seen if face.confidence >= levels.unlikely]
+    turns = 0 if found is None else found.turns
+    if choice == "all":
+        small = _small_faces(detector, image, turns, levels.unlikely)
+        new = [face for face in small if not any(is_duplicate(face, other) for other in likely)]
+        return _choose(likely + new, image, "confident") if new else found
+    if likely:
+        return found
+    # Among so many small patches, some will resemble a face by chance.
+    return _choose(_small_faces(detector, image, turns, levels.sure), image, choice) or found
+
+
+def _small_faces(detector: Detector, image: np.ndarray, turns: int, confidence: float) -> list[Detection]:
+    """Return the faces with at least this confidence, in tiles of the image after these quarter turns."""
+    faces = []
+    for step in _TILED_STEPS:
+        if step >= _reduction_step(image):
+            break
+        level = _reduced(image, step)
+        for face in detect_in_tiles(detector, np.rot90(level, turns)):
+            in_level = _moved(face, partial(_rotated_back, turns=turns, shape=level.shape))
+            faces.append(_moved(in_level, partial(_at_full_size, step=step)))
+    return without_duplicates([face for face in faces if face.confidence >= confidence])
 
 
 def _search(detector: Detector, images: Sequence[np.ndarray], choice: FaceChoice) -> list[Found | None]:
@@ -123,7 +163,7 @@ def _second_look(
     if best is None or best is first:
         return best
     best = best.moved(lambda points: _rotated_back(points, turns, padded.shape) - margin)
-    return replace(best, needed_second_look=first is None)
+    return replace(best, needed_second_look=first is None, turns=turns)
 
 
 def _best_rotation(detector: Detector, found_at: dict[int, Found | None]) -> int:

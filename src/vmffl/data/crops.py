@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from vmffl.align import Aligner, Crop, CropSettings, Face, Status
-from vmffl.align.pipeline import report_several_faces
+from vmffl.align.pipeline import detector_checksum, report_several_faces
 from vmffl.data.cache import PASSING, RecordCache, keys_of
 from vmffl.data.sources import LabelledFaces
 from vmffl.errors import InputError
@@ -16,7 +16,7 @@ from vmffl.errors import InputError
 logger = logging.getLogger(__name__)
 
 # Every cached crop depends on this. Raise it with any change to the results of reading, detection or warping.
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 STATUSES = list(Status)
 # A record's tag has its position in STATUSES in the low bits, and two flags above them.
 _STATUS_BITS = 0b001_1111
@@ -70,6 +70,18 @@ def _stamps(faces: Sequence[Face]) -> Iterable[str]:
     return (face.stamp() for face in faces)
 
 
+def _needs_detector(faces: Sequence[Face]) -> bool:
+    if isinstance(faces, LabelledFaces):  # There may be millions, and they are all of one kind.
+        return len(faces) > 0 and faces[0].needs_detector
+    return any(face.needs_detector for face in faces)
+
+
+def _fingerprint(faces: Sequence[Face], settings: CropSettings) -> str:
+    # The detector's file may have to be downloaded, so it is asked for only if it will be used.
+    weights = detector_checksum(settings) if _needs_detector(faces) else None
+    return f"{_CACHE_VERSION}:{settings}:{weights}"
+
+
 class CachedCrops:
     """Crops from the cache. Each image is cropped once for these settings, whichever data set it is in.
 
@@ -83,7 +95,8 @@ class CachedCrops:
 
     def __init__(self, faces: Sequence[Face], settings: CropSettings, device: str = "auto") -> None:
         self.keys = keys_of(_stamps(faces))
-        self.fingerprint = f"{_CACHE_VERSION}:{settings}"
+        self.fingerprint = _fingerprint(faces, settings)
+        Aligner(settings, "cpu").check_aligned_crops(faces)
         self._shape = settings.shape
         cropper = _Cropper(faces, settings, device)
         self._cache = RecordCache("crops", self.fingerprint, self.keys, math.prod(settings.shape), cropper)
@@ -116,6 +129,7 @@ class DecodedCrops:
         self._shape = settings.shape
         self._aligner = Aligner(settings, "cpu")
         self._aligner.undetected_crop(faces[0])  # This refuses images of the wrong kind before training.
+        self._aligner.check_aligned_crops(faces)
         self.statuses = np.full(len(faces), STATUSES.index(Status.ALIGNED), np.uint8)
         self._reported: set[int] = set()
 

@@ -1,0 +1,59 @@
+import cv2
+import numpy as np
+import pytest
+
+from vmffl.align.detector import Confidences, Detection
+from vmffl.align.search import find_faces
+
+
+class SquareDetector:
+    """Takes each white square of at least 20 pixels for a face, and also any part of one."""
+
+    confidences = Confidences(unlikely=0.9, sure=0.98, upright=0.99, doubt_ratio=10)
+
+    def __init__(self):
+        self.longest_side = 0
+
+    def detect(self, images, smallest):
+        return [self._squares(image) for image in images]
+
+    def _squares(self, image):
+        self.longest_side = max(self.longest_side, *image.shape)
+        outlines, _ = cv2.findContours(image[..., 0] // 128, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+        points = np.array([[0.3, 0.4], [0.7, 0.4], [0.5, 0.6], [0.3, 0.75], [0.7, 0.75]])
+        return [
+            Detection(np.array([x, y, x + width, y + height], float), points * (width, height) + (x, y), 1.0)
+            for x, y, width, height in map(cv2.boundingRect, outlines)
+            if min(width, height) >= 20
+        ]
+
+
+def image_with(boxes, size):
+    image = np.zeros((*size, 3), np.uint8)
+    for left, top, right, bottom in boxes:
+        image[top:bottom, left:right] = 255
+    return image
+
+
+def test_every_face_of_a_large_image_is_found_once_wherever_the_tiles_are_cut():
+    small = [(x, x // 2, x + 45, x // 2 + 45) for x in range(0, 4750, 53)]
+    boxes = [*small, (3000, 100, 3600, 700), (200, 2000, 320, 2120)]
+    detector = SquareDetector()
+    (found,) = find_faces(detector, [image_with(boxes, (2500, 4900))], "all")
+    seen = sorted(face.box.tolist() for face in (found.face, *found.others))
+    np.testing.assert_allclose(seen, sorted(boxes), atol=4)
+    assert detector.longest_side <= 1600
+
+
+@pytest.mark.parametrize("side", [24, 210])
+def test_the_only_face_of_a_panorama_is_found(side):
+    box = (9000, 100, 9000 + side, 100 + side)
+    (found,) = find_faces(SquareDetector(), [image_with([box], (400, 20_000))], "central")
+    np.testing.assert_allclose(found.face.box, box, atol=5)
+
+
+def test_a_small_face_does_not_displace_the_subject_of_a_large_image():
+    subject = (100, 100, 400, 400)
+    image = image_with([subject, (1990, 240, 2020, 270)], (500, 4000))
+    (found,) = find_faces(SquareDetector(), [image], "central")
+    np.testing.assert_allclose(found.face.box, subject, atol=4)
