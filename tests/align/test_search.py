@@ -9,7 +9,7 @@ from vmffl.align.search import find_faces
 class SquareDetector:
     """Takes each white square of at least 20 pixels for a face, and also any part of one."""
 
-    confidences = Confidences(unlikely=0.9, sure=0.98, upright=0.99, doubt_ratio=10)
+    confidences = Confidences(unlikely=0.9, sure=0.98, upright=0.99, certain=0.999, doubt_ratio=10)
 
     def __init__(self):
         self.longest_side = 0
@@ -57,3 +57,39 @@ def test_a_small_face_does_not_displace_the_subject_of_a_large_image():
     image = image_with([subject, (1990, 240, 2020, 270)], (500, 4000))
     (found,) = find_faces(SquareDetector(), [image], "central")
     np.testing.assert_allclose(found.face.box, subject, atol=4)
+
+
+class RotationDetector:
+    """Sees a face in every rotation of an image, with a confidence that depends on its bright corner."""
+
+    confidences = SquareDetector.confidences
+
+    def __init__(self, by_corner):
+        self._by_corner = by_corner
+
+    def _confidence(self, image):
+        return self._by_corner[np.argmax([np.rot90(image, turns)[0, 0, 0] for turns in range(4)])]
+
+    def detect(self, images, smallest):
+        box = np.array([10.0, 10, 90, 90])
+        faces = [Detection(box, np.zeros((5, 2)), self._confidence(image)) for image in images]
+        return [[face] if face.confidence else [] for face in faces]
+
+    def confidence_if_rotated(self, image, face):
+        return max(self._confidence(np.rot90(image, turns)) for turns in (1, 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("as_given", "upside_down", "turns"),
+    [(0.997, 0.9995, 2), (0.985, 0.9989, 2), (0.995, 0.997, 0), (0.9992, 0.9999, 0)],
+)
+def test_a_rotation_wins_with_a_certain_or_a_far_more_confident_face(as_given, upside_down, turns):
+    detector = RotationDetector([as_given, 0.7, upside_down, 0.7])
+    (found,) = find_faces(detector, [image_with([(0, 0, 1, 1)], (100, 100))], "central")
+    assert found.turns == turns
+
+
+def test_a_rotated_image_that_shows_no_face_is_searched_without_padding_first():
+    detector = RotationDetector([0, 0, 0.9995, 0])
+    (found,) = find_faces(detector, [image_with([(0, 0, 1, 1)], (100, 100))], "central")
+    np.testing.assert_array_equal(found.face.box, [9, 9, 89, 89])

@@ -31,6 +31,7 @@ class Confidences:
     unlikely: float  # Below this, the user is warned that it may be no face.
     sure: float  # From this level up, there is no need to search for smaller faces.
     upright: float  # Upright faces are seldom below this, and rotated ones are seldom above it.
+    certain: float  # Rotated faces almost never reach this level.
     doubt_ratio: float  # A rotated face replaces an upright one if 1 − confidence is this many times lower.
 
 
@@ -41,6 +42,9 @@ class Detector(Protocol):
 
     def detect(self, images: Sequence[np.ndarray], smallest: float) -> list[list[Detection]]:
         """Return the faces in each RGB image, down to at least the `smallest` share of its shorter side."""
+
+    def confidence_if_rotated(self, image: np.ndarray, face: Detection) -> float:
+        """Return a face's highest confidence in the other three rotations, or 0 if that needs a search."""
 
 
 def without_duplicates(faces: Sequence[Detection]) -> list[Detection]:

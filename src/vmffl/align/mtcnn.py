@@ -69,7 +69,7 @@ class _LevelBatch:
 class MTCNN:
     """A `Detector` that runs on any torch device."""
 
-    confidences = Confidences(unlikely=0.9, sure=0.98, upright=0.99, doubt_ratio=10)
+    confidences = Confidences(unlikely=0.9, sure=0.98, upright=0.99, certain=0.999, doubt_ratio=10)
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -82,6 +82,16 @@ class MTCNN:
         candidates = self._propose(images, smallest)
         candidates = self._refine(images, candidates)
         return self._finish(images, candidates)
+
+    def confidence_if_rotated(self, image: np.ndarray, face: Detection) -> float:
+        """Return O-Net's highest confidence in the other three rotations of a face's patch."""
+        candidate = _Candidates(torch.from_numpy(face.box[None]), torch.zeros(1, dtype=torch.long))
+        _, patches = _square_patches([image], candidate, _ONET_SIDE)
+        if not patches:
+            return 0.0
+        rotations = [np.rot90(patches[0], turns) for turns in (1, 2, 3)]
+        _, _, probabilities = self._run(self._onet, rotations)
+        return float(probabilities[:, 1].max())
 
     def _propose(self, images: Sequence[np.ndarray], smallest: float) -> _Candidates:
         parts = [self._scan(batch) for batch in _pyramids(images, smallest)]

@@ -57,9 +57,8 @@ def find_faces(
     reduced = [_reduced(image, step) for image, step in zip(images, steps, strict=True)]
     results = []
     for index, found in enumerate(_search(detector, reduced, single)):
-        is_doubtful = found is None or found.face.confidence < detector.confidences.upright
-        if second_look and is_doubtful:
-            found = _second_look(detector, reduced[index], single, found)
+        if second_look:
+            found = _checked_for_rotation(detector, reduced[index], single, found)
         if found is not None:
             found = found.moved(partial(_at_full_size, step=steps[index]))
         if second_look and steps[index] > 1:
@@ -142,8 +141,38 @@ def _distance_from_centre(face: Detection, image: np.ndarray) -> float:
     return float(np.linalg.norm(offset))
 
 
-def _second_look(
+def _checked_for_rotation(
     detector: Detector, image: np.ndarray, choice: FaceChoice, first: Found | None
+) -> Found | None:
+    """Return the `first` result, or that of a second look if there is reason to doubt it."""
+    levels = detector.confidences
+    if first is None:
+        rotated = _certain_rotated_face(detector, image, choice)
+        return rotated or _second_look(detector, image, choice, first, levels.doubt_ratio)
+    confidence = first.face.confidence
+    if confidence >= levels.certain:
+        return first
+    # A rotated face can pass for an upright one. Scoring its patch costs far less than three more searches.
+    if_rotated = detector.confidence_if_rotated(image, first.face)
+    if if_rotated >= levels.certain:
+        return _second_look(detector, image, choice, first, doubt_ratio=1)
+    if if_rotated > confidence or confidence < levels.upright:
+        return _second_look(detector, image, choice, first, levels.doubt_ratio)
+    return first
+
+
+def _certain_rotated_face(detector: Detector, image: np.ndarray, choice: FaceChoice) -> Found | None:
+    """Search the rotations without padding, which gives the same landmarks as the upright image would."""
+    for turns in 1, 3, 2:  # A camera is more often held sideways than upside down.
+        (found,) = _search(detector, [np.rot90(image, turns).copy()], choice)
+        if found is not None and found.face.confidence >= detector.confidences.certain:
+            found = found.moved(partial(_rotated_back, turns=turns, shape=image.shape))
+            return replace(found, needed_second_look=True, turns=turns)
+    return None
+
+
+def _second_look(
+    detector: Detector, image: np.ndarray, choice: FaceChoice, first: Found | None, doubt_ratio: float
 ) -> Found | None:
     """Search the image's rotations. If the `first` look found nothing, also pad it, to find a close-up."""
     if first is None:
@@ -158,7 +187,7 @@ def _second_look(
     if first is not None:
         found_at[0] = first
 
-    turns = _best_rotation(detector, found_at)
+    turns = _best_rotation(detector, found_at, doubt_ratio)
     best = found_at[turns]
     if best is None or best is first:
         return best
@@ -166,11 +195,11 @@ def _second_look(
     return replace(best, needed_second_look=first is None, turns=turns)
 
 
-def _best_rotation(detector: Detector, found_at: dict[int, Found | None]) -> int:
-    """Return a number of quarter turns: 0, unless a rotated face is far more certain than the upright one."""
+def _best_rotation(detector: Detector, found_at: dict[int, Found | None], doubt_ratio: float) -> int:
+    """Return a number of quarter turns: 0, unless a rotated face has `doubt_ratio` times less doubt."""
     upright = found_at[0]
     doubt = 1 if upright is None else 1 - upright.face.confidence
-    needed = max(detector.confidences.upright, 1 - doubt / detector.confidences.doubt_ratio)
+    needed = max(detector.confidences.upright, 1 - doubt / doubt_ratio)
     best_turns = 0
     for turns in 1, 2, 3:
         found = found_at[turns]

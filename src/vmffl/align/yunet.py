@@ -27,7 +27,7 @@ def _network(path: str, thread: int) -> cv2.FaceDetectorYN:
 class YuNet:
     """A `Detector` that takes one image at a time, on several threads."""
 
-    confidences = Confidences(unlikely=0.7, sure=0.8, upright=0.9, doubt_ratio=1.25)
+    confidences = Confidences(unlikely=0.7, sure=0.8, upright=0.9, certain=0.95, doubt_ratio=1.25)
 
     def __init__(self) -> None:
         self._path = str(published_file("yunet"))
@@ -35,6 +35,10 @@ class YuNet:
     def detect(self, images: Sequence[np.ndarray], smallest: float) -> list[list[Detection]]:
         """Return the faces in each RGB image, down to at least the `smallest` share of its shorter side."""
         return in_threads(partial(self._detect_at_all_scales, smallest=smallest), images)
+
+    def confidence_if_rotated(self, image: np.ndarray, face: Detection) -> float:
+        """Return 0, because YuNet cannot score a given box."""
+        return 0.0
 
     def _detect_at_all_scales(self, image: np.ndarray, smallest: float) -> list[Detection]:
         height, width = image.shape[:2]
