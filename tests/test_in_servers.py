@@ -20,7 +20,8 @@ from torch import nn
 
 from vmffl import FaceModel
 from vmffl.data.cache import RecordCache, keys_of
-from vmffl.devices import QUIET_OPENCV, Restartable, evaluating, exact_inference
+from vmffl.devices import Restartable, evaluating, exact_inference
+from vmffl.devices.opencv import QUIET_OPENCV
 from vmffl.files import cache_folder
 
 STORED = REPOSITORY / "tests/stored/2a69c62"

@@ -120,7 +120,7 @@ def _checked_threshold(threshold: float | None, model: "FaceModel | None") -> fl
     if isinstance(model, str | os.PathLike):
         raise InputError(f"model must be a FaceModel, not a name or a path: use FaceModel.load('{model}')")
     if threshold is None and model is not None:
-        threshold = model.card.threshold_for_clusters()
+        threshold = model.card.group_threshold()
     if threshold is None:
         raise InputError(
             "there is no threshold: give `threshold`, a cosine somewhat stricter than for one pair, or a "

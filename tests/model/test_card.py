@@ -20,4 +20,4 @@ def test_kappa_rises_with_the_features_length_towards_its_ceiling():
 def test_the_threshold_for_clusters_is_stricter_than_one_pairs(score, stored_for_clusters, wanted):
     threshold = Threshold(value=0.4, score=score, pool="mean", origin="a test")
     card = ModelCard(model=ModelSettings(), threshold=threshold, cluster_threshold=stored_for_clusters)
-    assert card.threshold_for_clusters() == pytest.approx(wanted)
+    assert card.group_threshold() == pytest.approx(wanted)

@@ -33,7 +33,7 @@ def test_by_name_by_checksum_and_imported_it_is_one_model(cli, stand_in, crops):
     cli(
         "train", "--config", "finetune", f"data.root={crops}", "data.aligned=true", "data.held_out_people=0.4"
     )
-    card = FaceModel.load("runs/finetune/best.safetensors").card
+    card = FaceModel.load("runs/finetune/model.safetensors").card
     assert "Apache-2.0" in card.licence
     assert card.threshold is None
     assert card.length_kappa is None

@@ -207,7 +207,9 @@ def test_a_run_of_the_first_release_resumes_although_more_faces_are_now_found(cl
     arguments = tiny_run("set", "data.aligned=null", "output=run")
     with monkeypatch.context() as patch:
         patch.setenv("VMFFL_CACHE", "earlier")
-        patch.setattr("vmffl.align.search._second_look", lambda *given: given[-1])
+        patch.setattr(
+            "vmffl.align.search._checked_for_rotation", lambda detector, image, choice, first: first
+        )
         before = re.search(r"Training on \d+ images", cli(*arguments, "optim.max_steps=1").err)[0]
     tensors, progress = read_tensors(Path("run/checkpoint.safetensors"), "checkpoint")
     assert progress.pop("left_out")

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from helpers import unit
 from scipy import stats
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import adjusted_rand_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
@@ -57,7 +58,8 @@ def test_densities_bic_and_samples():
 @pytest.mark.parametrize("assignment", ["soft", "hard"])
 def test_identical_points_and_empty_components(assignment):
     points = np.repeat(np.eye(6)[:2], 10, axis=0)
-    mixture = VMFMixture(5, assignment=assignment, random_state=0).fit(points)
+    with pytest.warns(ConvergenceWarning, match="2 of 5 components collapsed"):
+        mixture = VMFMixture(5, assignment=assignment, random_state=0).fit(points)
     assert np.isfinite(mixture.score_samples(points)).all()
     assert np.isfinite(mixture.kappas_).all()
     np.testing.assert_allclose(np.linalg.norm(mixture.means_, axis=1), 1)

@@ -17,7 +17,8 @@ from vmffl.align.mtcnn import MTCNN
 from vmffl.align.search import Found, find_faces
 from vmffl.align.warp import GEOMETRIES, GEOMETRY_OF_SIZE, Geometry, resized
 from vmffl.align.yunet import YuNet
-from vmffl.devices import OPENCV_THREAD_LIMIT, choose_device, in_threads
+from vmffl.devices import choose_device, in_threads
+from vmffl.devices.opencv import OPENCV_THREAD_LIMIT
 from vmffl.errors import InputError
 from vmffl.images.reading import UnusableImage, read_image
 from vmffl.published import checksum, published_file

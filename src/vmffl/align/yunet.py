@@ -8,7 +8,8 @@ import cv2
 import numpy as np
 
 from vmffl.align.detector import Confidences, Detection, without_duplicates
-from vmffl.devices import QUIET_OPENCV, in_threads
+from vmffl.devices import in_threads
+from vmffl.devices.opencv import QUIET_OPENCV
 from vmffl.published import published_file
 
 _THRESHOLD = 0.6  # The lowest confidence that is reported.

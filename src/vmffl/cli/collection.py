@@ -51,7 +51,7 @@ def check_paths(
 def choose_threshold(threshold: float | None, model: "FaceModel | None") -> float:
     """Return the given threshold, or else the model's. Without one, fail before any image is embedded."""
     if threshold is None and model is not None:
-        threshold = model.card.threshold_for_clusters()
+        threshold = model.card.group_threshold()
     if threshold is None:
         raise InputError(
             "there is no threshold: give --threshold, a cosine somewhat stricter than for one pair, or a "

@@ -4,13 +4,10 @@ from vmffl.devices.allocator import reuse_freed_memory
 from vmffl.devices.choice import Precision, choose_device, choose_dtype
 from vmffl.devices.forks import Restartable, fork_safe_lock
 from vmffl.devices.inference import FULL_PRECISION, evaluating, exact_inference
-from vmffl.devices.opencv import OPENCV_THREAD_LIMIT, QUIET_OPENCV
 from vmffl.devices.threads import in_threads, one_ahead
 
 __all__ = [
     "FULL_PRECISION",
-    "OPENCV_THREAD_LIMIT",
-    "QUIET_OPENCV",
     "Precision",
     "Restartable",
     "choose_device",

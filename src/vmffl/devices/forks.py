@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 from weakref import WeakSet
 
-import cv2
 import torch
 
 from vmffl.devices.torch_internals import stop_openmp_threads
@@ -26,6 +25,12 @@ def fork_safe_lock() -> threading.RLock:
     if _CAN_FORK:
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
     return lock
+
+
+def before_every_fork(action: Callable[[], None]) -> None:
+    """Call `action` in the parent whenever this process forks."""
+    if _CAN_FORK:
+        os.register_at_fork(before=action)
 
 
 class Restartable(Generic[Engine]):
@@ -60,18 +65,11 @@ _RESTARTABLES_LOCK = fork_safe_lock()
 
 
 def _stop_thread_pools() -> None:
-    """Stop the worker threads of every engine, and leave the thread counts as they are."""
+    """Stop the worker threads of torch and of every `Restartable`, and leave the thread counts as they are."""
     with _RESTARTABLES_LOCK:
         for restartable in _restartables:
             restartable.stop()
     stop_openmp_threads()
-    opencv_threads = cv2.getNumThreads()
-    if opencv_threads > 1:
-        cv2.setNumThreads(1)
-        cv2.setNumThreads(opencv_threads)
 
 
-if _CAN_FORK:
-    os.register_at_fork(before=_stop_thread_pools)
-# Importing onnxruntime otherwise starts a telemetry thread, which a forked child waits for when it exits.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+before_every_fork(_stop_thread_pools)

@@ -1,10 +1,14 @@
-"""OpenCV's global settings, which are changed only while vmffl is using OpenCV."""
+"""OpenCV's global settings, which are changed only while vmffl is using OpenCV.
+
+`vmffl.devices` does not import this module, because the loss alone must not load OpenCV.
+"""
 
 from contextlib import ExitStack
 
 import cv2
 import torch
 
+from vmffl.devices.forks import before_every_fork
 from vmffl.devices.shared_state import SharedChange
 
 
@@ -22,6 +26,16 @@ def _hide_warnings(undo: ExitStack) -> None:
         undo.callback(cv2.utils.logging.setLogLevel, level)
         cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_ERROR)
 
+
+def _stop_threads() -> None:
+    """End OpenCV's worker threads, and leave its thread count as it is."""
+    threads = cv2.getNumThreads()
+    if threads > 1:
+        cv2.setNumThreads(1)
+        cv2.setNumThreads(threads)
+
+
+before_every_fork(_stop_threads)
 
 OPENCV_THREAD_LIMIT = SharedChange(_limit_threads)
 """Keeps OpenCV to as many threads as torch uses. By itself, OpenCV ignores OMP_NUM_THREADS."""

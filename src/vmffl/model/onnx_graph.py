@@ -1,6 +1,7 @@
 """Reading another project's ONNX file, and finding its image input and its embedding output."""
 
 import logging
+import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,6 +20,9 @@ from vmffl.model.preprocessing import Preprocessing
 if TYPE_CHECKING:
     from onnx import ModelProto, NodeProto
     from onnxruntime import InferenceSession, NodeArg
+
+# Importing onnxruntime otherwise starts a telemetry thread, which a forked child waits for when it exits.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 logger = logging.getLogger(__name__)
 

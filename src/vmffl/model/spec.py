@@ -118,7 +118,7 @@ class ModelCard(Settings):
         model = _with_unchecked_backbone(card.model, backbone)
         return card.model_copy(update={"model": model})
 
-    def threshold_for_clusters(self) -> float | None:
+    def group_threshold(self) -> float | None:
         """Return the cosine threshold for clusters and audits, or None if the card implies none."""
         if self.cluster_threshold is not None:
             return self.cluster_threshold
