@@ -65,7 +65,7 @@ _RESTARTABLES_LOCK = fork_safe_lock()
 
 
 def _stop_thread_pools() -> None:
-    """Stop the worker threads of torch and of every `Restartable`, and leave the thread counts as they are."""
+    """Stop the worker threads of torch and of every `Restartable`. Thread counts stay as they are."""
     with _RESTARTABLES_LOCK:
         for restartable in _restartables:
             restartable.stop()
