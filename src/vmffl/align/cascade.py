@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_CACHED_NUMBERS = 1 << 20  # 4 MB of float32.
+
 
 class _Architecture(NamedTuple):
     pools: tuple[int | None, ...]  # The size of the max pool after each convolution, if it has one.
@@ -37,9 +39,11 @@ class Stage:
         """Return the box offsets, any landmarks, and the probabilities of "no face" and "face"."""
         architecture = self._architecture
         for number, pool in enumerate(architecture.pools, 1):
-            values = self._activation(number, self._layer(f"conv{number}", values))
-            if pool is not None:
-                values = F.max_pool2d(values, pool, stride=2, ceil_mode=True)
+            values = self._layer(f"conv{number}", values)
+            if pool is None:
+                values = self._activation(number, values)
+            else:
+                values = self._activate_and_pool(number, values, pool)
         if architecture.has_dense_layer:
             number = len(architecture.pools) + 1
             values = values.permute(0, 3, 2, 1).flatten(1)
@@ -54,6 +58,15 @@ class Stage:
         if weight.dim() == 4:
             return F.conv2d(inputs, weight, bias)
         return F.linear(inputs, weight, bias)
+
+    def _activate_and_pool(self, number: int, maps: Tensor, pool: int) -> Tensor:
+        """On a CPU, take a few images at a time, so that the activations stay in its cache."""
+        images_at_a_time = max(_CACHED_NUMBERS // maps[0].numel(), 1) if maps.is_cpu else len(maps)
+        pooled = [
+            F.max_pool2d(self._activation(number, part), pool, stride=2, ceil_mode=True)
+            for part in maps.split(images_at_a_time)
+        ]
+        return torch.cat(pooled)
 
     def _activation(self, number: int, inputs: Tensor) -> Tensor:
         return F.prelu(inputs, self._weights[f"prelu{number}.weight"])
