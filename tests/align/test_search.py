@@ -17,6 +17,9 @@ class SquareDetector:
     def detect(self, images, smallest):
         return [self._squares(image) for image in images]
 
+    def confidences_if_rotated(self, images, faces):
+        return [0.0] * len(faces)
+
     def _squares(self, image):
         self.longest_side = max(self.longest_side, *image.shape)
         outlines, _ = cv2.findContours(image[..., 0] // 128, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
@@ -75,8 +78,8 @@ class RotationDetector:
         faces = [Detection(box, np.zeros((5, 2)), self._confidence(image)) for image in images]
         return [[face] if face.confidence else [] for face in faces]
 
-    def confidence_if_rotated(self, image, face):
-        return max(self._confidence(np.rot90(image, turns)) for turns in (1, 2, 3))
+    def confidences_if_rotated(self, images, faces):
+        return [max(self._confidence(np.rot90(image, turns)) for turns in (1, 2, 3)) for image in images]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +90,13 @@ def test_a_rotation_wins_with_a_certain_or_a_far_more_confident_face(as_given, u
     detector = RotationDetector([as_given, 0.7, upside_down, 0.7])
     (found,) = find_faces(detector, [image_with([(0, 0, 1, 1)], (100, 100))], "central")
     assert found.turns == turns
+
+
+def test_each_image_of_a_batch_is_checked_for_rotation_on_its_own():
+    upright = image_with([(0, 0, 1, 1)], (100, 100))
+    images = [np.rot90(upright, -turns).copy() for turns in (0, 2, 0, 1, 3)]
+    results = find_faces(RotationDetector([0.9995, 0.995, 0.997, 0]), images, "central")
+    assert [found.turns for found in results] == [0, 2, 0, 1, 3]
 
 
 def test_a_rotated_image_that_shows_no_face_is_searched_without_padding_first():

@@ -43,8 +43,11 @@ class Detector(Protocol):
     def detect(self, images: Sequence[np.ndarray], smallest: float) -> list[list[Detection]]:
         """Return the faces in each RGB image, down to at least the `smallest` share of its shorter side."""
 
-    def confidence_if_rotated(self, image: np.ndarray, face: Detection) -> float:
-        """Return a face's highest confidence in the other three rotations, or 0 if that needs a search."""
+    def confidences_if_rotated(self, images: Sequence[np.ndarray], faces: Sequence[Detection]) -> list[float]:
+        """Return the highest confidence of each image's face in the other three rotations.
+
+        It is 0 if the detector cannot tell without a search.
+        """
 
 
 def without_duplicates(faces: Sequence[Detection]) -> list[Detection]:

@@ -83,15 +83,16 @@ class MTCNN:
         candidates = self._refine(images, candidates)
         return self._finish(images, candidates)
 
-    def confidence_if_rotated(self, image: np.ndarray, face: Detection) -> float:
-        """Return O-Net's highest confidence in the other three rotations of a face's patch."""
-        candidate = _Candidates(torch.from_numpy(face.box[None]), torch.zeros(1, dtype=torch.long))
-        _, patches = _square_patches([image], candidate, _ONET_SIDE)
-        if not patches:
-            return 0.0
-        rotations = [np.rot90(patches[0], turns) for turns in (1, 2, 3)]
-        _, _, probabilities = self._run(self._onet, rotations)
-        return float(probabilities[:, 1].max())
+    def confidences_if_rotated(self, images: Sequence[np.ndarray], faces: Sequence[Detection]) -> list[float]:
+        """Return O-Net's highest confidence in the other three rotations of each image's face."""
+        boxes = torch.from_numpy(np.array([face.box for face in faces], np.float32).reshape(-1, 4))
+        in_image, patches = _square_patches(images, _Candidates(boxes, torch.arange(len(faces))), _ONET_SIDE)
+        confidences = np.zeros(len(faces))
+        if patches:
+            rotations = [np.rot90(patch, turns) for patch in patches for turns in (1, 2, 3)]
+            _, _, probabilities = self._run(self._onet, rotations)
+            confidences[in_image.image_indices.numpy()] = probabilities[:, 1].view(-1, 3).amax(1).numpy()
+        return confidences.tolist()
 
     def _propose(self, images: Sequence[np.ndarray], smallest: float) -> _Candidates:
         parts = [self._scan(batch) for batch in _pyramids(images, smallest)]

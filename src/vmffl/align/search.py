@@ -55,10 +55,11 @@ def find_faces(
     single: FaceChoice = "confident" if choice == "all" else choice
     steps = [_reduction_step(image) for image in images]
     reduced = [_reduced(image, step) for image, step in zip(images, steps, strict=True)]
+    in_reduced = _search(detector, reduced, single)
+    if second_look:
+        in_reduced = _checked_for_rotation(detector, reduced, single, in_reduced)
     results = []
-    for index, found in enumerate(_search(detector, reduced, single)):
-        if second_look:
-            found = _checked_for_rotation(detector, reduced[index], single, found)
+    for index, found in enumerate(in_reduced):
         if found is not None:
             found = found.moved(partial(_at_full_size, step=steps[index]))
         if second_look and steps[index] > 1:
@@ -142,23 +143,29 @@ def _distance_from_centre(face: Detection, image: np.ndarray) -> float:
 
 
 def _checked_for_rotation(
-    detector: Detector, image: np.ndarray, choice: FaceChoice, first: Found | None
-) -> Found | None:
-    """Return the `first` result, or that of a second look if there is reason to doubt it."""
+    detector: Detector, images: Sequence[np.ndarray], choice: FaceChoice, first: Sequence[Found | None]
+) -> list[Found | None]:
+    """Return each image's `first` result, or that of a second look if there is reason to doubt it."""
     levels = detector.confidences
-    if first is None:
-        rotated = _certain_rotated_face(detector, image, choice)
-        return rotated or _second_look(detector, image, choice, first, levels.doubt_ratio)
-    confidence = first.face.confidence
-    if confidence >= levels.certain:
-        return first
+    results = list(first)
+    uncertain: dict[int, Detection] = {}
+    for index, found in enumerate(first):
+        if found is None:
+            rotated = _certain_rotated_face(detector, images[index], choice)
+            results[index] = rotated or _second_look(
+                detector, images[index], choice, None, levels.doubt_ratio
+            )
+        elif found.face.confidence < levels.certain:
+            uncertain[index] = found.face
+
     # A rotated face can pass for an upright one. Scoring its patch costs far less than three more searches.
-    if_rotated = detector.confidence_if_rotated(image, first.face)
-    if if_rotated >= levels.certain:
-        return _second_look(detector, image, choice, first, doubt_ratio=1)
-    if if_rotated > confidence or confidence < levels.upright:
-        return _second_look(detector, image, choice, first, levels.doubt_ratio)
-    return first
+    scores = detector.confidences_if_rotated([images[index] for index in uncertain], list(uncertain.values()))
+    for (index, face), if_rotated in zip(uncertain.items(), scores, strict=True):
+        if if_rotated >= levels.certain:
+            results[index] = _second_look(detector, images[index], choice, first[index], doubt_ratio=1)
+        elif if_rotated > face.confidence or face.confidence < levels.upright:
+            results[index] = _second_look(detector, images[index], choice, first[index], levels.doubt_ratio)
+    return results
 
 
 def _certain_rotated_face(detector: Detector, image: np.ndarray, choice: FaceChoice) -> Found | None:

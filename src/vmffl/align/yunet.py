@@ -37,9 +37,9 @@ class YuNet:
         """Return the faces in each RGB image, down to at least the `smallest` share of its shorter side."""
         return in_threads(partial(self._detect_at_all_scales, smallest=smallest), images)
 
-    def confidence_if_rotated(self, image: np.ndarray, face: Detection) -> float:
-        """Return 0, because YuNet cannot score a given box."""
-        return 0.0
+    def confidences_if_rotated(self, images: Sequence[np.ndarray], faces: Sequence[Detection]) -> list[float]:
+        """Return zeros, because YuNet cannot score a given box."""
+        return [0.0] * len(faces)
 
     def _detect_at_all_scales(self, image: np.ndarray, smallest: float) -> list[Detection]:
         height, width = image.shape[:2]
