@@ -146,6 +146,13 @@ def test_one_folders_files_give_a_warning_unless_the_person_is_named(caplog, per
     assert ("enrolled as one identity" in caplog.text) == warns
 
 
+@pytest.mark.parametrize(("name", "warns"), [("picture 0", True), ("picture 1", False), ("ann/2.jpg", False)])
+def test_a_face_that_joins_an_identity_only_by_its_images_name_gives_a_warning(caplog, name, warns):
+    gallery = Gallery(Embeddings(["picture 0", "ann/1.jpg"], AXES[:2], people=["", "ann"]), "cpu")
+    gallery.add(Embeddings([name], AXES[2:3], people=[name.rpartition("/")[0]]))
+    assert ("only because their names are the same" in caplog.text) == warns
+
+
 def test_the_number_zero_is_an_identity():
     Gallery(Embeddings(["a.jpg", "b.jpg", "c.jpg"], AXES[:3], people=[0, 0, 1]), "cpu").save("g.npz")
     assert Gallery.load("g.npz", "cpu").people == ["0", "1"]

@@ -1,7 +1,7 @@
 """Warnings for faces that would be enrolled as one identity although they may be several people."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import PurePosixPath
 
 from vmffl.embeddings.file import Embeddings
@@ -37,3 +37,17 @@ def warn_of_one_folder(faces: Embeddings, identities: Sequence[str], is_whole_ga
             "another person, embed their folder instead of a list of its files. If they show one person, "
             "name that person in `Gallery.add`"
         )
+
+
+def warn_of_reused_names(faces: Embeddings, identities: Sequence[str], enrolled: Container[str]) -> None:
+    """Log a warning if a face without an identity joins an enrolled one only because of its image's name.
+
+    Images in memory are numbered from 0 in every call, and cameras reuse their file names too.
+    """
+    for name, own_identity, identity in zip(faces.names, faces.whose(), identities, strict=True):
+        if identity in enrolled and identity != own_identity:
+            logger.warning(
+                f"{name} is added to the identity '{identity}', only because their names are the same. "
+                "Name its identity in `Gallery.add`"
+            )
+            return

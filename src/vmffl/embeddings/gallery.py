@@ -13,7 +13,7 @@ from vmffl.embeddings import non_mated
 from vmffl.embeddings.arrays import row_lengths
 from vmffl.embeddings.decisions import Identification, Match, identify
 from vmffl.embeddings.enrolled import EnrolledFaces, copy_of
-from vmffl.embeddings.enrolment import warn_of_group_images, warn_of_one_folder
+from vmffl.embeddings.enrolment import warn_of_group_images, warn_of_one_folder, warn_of_reused_names
 from vmffl.embeddings.file import Embeddings, warn_of_zeros, write_embeddings
 from vmffl.embeddings.index import Candidates, TemplateIndex
 from vmffl.embeddings.overwriting import SeenFiles
@@ -155,6 +155,8 @@ class Gallery:
         if person is None:
             identities = faces.owners()
             warn_of_one_folder(faces, identities, is_whole_gallery=not len(self))
+            if len(self):
+                warn_of_reused_names(faces, identities, self._labels)
         else:
             identities = [person] * len(faces)
         self._enrol(copy_of(faces) if copy else faces, identities)
