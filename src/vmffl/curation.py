@@ -47,7 +47,7 @@ def cluster(
     Returns:
         An (N,) array with each face's cluster, numbered from 0 with the largest cluster first.
     """
-    threshold = _checked_threshold(threshold, model)
+    threshold = choose_threshold(threshold, model)
     device = _chosen_device(device, model)
     if not isinstance(embeddings, Embeddings):
         vectors = _as_matrix(embeddings, "embeddings")
@@ -82,7 +82,7 @@ def audit(
         The findings in the order `wrong_label`, `duplicate`, `same_person` and `leak`, and within each
         kind the most certain first. See `vmffl.embeddings.Finding`.
     """
-    threshold = _checked_threshold(threshold, model)
+    threshold = choose_threshold(threshold, model)
     device = _chosen_device(device, model)
     second_set = None if against is None else _labelled_set(against, "against", model)
     people = _labelled_set(embeddings, "embeddings", model)
@@ -111,24 +111,25 @@ def is_made_by(model: "FaceModel", faces: Embeddings) -> bool:
     return faces.is_comparable_with(Embeddings([""], signature[None], signature=signature))
 
 
-def _is_between(value: object, low: float, high: float) -> bool:
-    """Return whether the value is a number from `low` to `high`. NaN is not."""
-    return isinstance(value, Real) and not isinstance(value, bool) and low <= float(value) <= high
-
-
-def _checked_threshold(threshold: float | None, model: "FaceModel | None") -> float:
+def choose_threshold(threshold: float | None, model: "FaceModel | None") -> float:
+    """Return the given threshold after checking it, or else the model's threshold for clusters."""
     if isinstance(model, str | os.PathLike):
         raise InputError(f"model must be a FaceModel, not a name or a path: use FaceModel.load('{model}')")
     if threshold is None and model is not None:
         threshold = model.card.group_threshold()
     if threshold is None:
         raise InputError(
-            "there is no threshold: give `threshold`, a cosine somewhat stricter than for one pair, or a "
-            "`model` that has one from `vmffl eval ... --store-threshold`"
+            "there is no threshold: give `threshold` (--threshold), a cosine somewhat stricter than for one "
+            "pair, or a model that has one from `vmffl eval ... --store-threshold`"
         )
     if not _is_between(threshold, -1, 1):
         raise InputError(f"threshold must be a cosine from -1 to 1, not {threshold!r}")
     return float(threshold)
+
+
+def _is_between(value: object, low: float, high: float) -> bool:
+    """Return whether the value is a number from `low` to `high`. NaN is not."""
+    return isinstance(value, Real) and not isinstance(value, bool) and low <= float(value) <= high
 
 
 def _chosen_device(device: str | torch.device | None, model: "FaceModel | None") -> torch.device:

@@ -13,7 +13,6 @@ from vmffl.cli.collection import (
     Stored,
     Threshold,
     check_paths,
-    choose_threshold,
     read_faces,
 )
 from vmffl.cli.shared import Aligned, Detector, Device, Preprocessing, load_model
@@ -52,7 +51,7 @@ def audit(
 
     input_path = check_paths(source, model, embeddings, root, output, report, against)
     face_model = None if model is None else load_model(model, device, preprocessing, detector)
-    threshold = choose_threshold(threshold, face_model)
+    threshold = curation.choose_threshold(threshold, face_model)  # It fails before any image is embedded.
     # The second set comes first, so that a fault in it shows before a large training set is embedded.
     other_faces = None if against is None else read_faces(against, face_model, aligned)
     other_people = None if other_faces is None else People(other_faces)

@@ -12,7 +12,6 @@ from vmffl.cli.collection import (
     Stored,
     Threshold,
     check_paths,
-    choose_threshold,
     read_faces,
 )
 from vmffl.cli.shared import Aligned, Detector, Device, Faces, Preprocessing, load_model
@@ -40,7 +39,7 @@ def cluster(
 
     input_path = check_paths(source, model, embeddings, root, output, report)
     face_model = None if model is None else load_model(model, device, preprocessing, detector)
-    threshold = choose_threshold(threshold, face_model)
+    threshold = curation.choose_threshold(threshold, face_model)  # It fails before any image is embedded.
     faces = read_faces(input_path, face_model, aligned, face)
     labels = curation.cluster(faces, threshold, model=face_model, device=device)
 

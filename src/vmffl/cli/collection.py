@@ -48,18 +48,6 @@ def check_paths(
     return inputs[0]
 
 
-def choose_threshold(threshold: float | None, model: "FaceModel | None") -> float:
-    """Return the given threshold, or else the model's. Without one, fail before any image is embedded."""
-    if threshold is None and model is not None:
-        threshold = model.card.group_threshold()
-    if threshold is None:
-        raise InputError(
-            "there is no threshold: give --threshold, a cosine somewhat stricter than for one pair, or a "
-            "--model that has one from `vmffl eval ... --store-threshold`"
-        )
-    return threshold
-
-
 def read_faces(
     path: Path, model: "FaceModel | None", aligned: bool | None, face: Faces = None
 ) -> "Embeddings":

@@ -106,7 +106,7 @@ def evaluate(
     check_paths(settings, [config, *input_files(settings.benchmarks)])
     if any(job.model for job in settings.benchmarks):
         reuse_freed_memory()
-    comparisons = run_grid(grid, settings, store_threshold)
+    comparisons = run_grid(grid, bool(settings.report), store_threshold, with_scores=bool(settings.scores))
     _print(comparisons)
     write_outputs(settings, [jobs[0].label for jobs in grid], comparisons)
     if settings.report:

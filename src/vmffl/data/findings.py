@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from vmffl.data.findings_file import KINDS, FindingRow, read_findings
 from vmffl.data.sources import LabelledFaces
+from vmffl.embeddings.components import components_of
 from vmffl.images.names import NameIndex
 from vmffl.images.people import IdentityIndex, person_key
 
@@ -72,8 +71,7 @@ class _Copies:
         self._is_named = _named_in(matches, count)
         links = [link for match in matches for link in product(match.names, match.others)]
         names, others = np.array(links, int).reshape(-1, 2).T
-        graph = coo_array((np.ones(len(links), bool), (names, others)), shape=(count, count))
-        _, self._set_of = connected_components(graph, directed=False)
+        self._set_of = components_of(names, others, count)
         self._linked = np.concatenate([others, names])  # An `other` is the first choice to stay.
 
     def links(self, first: npt.ArrayLike, second: npt.ArrayLike) -> bool:

@@ -3,11 +3,10 @@
 import numpy as np
 import torch
 from scipy.cluster.hierarchy import fcluster, linkage
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from vmffl.devices import exact_inference
 from vmffl.embeddings.arrays import CPU, as_tensor, blocks, inverse, row_lengths, unit_rows
+from vmffl.embeddings.components import components_of
 from vmffl.embeddings.nearest import excluding, nearest
 from vmffl.embeddings.pooling import pool_into
 
@@ -69,16 +68,15 @@ def _components(units: np.ndarray, threshold: float, device: torch.device) -> li
         right = labels[columns]
         is_new = left != right
         if is_new.any():
-            labels = _connected(left[is_new], right[is_new], count)[labels]
+            labels = _first_of_component(left[is_new], right[is_new], count)[labels]
     order = np.argsort(labels, kind="stable")
     starts = np.flatnonzero(np.diff(labels[order])) + 1
     return np.split(order, starts)
 
 
-def _connected(left: np.ndarray, right: np.ndarray, count: int) -> np.ndarray:
+def _first_of_component(left: np.ndarray, right: np.ndarray, count: int) -> np.ndarray:
     """Return the first node of each node's connected component, given the edges (left[i], right[i])."""
-    graph = coo_array((np.ones(len(left), bool), (left, right)), shape=(count, count))
-    _, components = connected_components(graph, directed=False)
+    components = components_of(left, right, count)
     _, first_nodes = np.unique(components, return_index=True)
     return first_nodes[components]
 
@@ -128,7 +126,7 @@ def _link_mutual_neighbours(units: np.ndarray, threshold: float, device: torch.d
         merging = active[is_mutual | (best_cosine[active] >= _COPY_COSINE)]
         if not len(merging):  # Ties can leave no pair mutual. Then the best pair merges.
             merging = active[[best_cosine[active].argmax()]]
-        new_label = _connected(merging, neighbour[merging], count)
+        new_label = _first_of_component(merging, neighbour[merging], count)
         absorbed = np.flatnonzero(new_label != np.arange(count))
         kept = new_label[absorbed]
         new_sizes = np.bincount(new_label, sizes, count)

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from vmffl.benchmarks import AllPairs, Benchmark, Pairs
 from vmffl.benchmarks.description import listed_pairs
+from vmffl.embeddings.components import components_of
 from vmffl.evaluation.scorer import Scorer
 from vmffl.evaluation.thinning import Tail, thin_all_pairs
 from vmffl.images.people import people_of
@@ -130,7 +129,8 @@ class Bootstrap:
         if "" not in names and all(_agrees_with(pairs, identities) for pairs in listed):
             return identities
         self.notes.append(_UNKNOWN)
-        return _linked_templates(Pairs.join(listed), len(identities))
+        pairs = Pairs.join(listed)
+        return components_of(pairs.left[pairs.same], pairs.right[pairs.same], len(identities))
 
     def errors_of_pairs(self, pairs: Pairs, margins: np.ndarray) -> Errors:
         """Return the errors of listed pairs, given each one's score minus its threshold."""
@@ -184,14 +184,6 @@ class Bootstrap:
 def _agrees_with(pairs: Pairs, identities: np.ndarray) -> bool:
     is_same = identities[pairs.left] == identities[pairs.right]
     return bool((is_same == pairs.same).mean() > _LEAST_AGREEMENT_WITH_LIST)
-
-
-def _linked_templates(pairs: Pairs, template_count: int) -> np.ndarray:
-    """Give one number to all the templates that a chain of genuine pairs links."""
-    genuine = pairs.where(pairs.same)
-    links = coo_array((genuine.same, (genuine.left, genuine.right)), shape=(template_count, template_count))
-    _, components = connected_components(links, directed=False)
-    return components
 
 
 def _impostor_sample(left: np.ndarray, right: np.ndarray, scores: np.ndarray) -> Sample:

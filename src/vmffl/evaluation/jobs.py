@@ -21,18 +21,20 @@ from vmffl.model.opening import card_file
 
 
 def run_grid(
-    grid: Sequence[Sequence[JobSettings]], outputs: OutputSettings, store_threshold: str | None = None
+    grid: Sequence[Sequence[JobSettings]],
+    with_details: bool = False,
+    store_threshold: str | None = None,
+    with_scores: bool = False,
 ) -> list[list[Result]]:
-    """Run each benchmark's jobs, and gather what `outputs` will need. `store_threshold` is for one job."""
+    """Run each benchmark's jobs. `with_scores` requires listed pairs; see `run_benchmark` for the rest."""
     if store_threshold is not None:
         [[job]] = grid
         _check_can_store(job, store_threshold)
     # Every benchmark is checked before the first is run, so that a mistake costs no waiting.
     open_models: OpenModels = {}
     prepared = [prepare(jobs, open_models) for jobs in grid]
-    if outputs.scores:
+    if with_scores:
         require_listed_pairs(prepared[0][0].benchmark)
-    with_details = outputs.report is not None
     if store_threshold is not None:
         return [[_run_and_store(prepared[0][0], job, store_threshold, with_details)]]
     return [compare(evaluations, with_details) for evaluations in prepared]
@@ -46,11 +48,8 @@ def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold:
         with_details: Whether to gather the curves and the worst pairs that a report shows.
         store_threshold: "accuracy" or a FAR. The threshold for it is written into the model's file.
     """
-    if store_threshold is None:
-        return compare(prepare([job], {}), with_details)[0]
-    _check_can_store(job, store_threshold)
-    [evaluation] = prepare([job], {})
-    return _run_and_store(evaluation, job, store_threshold, with_details)
+    [[result]] = run_grid([[job]], with_details, store_threshold)
+    return result
 
 
 def evaluate_model(
@@ -70,7 +69,8 @@ def evaluate_model(
     key = "embeddings" if Path(model).suffix.lower() == ".npz" else "model"
     job = JobSettings.parse({**values, key: model}, "evaluate_model")
     check_paths(outputs, input_files([job]))
-    comparisons = run_grid([[job]], outputs, None if store_threshold is None else str(store_threshold))
+    target = None if store_threshold is None else str(store_threshold)
+    comparisons = run_grid([[job]], bool(outputs.report), target, with_scores=bool(outputs.scores))
     write_outputs(outputs, [job.label], comparisons)
     return comparisons[0][0]
 

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -51,8 +51,8 @@ def read_model(path: Path) -> tuple[ModelCard, Encoder, list[str]]:
     card = ModelCard.parse(contents, path)
     is_built_in = is_described(card.model)
     # A built-in network is built without weights, so that a false header cannot make it allocate memory.
-    placement = torch.device("meta") if is_built_in else nullcontext()
-    with placement, torch.random.fork_rng([]):
+    # Any other draws its first weights at random, which must not advance the caller's generator.
+    with torch.device("meta") if is_built_in else torch.random.fork_rng([]):
         encoder = Encoder(card.model, card.has_head, pretrained=False)
     try:
         trained_on = json.loads(tensors.pop(_IDENTITIES).numpy().tobytes())
