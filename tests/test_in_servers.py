@@ -22,7 +22,7 @@ from vmffl import FaceModel
 from vmffl.data.cache import RecordCache, keys_of
 from vmffl.devices import Restartable, evaluating, exact_inference
 from vmffl.devices.opencv import QUIET_OPENCV
-from vmffl.files import cache_folder
+from vmffl.files import cache_folder, reading
 
 STORED = REPOSITORY / "tests/stored/2a69c62"
 
@@ -108,6 +108,16 @@ def test_opencvs_log_level_comes_back_after_overlapping_calls():
         first.close()
         assert cv2.utils.logging.getLogLevel() <= cv2.utils.logging.LOG_LEVEL_ERROR
     assert cv2.utils.logging.getLogLevel() == level
+
+
+def test_files_that_were_kept_open_are_closed_without_a_warning(recwarn):
+    path = Path("file").absolute()
+    path.touch()
+    descriptor = reading.kept_open(str(path)).fileno()
+    reading._handle.cache_clear()
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        os.fstat(descriptor)
+    assert [warning for warning in recwarn if str(path) in str(warning.message)] == []
 
 
 def test_an_engine_follows_a_later_thread_limit(one_thread):

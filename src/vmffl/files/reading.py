@@ -42,6 +42,14 @@ def kept_open(path: str, stamp: str = "") -> io.FileIO:
     return _handle(path, stamp, os.getpid(), threading.get_ident())
 
 
+class _SelfClosingFile(io.FileIO):
+    """A file that is closed when its last reference goes, without a ResourceWarning."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
 @lru_cache(256)
 def _handle(path: str, stamp: str, process: int, thread: int) -> io.FileIO:
-    return io.FileIO(path)
+    # The cache cannot close a handle that it drops, because another thread may still be reading from it.
+    return _SelfClosingFile(path)
