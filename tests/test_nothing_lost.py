@@ -81,4 +81,4 @@ def test_damaged_crops_do_not_stop_an_uncached_run(cli):
     write_people("set", people=4, each=4)
     os.truncate("set/p0/0.png", 200)
     message = cli(*tiny_run("set", "data.cache=false")).err
-    assert message.count("passed over p0/0.png: truncated") == 1
+    assert message.count("skipped p0/0.png: truncated") == 1

@@ -42,7 +42,8 @@ _FIELD = re.compile(r'[^\s,;"]+')
 _QUOTED = re.compile(r'"[^"]*"')
 _SEPARATORS = ("\t", ";", ",")
 _LINES_THAT_SHOW_THE_SEPARATOR = 200
-_WHOLE_NUMBER = re.compile(r"0*(?P<digits>\d+)([.,]0*)?")
+# 7,0 has a decimal comma, but 7,000 may be seven thousand, and must not become 7.
+_WHOLE_NUMBER = re.compile(r"0*(?P<digits>\d+)(?!,000$)([.,]0*)?")
 _MISSING_VALUE = re.compile(r"#?[Nn]/[Aa]|#[A-Z/0]+[!?]|NULL|NaN")
 # A broken first row must not pass for a title.
 _LOOKS_LIKE_DATA = re.compile(

@@ -181,7 +181,7 @@ def test_a_close_up_is_found_at_the_second_look(orl):
 def test_taking_one_face_of_several_is_said(cli, trained, orl):
     save("two.png", np.hstack([photograph(orl, 31), photograph(orl, 32)]))
     save("one.png", photograph(orl, 31))
-    assert (
-        cli("verify", "--model", trained, "one.png", "two.png").err
-        == "warning: two.png (2 faces): the central face was taken, of several\n"
+    message = cli("verify", "--model", trained, "one.png", "two.png").err
+    assert message == (
+        "warning: two.png (2 faces): the image has several faces, and the central one was used\n"
     )

@@ -1,5 +1,6 @@
 import os
 import struct
+from collections import UserList
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from layouts import MAGIC, write_recordio
 
 from vmffl.align import CropSettings
 from vmffl.data.crops import CachedCrops, DecodedCrops
+from vmffl.data.datasets import open_dataset
 from vmffl.data.recordio import RecordFile
 from vmffl.data.sources import open_source
 from vmffl.errors import InputError
@@ -101,6 +103,31 @@ def test_a_damaged_recordio_file_is_named(damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match=r"train\.rec: no whole record"):
         open_source(path)
+
+
+def test_without_the_cache_a_damaged_record_is_replaced_by_its_neighbour():
+    images = [encode_png(pattern(number)) for number in range(3)]
+    path = write_recordio("set", images, [0, 0, 0]) / "train.rec"
+    data = path.read_bytes()
+    second = data.index(MAGIC, 1)
+    path.write_bytes(data[:second] + bytes(len(MAGIC)) + data[second + len(MAGIC) :])
+    (crop,) = DecodedCrops(open_source(path), CropSettings()).take(np.array([1]))
+    np.testing.assert_array_equal(crop, pattern(2)[..., :1])
+
+
+def test_a_thousands_separator_does_not_merge_two_labels():
+    lines = ["a.png;1", "b.png;1,0", "c.png;2", "d.png;1,000"]
+    assert open_source(Path(), write("list.txt", lines)).labels.tolist() == [0, 0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("classes", "identities"),
+    [(["a", "b"], ["a", "b"]), (2, ["0", "1"]), (None, ["0", "1"]), ({"a", "b"}, ["0", "1"])],
+)
+def test_a_datasets_classes_name_its_identities_only_if_labels_index_them(classes, identities):
+    dataset = UserList([(pattern(0), 0), (pattern(1), 1)])
+    dataset.classes = classes
+    assert open_dataset(dataset).people == identities
 
 
 def test_the_cache_resumes_and_is_never_stale(monkeypatch):

@@ -1,4 +1,4 @@
-"""Whose picture is whose, however the pictures arrive."""
+"""The identity of each image, however the images are given."""
 
 import os
 import shutil
@@ -127,7 +127,7 @@ def test_a_zero_embedding_is_named(cli):
     assert "all zeros, and so match nothing: p1/2.jpg" in cli("eval", "folder", "--embeddings", "e.npz").err
 
 
-def test_what_is_no_picture_in_a_folder_is_reported_and_passed_over(caplog, monkeypatch):
+def test_an_entry_that_is_not_an_image_is_reported_and_skipped(caplog, monkeypatch):
     root = write_people("set", people=2, each=1)
     scandir = os.scandir
     (root / "p0/gone.jpg").symlink_to("nowhere.jpg")

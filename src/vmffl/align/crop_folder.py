@@ -32,7 +32,7 @@ _LONGEST_STEM = 255 - len(".png")  # In bytes. Common file systems allow 255 in 
 class _Stamp(Settings):
     """The contents of the settings file, which says how a folder's crops were made."""
 
-    # Version 2 added the second look, and version 3 improved the search of rotated and large photographs.
+    # Raise the version with any change to the search for faces, so that older folders are searched again.
     version: int = 3
     crop: CropSettings
     detector_checksum: str | None = None
@@ -52,13 +52,12 @@ def align_folder(
 
     wanted = _Stamp(crop=settings, detector_checksum=None if aligned else detector_checksum(settings))
     found = _claim(target, wanted)
-    retried = [Status.UNREADABLE]
-    if found != wanted and not aligned:  # Another search may have missed a face, or taken a wrong one.
-        retried += [Status.NO_FACE, Status.DETECTED]
+    # Another version or another detector file may have missed a face, or taken a wrong one.
+    search_again = found != wanted and not aligned
     try:
         with FileLock(target / ".lock", timeout=0):
             folder = _CropFolder(source, target, faces)
-            folder.update(aligner, retried)
+            folder.update(aligner, search_again)
             # With aligned crops nothing was detected, so the stamp of the earlier search still holds.
             write_text(target / _SETTINGS_FILE, (found if aligned else wanted).model_dump_json())
     except Timeout:
@@ -92,8 +91,8 @@ class _CropFolder:
         self._key_counts = Counter(image_key(face.name) for face in faces)
         self._source_stamps = {face.name: _source_stamp(source / face.name) for face in faces}
 
-    def update(self, aligner: Aligner, retried: list[Status]) -> None:
-        """Remove stale crops, and make those that are missing or have a `retried` status."""
+    def update(self, aligner: Aligner, search_again: bool) -> None:
+        """Remove stale crops and make the missing ones. With `search_again`, repeat every detection too."""
         gone = self._gone_photographs()
         outdated = [face for face in self._faces if not self._is_current(face.name)]
         for name in gone:
@@ -103,7 +102,7 @@ class _CropFolder:
         if gone:
             logger.info(f"Removed the crops of {len(gone):,} photographs that are gone, such as {gone[0]}")
         write_manifest(self._manifest, self._rows.values())
-        pending = [face for face in self._faces if self._is_pending(face.name, retried)]
+        pending = [face for face in self._faces if self._is_pending(face.name, search_again)]
         self._add(pending, aligner)
         write_manifest(self._manifest, (self._rows[name] for name in sorted(self._rows)))
 
@@ -127,10 +126,13 @@ class _CropFolder:
         recorded_stamps = {row["source"] for row in self._rows.values()}
         return not recorded_stamps.isdisjoint(self._source_stamps.values())
 
-    def _is_pending(self, name: str, retried: list[Status]) -> bool:
-        return name not in self._rows or self._rows[name]["status"] in retried
+    def _is_pending(self, name: str, search_again: bool) -> bool:
+        if name not in self._rows:
+            return True
+        return search_again and self._rows[name]["status"] in (Status.DETECTED, Status.NO_FACE)
 
     def _is_current(self, name: str) -> bool:
+        """Return whether an unchanged photograph has its crop. An unreadable one never has."""
         row = self._rows.get(name)
         if row is None or row["source"] != self._source_stamps[name]:
             return False

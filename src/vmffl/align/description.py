@@ -106,7 +106,7 @@ class Face:
 
     @property
     def needs_detector(self) -> bool:
-        """Whether the face has to be detected: it is no crop, and no trusted landmarks are given."""
+        """Whether the face has to be detected: the image is not a crop, and has no trusted landmarks."""
         return not self.aligned_as and (self.box is not None or self.landmarks is None)
 
     @property

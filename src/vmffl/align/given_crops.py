@@ -29,8 +29,8 @@ def refuse_aligned_crops(faces: Sequence[Face], settings: CropSettings | None = 
     if sizes and sizes.issubset(GEOMETRY_OF_SIZE):
         height, width = sizes.pop()
         raise InputError(
-            f"{faces[0].name}: these pictures are {height}×{width}, the size of aligned crops. Say which "
-            "they are: --aligned (in a config or in Python, aligned true), or --no-aligned to align them"
+            f"{faces[0].name}: these images are {height}×{width}, the size of aligned crops. Pass --aligned "
+            "if they are crops, or --no-aligned to align them (in a config or in Python, set `aligned`)"
         )
 
 
@@ -62,8 +62,14 @@ def mismatch_warning(faces: Sequence[Face], settings: CropSettings) -> str | Non
 
 
 def _sample(faces: Sequence[Face]) -> Iterator[Face]:
+    """Yield evenly spaced faces. A damaged record is left for whatever reads it later to report."""
     stride = len(faces) // SAMPLE_SIZE + 1
-    return (faces[index] for index in range(0, len(faces), stride))
+    for index in range(0, len(faces), stride):
+        try:
+            face = faces[index]
+        except InputError:
+            continue
+        yield face
 
 
 def _aligned_crops(faces: Sequence[Face]) -> Iterator[tuple[Face, np.ndarray]]:
@@ -73,7 +79,7 @@ def _aligned_crops(faces: Sequence[Face]) -> Iterator[tuple[Face, np.ndarray]]:
             continue
         try:
             pixels = read_image(face.source)
-        except (UnusableImage, InputError):
+        except InputError:
             continue
         if pixels.shape[:2] in GEOMETRY_OF_SIZE:
             yield face, pixels

@@ -37,17 +37,16 @@ _Loaded = tuple[Face, np.ndarray | UnusableImage]
 
 def report_several_faces(count: int, example: str, choice: str) -> None:
     """Warn that `count` images, one of which is `example`, had more than one face."""
-    ending = f", as in {count - 1:,} more pictures with several" if count > 1 else ", of several"
-    logger.warning(f"{example}: the {choice} face was taken{ending}")
+    _warn_of_images(count, example, f"the image has several faces, and the {choice} one was used")
 
 
-def _report_doubtful_faces(count: int, example: str) -> None:
-    others = f", as in {count - 1:,} more pictures" if count > 1 else ""
-    logger.warning(f"{example}: what was found may be no face{others}")
+def _warn_of_images(count: int, example: str, problem: str) -> None:
+    others = f" (likewise in {count - 1:,} more)" if count > 1 else ""
+    logger.warning(f"{example}: {problem}{others}")
 
 
 def detector_checksum(settings: CropSettings) -> str | None:
-    """Return which file the detector's weights come from, or None if there is no choice of files."""
+    """Return the checksum of YuNet's file, which has two variants, or None if YuNet is not used."""
     if settings.has_faces and settings.detector == "yunet":
         return checksum(published_file("yunet"))
     return None
@@ -147,7 +146,7 @@ class Aligner:
         if several.count:
             report_several_faces(several.count, several.example, choice or self._settings.face)
         if doubtful.count:
-            _report_doubtful_faces(doubtful.count, doubtful.example)
+            _warn_of_images(doubtful.count, doubtful.example, "what was detected may not be a face")
 
     def _crop_batch(self, batch: list[_Loaded], choice: Faces) -> Iterator[Crop]:
         detected: dict[int, Found] = {}

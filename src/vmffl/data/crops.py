@@ -167,4 +167,4 @@ class DecodedCrops:
     def _warn_once(self, index: int, problem: str) -> None:
         if index not in self._reported:
             self._reported.add(index)
-            logger.warning(f"passed over {problem}")
+            logger.warning(f"skipped {problem}")

@@ -32,7 +32,7 @@ def _is_map_style(dataset: object) -> TypeGuard[_MapStyle]:
 def _image_and_label(dataset: _MapStyle, row: int) -> tuple[object, object]:
     item = dataset[row]
     if not isinstance(item, tuple | list) or len(item) != 2:
-        raise InputError(f"dataset[{row}] must be a pair (picture, label), not {item!r:.80}")
+        raise InputError(f"dataset[{row}] must be a pair (image, label), not {item!r:.80}")
     return item[0], item[1]
 
 
@@ -63,7 +63,7 @@ class _Images:
 
     def stamps(self, rows: np.ndarray) -> Iterable[str]:
         """Yield each row's stamp, for which its image has to be read."""
-        for row in tqdm(rows.tolist(), "Reading", unit="picture", disable=None, leave=False, delay=2):
+        for row in tqdm(rows.tolist(), "Reading", unit="image", disable=None, leave=False, delay=2):
             yield self.face(row).stamp()
 
 
@@ -98,13 +98,15 @@ def open_dataset(
     if len(dataset) == 0:
         raise InputError("dataset: it is empty")
     distinct, labels = np.unique(_read_labels(dataset, workers), return_inverse=True)
-    classes = getattr(dataset, "classes", ())
-    labels_index_classes = distinct.dtype.kind == "i" and distinct[0] >= 0 and distinct[-1] < len(classes)
-    if labels_index_classes:
-        identities = [str(classes[label]) for label in distinct.tolist()]
-    else:
-        identities = [str(label) for label in distinct.tolist()]
-    return indexed(_Images(dataset, aligned, is_cached), labels, identities)
+    return indexed(_Images(dataset, aligned, is_cached), labels, _identity_names(dataset, distinct))
+
+
+def _identity_names(dataset: _MapStyle, sorted_labels: np.ndarray) -> list[str]:
+    classes = getattr(dataset, "classes", None)  # In a user's dataset, this may be a count or a set.
+    are_indices = sorted_labels.dtype.kind == "i" and sorted_labels[0] >= 0
+    if are_indices and _is_map_style(classes) and sorted_labels[-1] < len(classes):
+        return [str(classes[label]) for label in sorted_labels.tolist()]
+    return [str(label) for label in sorted_labels.tolist()]
 
 
 def _read_labels(dataset: _MapStyle, workers: int) -> np.ndarray:

@@ -159,12 +159,10 @@ def _from_folders(root: Path, aligned: bool | None) -> LabelledFaces:
         else:
             strays.append(name)
     if not numbers:
-        raise InputError(
-            f"{root}: expected one folder of photographs a person, as in {root / 'person' / '1.jpg'}"
-        )
+        raise InputError(f"{root}: expected one subfolder per identity, as in {root / 'person' / '1.jpg'}")
     if strays:
         logger.warning(
-            f"{root}: left out {len(strays)} pictures that are in no person's folder, as {strays[0]}"
+            f"{root}: left out {len(strays):,} images that are in no identity's folder, such as {strays[0]}"
         )
     return indexed(files, labels, list(numbers))
 

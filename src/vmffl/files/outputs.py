@@ -30,7 +30,7 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[Path | No
             raise InputError(f"{path} is {taken[path.resolve()]} too, and would be lost: name another file")
         taken[path.resolve()] = "another output"
         if path.exists() and _is_another_kind(path, suffix):
-            raise InputError(f"{path} exists and is no {suffix} file, so it is not overwritten: name another")
+            raise InputError(f"{path} is not a {suffix} file, so it is not overwritten: name another file")
 
 
 def _is_another_kind(path: Path, suffix: str) -> bool:

@@ -1,1 +1,1 @@
-"""Reading pictures, walking folders, and saying whose a picture is."""
+"""Reading images, finding them in folders and by name, and telling their identities from their paths."""

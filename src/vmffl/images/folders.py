@@ -33,7 +33,7 @@ def list_images(root: Path) -> list[str]:
     """Return the images under `root`, of which there must be at least one."""
     names = list(walk_images(root))
     if not names:
-        raise InputError(f"{root}: no pictures in this folder")
+        raise InputError(f"{root}: no images in this folder")
     return names
 
 
@@ -112,14 +112,14 @@ def _walk(
             inside = _entries(Path(entry.path)) if entry.is_dir() else None
         except OSError as error:
             cause = "a link to nothing" if isinstance(error, FileNotFoundError) else error.strerror
-            report(f"passed over {entry.path}: {cause}")
+            report(f"skipped {entry.path}: {cause}")
             continue
         if inside is not None:
             yield from _walk(Path(entry.path), inside, f"{prefix}{entry.name}/", above | {real}, report)
         elif is_image_name(entry.name) and entry.is_file():
             yield prefix + entry.name
         elif is_image_name(entry.name):
-            report(f"passed over {entry.path}: not an ordinary file")
+            report(f"skipped {entry.path}: not an ordinary file")
 
 
 def _wrapper_in(folder: Path) -> Path | None:

@@ -22,15 +22,20 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def portable_path(name: str) -> str:
+    """Return a path with forward slashes and without a leading `./`."""
+    return name.replace("\\", "/").removeprefix("./")
+
+
 def image_key(name: str) -> str:
     """Return the form that all spellings of an image's name share."""
-    name = unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./").casefold()
+    name = unicodedata.normalize("NFC", portable_path(name)).casefold()
     return name.rpartition(".")[0] if is_image_name(name) else name
 
 
 def path_parts(name: str) -> list[str]:
     """Return a name's folders and then its file, whichever kind of slash it uses."""
-    return name.replace("\\", "/").removeprefix("./").split("/")
+    return portable_path(name).split("/")
 
 
 class NameIndex:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from vmffl.errors import InputError
+from vmffl.images.names import path_parts, portable_path
 from vmffl.lists import plain_number, read_lines
 
 logger = logging.getLogger(__name__)
@@ -17,9 +18,9 @@ _NAME_AND_COUNT = re.compile(r'(.*?[^\s,;"])"?\s*[\s,;]\s*"?\d+')
 _DRAW_BYTES = 6  # Few enough for a float to hold their value exactly.
 
 
-def is_wrapper(folders: int, pictures: int) -> bool:
+def is_wrapper(folder_count: int, image_count: int) -> bool:
     """Return whether a lone folder with so many subfolders and images holds identities, and is not one."""
-    return folders > pictures or pictures == 0
+    return folder_count > image_count or image_count == 0
 
 
 def people_of(names: Sequence[str]) -> list[str]:
@@ -28,7 +29,7 @@ def people_of(names: Sequence[str]) -> list[str]:
     The identity is the first folder of the path, after any folders that only wrap the identities.
     `folders.people_root` finds the same level on disk.
     """
-    paths = [name.replace("\\", "/").removeprefix("./") for name in names]
+    paths = [portable_path(name) for name in names]
     while len(_first_folders(paths)) == 1:
         inner_paths = [path.partition("/")[2] for path in paths]
         image_count = sum(1 for path in inner_paths if path and "/" not in path)
@@ -50,7 +51,7 @@ def person_in(name: str) -> str:
 
 def file_stem(name: str) -> str:
     """Return a path's file name without its extension."""
-    file = name.replace("\\", "/").rpartition("/")[2]
+    file = path_parts(name)[-1]
     return file.rpartition(".")[0] or file
 
 

@@ -47,19 +47,19 @@ class UnusableImage(InputError):
     """A file is not a whole image, or is too large. A job over many files records this and continues."""
 
 
-def as_source(picture: object, name: str) -> ImageSource:
+def as_source(image: object, name: str) -> ImageSource:
     """Convert a path, binary file, buffer, tensor, array or PIL image. `name` is for the error message."""
-    if isinstance(picture, str | os.PathLike):
-        return Path(picture)
-    if _is_tensor(picture):
-        return _tensor_pixels(picture)
-    if _is_binary_file(picture):
-        picture = _file_contents(picture)
-    if isinstance(picture, bytearray | memoryview):
-        return bytes(picture)
-    if not isinstance(picture, np.ndarray | bytes | Image.Image):
-        raise InputError(f"{name} is a {type(picture).__name__}, not a path, binary file, PIL image or array")
-    return picture
+    if isinstance(image, str | os.PathLike):
+        return Path(image)
+    if _is_tensor(image):
+        return _tensor_pixels(image)
+    if _is_binary_file(image):
+        image = _file_contents(image)
+    if isinstance(image, bytearray | memoryview):
+        return bytes(image)
+    if not isinstance(image, np.ndarray | bytes | Image.Image):
+        raise InputError(f"{name} is a {type(image).__name__}, not a path, binary file, PIL image or array")
+    return image
 
 
 def _is_tensor(value: object) -> TypeGuard["Tensor"]:
@@ -99,7 +99,7 @@ def _opened(source: Path | bytes | Image.Image) -> Iterator[Image.Image]:
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise UnusableImage(_TOO_LARGE) from None
     except Image.UnidentifiedImageError:
-        raise UnusableImage("empty, or not a picture") from None
+        raise UnusableImage("empty, or not an image") from None
     except Exception as error:  # Each decoder has errors of its own.
         if isinstance(error, OSError) and error.strerror:
             raise UnusableImage(error.strerror) from None
@@ -201,7 +201,7 @@ def _channels_last(array: np.ndarray) -> np.ndarray:
     elif array.ndim == 3 and shape[2] not in _CHANNEL_COUNTS and shape[0] in _CHANNEL_COUNTS:
         array = array.transpose(1, 2, 0)
     if array.ndim != 3 or array.shape[2] not in _CHANNEL_COUNTS or array.size == 0:
-        raise InputError(f"an array of shape {shape} is no picture: expected (height, width, 3), RGB")
+        raise InputError(f"an array of shape {shape} is not an image: expected (height, width, 3), RGB")
     return array
 
 
@@ -210,7 +210,7 @@ def _to_eight_bits(array: np.ndarray) -> np.ndarray:
     if array.dtype == np.uint8:
         return array
     if array.dtype.kind not in ("u", "i", "f"):
-        raise InputError(f"an array of {array.dtype} is no picture: expected uint8, uint16 or floats")
+        raise InputError(f"an array of {array.dtype} is not an image: expected uint8, uint16 or floats")
     low = array.min()
     high = array.max()
     is_uint16 = array.dtype.kind == "u" and array.itemsize == 2  # In either byte order.
