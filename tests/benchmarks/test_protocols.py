@@ -11,7 +11,7 @@ from layouts import LAYOUTS
 from sklearn.metrics import roc_auc_score
 
 from vmffl import InputError
-from vmffl.benchmarks import READERS, Location
+from vmffl.benchmarks import READERS, SUBSETS, Location, register_benchmark
 from vmffl.vmf import fuse, mutual_likelihood_score
 
 ROOT = Path("download")
@@ -218,3 +218,44 @@ def test_a_reader_asks_for_a_flag_or_for_a_config_key(name, root, flag, key):
         READERS[name](Location(root))
     with pytest.raises(InputError, match=key):
         READERS[name](Location(root, has_flags=False))
+
+
+def read_ytf(first_rows=(), first_box=None):
+    """Read the miniature YTF, with these rows before those of its list, and perhaps with one box."""
+    layout = LAYOUTS["ytf"](ROOT)
+    header, *rows = (ROOT / "splits.txt").read_text().splitlines()
+    write(ROOT / "splits.txt", [header, *first_rows, *rows])
+    if first_box is not None:
+        write(ROOT / layout.images / "P_0.labeled_faces.txt", [first_box])
+    return READERS["ytf"](Location(ROOT, names=list(layout.people)))
+
+
+@pytest.mark.parametrize(
+    "row", [", 1, P_0/0, P_0/5, 1", "n/a, 1, P_0/0, P_0/5, 1", "1, 1, P_0/0, P_0/5, , 1"]
+)
+def test_a_ytf_row_that_lacks_a_value_is_neither_skipped_nor_shifted(row):
+    with pytest.raises(InputError, match=r"splits\.txt, line 2: expected"):
+        read_ytf([row])
+
+
+def test_a_ytf_box_that_lacks_a_value_is_not_shifted():
+    with pytest.raises(InputError, match=r"labeled_faces\.txt, line 1: expected"):
+        read_ytf(first_box="P_0/0/0.9.jpg,0,,80,80,100,0.0,1")
+
+
+def test_ytf_reads_whole_numbers_as_a_spreadsheet_saves_them():
+    benchmark = read_ytf(["2.0, 1.0, P_0/0, P_0/5, 1.0"])
+    assert [int(fold.same.sum()) for fold in benchmark.folds] == [3, 4, 3]
+
+
+def test_a_missing_value_is_not_the_name_of_a_fold():
+    rows = [f"a.jpg,b.jpg,{same},{fold}" for fold in (1, "#N/A") for same in (1, 0)]
+    path = write("pairs.csv", ["first,second,same,fold", *rows])
+    with pytest.raises(InputError, match="line 4: other pairs have a fold"):
+        READERS["pairs"](Location(protocol=path))
+
+
+def test_a_refused_benchmark_leaves_the_built_in_subsets_alone():
+    with pytest.raises(InputError, match="'cfp' is a built-in benchmark"):
+        register_benchmark("cfp", subsets=["mine"])(lambda location: None)
+    assert SUBSETS["cfp"] == ("fp", "ff")

@@ -46,9 +46,14 @@ SUBSETS: dict[str, tuple[str, ...]] = {}
 
 def register_benchmark(name: str, subsets: Sequence[str] = ()) -> Callable[[Function], Function]:
     """Register `read(location: Location, **options) -> Benchmark`. `subsets` are what `--subset` may be."""
-    decorator = READERS.register(name)
-    if subsets:
-        SUBSETS[name] = tuple(subsets)
+    register = READERS.register(name)
+
+    def decorator(function: Function) -> Function:
+        register(function)
+        if subsets:
+            SUBSETS[name] = tuple(subsets)
+        return function
+
     return decorator
 
 

@@ -11,7 +11,17 @@ from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.images.names import is_image_name
-from vmffl.lists import FLAGS, cells, flag, from_cell, plain_number, read_lines, read_rows, separator_of
+from vmffl.lists import (
+    FLAGS,
+    cells,
+    flag,
+    from_cell,
+    is_missing_value,
+    plain_number,
+    read_lines,
+    read_rows,
+    separator_of,
+)
 
 # These match a heading in lower case and without punctuation.
 _SAME = re.compile(r"(is)?(same(person|id|identity)?|match(ed)?|genuine|mated?)|label|target")
@@ -163,7 +173,7 @@ def _check_cells(path: Path, line_numbers: list[int], labels: _Column, fold_name
             raise InputError(
                 f"{path}, line {number}: expected 1 or 0 in column {labels.number}, found {label!r:.40}"
             )
-        if not fold_name:
+        if not fold_name or is_missing_value(fold_name):
             raise InputError(f"{path}, line {number}: other pairs have a fold, but this one has none")
 
 

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.images.folders import NO_FACE_FOLDER, walk_images
 from vmffl.images.names import image_key
-from vmffl.lists import fields, flag, read_rows
+from vmffl.lists import Line, cells, fields, flag, plain_number, read_lines, read_rows
 
 _FOLDERS = (
     "frame_images_DB",
@@ -27,6 +28,7 @@ _FOLDERS = (
     "YouTubeFaces/frame_images_DB",
     "YouTubeFaces/aligned_images_DB",
 )
+_VIDEO = re.compile(r"[^/]+/\d+")
 _BOX_FILES_KEPT = 16  # One file has the boxes of all an identity's videos, so the latest are kept in memory.
 
 
@@ -79,12 +81,21 @@ def _read_folds(path: Path, videos: Numbering[str], corrected: bool) -> list[Pai
         expected = "'fold, pair, video, video, same'"
 
     def parse(line: str) -> _Row:
-        fold, _pair_number, first, second, *labels = fields(line)
-        return _Row(int(fold), first, second, flag(labels[label_index]))
+        fold, _pair_number, first, second, *labels = cells(line.replace("\\", "/"))
+        return _Row(int(plain_number(fold)), first, second, flag(labels[label_index]))
 
-    rows = list(read_rows(path, parse, expected))
+    lines = list(read_lines(path))
+    headings = list(takewhile(_may_be_heading, lines))
+    rows = list(read_rows(path, parse, expected, lines, most_headings=len(headings)))
     pairs = videos.pairs((row.first, row.second, row.same) for row in rows)
     return into_folds(pairs, [row.fold for row in rows], path)
+
+
+def _may_be_heading(line: Line) -> bool:
+    """A line that names two videos is a pair, even if its other cells are wrong."""
+    _, text = line
+    videos = [field for field in fields(text) if _VIDEO.fullmatch(field)]
+    return len(videos) < 2
 
 
 def _identity(video: str) -> str:
@@ -136,6 +147,6 @@ def _read_boxes(path: Path) -> dict[str, Box]:
 
 
 def _parse_box(line: str) -> tuple[str, Box]:
-    frame, _, *numbers = fields(line)
+    frame, _, *numbers = cells(line.replace("\\", "/"))
     x, y, width, height = map(float, numbers[:4])  # Here x and y are the centre, not a corner.
     return image_key(frame), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
