@@ -23,16 +23,16 @@ from vmffl.training.batches import Batches
 from vmffl.training.dataset import load_data
 from vmffl.training.world import World
 
-PER_PERSON = 70
+PER_IDENTITY = 70
 
 
 def write_recordio(folder: Path, count: int, image: bytes) -> Path:
-    """`count` copies of one image, with InsightFace's header and a record for each person."""
-    firsts = np.arange(1, count + 1, PER_PERSON)
+    """Write `count` copies of one image, with InsightFace's header and a record for each identity."""
+    firsts = np.arange(1, count + 1, PER_IDENTITY)
     head = [("magic", "<u4"), ("length", "<u4"), ("flag", "<u4"), ("label", "<f4"), ("ids", "<u8", 2)]
     images = np.zeros(count, [*head, ("image", f"S{len(image) + -len(image) % 4}")])
     images["length"] = 24 + len(image)
-    images["label"] = np.arange(count) // PER_PERSON
+    images["label"] = np.arange(count) // PER_IDENTITY
     images["image"] = image
     ranges = np.zeros(len(firsts) + 1, [*head, ("keys", "<f4", 2)])
     ranges["length"] = 32
@@ -72,7 +72,7 @@ def feed(recipe: str, root: Path, world: World, steps: int) -> float:
 
 
 def decoding(root: Path, encoded: bytes, steps: int) -> None:
-    """From RecordIO without the cache, against OpenCV's decoder alone in as many processes."""
+    """Compare reading RecordIO without the cache with OpenCV's decoder alone, in as many processes."""
     cores = torch.get_num_threads()
     cpu = torch.device("cpu")
     config = load_config("casia", [f"data.root={root}", "data.cache=false", f"data.workers={cores}"])
@@ -112,7 +112,7 @@ def main() -> None:
         os.environ["VMFFL_CACHE"] = name
         for count in index_sizes:
             lines = (
-                f"m.{n // PER_PERSON:07x}/{n % PER_PERSON}-FaceId-0.jpg {n // PER_PERSON}\n"
+                f"m.{n // PER_IDENTITY:07x}/{n % PER_IDENTITY}-FaceId-0.jpg {n // PER_IDENTITY}\n"
                 for n in range(count)
             )
             (folder / "list.txt").write_text("".join(lines))
@@ -123,12 +123,12 @@ def main() -> None:
             for kind, source in sources.items():
                 taken, megabytes = in_new_process(index_cost, *source)
                 print(f"index of {count:,} images, {kind}: {taken:.1f} s, {megabytes:.0f} MB at its peak")
-        picture = encode_png(np.tile(np.arange(96, dtype=np.uint8)[:, None], (112, 1, 1)))
+        crop = encode_png(np.tile(np.arange(96, dtype=np.uint8)[:, None], (112, 1, 1)))
         for count in max(5000 // scale, 140), max(50_000 // scale, 210):
-            root = write_recordio(folder / f"crops{count}", count, picture)
+            root = write_recordio(folder / f"crops{count}", count, crop)
             for recipe, augmentation in (
-                ("msceleb", "mirror"),
-                ("small-data", "mirror, affine, lighting, erasing"),
+                ("msceleb", "horizontal flip"),
+                ("small-data", "horizontal flip, affine, lighting, erasing"),
             ):
                 speed = feed(recipe, root, world, max(200 // scale, 1))
                 print(f"cache of {count:,} crops, with {augmentation}: {speed:,.0f} images/s")

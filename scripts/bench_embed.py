@@ -22,9 +22,8 @@ CPU = torch.device("cpu")
 class OpenCV:
     def __init__(self) -> None:
         self.detector = cv2.FaceDetectorYN.create(str(published_file("yunet")), "", (320, 320), 0.6)
-        with (
-            TemporaryDirectory() as folder
-        ):  # folded, as vmffl runs it: faster, and OpenCV 5 needs that of int8bq
+        # The graph is folded as vmffl folds it. That is faster, and OpenCV 5 needs it for the int8bq file.
+        with TemporaryDirectory() as folder:
             source = published_file("sface")
             folded = Path(folder, "sface.onnx")
             open_session(source, read_graph(source), CPU, folded_to=folded)
@@ -47,9 +46,9 @@ def main() -> None:
     reuse_freed_memory()
     cv2.setNumThreads(torch.get_num_threads())
     names = list_images(arguments.photos)
-    paths = [
-        arguments.photos / name for name in names[:: max(len(names) // (4 if arguments.tiny else 192), 1)]
-    ]
+    count = 4 if arguments.tiny else 192
+    step = max(len(names) // count, 1)
+    paths = [arguments.photos / name for name in names[::step]]
     model = FaceModel.load("sface", CPU, detector="yunet")
     theirs = OpenCV()
     agreement = (model.embed(paths[:20]).embeddings * [theirs.embed(path) for path in paths[:20]]).sum(1)

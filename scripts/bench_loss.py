@@ -65,7 +65,10 @@ def extra_gigabytes(batch: int, classes: int, device: torch.device) -> tuple[flo
         loss = VMFMixtureLoss(DIM, classes)
         features = torch.randn(batch, DIM, requires_grad=True)
         labels = torch.randint(classes, (batch,))
-    peak = (lambda: torch.cuda.max_memory_allocated() / 1e9) if device.type == "cuda" else peak_gigabytes
+
+    def peak() -> float:
+        return torch.cuda.max_memory_allocated() / 1e9 if device.type == "cuda" else peak_gigabytes()
+
     before = peak()
     time = seconds(lambda: loss(features, labels).backward(), device)
     return peak() - before - loss.weight.nbytes / 1e9, time

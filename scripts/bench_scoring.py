@@ -1,4 +1,4 @@
-"""`vmffl eval` on made-up embeddings the size of IJB-C, from its files to its figures."""
+"""`vmffl eval` on made-up embeddings the size of IJB-C, from its files to its results."""
 
 import time
 from pathlib import Path
@@ -11,7 +11,7 @@ from timing import in_new_process, options, peak_gigabytes, print_machine
 from vmffl.evaluation import load_settings, run_benchmark
 
 FACES = 469_375
-GEOMETRIES = 23_124
+TEMPLATES = 23_124
 GALLERY = 3531
 PAIRS = 15_658_489
 DIM = 512
@@ -21,7 +21,7 @@ def write_job(folder: Path, scale: int) -> None:
     """As in IJB-C, each pair is of a gallery template and a probe template."""
     random = np.random.default_rng(0)
     faces = FACES // scale
-    templates = GEOMETRIES // scale
+    templates = TEMPLATES // scale
     gallery = GALLERY // scale
     owners = np.sort(np.arange(faces) % templates)
     vectors = random.standard_normal((faces, DIM), np.float32)
@@ -54,9 +54,10 @@ def score(folder: Path, kind: str) -> str:
 def main() -> None:
     arguments = options(__doc__).parse_args()
     print_machine(torch.device("cpu"))
+    kinds = ["cosine"] if arguments.tiny else ["cosine", "mls"]
     with TemporaryDirectory() as name:
         write_job(Path(name), 500 if arguments.tiny else 1)
-        for kind in ("cosine", "mls")[: 1 if arguments.tiny else 2]:
+        for kind in kinds:
             print(in_new_process(score, Path(name), kind))
 
 

@@ -20,7 +20,7 @@ from vmffl.training.objective import Objective
 from vmffl.training.step import Stepper
 from vmffl.training.world import World
 
-RATE = 1e-3
+LEARNING_RATE = 1e-3
 PAPER_IMAGES = 21_500_000
 FLOP_PER_IMAGE = 3 * 6.0e9  # forward, and twice that backward
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}  # dense bf16
@@ -33,11 +33,13 @@ def create(tiny: bool, device: torch.device) -> Objective:
 
 
 def plain_step(objective: Objective, batch: MicroBatch, mode: str | None) -> Callable[[], Tensor]:
-    """With vmffl's precision, memory layout and optimiser."""
+    """Return a step in plain PyTorch, with vmffl's precision, memory layout and optimiser."""
     objective.to(memory_format=torch.channels_last)
     network = objective.network.eval()  # eval only selects torch's own PReLU
     weight = objective.loss.weight
-    optimizer = torch.optim.SGD(objective.parameters(), RATE, momentum=0.9, weight_decay=5e-4, fused=True)
+    optimizer = torch.optim.SGD(
+        objective.parameters(), LEARNING_RATE, momentum=0.9, weight_decay=5e-4, fused=True
+    )
     dtype = choose_dtype("auto", weight.device)
 
     def forward() -> Tensor:
@@ -72,14 +74,17 @@ def main() -> None:
         torch.from_numpy(random_draws(0, 0, batch)).to(device),
         [batch],
     )
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    peak = next((tflops for name, tflops in PEAK_TFLOPS.items() if name in card), None)
+    gpu_name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    peak = next((tflops for name, tflops in PEAK_TFLOPS.items() if name in gpu_name), None)
     reuse_freed_memory()
     torch.backends.cudnn.benchmark = True
     first_losses = []
     for mode in None, *arguments.compile:
         config = TrainConfig(
-            output="unused", augment={"mirror": False}, optim={"lr": RATE}, run={"compile": mode or False}
+            output="unused",
+            augment={"mirror": False},
+            optim={"lr": LEARNING_RATE},
+            run={"compile": mode or False},
         )
         stepper = Stepper(create(arguments.tiny, device), config, world)
         steps = {
@@ -92,7 +97,7 @@ def main() -> None:
         for name, time in times.items():
             speed = batch / time
             ratio = times["plain PyTorch"] / time
-            share = f", {speed * FLOP_PER_IMAGE / peak / 1e12:.0%} of the card's bf16 peak" if peak else ""
+            share = f", {speed * FLOP_PER_IMAGE / peak / 1e12:.0%} of the GPU's bf16 peak" if peak else ""
             minutes = PAPER_IMAGES / speed / 60
             text = f"{speed:,.1f} images/s, {ratio:.2f} × plain{share}; the paper's run in {minutes:,.0f} min"
             report(

@@ -1,7 +1,7 @@
 """What κ is worth on people whom a model never saw: LFW's peopleDevTest, clean and half degraded.
 
-Each degraded image is blurred, shrunk or occluded with a severity from 0.2 to 1. Degraded figures are
-means over the draws.
+Each degraded image is blurred, shrunk or occluded with a severity from 0.2 to 1. The results on degraded
+images are means over several random degradations.
 """
 
 import argparse

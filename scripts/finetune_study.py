@@ -18,7 +18,7 @@ from vmffl.embeddings import Embeddings
 from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
 from vmffl.training import load_config, train
 
-MOST_OF_A_PERSON = 6
+MOST_FACES_PER_IDENTITY = 6
 SHRUNK_SHARE = 0.65
 TEST_SIDE = 12
 
@@ -29,10 +29,10 @@ def shrunk(crop: np.ndarray, side: int) -> np.ndarray:
 
 
 class Shrinking:
-    """A few crops of each person who has two. Most are shrunk, anew at each reading."""
+    """A few crops of each identity that has at least two. Each reading may shrink a crop at random."""
 
     def __init__(self, people: Benchmark, crops: CachedCrops) -> None:
-        rows = few_of_each(people.subjects, MOST_OF_A_PERSON, None)
+        rows = few_of_each(people.subjects, MOST_FACES_PER_IDENTITY, None)
         rows = rows[np.bincount(people.subjects)[people.subjects[rows]] > 1]
         self.crops = crops.take(rows)
         self.targets = people.subjects[rows]
@@ -43,13 +43,16 @@ class Shrinking:
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
         crop = self.crops[index]
-        return shrunk(crop, random.randint(10, 16)) if random.random() < SHRUNK_SHARE else crop, self.targets[
-            index
-        ]
+        if random.random() < SHRUNK_SHARE:
+            crop = shrunk(crop, random.randint(10, 16))
+        return crop, self.targets[index]
 
 
 def accuracies(model: FaceModel, pairs: Benchmark, crops: CachedCrops) -> list[float]:
-    """On clean pairs, and with the second of each shrunk; each at the threshold of pairsDevTrain, alike."""
+    """Return the accuracy on clean pairs, with each second face shrunk, and that at its best threshold.
+
+    The first two use a threshold that is fitted on pairsDevTrain, whose faces are treated in the same way.
+    """
     clean = model.embed_cached(crops)
     seconds = np.unique(Pairs.join([*pairs.folds, pairs.fit]).right)
     batches = np.array_split(seconds, len(seconds) // 16)
@@ -63,8 +66,8 @@ def accuracies(model: FaceModel, pairs: Benchmark, crops: CachedCrops) -> list[f
 
     mixed = replace(pairs, folds=[*map(with_small_seconds, pairs.folds)], fit=with_small_seconds(pairs.fit))
     both = Embeddings.join([clean, *small])
-    results = evaluate(pairs, clean), evaluate(mixed, both)
-    return [result.figures["accuracy"] for result in (*results, evaluate(replace(mixed, fit=None), both))]
+    results = evaluate(pairs, clean), evaluate(mixed, both), evaluate(replace(mixed, fit=None), both)
+    return [result.figures["accuracy"] for result in results]
 
 
 def main() -> None:
@@ -88,16 +91,11 @@ def main() -> None:
 
     pairs = open_benchmark(BenchmarkSettings(benchmark="lfw", root=arguments.lfw, subset="view1"))
     crops = CachedCrops(pairs.faces, start.card.model.crop)
-    print(
-        f"| pairsDevTest, accuracy, % | Clean | One side {TEST_SIDE} pixels | At its best threshold "
-        f"|\n{'|---' * 4}|"
-    )
+    print(f"| pairsDevTest, accuracy, % | Clean | One side {TEST_SIDE} pixels | At its best threshold |")
+    print("|---|---|---|---|")
     for name, model in (arguments.model, start), ("fine-tuned", FaceModel.load(folder.best)):
-        print(
-            f"| {name} | "
-            + " | ".join(f"{100 * value:.1f}" for value in accuracies(model, pairs, crops))
-            + " |"
-        )
+        cells = " | ".join(f"{100 * value:.1f}" for value in accuracies(model, pairs, crops))
+        print(f"| {name} | {cells} |")
 
 
 if __name__ == "__main__":

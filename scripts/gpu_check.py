@@ -34,26 +34,23 @@ def training_data(scratch: Path, tiny: bool) -> list[str]:
     for person, coarse in enumerate(random.random((12, 7, 6))):
         (scratch / f"crops/{person}").mkdir(parents=True, exist_ok=True)
         for number in range(8):
-            picture = Image.fromarray((200 * coarse + 50 * random.random((7, 6))).astype(np.uint8))
-            picture.resize((96, 112)).save(scratch / f"crops/{person}/{number}.png")
+            image = Image.fromarray((200 * coarse + 50 * random.random((7, 6))).astype(np.uint8))
+            image.resize((96, 112)).save(scratch / f"crops/{person}/{number}.png")
     return [f"data.root={scratch / 'crops'}", "data.aligned=true"]
 
 
 class Checks:
-    """Each raises if it fails."""
+    """The checks of training. Each raises an exception if it fails."""
 
     def __init__(self, scratch: Path, device: torch.device, tiny: bool) -> None:
         self._scratch = scratch
         self._device = device
-        self._data = training_data(scratch, tiny)
         self._settings = [
-            *self._data,
+            *training_data(scratch, tiny),
             f"run.device={device}",
             "data.held_out_people=0",
             "data.held_out=0.1",
             "run.log_every=4",
-        ]
-        self._settings += [
             "optim.batch_size=40",
             "optim.epochs=12",
             f"model.backbone.width={2 if tiny else 16}",
@@ -86,9 +83,8 @@ class Checks:
             "fp16", "run.precision=fp16", "loss.kappa=32", "optim.epochs=24", "model.backbone.downsample=4"
         )
         state = load_file(folder / "checkpoint.safetensors")
-        assert state["counters/loss_scale"] < 2**14 and all(
-            tensor.isfinite().all() for tensor in state.values()
-        )
+        assert state["counters/loss_scale"] < 2**14
+        assert all(tensor.isfinite().all() for tensor in state.values())
 
     def group_of_one(self) -> None:
         backend = "nccl" if self._device.type == "cuda" else "gloo"
@@ -113,7 +109,7 @@ def main() -> int:
     deadline = time.monotonic() + TIME_LIMIT
     parser = options(__doc__)
     parser.add_argument("--output", type=Path, default=Path("runs/gpu-check.json"))
-    parser.add_argument("--only", nargs="+", metavar="STAGE", help="those whose names start so")
+    parser.add_argument("--only", nargs="+", metavar="STAGE", help="the stages to run, by name or prefix")
     arguments = parser.parse_args()
     device = arguments.device
     tiny = arguments.tiny
@@ -156,11 +152,10 @@ def main() -> int:
             found = dict(map(json.loads, figures.read_text().splitlines()))
             results["stages"][name] = {"error": error, "seconds": time.monotonic() - start, "figures": found}
             write_text(arguments.output, json.dumps(results, indent=1))
-    print(
-        "",
-        *(f"{'FAILED' if stage['error'] else 'ok'}: {name}" for name, stage in results["stages"].items()),
-        sep="\n",
-    )
+    print()
+    for name, stage in results["stages"].items():
+        outcome = "FAILED" if stage["error"] else "ok"
+        print(f"{outcome}: {name}")
     return int(any(stage["error"] for stage in results["stages"].values()))
 
 

@@ -1,7 +1,7 @@
-"""How often the 95% interval of a difference holds zero, on made-up embeddings with a real list's people.
+"""How often the 95% confidence interval of a difference contains zero, on made-up embeddings.
 
-People differ in how hard they are, partly for every model and partly for each. Two equally good models should
-be told apart in 5% of the trials, and one that makes twice the errors in most.
+The identities are those of a real list. They differ in difficulty, which the two models partly share. Two
+equally good models should be told apart in 5% of the trials, and one that makes twice the errors in most.
 """
 
 import argparse

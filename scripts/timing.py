@@ -25,7 +25,7 @@ def options(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", type=choose_device, default="auto")
     parser.add_argument(
-        "--tiny", action="store_true", help="check that the script runs; the figures mean nothing"
+        "--tiny", action="store_true", help="check that the script runs; its results mean nothing"
     )
     return parser
 
@@ -61,7 +61,7 @@ def seconds(work: Callable[[], object], device: torch.device, calls: int = 1) ->
 def compare(
     works: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 5
 ) -> dict[str, float]:
-    """Median seconds of each after a warm-up, taking turns so that all meet the same machine."""
+    """Return the median seconds of each after a warm-up. They take turns, to share any other load."""
     calls = 20 if device.type == "cuda" else 1
     times = [{name: seconds(work, device, calls) for name, work in works.items()} for _ in range(rounds + 1)]
     return {name: statistics.median(round_[name] for round_ in times[1:]) for name in works}
@@ -71,12 +71,11 @@ def peak_gigabytes() -> float:
     status = Path("/proc/self/status")
     if status.exists():  # unlike getrusage, this does not start from the parent's peak
         return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e9
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    )
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 1e9
 
 
 def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
-    """So that its peak memory is its own."""
+    """Call a function in a new process, so that its peak memory is its own."""
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(function, *arguments).result()

@@ -1,5 +1,4 @@
 import json
-import os
 import resource
 import signal
 from pathlib import Path
@@ -63,5 +62,5 @@ def test_a_full_disk_leaves_the_previous_file_whole(trained, kind):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert os.listdir() == ["file"]  # noqa: PTH208
+    assert list(Path().iterdir()) == [Path("file")]
     assert Path("file").read_text() == "previous"

@@ -214,7 +214,7 @@ class MakesAFolder:
         (lambda: nn.Linear(2, 2).state_dict(), "an unknown layout, with tensors such as weight, bias"),
         (
             lambda: iresnet(True).state_dict() | {"body.0.res_layer.se.weight": torch.ones(1)},
-            "like AdaFace IResNet, but not",
+            "the AdaFace IResNet layout, but they do not fit",
         ),
     ],
 )

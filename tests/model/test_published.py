@@ -25,7 +25,8 @@ def test_by_name_by_checksum_and_imported_it_is_one_model(cli, stand_in, crops):
     cli("import", "sface", "--output", "mine.safetensors")
     verify = "verify", crops / "p0/0.png", crops / "p1/0.png", "--aligned", "--model"
     answers = {cli(*verify, model).out for model in ("sface", "SFace", "renamed.onnx", "mine.safetensors")}
-    assert len(answers) == 1 and all(text in min(answers) for text in ("decision:", "0.3630", "κ:"))
+    assert len(answers) == 1
+    assert all(text in min(answers) for text in ("decision:", "0.3630", "κ:"))
     store = "eval", "folder", "--root", crops, "--aligned", "--store-threshold", "accuracy", "--model"
     assert "vmffl import sface --output" in cli(*store, "sface", code=2).err
     cli(*store, "renamed.onnx")
@@ -96,7 +97,7 @@ def test_a_failed_download_says_what_else_to_do(cli, monkeypatch):
     assert "is a face detector" in cli("verify", "--model", "yunet", "a", "b", code=2).err
 
 
-def test_yunets_points_are_brought_back_from_a_reduced_picture(monkeypatch):
+def test_yunets_points_are_brought_back_from_a_reduced_image(monkeypatch):
     class Network:
         """Finds the bright square, and puts its five points at fixed places in it."""
 
@@ -112,9 +113,9 @@ def test_yunets_points_are_brought_back_from_a_reduced_picture(monkeypatch):
     points = np.array([[0.3, 0.4], [0.7, 0.4], [0.5, 0.6], [0.3, 0.75], [0.7, 0.75]])
     monkeypatch.setattr("vmffl.align.yunet.published_file", str)
     monkeypatch.setattr("vmffl.align.yunet._network", lambda *_: Network())
-    picture = np.zeros((2400, 3200, 3), np.uint8)
-    picture[700:1700, 1100:2100, 0] = 255
-    (crop,) = Aligner(CropSettings(detector="yunet"), "cpu").crops([Face("x", picture)])
+    image = np.zeros((2400, 3200, 3), np.uint8)
+    image[700:1700, 1100:2100, 0] = 255
+    (crop,) = Aligner(CropSettings(detector="yunet"), "cpu").crops([Face("x", image)])
     np.testing.assert_allclose(crop.landmarks, (1100, 700) + 1000 * points - 0.5, atol=0.01)
 
 

@@ -97,9 +97,7 @@ def traits_of(network: nn.Module, input_shape: tuple[int, int, int], name: str) 
             _check_feature(feature)
             output = feature_and_map(network, images)
         except Exception as error:  # A user's code can raise anything.
-            raise InputError.caused_by(
-                f"{name}, on pictures of shape {tuple(images.shape)}", error
-            ) from error
+            raise InputError.caused_by(f"{name}, on images of shape {tuple(images.shape)}", error) from error
         assert output.map is not None
         if output.feature.shape != feature.shape:
             raise InputError(f"{name}: forward_head(forward_features(images)) must equal forward(images)")

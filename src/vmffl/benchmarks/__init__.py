@@ -39,7 +39,7 @@ __all__ = [
     "register_benchmark",
 ]
 
-Place = Location  # The first release offered it under this name.
+Place = Location  # An older name, which programs may still use.
 READERS: Registry[Benchmark] = Registry("benchmark", supplied=1)
 SUBSETS: dict[str, tuple[str, ...]] = {}
 

@@ -7,7 +7,8 @@ from scipy.io import loadmat
 from scipy.io.matlab import MatReadError
 
 from vmffl.align import Face
-from vmffl.benchmarks.description import AllPairs, Benchmark, Search
+from vmffl.benchmarks.comparisons import AllPairs, Search
+from vmffl.benchmarks.description import Benchmark
 from vmffl.benchmarks.lfw import FOLDERS
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError

@@ -14,7 +14,7 @@ from vmffl.errors import InputError
 
 MAX_ALL_PAIRS_FACES = 200_000
 MAX_GENUINE_PAIRS = 50_000_000
-_MOST_BALANCED_RATIO = 1.5  # Beyond 60% of one kind of pair, a list counts as unbalanced.
+_MAX_BALANCED_RATIO = 1.5  # Beyond 60% of one kind of pair, a list counts as unbalanced.
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -88,7 +88,7 @@ def has_unbalanced_folds(benchmark: Benchmark) -> bool:
     """Return whether one kind of pair so outnumbers the other that the accuracy mostly measures that kind."""
     genuine = sum(int(fold.same.sum()) for fold in benchmark.folds)
     impostor = sum(len(fold) for fold in benchmark.folds) - genuine
-    return max(genuine, impostor) > _MOST_BALANCED_RATIO * min(genuine, impostor)
+    return max(genuine, impostor) > _MAX_BALANCED_RATIO * min(genuine, impostor)
 
 
 def whole_trial(benchmark: Benchmark) -> Pairs | AllPairs:
@@ -133,11 +133,11 @@ def all_pairs_of(title: str, labels: np.ndarray) -> Benchmark:
     """Return a benchmark of every pair among faces with these labels. The caller supplies the faces."""
     _, counts = np.unique(labels, return_counts=True)
     if len(counts) < 2 or counts.max() < 2:
-        raise InputError(f"{title}: needs two people, and two photographs of at least one of them")
+        raise InputError(f"{title}: needs two identities, and two images of at least one of them")
     genuine_pairs = (counts * (counts - 1) // 2).sum()
     if len(labels) > MAX_ALL_PAIRS_FACES or genuine_pairs > MAX_GENUINE_PAIRS:
         raise InputError(
-            f"{title}: all pairs are scored for at most {MAX_ALL_PAIRS_FACES:,} photographs and "
+            f"{title}: all pairs are scored for at most {MAX_ALL_PAIRS_FACES:,} images and "
             f"{MAX_GENUINE_PAIRS:,} same-person pairs; list the pairs you want and use `vmffl eval pairs`"
         )
     return Benchmark(title, (), subjects=labels, trials=[AllPairs(np.arange(len(labels)))])

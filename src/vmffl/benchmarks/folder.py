@@ -28,7 +28,7 @@ def labelled(location: Location, kind: str) -> Benchmark:
     strays = [face.name for face in faces if not face.person]
     notes = []
     if strays:
-        notes.append(f"Left out {len(strays)} pictures that are in no person's folder, such as {strays[0]}.")
+        notes.append(f"Left out {len(strays)} images that are in no identity's folder, such as {strays[0]}.")
     faces = [face for face in faces if face.person]
 
     title = f"{kind} {root.name}" if root else kind
@@ -48,7 +48,7 @@ def _all_faces(location: Location, root: Path | None) -> list[Face]:
         identities = location.people or people_of(location.names)
         return [Face(name, person=person) for name, person in zip(location.names, identities, strict=True)]
     if root is None:
-        raise InputError(f"give {location.option('root')}, a folder with one folder of photographs a person")
+        raise InputError(f"give {location.option('root')}, a folder with one subfolder per identity")
     names = list_images(root)
     if (root / NO_FACE_FOLDER).is_dir():
         names.extend(walk_images(root / NO_FACE_FOLDER))

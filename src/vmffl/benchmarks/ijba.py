@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vmffl.align import Face
-from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, Search, require_both_classes
+from vmffl.benchmarks.comparisons import Pairs, Search
+from vmffl.benchmarks.description import Benchmark, Numbering, require_both_classes
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.lists import cells, fields, read_rows

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vmffl.align import Face
-from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, into_folds
+from vmffl.benchmarks.comparisons import Pairs
+from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.lists import fields, read_rows
@@ -153,6 +154,7 @@ def _inferred_fold_size(path: Path, pairs: Pairs) -> int:
     should_be_mated = np.arange(len(pairs)) % fold_size < run_length
     if len(pairs) % fold_size != 0 or (pairs.same != should_be_mated).any():
         raise InputError(
-            f"{path}: cannot tell the folds; start with a line of folds and same-person pairs a fold"
+            f"{path}: cannot tell where the folds end; add a first line with the number of folds and the "
+            "number of same-person pairs in each, as in '10 300'"
         )
     return fold_size

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from vmffl.align import Face
-from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, into_folds
+from vmffl.benchmarks.comparisons import Pairs
+from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.benchmarks.points import read_points
 from vmffl.errors import InputError

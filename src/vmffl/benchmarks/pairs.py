@@ -124,7 +124,7 @@ def _columns_besides_images(header: list[str], rows: list[list[str]]) -> list[_C
 def _label_column(path: Path, columns: list[_Column]) -> _Column:
     candidates = _label_candidates(columns)
     if not candidates:
-        raise InputError(f"{path}: found no column that says which pairs are one person's; head it 'same'")
+        raise InputError(f"{path}: found no column that marks the same-person pairs; head it 'same'")
     fitting = [column for column in candidates if set(column.flags()) == {True, False}]
     if not fitting:
         # Take the column that is nearest to being all flags. Its first wrong line is named later.
@@ -133,12 +133,12 @@ def _label_column(path: Path, columns: list[_Column]) -> _Column:
     if any(column.flags() != chosen.flags() for column in fitting):
         which = " or ".join(column.describe() for column in fitting)
         raise InputError(
-            f"{path}: {which} could say which pairs are one person's: head that one 'same', and any folds "
-            "'fold'"
+            f"{path}: {which} could say which pairs are of the same person: give the right one the heading "
+            "'same', and any column of folds the heading 'fold'"
         )
     if _OPPOSITE.fullmatch(chosen.heading):
         raise InputError(
-            f"{path}: the column '{chosen.heading}' must say which pairs are one person's: head it 'same'"
+            f"{path}: the column '{chosen.heading}' must mark the same-person pairs: head it 'same'"
         )
     return chosen
 

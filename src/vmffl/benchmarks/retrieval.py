@@ -18,5 +18,5 @@ def read(location: Location) -> Benchmark:
     benchmark = labelled(location, "retrieval")
     _, class_sizes = np.unique(np.asarray(benchmark.subjects), return_counts=True)
     if len(class_sizes) < 2 or class_sizes.max() < 2:
-        raise InputError(f"{benchmark.title}: needs two classes, and two pictures of at least one of them")
+        raise InputError(f"{benchmark.title}: needs two classes, and two images of at least one of them")
     return replace(benchmark, retrieves=True)

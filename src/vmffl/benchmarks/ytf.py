@@ -15,7 +15,8 @@ import numpy as np
 
 from vmffl.align import Face
 from vmffl.align.description import Box
-from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, into_folds
+from vmffl.benchmarks.comparisons import Pairs
+from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.images.folders import NO_FACE_FOLDER, walk_images

@@ -155,7 +155,7 @@ def find_ports(
     needed = sorted(needed_for(model, [embedding]) & ports.unused_inputs.keys())
     if needed:
         raise InputError(
-            f"{path}: its embedding also needs the input '{needed[0]}', and vmffl can give only a picture"
+            f"{path}: its embedding also needs the input '{needed[0]}', and vmffl can give only an image"
         )
     if preprocessing is None:
         raise InputError(
@@ -183,7 +183,7 @@ def _image_input(path: Path, model: "ModelProto", session: "InferenceSession") -
     for port in session.get_inputs():
         if len(port.shape) == 4 and port.name in needed:
             return port
-    raise InputError(f"{path} is no face model: none of its inputs is a batch of pictures")
+    raise InputError(f"{path} is not a face model: none of its inputs is a batch of images")
 
 
 def _input_ports(model: "ModelProto", session: "InferenceSession", image_input: "NodeArg") -> Ports:
@@ -291,7 +291,7 @@ def _choose_embedding(path: Path, outputs: dict[str, np.ndarray], batch_size: in
     if not sizes:
         shapes = [f"{name} {output.shape}" for name, output in outputs.items()]
         raise InputError(
-            f"{path} gives no embedding, one vector a picture; is it a detector? Its outputs: "
+            f"{path} gives no embedding (one vector for each image); is it a detector? Its outputs: "
             f"{', '.join(shapes[:4])}"
         )
     candidates = _most_likely_names(list(sizes))

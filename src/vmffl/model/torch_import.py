@@ -99,8 +99,8 @@ def import_weights(path: Path, given: str | None) -> ImportedWeights:
         _load_in_running_order(encoder.backbone, weights, layout)
     except (ValueError, LookupError, RuntimeError) as error:
         raise InputError(
-            f"{path}: like {layout.name}, but not that network on this crop ({error!s:.200}). "
-            f"{_KNOWN_NETWORKS}"
+            f"{path}: its tensors have the names of the {layout.name} layout, but they do not fit that "
+            f"network with this crop ({error!s:.200}). {_KNOWN_NETWORKS}"
         ) from None
 
     if given is not None:

@@ -15,8 +15,8 @@ _FACES_PER_IDENTITY = 2  # In a finding about two identities.
 _LOOSEST_SHOWN = 10
 _SCORE_DECIMALS = 6
 _TITLES: dict[Kind, str] = {
-    "wrong_label": "Wrong labels: the face, the rest of its folder, and the person it is nearer",
-    "duplicate": "Duplicate pictures",
+    "wrong_label": "Wrong labels: the face, another from its folder, and the identity that it is closer to",
+    "duplicate": "Duplicate images",
     "same_person": "One person in two folders",
     "leak": "People who are also in the other set",
 }
