@@ -4,12 +4,15 @@ import pytest
 
 from vmffl.align.detector import Confidences, Detection
 from vmffl.align.search import find_faces
+from vmffl.align.yunet import YuNet
 
 
 class SquareDetector:
     """Takes each white square of at least 20 pixels for a face, and also any part of one."""
 
-    confidences = Confidences(unlikely=0.9, sure=0.98, upright=0.99, certain=0.999, doubt_ratio=10)
+    confidences = Confidences(
+        unlikely=0.9, sure=0.98, upright=0.99, certain=0.999, rotated=0.99, doubt_ratio=10
+    )
 
     def __init__(self):
         self.longest_side = 0
@@ -88,6 +91,15 @@ class RotationDetector:
 )
 def test_a_rotation_wins_with_a_certain_or_a_far_more_confident_face(as_given, upside_down, turns):
     detector = RotationDetector([as_given, 0.7, upside_down, 0.7])
+    (found,) = find_faces(detector, [image_with([(0, 0, 1, 1)], (100, 100))], "central")
+    assert found.turns == turns
+
+
+@pytest.mark.parametrize(("upside_down", "turns"), [(0.88, 2), (0.84, 0)])
+def test_a_rotation_can_win_at_a_confidence_that_is_low_for_an_upright_yunet_face(upside_down, turns):
+    detector = RotationDetector([0.78, 0, upside_down, 0])
+    detector.confidences = YuNet.confidences
+    detector.confidences_if_rotated = lambda images, faces: [0.0] * len(faces)
     (found,) = find_faces(detector, [image_with([(0, 0, 1, 1)], (100, 100))], "central")
     assert found.turns == turns
 

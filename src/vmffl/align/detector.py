@@ -32,6 +32,7 @@ class Confidences:
     sure: float  # From this level up, there is no need to search for smaller faces.
     upright: float  # Upright faces are seldom below this, and rotated ones are seldom above it.
     certain: float  # Rotated faces almost never reach this level.
+    rotated: float  # A face that was found in a rotation of the image needs at least this.
     doubt_ratio: float  # A rotated face replaces an upright one if 1 − confidence is this many times lower.
 
 

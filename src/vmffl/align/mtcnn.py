@@ -69,7 +69,9 @@ class _LevelBatch:
 class MTCNN:
     """A `Detector` that runs on any torch device."""
 
-    confidences = Confidences(unlikely=0.9, sure=0.98, upright=0.99, certain=0.999, doubt_ratio=10)
+    confidences = Confidences(
+        unlikely=0.9, sure=0.98, upright=0.99, certain=0.999, rotated=0.99, doubt_ratio=10
+    )
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

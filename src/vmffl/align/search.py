@@ -206,7 +206,7 @@ def _best_rotation(detector: Detector, found_at: dict[int, Found | None], doubt_
     """Return a number of quarter turns: 0, unless a rotated face has `doubt_ratio` times less doubt."""
     upright = found_at[0]
     doubt = 1 if upright is None else 1 - upright.face.confidence
-    needed = max(detector.confidences.upright, 1 - doubt / doubt_ratio)
+    needed = max(detector.confidences.rotated, 1 - doubt / doubt_ratio)
     best_turns = 0
     for turns in 1, 2, 3:
         found = found_at[turns]

@@ -28,7 +28,9 @@ def _network(path: str, thread: int) -> cv2.FaceDetectorYN:
 class YuNet:
     """A `Detector` that takes one image at a time, on several threads."""
 
-    confidences = Confidences(unlikely=0.7, sure=0.8, upright=0.9, certain=0.95, doubt_ratio=1.25)
+    confidences = Confidences(
+        unlikely=0.7, sure=0.8, upright=0.9, certain=0.95, rotated=0.85, doubt_ratio=1.25
+    )
 
     def __init__(self) -> None:
         self._path = str(published_file("yunet"))
