@@ -49,7 +49,7 @@ _MISSING_VALUE = re.compile(r"#?[Nn]/[Aa]|#[A-Z/0]+[!?]|NULL|NaN")
 _LOOKS_LIKE_DATA = re.compile(
     r'^"?\d+"?([\s,;]+"?\d|$)'  # A number, alone or before another.
     r"|\.(jpe?g|png|bmp|pgm|webp)\b"  # An image's extension.
-    r"|[^\W\d][/\\]\d",  # A path such as Name/1.
+    r"|[^\W\d]\w*[/\\]\d",  # A path such as Name/1.
     re.IGNORECASE,
 )
 # A spreadsheet may run a cell that starts with one of these. The apostrophe is the escape character.

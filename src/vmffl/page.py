@@ -76,11 +76,11 @@ class Page:
         figure.savefig(svg, format="svg", metadata={"Date": None})
         self._parts.append(_image(svg.getvalue(), "svg+xml", title, "plot"))
 
-    def pictures(self, pngs: Sequence[bytes], caption: Sequence[str]) -> None:
+    def images(self, pngs: Sequence[bytes], caption: Sequence[str]) -> None:
         """Add PNG images side by side, above the lines of a caption."""
-        images = "".join(_image(png, "png", "face") for png in pngs)
+        tags = "".join(_image(png, "png", "face") for png in pngs)
         lines = "<br>".join(map(escape, caption))
-        self._parts.append(f"<figure>{images}<figcaption>{lines}</figcaption></figure>")
+        self._parts.append(f"<figure>{tags}<figcaption>{lines}</figcaption></figure>")
 
     def save(self, path: Path) -> None:
         """Write the page."""

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 Model = Annotated[Path | None, typer.Option(help="With --embeddings, it gives only the threshold.")]
 Stored = Annotated[Path | None, typer.Option(help="An .npz of names and embeddings, instead of a folder.")]
 Threshold = Annotated[float | None, typer.Option(min=-1, max=1, help="A cosine, instead of the model's.")]
-Root = Annotated[Path | None, typer.Option(help="With --embeddings, their pictures, for the report.")]
+Root = Annotated[Path | None, typer.Option(help="With --embeddings, their images, for the report.")]
 Report = Annotated[Path | None, typer.Option(help="Write an HTML report with the faces here.")]
 
 

@@ -53,9 +53,7 @@ def evaluate(
     frames: Annotated[
         int | None, typer.Option(help="Use at most this many frames of each YTF video.")
     ] = None,
-    groups: Annotated[
-        Path | None, typer.Option(help="A CSV of people or pictures, and their groups.")
-    ] = None,
+    groups: Annotated[Path | None, typer.Option(help="A CSV of people or images, and their groups.")] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Write all the figures here.")] = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML report here.")] = None,
     table: Annotated[Path | None, typer.Option(help="Write the table here: .csv, .md or .tex.")] = None,

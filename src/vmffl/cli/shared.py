@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 Model = Annotated[Path, typer.Option(help="sface, a .safetensors or .onnx model, or a run's folder.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Aligned = Annotated[
-    bool | None, typer.Option(help="The pictures are 112×96 or 112×112 crops already.", show_default=False)
+    bool | None, typer.Option(help="The images are 112×96 or 112×112 crops already.", show_default=False)
 ]
 Detector = Annotated[
     Literal["mtcnn", "yunet"] | None, typer.Option(help="Instead of the model's own face detector.")

@@ -61,7 +61,7 @@ class People:
         has_identity = identities != ""
         if not has_identity.any():
             raise InputError(
-                f"expected a folder for each person, but the pictures are named like {faces.names[0]}"
+                f"expected a folder for each person, but the images are named like {faces.names[0]}"
             )
         names, labels, counts = np.unique(identities[has_identity], return_inverse=True, return_counts=True)
         largest_first = np.argsort(-counts, kind="stable")
@@ -112,7 +112,7 @@ def audit(
     faces, so it has the same scale as the cosine of one pair.
     """
     if len(people.names) < 2 and against is None:
-        raise InputError(f"all the pictures are one person's, {people.names[0]}: give each person a folder")
+        raise InputError(f"all the images are one person's, {people.names[0]}: give each person a folder")
     if against is not None and not people.faces.is_comparable_with(against.faces):
         raise InputError("the two sets were embedded by different models: embed both with one")
     findings = _wrong_labels(people, threshold, device)

@@ -257,7 +257,7 @@ def write_embeddings(
         for batch in batches:
             spool.add(batch)
         if not spool.count:
-            raise InputError(f"{path} was not written: no picture could be used")
+            raise InputError(f"{path} was not written: no image could be used")
         with zipfile.ZipFile(partial, "w") as archive:
             with _open_array(archive, "version", "<i8", ()) as member:
                 member.write(VERSIONS["embeddings"].to_bytes(8, "little"))

@@ -84,15 +84,15 @@ def crops_of(benchmark: Benchmark, model: FaceModel) -> CachedCrops:
     if len(unreadable):
         face = benchmark.faces[unreadable[0]]
         problem = next(Aligner(settings, "cpu").crops([face])).problem
-        where = face.source if isinstance(face.source, Path) else f"{benchmark.title}, picture {face.name}"
+        where = face.source if isinstance(face.source, Path) else f"{benchmark.title}, image {face.name}"
         raise InputError(
-            f"{where}: {problem} ({len(unreadable)} of {len(benchmark.faces)} pictures cannot be read)"
+            f"{where}: {problem} ({len(unreadable)} of {len(benchmark.faces)} images cannot be read)"
         )
     return crops
 
 
 def overlap_note(
-    model: FaceModel, benchmark: Benchmark, effect: str = "its figures are too good"
+    model: FaceModel, benchmark: Benchmark, effect: str = "its results are too good"
 ) -> str | None:
     """Return a warning if the model was trained on some of the benchmark's identities."""
     shared = shared_people(model.trained_on, benchmark.people)
@@ -118,5 +118,5 @@ def _require_all_files(benchmark: Benchmark, faces: Sequence[Face]) -> None:
     missing = [index for index, face in enumerate(faces) if face.source is None]
     if missing:
         path = (benchmark.root or Path()) / file_of(benchmark, missing[0])
-        others = f" (nor {len(missing) - 1} more of {len(faces)} pictures)" if len(missing) > 1 else ""
+        others = f" (nor {len(missing) - 1} more of {len(faces)} images)" if len(missing) > 1 else ""
         raise InputError(f"{path}: no such file{others}")

@@ -103,7 +103,7 @@ def read_groups(path: Path, benchmark: Benchmark) -> Groups:
             raise InputError(f"{row.origin}: {name} is in '{groups[member]}' already")
     if not any(is_matched):
         raise InputError(
-            f"{path}: names nobody in {benchmark.title}, whose pictures are named like "
+            f"{path}: names nobody in {benchmark.title}, whose images are named like "
             f"{benchmark.faces[0].name}"
         )
     if not groups:

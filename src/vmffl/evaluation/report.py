@@ -58,7 +58,7 @@ def _add_disagreements(page: Page, results: Comparison, thumbnails: Thumbnails) 
     page.add("p", sentence)
     for disagreement in shown:
         faces = locate(benchmark, disagreement.faces, aligned=None)
-        page.pictures(thumbnails(faces), [*disagreement.caption, *(face.name for face in faces)])
+        page.images(thumbnails(faces), [*disagreement.caption, *(face.name for face in faces)])
 
 
 def _add_result(page: Page, result: Result, thumbnails: Thumbnails) -> None:
@@ -95,4 +95,4 @@ def _add_mistakes(page: Page, result: Result, details: Details, thumbnails: Thum
             caption = f"score {mistake.score:.3f}"
             if mistake.kappa is not None:
                 caption += f", κ {mistake.kappa[0]:.0f} and {mistake.kappa[1]:.0f}"
-            page.pictures(thumbnails(faces), [caption, *(face.name for face in faces)])
+            page.images(thumbnails(faces), [caption, *(face.name for face in faces)])

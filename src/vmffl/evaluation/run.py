@@ -151,6 +151,6 @@ def _count_crops(result: Result, crops: Crops) -> None:
     result.figures["crops"] = {_CROP_LABELS[status]: count for status, count in by_status.items()}
     if Status.NO_FACE in by_status:
         result.notes.append(
-            f"No face was found in {by_status[Status.NO_FACE]:,} pictures: "
+            f"No face was found in {by_status[Status.NO_FACE]:,} images: "
             "the central 55% of each was used instead."
         )

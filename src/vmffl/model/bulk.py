@@ -43,7 +43,7 @@ def embed_folder(
     faces = _faces_in(source, aligned)
     first_faces = list(islice(faces, _INSPECTED_FIRST))
     if not first_faces:
-        raise InputError(f"{source}: no pictures in this folder")
+        raise InputError(f"{source}: no images in this folder")
     if aligned is None:
         refuse_aligned_crops(first_faces, model.card.model.crop)
 
@@ -77,10 +77,10 @@ def embed_collection(model: Embedder, source: Path, aligned: bool | None, face: 
         progress = tqdm(faces, "Embedding", unit="photo", disable=None)
         batches = list(model.embed_faces(progress, lambda crop: unusable.append(crop.face), face))
     if len(unusable) == len(faces):
-        raise InputError(f"{source}: no usable face in any of {len(faces):,} pictures")
+        raise InputError(f"{source}: no usable face in any of {len(faces):,} images")
     if unusable:
         logger.warning(
-            f"left out {len(unusable):,} pictures that show no face or cannot be read, such as "
+            f"left out {len(unusable):,} images that show no face or cannot be read, such as "
             f"{unusable[0].name}"
         )
     return collect(batches, model)

@@ -199,7 +199,7 @@ class FaceModel(Embedder):
     def _embed(self, faces: list[Face], unusable: Callable[[Crop], None], face: Faces | None) -> Embeddings:
         batches = list(self.embed_faces(faces, unusable, face))
         if not batches:
-            raise InputError(f"no usable face in any of {len(faces)} pictures, such as {faces[0].place}")
+            raise InputError(f"no usable face in any of {len(faces)} images, such as {faces[0].place}")
         return collect(batches, self)
 
 

@@ -28,7 +28,7 @@ def as_faces(images: Images, aligned: bool | None, crop: CropSettings) -> list[F
         named = list(_named_images(images))  # type: ignore[arg-type]
         paths = [_whole_path(name, source) for name, source in named]
     if not named:
-        raise InputError("no pictures were given")
+        raise InputError("no images were given")
     status = Status.ALIGNED if aligned else None
     faces = [
         Face(name, source, aligned_as=status, person=identity)

@@ -56,13 +56,13 @@ def write_audit_report(
         page.add("p", count)
         for finding in found[:_MOST_FINDINGS_SHOWN]:
             captions = [finding.name, finding.other, f"score {finding.score:.3f}"]
-            page.pictures(_side_by_side(finding, audited, second_set), captions)
+            page.images(_side_by_side(finding, audited, second_set), captions)
 
     page.add("h2", "Folders of lowest κ, which may mix two people")
     for identity, kappa in people.loosest(_LOOSEST_SHOWN).items():
         rows = audited.rows_of(identity)
         captions = [identity, f"κ {kappa:.0f}, {len(rows):,} faces"]
-        page.pictures(audited.thumbnails(evenly_spaced(rows)), captions)
+        page.images(audited.thumbnails(evenly_spaced(rows)), captions)
     page.save(path)
 
 

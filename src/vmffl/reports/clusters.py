@@ -42,7 +42,7 @@ def write_clusters_report(
         rows = np.flatnonzero(is_member)
         page.add("h3", f"{title}: {len(rows):,} faces")
         for row in evenly_spaced(rows):
-            page.pictures(images.thumbnails([row]), [faces.names[row]])
+            page.images(images.thumbnails([row]), [faces.names[row]])
 
     shown = f"up to {MOST_FACES_SHOWN} faces of each of the {_MOST_CLUSTERS_SHOWN} largest groups"
     page.add("p", f"{summary}. Shown: {shown}.")
