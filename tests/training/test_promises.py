@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import pattern, records, weights
+from helpers import pattern, read_json, records, save, weights
 from torch import nn
 
 from vmffl import FaceModel, register_backbone, register_loss
 from vmffl.data.datasets import open_dataset
 from vmffl.embeddings import Threshold
-from vmffl.errors import Diverged
+from vmffl.errors import Diverged, InputError
+from vmffl.evaluation import evaluate_model
 from vmffl.model.spec import LengthKappa
 from vmffl.model.tensor_file import read_tensors, write_tensors
 from vmffl.training import TrainConfig, train
@@ -75,6 +76,13 @@ def assert_same(first, second, name="checkpoint"):
     torch.testing.assert_close(weights(first, name), weights(second, name), atol=0, rtol=0)
 
 
+def write_benchmark(root, identity_of):
+    """Write 24 images in four folders, and return a benchmark's settings."""
+    for row in range(24):
+        save(f"{root}/{row % 4}/{row}.png", pattern(identity_of(row), row, (8, 8)))
+    return {"benchmark": "folder", "root": root}
+
+
 def disturb_generators(seed):
     random.seed(seed)
     np.random.seed(seed)
@@ -129,6 +137,27 @@ def test_a_head_is_calibrated_alike_after_a_crash_behind_the_last_step(calibrate
     Path("run/model.safetensors").unlink()
     run("run", **head, resume=True)
     torch.testing.assert_close(weights("run", "model"), before, atol=0, rtol=0)
+
+
+def test_a_head_resumes_only_on_the_backbone_that_it_started_from():
+    run("start")
+    run("whole", init="start", stage="confidence")
+    run("broken", optim={"max_steps": 2}, init="start", stage="confidence")
+    Path("start/model.safetensors").rename("moved.safetensors")
+    run("start", optim={"epochs": 3}, resume=True)
+    with pytest.raises(InputError, match="does not have the weights that this run started from"):
+        run("broken", init="start", stage="confidence", resume=True)
+    run("broken", init="moved.safetensors", stage="confidence", resume=True)
+    assert_same("whole", "broken", "model")
+
+
+def test_the_bootstrap_samples_of_a_head_are_those_of_the_calibrated_model():
+    benchmark = write_benchmark("mixed", lambda row: row % 3) | {"score": "mls"}
+    run("start")
+    run("head", init="start", stage="confidence", validation={"benchmarks": [benchmark]})
+    wanted = evaluate_model("head", **benchmark).draws["accuracy"]
+    found = read_json("head/bootstrap.json")["folder/accuracy"]["draws"]
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
 @pytest.mark.parametrize("has_rates", [True, False])
@@ -209,6 +238,26 @@ def test_the_best_model_outlasts_a_resume_with_another_metric():
     before = Path("run/best.safetensors").read_bytes()
     run("run", resume=True, data=HELD_OUT["data"], validation={"best": "held_out/accuracy"})
     assert Path("run/earlier-best.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize("is_only_moved", [True, False])
+def test_a_best_value_outlasts_a_move_of_its_benchmark_but_not_other_images(is_only_moved):
+    easy = write_benchmark("easy", lambda row: row % 4)
+    run("run", optim={"max_steps": 2}, validation={"best": "eer", "benchmarks": [easy]})
+    first_best = Path("run/best.safetensors").read_bytes()
+
+    identities = 4 if is_only_moved else 3  # With three, each folder is a mixture of them.
+    other = write_benchmark("other", lambda row: row % identities)
+    run("run", resume=True, validation={"best": "eer", "benchmarks": [other]})
+
+    eers = [record["folder/eer"] for record in records("run") if "folder/eer" in record]
+    _, progress = read_tensors(Path("run/checkpoint.safetensors"), "checkpoint")
+    if is_only_moved:
+        assert progress["best"]["value"] == min(eers)
+        assert not Path("run/earlier-best.safetensors").exists()
+    else:
+        assert progress["best"]["value"] == min(eers[1:])
+        assert Path("run/earlier-best.safetensors").read_bytes() == first_best
 
 
 def test_only_unchanged_weights_keep_the_starting_models_card(calibrated, monkeypatch):

@@ -58,4 +58,4 @@ def choose_metric(wanted: str, metrics: Sequence[Metric]) -> Metric:
         hint = f"Choose from: {', '.join(metric.key for metric in matches)}."
     else:
         hint = suggestion(wanted, [metric.key for metric in metrics])
-    raise InputError(f"validation.best: '{wanted}' is not one figure of this run. {hint}")
+    raise InputError(f"validation.best: '{wanted}' does not name exactly one metric of this run. {hint}")

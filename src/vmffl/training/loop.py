@@ -1,6 +1,5 @@
 """The training loop: steps, and between them logging, validation, checkpoints and stopping."""
 
-import json
 import logging
 import time
 from contextlib import closing
@@ -11,17 +10,16 @@ from tqdm import tqdm
 
 from vmffl.data.loading import seed_all
 from vmffl.errors import Diverged, RunStopped
-from vmffl.files import write_text
 from vmffl.losses import VMFMixtureLoss
 from vmffl.model import FaceModel
 from vmffl.optim.average import WeightAverage
 from vmffl.training.batches import Batches, MicroBatch
-from vmffl.training.best import Best
+from vmffl.training.best import Best, StoredBest
 from vmffl.training.checkpoint import load_checkpoint, non_finite_tensors, save_checkpoint
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
 from vmffl.training.optimizer import rate_factor
-from vmffl.training.progress import Progress
+from vmffl.training.progress import Progress, may_validate_on_other_data
 from vmffl.training.run_folder import RunFolder
 from vmffl.training.stall import JUDGED_STEPS, chance_loss, stall_warning
 from vmffl.training.start import model_to_write
@@ -88,8 +86,17 @@ class Loop:
         self._seconds = progress["seconds"]
         self.warnings = progress["warnings"]
         kept = progress.get("best")
-        if self.best and kept and kept["key"] == self.best.key and self._folder.best.exists():
+        if self.best and kept and self._world.is_first and self._is_comparable(kept, self.best, progress):
             self.best = Best(self.best.metric, kept["value"], kept["step"])
+
+    def _is_comparable(self, kept: StoredBest, best: Best, progress: Progress) -> bool:
+        """Return whether the checkpoint's best value can be compared with the values that will follow."""
+        if kept["key"] != best.key or kept["value"] is None or not self._folder.best.exists():
+            return False
+        if not may_validate_on_other_data(progress, self._config):
+            return True
+        # Files that have only moved give the same value again. Other images, pairs or scores do not.
+        return self._validator.reproduces(self._folder.best, best.key, kept["value"])
 
     def run(self) -> None:
         """Train to the last step. Raise RunStopped if asked to stop earlier, and Diverged on divergence."""
@@ -216,11 +223,12 @@ class Loop:
             logger.warning(warning)
 
     def _validate(self) -> None:
-        metrics = self._validator(self._stepper.objective, resample=self.step == self.last_step)
+        # Only a run's final metrics are resampled. Those of a confidence head come after its calibration.
+        is_final = self.step == self.last_step and self._config.stage == "backbone"
+        metrics = self._validator(self._stepper.objective, resample=is_final)
         if metrics:
             self._record(metrics)
-        if self._validator.draws:
-            write_text(self._folder.bootstrap, json.dumps(self._validator.draws))
+        self._folder.save_bootstrap(self._validator.draws)
         if self.best and self._world.is_first:
             self.best = self._keep_if_better(self.best, metrics)
 

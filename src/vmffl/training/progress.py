@@ -55,6 +55,14 @@ def read_progress(path: Path, config: TrainConfig) -> Progress:
     return progress
 
 
+def may_validate_on_other_data(progress: Progress, config: TrainConfig) -> bool:
+    """Return whether the benchmarks or the data have other settings than in the checkpoint's run."""
+    before = progress["config"]
+    now = config.model_dump(mode="json")
+    has_other_benchmarks = before["validation"]["benchmarks"] != now["validation"]["benchmarks"]
+    return has_other_benchmarks or before["data"] != now["data"]
+
+
 def replaces_first_weights(progress: Progress | None, config: TrainConfig) -> bool:
     """Return whether there is a checkpoint with everything that the run took from its first weights."""
     if progress is None:

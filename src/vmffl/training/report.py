@@ -3,7 +3,7 @@
 from vmffl.page import Page
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
-from vmffl.training.run_folder import Record, RunFolder, as_yaml
+from vmffl.training.run_folder import Record, RunFolder, as_yaml, values_by_step
 from vmffl.training.validation import HELD_OUT_LOSS, is_fraction
 
 # These are plotted only if they change during the run.
@@ -65,7 +65,7 @@ def write_report(folder: RunFolder, config: TrainConfig, data: TrainingData, war
 
 def _curve(records: list[Record], key: str) -> tuple[list[int], list[float]]:
     """Return the steps at which a key was logged, and its last value at each."""
-    points = {record["step"]: record[key] for record in records if record.get(key) is not None}
+    points = values_by_step(records, key)
     return list(points), list(points.values())
 
 

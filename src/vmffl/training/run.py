@@ -24,9 +24,9 @@ from vmffl.training.loop import Loop
 from vmffl.training.objective import create_objective
 from vmffl.training.progress import read_progress, replaces_first_weights
 from vmffl.training.report import write_report
-from vmffl.training.run_folder import Record, RunFolder
+from vmffl.training.run_folder import Record, RunFolder, values_by_step
 from vmffl.training.stall import brevity_warning
-from vmffl.training.start import model_to_write, resolve_config, starting_model
+from vmffl.training.start import check_frozen_backbone, model_to_write, resolve_config, starting_model
 from vmffl.training.step import Stepper
 from vmffl.training.validation import Validator, open_benchmarks
 from vmffl.training.world import World
@@ -86,6 +86,7 @@ def train(
 
         if world.any(has_checkpoint):
             loop.resume()
+            check_frozen_backbone(config, model, start)
         elif resume:
             logger.warning(f"{folder.path} has no checkpoint yet: starting from the first step")
         if warning := brevity_warning(config, batches.sampler.steps_per_epoch):
@@ -110,8 +111,8 @@ def _check_micro_batch_size(batches: Batches, objective: nn.Module) -> None:
     needed = 2 if trains_batch_norm else 1
     if batches.smallest_micro_batch < needed:
         raise InputError(
-            f"a batch of {batches.sampler.batch_size} leaves a pass fewer than {needed} images when divided "
-            "among the processes and optim.accumulate: raise optim.batch_size"
+            f"a batch of {batches.sampler.batch_size} leaves a forward pass with fewer than {needed} images "
+            "when divided among the processes and optim.accumulate: raise optim.batch_size"
         )
 
 
@@ -134,7 +135,8 @@ def _run_and_write(
         if config.stage == "confidence":
             seed_all(config.seed)  # A resumed run may get here without a step, and so without its seed.
             calibrate(validator.model, data)
-            folder.log({"step": loop.step, **validator.benchmark_metrics()})
+            folder.log({"step": loop.step, **validator.benchmark_metrics(resample=True)})
+            folder.save_bootstrap(validator.draws)
         _save_model(model_to_write(validator.model, start), folder)
         _announce_best(loop, folder)
     finally:
@@ -176,13 +178,11 @@ def _announce_best(loop: Loop, folder: RunFolder) -> None:
 
 def _harm_warning(best: Best, folder: RunFolder) -> str | None:
     """Return a warning if the metric was better before training than after it."""
-    values_by_step = {
-        record["step"]: record[best.key] for record in folder.records() if record.get(best.key) is not None
-    }
-    if 0 not in values_by_step:
+    values = values_by_step(folder.records(), best.key)
+    if 0 not in values:
         return None
-    start = values_by_step[0]
-    last = values_by_step[max(values_by_step)]
+    start = values[0]
+    last = values[max(values)]
     if not best.metric.is_better(start, than=last):
         return None
     remark = ", which has the starting weights" if best.step == 0 else ""

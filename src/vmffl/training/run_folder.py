@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -112,11 +112,11 @@ class RunFolder:
                 path.unlink()
 
     def keep_earlier_best(self) -> None:
-        """Give a lasting name to a best model that this run chose before its `validation.best` changed."""
+        """Give a lasting name to a best model that this run chose by another metric or on other data."""
         if self.best.exists():
             earlier = _set_aside(self.best, "earlier")
             logger.warning(
-                f"the checkpoint does not say how good {self.best} is by this validation.best, "
+                f"{self.best} may have been chosen by another validation.best or on other data, "
                 f"so that model is kept as {earlier}"
             )
 
@@ -139,6 +139,11 @@ class RunFolder:
             for key, value in numbers.items():
                 self._board.add_scalar(key, value, record["step"])
 
+    def save_bootstrap(self, draws: Mapping[str, object]) -> None:
+        """Write the metrics' bootstrap samples, if there are any."""
+        if draws:
+            write_text(self.bootstrap, json.dumps(draws))
+
     def records(self) -> list[Record]:
         """Return every complete line of metrics.jsonl as a dict."""
         if not self.metrics.exists():
@@ -146,6 +151,11 @@ class RunFolder:
         lines = self.metrics.read_text(encoding="utf-8").split("\n")
         complete_lines = lines[:-1]  # Any text after the last newline was cut short.
         return [json.loads(line) for line in complete_lines if line]
+
+
+def values_by_step(records: list[Record], key: str) -> dict[int, float]:
+    """Return a key's last value at each step at which it was measured."""
+    return {record["step"]: record[key] for record in records if record.get(key) is not None}
 
 
 def _set_aside(path: Path, prefix: str) -> Path:

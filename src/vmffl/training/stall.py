@@ -56,7 +56,7 @@ def stall_warning(
         )
     if not warmup:
         changes.append("a warm-up (optim.warmup_steps=100)")
-    changes.append(f"a lower rate (optim.lr={config.optim.lr / 10:g})")
+    changes.append(f"a lower learning rate (optim.lr={config.optim.lr / 10:g})")
     return (
         f"training has stalled: at step {step} the loss is {loss:.2f}, where guessing gives "
         f"{chance:.2f}, and all features point the same way (mean resultant length "

@@ -101,6 +101,18 @@ def model_to_write(model: FaceModel, start: FaceModel | None) -> FaceModel:
     return FaceModel(card, start.runner, start.trained_on, start.device)
 
 
+def check_frozen_backbone(config: TrainConfig, resumed: FaceModel, start: FaceModel | None) -> None:
+    """Raise InputError if a resumed confidence run's `init` no longer has the checkpoint's backbone.
+
+    The class directions and the thresholds come from `init`, and would not fit the checkpoint's embeddings.
+    """
+    if config.stage == "confidence" and start is not None and not _has_same_backbone(resumed, start):
+        raise InputError(
+            f"cannot resume {config.output}: {config.init} does not have the weights that this run started "
+            "from. Set init to that model, or start again with --overwrite"
+        )
+
+
 def _has_same_backbone(model: FaceModel, start: FaceModel) -> bool:
     first_weights = start.encoder.backbone.state_dict()
     weights = model.encoder.backbone.state_dict()

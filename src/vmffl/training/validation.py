@@ -1,9 +1,11 @@
 """Measuring a run as it goes: on held-out images, on held-out identities, and on benchmarks."""
 
 import logging
+import math
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import TypedDict, cast
 
 import numpy as np
@@ -36,6 +38,7 @@ MetricValues = dict[str, float | None]  # By the key in the run's log, such as `
 HELD_OUT_LOSS = Metric("held_out/loss", "loss", higher_is_better=False)
 HELD_OUT_ACCURACY = Metric("held_out/accuracy", "accuracy")
 _DECIMALS_OF_DRAWS = 5
+_SAME_VALUE = 1e-5  # Two measurements of one model may differ by this share, through rounding.
 _SEED = 0  # A dataset's transforms, the network and the loss draw the same numbers at every validation.
 
 
@@ -130,6 +133,17 @@ class Validator:
             if bootstrap is not None:
                 self._keep_draws(label, result, bootstrap)
         return values
+
+    def reproduces(self, model_file: Path, key: str, value: float) -> bool:
+        """Return whether a saved model still gets this value of a metric."""
+        if key in (HELD_OUT_LOSS.key, HELD_OUT_ACCURACY.key):
+            return True  # These images belong to the training identities, which a resumed run cannot change.
+        label, _, metric = key.rpartition("/")
+        model = FaceModel.load(model_file, str(self._world.device))
+        evaluation = replace(self._evaluations[label], source=model)
+        seed_all(_SEED)
+        value_now = evaluation.run(bootstrap=None).headline().get(metric)
+        return value_now is not None and math.isclose(value_now, value, rel_tol=_SAME_VALUE)
 
     def _logged_metrics(self) -> list[Metric]:
         metrics = []

@@ -78,6 +78,8 @@ def _read_idx(folder: Path, name: str, header_bytes: int) -> np.ndarray:
 
 def _digits(origin: Path, pixels: np.ndarray, labels: np.ndarray) -> Digits:
     if pixels.size != len(labels) * SIDE**2 or set(labels.tolist()) != set(range(CLASSES)):
-        raise InputError(f"{origin}: expected {SIDE**2} pixels and then a label a digit, and all ten digits")
+        raise InputError(
+            f"{origin}: expected {SIDE**2} pixels and then a label for each image, and all ten digits"
+        )
     images = torch.tensor(pixels).reshape(-1, 1, SIDE, SIDE) / 255
     return Digits(images, torch.tensor(labels).long())
