@@ -34,7 +34,9 @@ assert len(rows) == 21
 assert set(labels.tolist()) <= set(rows.tolist())
 wanted = naive_loss(features.requires_grad_(), weight.requires_grad_(), 9, torch.searchsorted(rows, labels))
 wanted.backward()
-torch.testing.assert_close((value, found, own.grad / ranks), (wanted, weight.grad, features.grad[mine]))
+torch.testing.assert_close(value, wanted)
+torch.testing.assert_close(found, weight.grad)
+torch.testing.assert_close(own.grad / ranks, features.grad[mine])
 
 # Each face's loss has a factor of its own, which only that face's rank knows.
 factors = torch.linspace(0.5, 3, len(labels))

@@ -32,7 +32,8 @@ def test_center_loss_has_the_value_of_eq_16_and_its_authors_update():
     )
     found = loss(features, labels)
     found.backward()
-    torch.testing.assert_close((found, features.grad), (wanted, *torch.autograd.grad(wanted, features)))
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(features.grad, torch.autograd.grad(wanted, features)[0])
     for identity, center in enumerate(loss.centers):
         own = features[labels == identity]
         torch.testing.assert_close(loss.centers.grad[identity], (center - own).sum(0) / (1 + len(own)))

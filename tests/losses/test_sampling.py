@@ -18,7 +18,8 @@ def test_a_sampled_step_is_the_plain_loss_over_the_sampled_classes(device):
     assert {0, 41, 99} <= set(rows.tolist())
     weight = loss.weight.detach()[rows].requires_grad_()
     wanted = naive_loss(features, weight, 9, torch.searchsorted(rows, labels))
-    torch.testing.assert_close((value, grad.values()), (wanted, *torch.autograd.grad(wanted, weight)))
+    torch.testing.assert_close(value, wanted)
+    torch.testing.assert_close(grad.values(), torch.autograd.grad(wanted, weight)[0])
     torch.testing.assert_close(loss.eval()(features, labels), naive_loss(features, loss.weight, 9, labels))
 
 
