@@ -109,6 +109,18 @@ def naive_accuracy(scores, same, folds):
     return np.mean(accuracies), np.std(accuracies, ddof=1) / len(accuracies) ** 0.5
 
 
+def naive_cllr(log10_lr, same):
+    genuine = [math.log2(1 + 10**-value) for value, flag in zip(log10_lr, same, strict=True) if flag]
+    impostor = [math.log2(1 + 10**value) for value, flag in zip(log10_lr, same, strict=True) if not flag]
+    return (np.mean(genuine) + np.mean(impostor)) / 2
+
+
+def naive_discard_curve(is_rejected, quality):
+    """The share discarded and the FNMR of the rest, with each distinct quality as the lowest that is kept."""
+    kept = [quality >= lowest for lowest in sorted(set(quality))]
+    return [1 - flags.mean() for flags in kept], [is_rejected[flags].mean() for flags in kept]
+
+
 def naive_search(table, probe_people, gallery_people, far):
     """Rank-1 accuracy, and rank-1 DIR at this FAR."""
     known = [i for i, person in enumerate(probe_people) if person in gallery_people]
