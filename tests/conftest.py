@@ -89,6 +89,26 @@ def confident(tmp_path_factory, trained):
     return train(load_config("confidence", [*overrides, f"output={tmp_path_factory.mktemp('head')}"])).model
 
 
+@pytest.fixture(scope="session")
+def many_crops(tmp_path_factory):
+    """Made-up aligned crops of enough identities for a likelihood ratio: 24 with 3 each."""
+    return write_people(tmp_path_factory.mktemp("many"), people=24, each=3, first=100)
+
+
+@pytest.fixture(scope="session")
+def with_ratio(tmp_path_factory, trained, many_crops):
+    """The small model's file, with a κ from its feature's length and a likelihood ratio."""
+    from vmffl import FaceModel
+    from vmffl.confidence.calibrating import calibrate_on_folder
+    from vmffl.evaluation import BenchmarkSettings
+
+    model = FaceModel.load(trained, "cpu")
+    calibrate_on_folder(model, BenchmarkSettings(benchmark="folder", root=many_crops, aligned=True))
+    path = tmp_path_factory.mktemp("ratio") / "model.safetensors"
+    model.save(path)
+    return path
+
+
 @pytest.fixture
 def stand_in(monkeypatch):
     """A small random network plays `sface`, with a checksum of its own."""

@@ -105,12 +105,6 @@ def unsure_faces(
     return below_kappa(faces.kappa, unsure_below, len(faces))
 
 
-def is_made_by(model: "FaceModel", faces: Embeddings) -> bool:
-    """Return whether this model made the embeddings, as far as their dimension and signature tell."""
-    signature = model.signature()
-    return faces.is_comparable_with(Embeddings([""], signature[None], signature=signature))
-
-
 def choose_threshold(threshold: float | None, model: "FaceModel | None") -> float:
     """Return the given threshold after checking it, or else the model's threshold for clusters."""
     if isinstance(model, str | os.PathLike):
@@ -177,7 +171,7 @@ def _checked_faces(faces: Embeddings, argument: str, model: "FaceModel | None") 
     _refuse_rows(faces, ~finite_rows(vectors), argument, "holds NaN or infinity")
     if kappa is not None:
         _refuse_rows(faces, ~np.isfinite(kappa), argument, "has a κ that is NaN or infinite")
-    if model is not None and not is_made_by(model, faces):
+    if model is not None and not model.has_made(faces):
         raise InputError(f"{argument}: these embeddings are not this model's")
     warn_of_zeros(faces.names, row_lengths(vectors))
     return faces

@@ -52,7 +52,6 @@ def read_faces(
     path: Path, model: "FaceModel | None", aligned: bool | None, face: Faces = None
 ) -> "Embeddings":
     """Embed a folder of images, or read an embeddings file."""
-    from vmffl.curation import is_made_by
     from vmffl.embeddings import Embeddings
     from vmffl.model.bulk import embed_collection
 
@@ -61,7 +60,7 @@ def read_faces(
     if face is not None:
         raise InputError("--face is for photographs: give it to `vmffl embed` when you make the embeddings")
     faces = Embeddings.load(path)
-    if model is not None and not is_made_by(model, faces):
+    if model is not None and not model.has_made(faces):
         raise InputError(f"{path}: these embeddings are not this model's")
     return faces
 

@@ -70,4 +70,5 @@ def _print_result(result: "Identification") -> None:
     kappa = "" if result.kappa is None else f" (κ {result.kappa:.1f})"
     print(f"{result.photo}{box}: {answer}{kappa}")
     for match in result.matches:
-        print(f"  {match.score:9.4f}  {match.person}")
+        ratio = "" if match.log10_lr is None else f"  (log10 LR {match.log10_lr:+.2f})"
+        print(f"  {match.score:9.4f}  {match.person}{ratio}")

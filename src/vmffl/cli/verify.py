@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from vmffl.model import Verification
 
 _SIDE = "A photograph, or a folder of one person's."
+_SMALLEST_SHOWN = 0.0001  # A probability nearer to 0 or 1 would be rounded to a certainty.
 
 
 def verify(
@@ -33,14 +34,17 @@ def verify(
     aligned: Aligned = None,
     score: Score = None,
     threshold: Threshold = None,
+    prior: Annotated[
+        float, typer.Option(help="The probability of one identity before the images are seen.")
+    ] = 0.5,
     as_json: Json = False,
     preprocessing: Preprocessing = None,
     device: Device = "auto",
     detector: Detector = None,
 ) -> None:
-    """Say whether A and B show the same person."""
+    """Say whether A and B show the same person, and how strong the evidence is."""
     loaded = load_model(model, device, preprocessing, detector)
-    result = loaded.verify(first, second, aligned, score, threshold)
+    result = loaded.verify(first, second, aligned, score, threshold, prior)
     if as_json:
         print(json.dumps(asdict(result), indent=2))
     else:
@@ -56,5 +60,27 @@ def _print_result(result: "Verification") -> None:
     else:
         print(f"threshold: {result.threshold:.4f} ({result.threshold_origin})")
     if result.kappa is not None:
-        limit = "" if result.unsure_below is None else f" (unsure below {result.unsure_below:.1f})"
+        meaning = "unsure" if result.log10_lr is None else "low"
+        limit = "" if result.unsure_below is None else f" ({meaning} below {result.unsure_below:.1f})"
         print(f"κ:         {result.kappa[0]:.1f} and {result.kappa[1]:.1f}{limit}")
+    if result.log10_lr is not None:
+        print(f"log10 LR:  {result.log10_lr:+.2f}")
+        print(_evidence_sentence(result))
+
+
+def _evidence_sentence(result: "Verification") -> str:
+    assert result.log10_lr is not None and result.probability is not None
+    times = float(f"{10 ** abs(result.log10_lr):.2g}")  # More digits would claim too much.
+    favoured, other = ("one person", "two people") if result.log10_lr >= 0 else ("two people", "one person")
+    return (
+        f"This similarity is {times:,.10g} times as likely for {favoured} as for {other}, so with a prior of "
+        f"{result.prior:g} the probability of one person is {_as_percentage(result.probability)}."
+    )
+
+
+def _as_percentage(probability: float) -> str:
+    if probability < _SMALLEST_SHOWN:
+        return f"below {_SMALLEST_SHOWN:.2%}"
+    if probability > 1 - _SMALLEST_SHOWN:
+        return f"above {1 - _SMALLEST_SHOWN:.2%}"
+    return f"{probability:.2%}"

@@ -1,4 +1,4 @@
-"""Embedding faces after blurring, shrinking or occluding about half of them."""
+"""Embedding faces after blurring, shrinking or occluding them."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,6 @@ from vmffl.model import FaceModel
 from vmffl.model.preprocessing import to_input, to_pixels
 
 _BATCH_SIZE = 64
-_DEGRADED_SHARE = 0.5
 _LEAST_SEVERITY = 0.2
 _DRAWS_PER_FACE = 6  # The kind, the severity, whether to degrade, and three for an occlusion.
 
@@ -25,13 +24,15 @@ class DegradedFaces(NamedTuple):
     severities: np.ndarray  # (N,) up to 1, and 0 for a face that was left clean
 
 
-def embed_degraded(model: FaceModel, crops: Crops, indices: np.ndarray, seed: int) -> DegradedFaces:
-    """Embed the crops at `indices`, with about half of them degraded at random."""
+def embed_degraded(
+    model: FaceModel, crops: Crops, indices: np.ndarray, seed: int, share: float = 0.5
+) -> DegradedFaces:
+    """Embed the crops at `indices`, with about this share of them degraded at random."""
     generator = np.random.default_rng(seed)
     draws = torch.from_numpy(generator.random((len(indices), _DRAWS_PER_FACE), np.float32))
     kinds = (draws[:, 0] * len(KINDS)).floor()
     drawn_severities = _LEAST_SEVERITY + (1 - _LEAST_SEVERITY) * draws[:, 1]
-    is_degraded = draws[:, 2] < _DEGRADED_SHARE
+    is_degraded = draws[:, 2] < share
     severities = torch.where(is_degraded, drawn_severities, 0)
     occlusion_draws = draws[:, 3:]
 

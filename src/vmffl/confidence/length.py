@@ -7,13 +7,11 @@ import numpy as np
 
 from vmffl.confidence.degraded import embed_degraded
 from vmffl.confidence.merit import Merit
-from vmffl.confidence.selection import few_of_each
+from vmffl.confidence.selection import few_of_each, rows_with_genuine_pairs
 from vmffl.confidence.unsure import unsure_limit
-from vmffl.data.crops import CachedCrops, Crops
+from vmffl.data.crops import Crops
 from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
-from vmffl.evaluation import BenchmarkSettings, open_benchmark
-from vmffl.evaluation.faces import overlap_note
 from vmffl.model import FaceModel
 from vmffl.model.spec import LengthKappa
 
@@ -26,21 +24,14 @@ _POWERS = (2, 4, 8, 16)
 _LEAST_RELATIVE_RANGE = 1e-3
 
 
-def calibrate_on_folder(model: FaceModel, folder: BenchmarkSettings) -> None:
-    """Run `calibrate_length` on the usable faces of a folder that has one subfolder per identity."""
-    benchmark = open_benchmark(folder, crop=model.card.model.crop)
-    if note := overlap_note(model, benchmark, "κ will be too high"):
-        logger.warning(note)
-    assert benchmark.subjects is not None
-    crops = CachedCrops(benchmark.faces, model.card.model.crop, str(model.device))
-    calibrate_length(model, crops, np.flatnonzero(crops.usable), benchmark.subjects[crops.usable])
+class ConstantLength(InputError):
+    """The model normalises its features, so their length cannot give a κ."""
 
 
 def calibrate_length(model: FaceModel, crops: Crops, indices: np.ndarray, labels: np.ndarray) -> None:
     """Fit a LengthKappa to the crops at `indices`, and put it in the model card with the unsure limit."""
-    if model.card.has_head:
-        raise InputError("this model has a κ head already, which was calibrated when it was trained")
-    rows = _rows_with_genuine_pairs(labels)
+    rows = rows_with_genuine_pairs(labels)
+    rows = rows[few_of_each(labels[rows])]
     indices = indices[rows]
     labels = labels[rows]
     if len(np.unique(labels)) < 2:
@@ -51,8 +42,8 @@ def calibrate_length(model: FaceModel, crops: Crops, indices: np.ndarray, labels
     assert clean.norms is not None
     assert degraded.norms is not None
     if np.ptp(degraded.norms) < _LEAST_RELATIVE_RANGE * degraded.norms.max():
-        raise InputError(
-            "this model's features all have one length, which so says nothing: train a κ head instead"
+        raise ConstantLength(
+            "this model's features all have one length, so it cannot give a κ: train a κ head instead"
         )
 
     clean_merit = Merit(clean, labels)
@@ -66,13 +57,6 @@ def calibrate_length(model: FaceModel, crops: Crops, indices: np.ndarray, labels
             "this model's feature length says little about a face's quality: a κ head would do better"
         )
     logger.info(f"On {len(rows):,} faces, κ = {length_kappa}; a face below {limit:.1f} is unsure")
-
-
-def _rows_with_genuine_pairs(labels: np.ndarray) -> np.ndarray:
-    """Return the rows of a few faces of each identity that has more than one."""
-    faces_per_identity = np.bincount(labels)
-    rows = np.flatnonzero(faces_per_identity[labels] > 1)
-    return rows[few_of_each(labels[rows])]
 
 
 def _candidates(clean_norms: np.ndarray, dim: int) -> list[LengthKappa]:
@@ -107,6 +91,9 @@ def _update_card(model: FaceModel, length_kappa: LengthKappa, limit: float) -> N
     if threshold is not None and (threshold.score == "mls" or threshold.pool == "kappa"):
         logger.warning("the model's threshold was for its earlier κ: store one again")
         threshold = None
+    if model.card.likelihood_ratio is not None and model.card.likelihood_ratio.uses_kappa:
+        logger.info("The model's likelihood ratio was for its earlier κ, and is dropped")
+        model.use_ratio(None)
     model.card = model.card.model_copy(
         update={"length_kappa": length_kappa, "unsure_below": limit, "threshold": threshold}
     )

@@ -19,3 +19,8 @@ def few_of_each(
     place_in_identity = np.arange(len(order)) - start_of_identity
     rows = order[place_in_identity < most]
     return rows[:in_all]
+
+
+def rows_with_genuine_pairs(labels: np.ndarray) -> np.ndarray:
+    """Return the rows of the identities that have more than one face."""
+    return np.flatnonzero(np.bincount(labels)[labels] > 1)

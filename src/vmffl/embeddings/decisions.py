@@ -1,5 +1,6 @@
 """From scores to decisions: 1:1 verification and 1:N identification."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -7,8 +8,9 @@ from typing import Literal
 import numpy as np
 
 from vmffl.embeddings.file import Embeddings
+from vmffl.embeddings.likelihood import DEFAULT_PRIOR, probability, supports
 from vmffl.embeddings.scoring import Rule, Score
-from vmffl.embeddings.templates import pool, score_pairs
+from vmffl.embeddings.templates import log10_lr_of_pairs, pool, score_pairs
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,13 @@ class Verification:
     threshold: float | None
     threshold_origin: str | None  # How the threshold was chosen.
     kappa: tuple[float, float] | None  # Of each side's template.
-    unsure_below: float | None  # The decision is "unsure" if either κ is below this.
+    unsure_below: (
+        float | None
+    )  # If either κ is below this, the decision is "unsure" unless `log10_lr` is strong.
+    # The rest is None for a model without a likelihood ratio.
+    log10_lr: float | None = None  # Positive values are evidence of one identity, and negative ones of two.
+    probability: float | None = None  # Of one identity, given `prior`.
+    prior: float | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Match:
 
     person: str
     score: float
+    log10_lr: float | None = None  # Of this one comparison. None for a model without a likelihood ratio.
 
 
 @dataclass(frozen=True)
@@ -48,18 +57,23 @@ class Identification:
     box: list[float] | None = None  # With face="all": the face's left, top, right and bottom.
 
 
-def verify(first: Embeddings, second: Embeddings, rule: Rule) -> Verification:
+def verify(first: Embeddings, second: Embeddings, rule: Rule, prior: float = DEFAULT_PRIOR) -> Verification:
     """Pool each side's faces into a template, and decide whether the two have the same identity."""
     owners = np.repeat([0, 1], [len(first), len(second)])
-    sides = pool(Embeddings.join([first, second]), owners, pooling=rule.pooling)
-    score = float(score_pairs(sides, np.array([0]), np.array([1]), rule.score)[0])
+    faces = Embeddings.join([first, second])
+    pair = np.array([0]), np.array([1])
+    sides = pool(faces, owners, pooling=rule.pooling)
+    score = score_pairs(sides, *pair, rule.score).item()
+    log10_lr = (
+        None if rule.ratio is None else log10_lr_of_pairs(rule.ratio, pool(faces, owners), *pair).item()
+    )
     kappa = None if sides.kappa is None else (float(sides.kappa[0]), float(sides.kappa[1]))
     same = None if rule.threshold is None else score >= rule.threshold
 
     decision: Literal["same", "different", "unsure"] | None
     if same is None:
         decision = None
-    elif rule.is_unsure(sides.kappa, len(sides)).any():
+    elif rule.is_unsure(sides.kappa, len(sides)).any() and not _is_supported(log10_lr, same):
         decision = "unsure"
     elif same:
         decision = "same"
@@ -74,19 +88,26 @@ def verify(first: Embeddings, second: Embeddings, rule: Rule) -> Verification:
         threshold_origin=rule.origin,
         kappa=kappa,
         unsure_below=rule.unsure_below,
+        log10_lr=log10_lr,
+        probability=None if log10_lr is None else float(probability(log10_lr, prior)),
+        prior=None if log10_lr is None else float(prior),
     )
 
 
-def identify(probes: Embeddings, matches: Sequence[list[Match]], rule: Rule) -> list[Identification]:
-    """Decide who each probe is, given its matches with the best first."""
-    is_unsure = rule.is_unsure(probes.kappa, len(probes))
+def identify(
+    probes: Embeddings, matches: Sequence[list[Match]], rule: Rule, gallery_size: int
+) -> list[Identification]:
+    """Decide who each probe is, given its matches with the best first and the number of identities."""
+    has_low_kappa = rule.is_unsure(probes.kappa, len(probes))
     results = []
     for row, name in enumerate(probes.names):
         best = matches[row][0]
         decision: Literal["known", "unknown", "unsure"] | None
         if rule.threshold is None:
             decision = None
-        elif is_unsure[row]:
+        elif has_low_kappa[row] and not _is_supported(
+            best.log10_lr, best.score >= rule.threshold, gallery_size
+        ):
             decision = "unsure"
         elif best.score >= rule.threshold:
             decision = "known"
@@ -106,3 +127,12 @@ def identify(probes: Embeddings, matches: Sequence[list[Match]], rule: Rule) -> 
             )
         )
     return results
+
+
+def _is_supported(log10_lr: float | None, is_accepted: bool, candidates: int = 1) -> bool:
+    """Return whether the ratio is strong enough to give the threshold's answer for a face with a low κ."""
+    if log10_lr is None:
+        return False
+    if is_accepted:  # Each candidate is another chance of a false match.
+        log10_lr -= math.log10(candidates)
+    return bool(supports(log10_lr, is_accepted))

@@ -16,6 +16,7 @@ from vmffl.embeddings.enrolled import EnrolledFaces, copy_of
 from vmffl.embeddings.enrolment import warn_of_group_images, warn_of_one_folder, warn_of_reused_names
 from vmffl.embeddings.file import Embeddings, warn_of_zeros, write_embeddings
 from vmffl.embeddings.index import Candidates, TemplateIndex
+from vmffl.embeddings.match_ratios import log10_lr_of_matches
 from vmffl.embeddings.overwriting import SeenFiles
 from vmffl.embeddings.scoring import Pooling, Rule, Score
 from vmffl.embeddings.stored_samples import ARRAY_NAME, StoredSamples
@@ -95,7 +96,8 @@ class Gallery:
 
         `probes` may also be a (d,) or (N, d) array. `fpir` is the share of non-mated probes that may be
         accepted. It is 0.01 from 500 identities on, unless a `threshold` is given instead. `score` is
-        "cosine" by default. A model's `rule` takes the place of `threshold` and `score`.
+        "cosine" by default. A model's `rule()` takes the place of `threshold` and `score`, and brings its
+        likelihood ratio.
         """
         if top < 1:
             raise InputError(f"top must be at least 1, not {top}")
@@ -113,8 +115,9 @@ class Gallery:
         rule = self._with_gallery_threshold(rule, fpir)
 
         best = self._best(probes, min(top, len(self)), rule)
-        matches = [self._as_matches(scores, labels) for scores, labels in zip(*best, strict=True)]
-        return identify(probes, matches, rule)
+        log10_lr = log10_lr_of_matches(probes, best.labels, self._faces, rule)
+        matches = [self._matches_of(row, best, log10_lr) for row in range(len(probes))]
+        return identify(probes, matches, rule, len(self))
 
     def save(self, path: str | Path) -> None:
         """Write an embeddings file, with any non-mated scores. It holds nothing of a removed identity.
@@ -201,11 +204,13 @@ class Gallery:
     def _best(self, probes: Embeddings, top: int, rule: Rule) -> Candidates:
         return self._templates_for(_pooling_of(rule)).search(probes, top, rule.score, self._device)
 
-    def _as_matches(self, scores: np.ndarray, labels: np.ndarray) -> list[Match]:
+    def _matches_of(self, row: int, best: Candidates, log10_lr: np.ndarray | None) -> list[Match]:
         """Return one probe's matches, the best first, and equal ones in the order of their names."""
+        labels = best.labels[row]
+        ratios = [None] * len(labels) if log10_lr is None else log10_lr[row].tolist()
         matches = [
-            Match(self._identities[label], score)
-            for label, score in zip(labels, scores.tolist(), strict=True)
+            Match(self._identities[label], score, ratio)
+            for label, score, ratio in zip(labels, best.scores[row].tolist(), ratios, strict=True)
         ]
         return sorted(matches, key=lambda match: (-match.score, match.person))
 

@@ -1,10 +1,13 @@
 """How faces are compared, and the threshold that holds for that way of comparing."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
+from vmffl.embeddings.file import Embeddings
+from vmffl.embeddings.likelihood import LikelihoodRatio
 from vmffl.settings import Settings
 
 Score = Literal["cosine", "mls"]
@@ -43,8 +46,13 @@ class Rule:
     pooling: Pooling
     threshold: float | None = None
     origin: str | None = None  # How the threshold was chosen, in words for the user.
-    unsure_below: float | None = None  # The decision is "unsure" for a κ below this.
+    unsure_below: float | None = None  # Below this κ, only a strong likelihood ratio gives a decision.
     is_given: bool = False  # Whether the user gave the threshold. A gallery never replaces such a one.
+    ratio: LikelihoodRatio | None = None
+    # Gives stored faces the κ that the ratio was fitted for. They may be older than the calibration.
+    with_current_kappa: Callable[[Embeddings], Embeddings] | None = field(
+        default=None, repr=False, compare=False
+    )
 
     @classmethod
     def of(
@@ -70,5 +78,5 @@ class Rule:
         return cls(score, stored.pool, stored.value, stored.origin, unsure_below)
 
     def is_unsure(self, kappa: np.ndarray | None, count: int) -> np.ndarray:
-        """Return whether each of `count` faces has too low a κ for a decision."""
+        """Return whether each of `count` faces has too low a κ for a decision by the threshold alone."""
         return below_kappa(kappa, self.unsure_below, count)

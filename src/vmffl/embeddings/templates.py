@@ -11,12 +11,14 @@ from scipy.sparse import csc_array, csr_array
 from vmffl.devices import exact_inference
 from vmffl.embeddings.arrays import blocks
 from vmffl.embeddings.file import Embeddings, warn_of_zeros
+from vmffl.embeddings.likelihood import LikelihoodRatio
 from vmffl.embeddings.pooling import pool_into
 from vmffl.embeddings.scoring import Pooling, Score
 from vmffl.errors import InputError
 from vmffl.vmf import mutual_likelihood_from_cosine, split_direction
 
 _BLOCK = 1 << 22  # The numbers that are held at a time.
+_RATIOS_AT_A_TIME = 1 << 16
 _POOLED_BLOCK = 1 << 24  # The numbers of the faces that are held in float64 at a time.
 _FLOAT64_UP_TO = 1 << 22  # Templates with more numbers than this in all are kept in float32.
 # A matrix product is faster than gathering rows when there are many pairs, and they are at least one in
@@ -32,6 +34,7 @@ class Templates:
     directions: np.ndarray  # (T, d), of unit length.
     kappa: np.ndarray | None
     norms: np.ndarray
+    lengths: np.ndarray  # Of the weighted sums, before they were made unit length.
 
     def __len__(self) -> int:
         return len(self.directions)
@@ -93,7 +96,7 @@ def pool(
     norms = mean_of(face_lengths if faces.norms is None else faces.norms)
     if directions.size > _FLOAT64_UP_TO:
         directions = directions.astype(np.float32)
-    return Templates(directions, kappa, norms)
+    return Templates(directions, kappa, norms, sum_lengths)
 
 
 @exact_inference()
@@ -103,6 +106,22 @@ def score_pairs(templates: Templates, left: np.ndarray, right: np.ndarray, score
     for pairs in blocks(len(left), _BLOCK):
         scores[pairs] = _from_cosine(templates, scores[pairs], left[pairs], right[pairs], score)
     return scores
+
+
+def log10_lr_of_pairs(
+    ratio: LikelihoodRatio, templates: Templates, left: np.ndarray, right: np.ndarray
+) -> np.ndarray:
+    """Return log₁₀ LR for each pair of templates, which must have been pooled by `mean`.
+
+    Pooling raises the cosine of two identities as well as that of one. So the ratio is given the mean cosine
+    between the two templates' faces, which is their means' dot product and has the scale of a single pair.
+    """
+    results = score_pairs(templates, left, right, "cosine")
+    for block in blocks(len(left), _RATIOS_AT_A_TIME):
+        sides = np.stack([left[block], right[block]])
+        mean_cosines = results[block] * templates.lengths[sides].prod(axis=0)
+        results[block] = ratio(mean_cosines, None if templates.kappa is None else templates.kappa[sides])
+    return results
 
 
 @exact_inference()

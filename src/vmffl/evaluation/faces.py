@@ -91,16 +91,14 @@ def crops_of(benchmark: Benchmark, model: FaceModel) -> CachedCrops:
     return crops
 
 
-def overlap_note(
-    model: FaceModel, benchmark: Benchmark, effect: str = "its results are too good"
-) -> str | None:
+def overlap_note(model: FaceModel, benchmark: Benchmark) -> str | None:
     """Return a warning if the model was trained on some of the benchmark's identities."""
     shared = shared_people(model.trained_on, benchmark.people)
     if not shared:
         return None
     return (
         f"Training and {benchmark.title} share {len(shared):,} of its {len(benchmark.people):,} people, "
-        f"such as {shared[0]}: {effect} for people that the model has not seen."
+        f"such as {shared[0]}: its results are too good for people that the model has not seen."
     )
 
 

@@ -54,6 +54,11 @@ class Embedder:
             self._signature = self.runner(noise_pixels(1, self.card.model.crop)).embeddings[0]
         return self._signature
 
+    def has_made(self, faces: Embeddings) -> bool:
+        """Return whether this model made the embeddings, as far as their dimension and signature tell."""
+        signature = self.signature()
+        return faces.is_comparable_with(Embeddings([""], signature[None], signature=signature))
+
     def embed_faces(
         self, faces: Iterable[Face], unusable: Callable[[Crop], None], face: Faces | None = None
     ) -> Iterator[Embeddings]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -14,7 +15,8 @@ from vmffl.align.description import DetectorName, Faces
 from vmffl.backbones.base import traits_of
 from vmffl.devices import Precision, fork_safe_lock
 from vmffl.embeddings import Embeddings, Gallery, decisions
-from vmffl.embeddings.scoring import Score
+from vmffl.embeddings.likelihood import DEFAULT_PRIOR, LikelihoodRatio, check_prior
+from vmffl.embeddings.scoring import Rule, Score
 from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError
 from vmffl.model.embedder import Embedder, collect
@@ -24,6 +26,8 @@ from vmffl.model.inputs import Images, as_faces
 from vmffl.model.onnx_export import export_onnx
 from vmffl.model.opening import card_file, open_model
 from vmffl.model.preprocessing import Preprocessing, stated
+from vmffl.model.ratio_guard import RatioGuard
+from vmffl.model.row_ratios import log10_lr_by_row
 from vmffl.model.runners import Runner, TorchRunner
 from vmffl.model.sidecar import write_sidecar
 from vmffl.model.spec import EXTERNAL, ModelCard, ModelSettings
@@ -31,6 +35,7 @@ from vmffl.model.spec import EXTERNAL, ModelCard, ModelSettings
 logger = logging.getLogger(__name__)
 # `traits_of` swaps a module's weights for a moment, so two threads must not inspect one module at once.
 _INSPECTION_LOCK = fork_safe_lock()
+_NO_RATIO = "the model has no likelihood ratio; `vmffl calibrate` fits one"
 
 
 class FaceModel(Embedder):
@@ -49,6 +54,8 @@ class FaceModel(Embedder):
     ) -> None:
         super().__init__(card, runner, device)
         self.trained_on = list(trained_on)
+        self._ratio_guard: RatioGuard | None = None
+        self._check_ratio()
 
     @classmethod
     def load(
@@ -103,9 +110,24 @@ class FaceModel(Embedder):
         """The torch module, from (N, C, H, W) in [-1, 1] to embeddings, norms and, with a κ head, κ.
 
         You may change its weights at any time, and the model uses them at once. So after this property has
-        been read, the model always runs in torch and caches no embeddings.
+        been read, the model always runs in torch and caches no embeddings. Changing the weights drops any
+        likelihood ratio, with a warning.
         """
-        return self._torch_runner().hand_over()
+        encoder = self._torch_runner().hand_over()
+        if self._ratio_guard is None:
+            self._check_ratio()
+        return encoder
+
+    def rule(self, score: Score | None = None, threshold: float | None = None) -> Rule:
+        """Return how the model decides, for `Gallery.search`. `score` and `threshold` replace its own."""
+        self._check_ratio()
+        return self.card.rule(score, threshold)
+
+    def use_ratio(self, ratio: LikelihoodRatio | None) -> None:
+        """Replace the likelihood ratio by one that was fitted for the present weights, or by none."""
+        self.card = self.card.model_copy(update={"likelihood_ratio": ratio})
+        self._ratio_guard = None
+        self._check_ratio()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model as a `.safetensors` file."""
@@ -116,10 +138,11 @@ class FaceModel(Embedder):
                 "`vmffl.register_backbone`, and name it in `from_module(..., backbone=NAME)`. "
                 "Or `export` to ONNX, which needs none"
             )
+        self._check_ratio()
         write_model(Path(path), self.card, encoder, self.trained_on)
 
     def store_card(self, path: str | os.PathLike[str]) -> None:
-        """Store a new threshold or κ calibration with the model that was loaded from `path`."""
+        """Store a new threshold or calibration with the model that was loaded from `path`."""
         if is_onnx(Path(path)):
             write_sidecar(Path(path), self.card)
         else:
@@ -127,6 +150,7 @@ class FaceModel(Embedder):
 
     def export(self, path: str | os.PathLike[str]) -> float:
         """Write the model as ONNX. Return the largest difference from torch's embeddings of test images."""
+        self._check_ratio()
         return export_onnx(self._torch_runner().read_only_encoder, self.card, Path(path))
 
     def embed(self, pictures: Images, aligned: bool | None = None, face: Faces | None = None) -> Embeddings:
@@ -144,15 +168,31 @@ class FaceModel(Embedder):
         aligned: bool | None = None,
         score: Score | None = None,
         threshold: float | None = None,
+        prior: float = DEFAULT_PRIOR,
     ) -> decisions.Verification:
         """Decide whether two images, or two sets of images of one person each, show the same identity.
 
-        `score` and `threshold` replace the model's own.
+        `score` and `threshold` replace the model's own. A calibrated model also gives the likelihood ratio,
+        and the probability of one identity if that probability was `prior` before the images were seen.
         """
         require_kappa(self.card.has_kappa, score or "cosine")
+        check_prior(prior)
+        rule = self.rule(score, threshold)
+        if rule.ratio is None and prior != DEFAULT_PRIOR:
+            logger.warning(f"the prior has no effect: {_NO_RATIO}")
         first_faces = self._embed_usable(first, aligned)
         second_faces = self._embed_usable(second, aligned)
-        return decisions.verify(first_faces, second_faces, self.card.rule(score, threshold))
+        return decisions.verify(first_faces, second_faces, rule, prior)
+
+    def log10_lr(self, first: Embeddings, second: Embeddings) -> np.ndarray:
+        """Return the (N,) log₁₀ likelihood ratios of two sets of N of this model's embeddings, row by row.
+
+        A model that is not calibrated raises an `InputError`.
+        """
+        self._check_ratio()
+        if self.card.likelihood_ratio is None:
+            raise InputError(_NO_RATIO)
+        return log10_lr_by_row(self, self.card.likelihood_ratio, first, second)
 
     def identify(
         self,
@@ -173,7 +213,21 @@ class FaceModel(Embedder):
         require_kappa(self.card.has_kappa, score or "cosine")
         probes = self._embed_usable(pictures, aligned, face)
         gallery = self._as_gallery(gallery, aligned)
-        return gallery.search(probes, top, fpir, rule=self.card.rule(score, threshold))
+        return gallery.search(probes, top, fpir, rule=self.rule(score, threshold))
+
+    def _check_ratio(self) -> None:
+        """Once the weights may change, record them when a ratio is first seen, and drop it if they do."""
+        ratio = self.card.likelihood_ratio
+        if ratio is None or self.runner.is_fixed:
+            return
+        crop = self.card.model.crop
+        if self._ratio_guard is None or self._ratio_guard.ratio != ratio:
+            self._ratio_guard = RatioGuard.of(ratio, self.runner, crop)
+        elif not self._ratio_guard.still_holds(self.runner, crop):
+            logger.warning(
+                "the model's weights have changed, so its likelihood ratio is dropped: calibrate it again"
+            )
+            self.use_ratio(None)
 
     def _torch_runner(self) -> TorchRunner:
         if not isinstance(self.runner, TorchRunner):

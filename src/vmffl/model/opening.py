@@ -73,7 +73,7 @@ def find_model(name: Path) -> Path:
 
 
 def card_file(path: Path) -> Path:
-    """Return the file in which a model keeps its threshold and its κ calibration."""
+    """Return the file in which a model keeps its threshold and its calibration."""
     if name := name_in(path):
         raise InputError(
             f"nothing can be stored in the published {name}: make a copy of your own with "

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from vmffl.embeddings import Threshold
+from vmffl.embeddings.likelihood import LikelihoodRatio
 from vmffl.files import VERSIONS, cache_folder, replacing, write_text
 from vmffl.model.encoder import Encoder
 from vmffl.model.file import read_model, write_model
@@ -28,6 +29,14 @@ _CARD = {
     "length_kappa": LengthKappa(ceiling=256, length=10.773, power=4),
     "unsure_below": 105.2,
     "cluster_threshold": 0.49,  # This gives the best clusters of peopleDevTrain.
+    # This is what scripts/fit_sface_ratio.py prints.
+    "likelihood_ratio": LikelihoodRatio(
+        kappa_range=(52.4856, 183.0976),
+        slopes=(3.8957, 9.8988, 10.3398),
+        intercepts=(-0.7519, -1.6137, -3.8742),
+        bounds=(-3.0734, 5.699),
+        fitted_on="peopleDevTrain",
+    ),
 }
 
 

@@ -1,4 +1,4 @@
-"""The sidecar: a JSON file beside an ONNX file, which holds the threshold and κ that vmffl has fitted."""
+"""The sidecar: a JSON file beside an ONNX file, which holds its threshold and its calibration."""
 
 import json
 import logging

@@ -1,6 +1,7 @@
 """What a model file says about its weights."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -8,6 +9,8 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from vmffl.backbones import IRESNET_BLOCKS, BackboneSettings
 from vmffl.backbones.factory import default_preprocessing
+from vmffl.embeddings import Embeddings
+from vmffl.embeddings.likelihood import LikelihoodRatio
 from vmffl.embeddings.scoring import Rule, Score, Threshold
 from vmffl.model.preprocessing import Preprocessing
 from vmffl.settings import Settings, merged
@@ -94,7 +97,7 @@ class LengthKappa(Settings):
 
 
 class ModelCard(Settings):
-    """A model's network, preprocessing, source of κ and thresholds."""
+    """A model's network, preprocessing, source of κ, thresholds and likelihood ratio."""
 
     model: ModelSettings
     has_head: bool = False
@@ -103,6 +106,7 @@ class ModelCard(Settings):
     length_kappa: LengthKappa | None = None
     licence: str | None = None  # That of the published weights which the model has, or was fine-tuned from.
     cluster_threshold: float | None = None  # A cosine.
+    likelihood_ratio: LikelihoodRatio | None = None
 
     @classmethod
     def parse_for_onnx(cls, values: Any, origin: object) -> Self:
@@ -137,7 +141,16 @@ class ModelCard(Settings):
 
     def rule(self, score: Score | None = None, threshold: float | None = None) -> Rule:
         """Return the model's decision rule. A given `score` or `threshold` replaces the card's."""
-        return Rule.of(self.threshold, self.unsure_below, score, threshold)
+        rule = Rule.of(self.threshold, self.unsure_below, score, threshold)
+        return replace(rule, ratio=self.likelihood_ratio, with_current_kappa=self.with_current_kappa)
+
+    def with_current_kappa(self, faces: Embeddings) -> Embeddings:
+        """Return stored faces with the κ that this model would give them now, as far as that can be known."""
+        if not self.has_kappa:
+            return replace(faces, kappa=None)
+        if self.length_kappa is None or faces.norms is None:
+            return faces
+        return replace(faces, kappa=self.length_kappa(faces.norms))
 
 
 def _backbone_section(card: Any) -> dict[str, object] | None:

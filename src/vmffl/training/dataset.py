@@ -56,6 +56,7 @@ class TrainingData:
     train: Split
     held_out: Split  # Other images of the training identities.
     unseen: Split  # Images of other identities, with labels of their own.
+    unseen_people: dict[int, str]  # The names of those identities, by label.
     left_out: np.ndarray  # The indices of the images that could not be used.
 
     def fingerprint(self) -> str:
@@ -119,6 +120,7 @@ def load_data(
         train=known.where(~is_held_out),
         held_out=known.where(is_held_out),
         unseen=unseen.where(slice(_MOST_UNSEEN_FACES)),
+        unseen_people={label: faces.people[label] for label in np.flatnonzero(is_unseen).tolist()},
         left_out=np.flatnonzero(~is_usable),
     )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import nn
 
+from vmffl.confidence.ratio import FEWEST_IDENTITIES
 from vmffl.data.loading import keeping_random_state, seed_all
 from vmffl.devices.torch_internals import BatchNorm
 from vmffl.errors import InputError, require_extra
@@ -17,7 +18,7 @@ from vmffl.model.tensor_file import read_tensors
 from vmffl.optim.average import WeightAverage
 from vmffl.training.batches import Batches
 from vmffl.training.best import Best
-from vmffl.training.calibration import calibrate
+from vmffl.training.calibration import add_ratio, calibrate
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData, load_data
 from vmffl.training.loop import Loop
@@ -137,10 +138,36 @@ def _run_and_write(
             calibrate(validator.model, data)
             folder.log({"step": loop.step, **validator.benchmark_metrics(resample=True)})
             folder.save_bootstrap(validator.draws)
-        _save_model(model_to_write(validator.model, start), folder)
+        model = model_to_write(validator.model, start)
+        _add_ratios(config, data, model, folder, start)
+        _save_model(model, folder)
         _announce_best(loop, folder)
     finally:
         write_report(folder, config, data, validator.warnings + loop.warnings)
+
+
+def _add_ratios(
+    config: TrainConfig, data: TrainingData, model: FaceModel, folder: RunFolder, start: FaceModel | None
+) -> None:
+    """Give the last and the best model a likelihood ratio each, and say what became of that of `start`."""
+    seed_all(config.seed)  # A dataset's transforms then draw the same numbers after a resume.
+    if add_ratio(model, data):
+        logger.info("The model has a likelihood ratio, fitted on the held-out identities")
+    if config.validation.best and folder.best.exists():
+        best = FaceModel.load(folder.best, model.device)
+        if add_ratio(best, data):
+            best.save(folder.best)
+
+    ratio = model.card.likelihood_ratio
+    if start is None or start.card.likelihood_ratio in (None, ratio):
+        return
+    if ratio is None:
+        logger.warning(
+            f"the likelihood ratio of {config.init} is dropped, because the weights have changed. For a new "
+            f"one, run `vmffl calibrate`, or hold out at least {FEWEST_IDENTITIES} identities"
+        )
+    else:
+        logger.info(f"The likelihood ratio of {config.init} is dropped, because the weights have changed")
 
 
 def _has_same_weights(path: Path, model: FaceModel) -> bool:

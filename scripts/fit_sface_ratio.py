@@ -1,0 +1,46 @@
+"""Fit the likelihood ratio that `sface` ships with, on LFW's peopleDevTrain.
+
+This is what `vmffl calibrate` does, except that κ stays as it is. The result goes in `model/sface.py`.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from vmffl import FaceModel
+from vmffl.confidence.ratio import LabelledPairs, cross_validate, fit_ratio
+from vmffl.confidence.ratio_pairs import pairs_of_crops
+from vmffl.data.crops import CachedCrops
+from vmffl.devices import reuse_freed_memory
+from vmffl.evaluation import BenchmarkSettings, open_benchmark
+
+TRAINING_LIST = "peopleDevTrain"
+
+
+def crops_and_labels(model: FaceModel, lfw: Path, people_list: str) -> tuple[CachedCrops, np.ndarray]:
+    """Return the crops of the identities in one of LFW's lists, and their labels."""
+    settings = BenchmarkSettings(benchmark="folder", root=lfw, protocol=Path(f"{people_list}.txt"))
+    benchmark = open_benchmark(settings, crop=model.card.model.crop)
+    return CachedCrops(benchmark.faces, model.card.model.crop, str(model.device)), benchmark.subjects
+
+
+def training_pairs(model: FaceModel, lfw: Path) -> LabelledPairs:
+    """Return the pairs of clean and degraded faces that the ratio is fitted on."""
+    crops, labels = crops_and_labels(model, lfw, TRAINING_LIST)
+    return pairs_of_crops(model, crops, np.flatnonzero(crops.usable), labels[crops.usable])
+
+
+def main() -> None:
+    """Print the ratio and its cross-validated Cllr."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("lfw", type=Path, help="LFW's photographs, with its lists beside them")
+    lfw = parser.parse_args().lfw
+    reuse_freed_memory()
+    pairs = training_pairs(FaceModel.load("sface"), lfw)
+    print(repr(fit_ratio(pairs, TRAINING_LIST)))
+    print(cross_validate(pairs))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""The likelihood ratios of a gallery's matches."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from vmffl.embeddings.enrolled import EnrolledFaces
+from vmffl.embeddings.file import Embeddings
+from vmffl.embeddings.scoring import Rule
+from vmffl.embeddings.templates import log10_lr_of_pairs, pool
+
+logger = logging.getLogger(__name__)
+
+
+def log10_lr_of_matches(
+    probes: Embeddings, labels: np.ndarray, enrolled: EnrolledFaces, rule: Rule
+) -> np.ndarray | None:
+    """Return each probe's ratio with the identities in its row of `labels`, or None if there is no ratio.
+
+    Only those identities are pooled, so the time hardly depends on the size of the gallery.
+    """
+    if rule.ratio is None or not len(probes):
+        return None
+    matched = np.unique(labels)
+    rows = enrolled.rows_of(matched)
+    faces = enrolled.take(rows)
+    if rule.with_current_kappa is not None:
+        faces = rule.with_current_kappa(faces)
+    if not rule.ratio.uses_kappa:
+        probes = replace(probes, kappa=None)
+        faces = replace(faces, kappa=None)
+    elif probes.kappa is None or faces.kappa is None:
+        lacking = "probes" if probes.kappa is None else "gallery's faces"
+        logger.warning(f"there are no likelihood ratios, because the {lacking} have no κ: embed them again")
+        return None
+
+    # The probes are the first templates, and the matched identities follow.
+    probe_templates = np.arange(len(probes))
+    owners = np.concatenate([probe_templates, len(probes) + np.searchsorted(matched, enrolled.labels[rows])])
+    templates = pool(Embeddings.join([probes, faces]), owners)
+    left = np.repeat(probe_templates, labels.shape[1])
+    right = len(probes) + np.searchsorted(matched, labels.ravel())
+    return log10_lr_of_pairs(rule.ratio, templates, left, right).reshape(labels.shape)
