@@ -9,7 +9,7 @@ from scipy.io.matlab import MatReadError
 from vmffl.align import Face
 from vmffl.benchmarks.comparisons import AllPairs, Search
 from vmffl.benchmarks.description import Benchmark
-from vmffl.benchmarks.lfw import FOLDERS
+from vmffl.benchmarks.lfw import FOLDERS, PEOPLE_LISTS
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 
@@ -40,6 +40,7 @@ def read(location: Location) -> Benchmark:
         people=sorted({identities[index] for index in np.concatenate(tests)}),
         known_by=("vr", "dir"),
         paper={"vr": 0.9910},
+        overlaps=PEOPLE_LISTS,
     )
 
 

@@ -44,6 +44,8 @@ class Benchmark:
         retrieves: Whether each template is a query among the others, by `subjects`.
         known_by: The keys of the metrics that its brief table shows.
         metrics: Metrics of its own, each with a `measure` function.
+        overlaps: The names of data sets that share identities with it, to warn of a likelihood ratio that
+            was fitted on one of them.
     """
 
     title: str
@@ -70,6 +72,7 @@ class Benchmark:
     retrieves: bool = False
     known_by: Sequence[str] = ()
     metrics: Sequence[Metric] = ()
+    overlaps: Sequence[str] = ()
 
     def first_faces(self) -> np.ndarray:
         """Return the index of each template's first face."""

@@ -14,6 +14,7 @@ from vmffl.errors import InputError
 from vmffl.lists import fields, read_rows
 
 FOLDERS = ("lfw", "lfw_funneled", "lfw-deepfunneled")
+PEOPLE_LISTS = ("peopleDevTrain", "peopleDevTest")  # View 1 splits all of LFW's identities between these.
 _VIEW2_FOLD_SIZES = [600] * 10
 # The mated pairs of View 2 that LFW's errata page lists as mislabelled.
 _MISLABELLED = (
@@ -65,6 +66,7 @@ def read(location: Location) -> Benchmark:
         fit=fit,
         people=test_identities,
         paper={"accuracy": 0.9963} if is_view2 else {},
+        overlaps=PEOPLE_LISTS if is_view2 else (),
     )
     return _corrected(benchmark, names) if location.subset == "corrected" else benchmark
 

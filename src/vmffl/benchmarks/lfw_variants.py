@@ -7,6 +7,7 @@ import numpy as np
 from vmffl.align import Face
 from vmffl.benchmarks.comparisons import Pairs
 from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
+from vmffl.benchmarks.lfw import PEOPLE_LISTS
 from vmffl.benchmarks.location import Location
 from vmffl.benchmarks.points import read_points
 from vmffl.errors import InputError
@@ -48,6 +49,7 @@ def _read(location: Location, title: str, landmark_folder: str, paper: dict[str,
         folds=into_folds(pairs, _fold_numbers(pairs), path),
         people=sorted({face.person for face in faces}),
         paper=paper,
+        overlaps=PEOPLE_LISTS,
     )
 
 

@@ -46,6 +46,7 @@ class Metric:
         higher_is_better: Which model `validation.best` keeps.
         format: The format specification of the value in tables, such as `.2%`.
         deviation: The spread over folds or trials, which tables show after ±.
+        caveat: A few words that must stand beside the value wherever it is shown.
         json_path: The keys that lead to the value in the JSON output. By default, that is `key` alone.
         deviation_path: The keys that lead to the deviation there, if tables show one.
         measure: Returns the value, or the value and its interval, or None if it cannot be measured.
@@ -59,6 +60,7 @@ class Metric:
     _: KW_ONLY
     format: str = ".4f"
     deviation: float | None = None
+    caveat: str = ""
     json_path: tuple[str, ...] = field(default=(), repr=False)
     deviation_path: tuple[str, ...] = field(default=(), repr=False)
     measure: Callable[[Scoring], float | tuple[float, Interval] | None] | None = field(
@@ -78,7 +80,9 @@ class Metric:
         if self.value is None:
             return NOT_MEASURABLE
         text = format(self.value, self.format)
-        return text if self.deviation is None else f"{text} ± {self._number(self.deviation)}"
+        if self.deviation is not None:
+            text += f" ± {self._number(self.deviation)}"
+        return f"{text} ({self.caveat})" if self.caveat else text
 
     def interval_text(self) -> str:
         """Return the confidence interval as tables show it, or "" if there is none."""

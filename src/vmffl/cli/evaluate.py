@@ -54,6 +54,12 @@ def evaluate(
         int | None, typer.Option(help="Use at most this many frames of each YTF video.")
     ] = None,
     groups: Annotated[Path | None, typer.Option(help="A CSV of people or images, and their groups.")] = None,
+    quality: Annotated[
+        Path | None,
+        typer.Option(
+            help="A CSV with a 'name' column and a column for each image quality method to compare."
+        ),
+    ] = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Write all the figures here.")] = None,
     report: Annotated[Path | None, typer.Option(help="Write an HTML report here.")] = None,
     table: Annotated[Path | None, typer.Option(help="Write the table here: .csv, .md or .tex.")] = None,
@@ -85,6 +91,7 @@ def evaluate(
         "pool": pool,
         "frames": frames,
         "groups": groups,
+        "quality": quality,
         "json": json_file,
         "report": report,
         "table": table,
@@ -125,7 +132,9 @@ def _print(comparisons: list[list["Result"]]) -> None:
         for result in results:
             if "groups" in result.figures:
                 print(f"\n{result.benchmark.title}, {result.label}")
-                print_table(*summary.groups_table(result))
+                for table in summary.group_tables(result):
+                    print_table(*table)
+                    print()
         for note in summary.notes_of(results):
             print(f"{results[0].benchmark.title}: {note}")
     footnotes = []

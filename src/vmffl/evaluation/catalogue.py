@@ -24,6 +24,10 @@ EER = Metric("eer", "EER", higher_is_better=False, format=PERCENT)
 MAP_AT_R = Metric("map@r", "MAP@R", format=PERCENT, json_path=("map_at_r",))
 BLUFR_VR = Metric("vr", "VR at FAR 0.1%, mean − deviation", format=PERCENT)
 BLUFR_DIR = Metric("dir", "rank-1 DIR at FAR 1%, mean − deviation", format=PERCENT)
+CLLR = Metric("cllr", "Cllr", higher_is_better=False)
+MIN_CLLR = Metric("min_cllr", "minimum Cllr", higher_is_better=False)
+UNSURE = Metric("unsure", "unsure pairs", higher_is_better=False, format=PERCENT)
+OWN_QUALITY_LABELS = {"kappa": "κ", "norm": "feature norm"}  # The quality methods that a model brings.
 
 # Tables show these beside the metrics, in the same way.
 THRESHOLD = Metric("threshold", "threshold")
@@ -57,6 +61,19 @@ def recall_at(rank: int) -> Metric:
     return _rate_at_level(f"recall@{rank}", f"Recall@{rank}", "recall_at", str(rank))
 
 
+def pauc_of(method: str, fmr: float) -> Metric:
+    """Return the partial area under a quality method's error-versus-discard curve."""
+    label = f"EDC pAUC at FMR {100 * fmr:.3g}%: {quality_label(method)}"
+    return Metric(
+        f"pauc:{method}", label, higher_is_better=False, format=".5f", json_path=("edc", method, "pauc")
+    )
+
+
+def quality_label(method: str) -> str:
+    """Return a quality method's name in tables and plots."""
+    return OWN_QUALITY_LABELS.get(method, method)
+
+
 def far_as_percent(far: float) -> str:
     """Return a FAR as a percentage without trailing zeros, such as 0.1% for 0.001."""
     percentage = round(100 * far, 10)  # Rounding removes the product's floating-point error.
@@ -79,6 +96,19 @@ def metrics_of(benchmark: Benchmark) -> list[Metric]:
     if benchmark.retrieves:
         metrics += [*map(recall_at, RECALL_RANKS), MAP_AT_R]
     return [*metrics, *benchmark.metrics]
+
+
+def ratio_metrics(figures: Figures) -> list[Metric]:
+    """Return the metrics of the likelihood ratio, without values, if these results have them."""
+    if "cllr" not in figures:
+        return []
+    overlap = figures.get("calibration_overlap")
+    return [replace(CLLR, caveat=f"shares identities with {overlap}" if overlap else ""), MIN_CLLR, UNSURE]
+
+
+def quality_metrics(figures: Figures) -> list[Metric]:
+    """Return a metric for each quality method in these results, without values."""
+    return [pauc_of(method, curve["fmr"]) for method, curve in figures.get("edc", {}).items()]
 
 
 def headline_metrics(benchmark: Benchmark) -> list[Metric]:

@@ -64,6 +64,7 @@ class JobSettings(BenchmarkSettings):
     detector: DetectorName | None = None
     precision: Precision = "fp32"
     groups: AbsolutePath | None = None
+    quality: AbsolutePath | None = None
     title: str = ""  # The model's label.
 
     @model_validator(mode="after")

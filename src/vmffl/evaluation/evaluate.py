@@ -2,20 +2,19 @@
 
 import math
 
-import numpy as np
-
 from vmffl.benchmarks import Benchmark, Metric
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.scoring import Pooling, Score, default_pooling
-from vmffl.embeddings.templates import pool, require_kappa
+from vmffl.embeddings.templates import require_kappa
 from vmffl.errors import InputError
 from vmffl.evaluation import catalogue
 from vmffl.evaluation.details import Details
 from vmffl.evaluation.figures import Figures
 from vmffl.evaluation.identification import measure_retrieval, measure_searches
 from vmffl.evaluation.intervals import Bootstrap
+from vmffl.evaluation.quality_file import Qualities
 from vmffl.evaluation.result import Result
-from vmffl.evaluation.scorer import Scorer
+from vmffl.evaluation.scorer import Scorer, templates_of
 from vmffl.evaluation.verification import measure_folds, measure_trials
 from vmffl.metrics.bootstrap import interval
 
@@ -29,6 +28,7 @@ def evaluate(
     pooling: Pooling | None = None,
     with_details: bool = False,
     bootstrap: Bootstrap | None = None,
+    qualities: Qualities | None = None,
 ) -> Result:
     """Measure every metric of a benchmark.
 
@@ -39,19 +39,19 @@ def evaluate(
         pooling: How a template's faces are combined. By default, this follows the benchmark and the score.
         with_details: Whether to gather the curves and the worst pairs that a report shows.
         bootstrap: With this, the accuracy and each TAR get a confidence interval.
+        qualities: Further quality methods, each of which gets an error-versus-discard curve.
     """
     catalogue.check_own_metrics(benchmark)
     pooling = pooling or _usual_pooling(benchmark, score)
     require_kappa(faces.kappa is not None, score, pooling)
-    owners = np.arange(len(faces)) if benchmark.owners is None else benchmark.owners
-    scorer = Scorer(benchmark, pool(faces, owners, benchmark.members, benchmark.media, pooling), score)
+    scorer = Scorer(benchmark, templates_of(benchmark, faces, pooling), score)
 
     figures = Figures(benchmark=benchmark.title, score=score, pool=pooling, faces=len(faces))
     result = Result(benchmark, figures, list(benchmark.notes), Details() if with_details else None, scorer)
     if benchmark.folds:
-        measure_folds(result, scorer, bootstrap)
+        measure_folds(result, scorer, bootstrap, qualities)
     if benchmark.trials:
-        measure_trials(result, scorer, bootstrap)
+        measure_trials(result, scorer, bootstrap, qualities)
     if benchmark.searches:
         measure_searches(result, scorer)
     if benchmark.retrieves:

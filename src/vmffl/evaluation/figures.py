@@ -1,6 +1,6 @@
 """The keys of `Result.figures`, which `--json` writes. Rates are fractions; None means "not measurable"."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from vmffl.embeddings.scoring import Pooling, Score
 
@@ -49,6 +49,18 @@ class GroupFigures(TypedDict):
     false_match: ErrorRate
     false_non_match: ErrorRate
     too_small: bool
+    false_match_with: NotRequired[dict[str, ErrorRate]]  # By each other group, of the pairs across the two.
+    cllr: NotRequired[float | None]
+
+
+class DiscardFigures(TypedDict):
+    """One quality method's error-versus-discard curve, at the `threshold` for the false match rate `fmr`."""
+
+    threshold: float
+    fmr: float
+    discarded: list[float]  # The share of the genuine pairs at which each step starts.
+    fnmr: list[float]
+    pauc: float
 
 
 class StoredThreshold(TypedDict):
@@ -89,6 +101,11 @@ class Figures(VerificationFigures, SearchFigures, total=False):
     searches: list[SearchFigures]
     deviation: dict[str, float | ByLevel | None]  # Over the trials or searches, under the keys of the means.
     rejection: dict[str, list[float]]
+    edc: dict[str, DiscardFigures]  # By quality method.
+    cllr: float  # This and the next two are for a model with a likelihood ratio.
+    min_cllr: float
+    unsure: float
+    calibration_overlap: str  # The data that the ratio was fitted on, if it is known to share identities.
     crops: dict[str, int]
     stored_threshold: StoredThreshold
     intervals: dict[str, list[float]]  # The 95% confidence intervals, by metric key.

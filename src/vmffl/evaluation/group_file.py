@@ -11,7 +11,7 @@ import numpy as np
 from vmffl.benchmarks import Benchmark
 from vmffl.errors import InputError
 from vmffl.evaluation.intervals import identities_of_templates
-from vmffl.images.names import NameIndex, is_image_name, path_parts
+from vmffl.images.names import NameIndex, is_image_name, without_shared_folders
 from vmffl.images.people import IdentityIndex, person_key
 from vmffl.lists import cells, from_cell, is_missing_value, plain_number, read_lines, separator_of
 
@@ -52,7 +52,7 @@ class _Members:
 
     def __init__(self, benchmark: Benchmark) -> None:
         self._identities = [person_key(identity) for identity in identities_of_templates(benchmark)]
-        self._images = _without_shared_folders(
+        self._images = without_shared_folders(
             [benchmark.faces[face].name for face in benchmark.first_faces()]
         )
         self._identity_index = IdentityIndex(self._identities)
@@ -159,11 +159,3 @@ def _count_headings(leading_rows: list[_Row], column: int, known_groups: Contain
         if _SEPARATOR.search(row.line):  # The header. A title of two words has only a space.
             return count + 1
     return len(leading_rows)
-
-
-def _without_shared_folders(names: list[str]) -> list[str]:
-    """Drop the folders that all names start with, which the user's file may call something else."""
-    paths = [path_parts(name) for name in names]
-    while paths and all(len(parts) > 1 and parts[0] == paths[0][0] for parts in paths):
-        paths = [parts[1:] for parts in paths]
-    return ["/".join(parts) for parts in paths]

@@ -140,6 +140,15 @@ class Bootstrap:
             _count_errors(self._resampling, genuine, genuine.scores < 0),
         )
 
+    @np.errstate(invalid="ignore", divide="ignore")
+    def false_accepts_of(self, impostors: Pairs, is_accepted: np.ndarray) -> ErrorCount:
+        """Return the errors among any number of impostor pairs, given which of them are accepted."""
+        _, sample = self._split(impostors, is_accepted)
+        accepted = sample.where(is_accepted)
+        rate = len(accepted) / max(len(sample), 1)
+        rates = rate * self._relative_size(accepted) / self._relative_size(sample)
+        return ErrorCount(len(accepted), len(sample), rates)
+
     def resample_pairs(
         self,
         pairs: Pairs,
@@ -171,6 +180,11 @@ class Bootstrap:
     @cached_property
     def _resampling(self) -> Resampling:
         return Resampling(int(self.identities.max()) + 1)
+
+    def _relative_size(self, sample: Sample) -> np.ndarray:
+        """Return how many pairs each draw has, relative to the sample itself."""
+        thinned = sample.where(np.arange(0, len(sample), _stride(len(sample))))
+        return self._resampling.count(thinned) / max(len(thinned), 1)
 
     def _split(self, pairs: Pairs, scores: np.ndarray) -> tuple[Sample, Sample]:
         """Return the genuine pairs and the impostor pairs, with the identities that resample them."""

@@ -11,7 +11,6 @@ from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
 from vmffl.evaluation.config import OUTPUT_KEYS, BenchmarkSettings, JobSettings, OutputSettings
 from vmffl.evaluation.faces import crops_of
-from vmffl.evaluation.group_file import read_groups
 from vmffl.evaluation.outputs import check_paths, input_files, require_listed_pairs, write_outputs
 from vmffl.evaluation.result import Result
 from vmffl.evaluation.run import Evaluation, OpenModels, compare, prepare
@@ -78,18 +77,20 @@ def evaluate_model(
 def _evaluate_object(
     source: FaceModel | Embeddings, values: dict[str, object], outputs: OutputSettings
 ) -> Result:
-    groups = values.pop("groups", None)
-    groups_file = Path(str(groups)) if groups else None
+    groups = _as_path(values.pop("groups", None))
+    quality = _as_path(values.pop("quality", None))
     settings = BenchmarkSettings.parse(values, "evaluate_model")
-    check_paths(outputs, [groups_file, *input_files([settings])])
-    evaluation = Evaluation.open(settings, source)
-    if groups_file is not None:
-        evaluation = replace(evaluation, groups=read_groups(groups_file, evaluation.benchmark))
+    check_paths(outputs, [groups, quality, *input_files([settings])])
+    evaluation = Evaluation.open(settings, source).with_lists(groups, quality)
     if outputs.scores:
         require_listed_pairs(evaluation.benchmark)
     results = compare([evaluation], with_details=outputs.report is not None)
     write_outputs(outputs, [settings.label], [results])
     return results[0]
+
+
+def _as_path(option: object) -> Path | None:
+    return Path(str(option)) if option else None
 
 
 def _check_can_store(job: JobSettings, target: str) -> None:

@@ -31,7 +31,7 @@ def input_files(jobs: Iterable[BenchmarkSettings]) -> list[Path | None]:
         if job.root and job.benchmark == "pairs":
             files.append(job.root / "pairs.csv")
         if isinstance(job, JobSettings):
-            files += [job.embeddings, job.groups, model_file(job.model) if job.model else None]
+            files += [job.embeddings, job.groups, job.quality, model_file(job.model) if job.model else None]
     return files
 
 

@@ -4,14 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from vmffl.embeddings.likelihood import probability
+from vmffl.evaluation.catalogue import quality_label
 from vmffl.evaluation.details import Details
-from vmffl.evaluation.result import Result
+from vmffl.evaluation.figures import DiscardFigures
+from vmffl.evaluation.result import Evidence, Result
+from vmffl.metrics import Scores
+from vmffl.metrics.discard import PAUC_LIMIT, DiscardCurve
 from vmffl.page import Page
 
 _BLUE = "#1f77b4"
 _ORANGE = "#d9622b"
 _ROC_AXES = ("false accept rate", "true accept rate")
-_QUALITY_LABELS = {"kappa": "lowest κ", "norm": "lowest feature norm"}
+_RELIABILITY_BINS = 10
+_TIPPETT_POINTS = 200
+_MOST_DISCARDED = 0.5  # Beyond this share, few pairs remain and the curve is mostly noise.
 
 
 def plot_result(page: Page, result: Result, details: Details) -> None:
@@ -22,7 +29,11 @@ def plot_result(page: Page, result: Result, details: Details) -> None:
     if details.cmc is not None:
         with page.plot("CMC", "rank", "share of known probes found") as axes:
             axes.semilogx(np.arange(len(details.cmc)) + 1, details.cmc, color=_BLUE, marker=".")
-    _plot_rejection(page, result.figures.get("rejection", {}))
+    if result.evidence is not None:
+        _plot_reliability(page, result.evidence)
+        _plot_tippett(page, result.evidence)
+    if "edc" in result.figures:
+        _plot_discard(page, result.figures["edc"])
 
 
 def plot_rocs_together(page: Page, results: Sequence[Result]) -> None:
@@ -31,9 +42,7 @@ def plot_rocs_together(page: Page, results: Sequence[Result]) -> None:
         for result in results:
             assert result.details is not None
             fars, tars = result.details.rocs[0]
-            # Matplotlib hides a label that starts with `_`, and reads text between `$` as mathematics.
-            label = " " + result.label.replace("$", r"\$")
-            axes.semilogx(fars, tars, label=label, drawstyle="steps-post")
+            axes.semilogx(fars, tars, label=_as_legend(result.label), drawstyle="steps-post")
 
 
 def _plot_rocs(page: Page, rocs: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
@@ -54,12 +63,54 @@ def _plot_histogram(page: Page, details: Details, score: str) -> None:
         axes.axvline(details.threshold or 0, color="black", linestyle="--", linewidth=1, label="threshold")
 
 
-def _plot_rejection(page: Page, curves: dict[str, list[float]]) -> None:
-    qualities = [key for key in _QUALITY_LABELS if key in curves]
-    if not qualities:
-        return
-    with page.plot("Error against rejection", "share of pairs rejected", "error rate of the rest") as axes:
-        for key in qualities:
-            axes.plot(curves["rejected"], curves[key], "-", label=_QUALITY_LABELS[key])
-        axes.plot(curves["rejected"], curves["chance"], "--", label="chance")
+def _plot_reliability(page: Page, evidence: Evidence) -> None:
+    """Plot how often pairs with a stated probability are genuine, with equal weight on both kinds of pair."""
+    same = evidence.sample.pairs.same
+    stated = probability(evidence.log10_lr, prior=0.5)
+    weights = np.where(same, 1 / same.sum(), 1 / (~same).sum())
+
+    def sums_by_bin(values: np.ndarray) -> np.ndarray:
+        return np.histogram(stated, _RELIABILITY_BINS, range=(0, 1), weights=weights * values)[0]
+
+    totals = sums_by_bin(np.ones(len(same)))
+    has_pairs = totals > 0
+    mean_stated = sums_by_bin(stated)[has_pairs] / totals[has_pairs]
+    observed = sums_by_bin(same)[has_pairs] / totals[has_pairs]
+    axis_labels = ("stated probability, for a prior of 0.5", "share that is the same identity")
+    with page.plot("Reliability diagram", *axis_labels) as axes:
+        axes.plot([0, 1], [0, 1], color="black", linestyle="--", linewidth=1, label="perfect calibration")
+        axes.plot(mean_stated, observed, color=_BLUE, marker="o", label="measured")
+
+
+def _plot_tippett(page: Page, evidence: Evidence) -> None:
+    same = evidence.sample.pairs.same
+    levels = np.linspace(evidence.log10_lr.min(), evidence.log10_lr.max(), _TIPPETT_POINTS)
+    ratios = Scores.of(evidence.log10_lr[same], evidence.log10_lr[~same])
+    with page.plot(
+        "Tippett plot", "log₁₀ likelihood ratio", "share of pairs with at least this ratio"
+    ) as axes:
+        axes.plot(levels, ratios.true_accepts(levels) / len(ratios.genuine), color=_BLUE, label="same person")
+        axes.plot(
+            levels, ratios.false_accepts(levels) / ratios.impostors, color=_ORANGE, label="different people"
+        )
+        axes.axvline(0, color="black", linestyle="--", linewidth=1)
+
+
+def _plot_discard(page: Page, curves: dict[str, DiscardFigures]) -> None:
+    fmr = next(iter(curves.values()))["fmr"]
+    axis_labels = ("share of same-identity pairs discarded", f"FNMR at FMR {100 * fmr:.3g}%")
+    with page.plot("Error versus discard", *axis_labels) as axes:
+        for method, values in curves.items():
+            curve = DiscardCurve(np.array(values["discarded"]), np.array(values["fnmr"]))
+            shares = [*curve.discarded[curve.discarded < _MOST_DISCARDED], _MOST_DISCARDED]
+            rates = [curve.fnmr_at(share) for share in shares]
+            style = "--" if method == "norm" else "-"  # A κ that is made from the norm has the same curve.
+            axes.plot(shares, rates, style, drawstyle="steps-post", label=_as_legend(quality_label(method)))
+        axes.axvspan(0, PAUC_LIMIT, color="black", alpha=0.05, linewidth=0)
+        axes.set_xlim(0, _MOST_DISCARDED)
         axes.set_ylim(bottom=0)
+
+
+def _as_legend(text: str) -> str:
+    """Matplotlib hides a label that starts with `_`, and reads text between `$` as mathematics."""
+    return " " + text.replace("$", r"\$")

@@ -65,8 +65,11 @@ def _add_result(page: Page, result: Result, thumbnails: Thumbnails) -> None:
     assert result.details is not None
     figures = result.figures
     if "groups" in figures:
-        page.table(*summary.groups_table(result))
+        for table in summary.group_tables(result):
+            page.table(*table)
     plot_result(page, result, result.details)
+    if "edc" in figures:
+        page.table(*summary.discard_table(result))
     _add_parts(page, "fold", figures.get("folds", []), _FOLD_COLUMNS)
     _add_parts(page, "trial", figures.get("trials", []), _TRIAL_COLUMNS)
     _add_parts(page, "search", figures.get("searches", []), _SEARCH_COLUMNS)

@@ -9,12 +9,21 @@ import numpy as np
 from vmffl.benchmarks import Benchmark, Metric
 from vmffl.benchmarks.description import has_unbalanced_folds
 from vmffl.benchmarks.metric import PERCENT
+from vmffl.benchmarks.sampling import PairSample
 from vmffl.evaluation import catalogue
 from vmffl.evaluation.details import Details
 from vmffl.evaluation.figures import Figures
 from vmffl.evaluation.scorer import Scorer
 
 _COUNTS = (catalogue.FALSE_ACCEPTS, catalogue.FALSE_REJECTS, catalogue.PAIRS, catalogue.FACES)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A benchmark's pairs, and the log₁₀ likelihood ratio of each."""
+
+    sample: PairSample
+    log10_lr: np.ndarray
 
 
 @dataclass
@@ -29,6 +38,7 @@ class Result:
         scorer: Gives the scores of any of the benchmark's comparisons.
         label: The model's name in tables.
         draws: By metric key, the metric's value in each bootstrap sample.
+        evidence: The pairs' likelihood ratios, if the model is calibrated.
     """
 
     benchmark: Benchmark
@@ -38,14 +48,15 @@ class Result:
     scorer: Scorer | None = field(default=None, repr=False, compare=False)
     label: str = ""
     draws: dict[str, np.ndarray] = field(default_factory=dict, repr=False, compare=False)
+    evidence: Evidence | None = field(default=None, repr=False, compare=False)
 
     @property
     def metrics(self) -> dict[str, Metric]:
         """Every metric with its value and confidence interval, by key."""
-        return {
-            metric.key: catalogue.read(self.figures, metric)
-            for metric in catalogue.metrics_of(self.benchmark)
-        }
+        metrics = catalogue.metrics_of(self.benchmark)
+        metrics += catalogue.ratio_metrics(self.figures)
+        metrics += catalogue.quality_metrics(self.figures)
+        return {metric.key: catalogue.read(self.figures, metric) for metric in metrics}
 
     def headline(self) -> dict[str, float | None]:
         """Return the values of the few metrics that validation logs during training, by key."""
@@ -63,8 +74,11 @@ class Result:
     def leading_keys(self) -> Sequence[str]:
         """Return the keys of the rows that the brief table shows."""
         keys = self.benchmark.known_by or _usual_leading_keys(self.benchmark)
-        own = [metric.key for metric in self.benchmark.metrics if metric.key not in keys]
-        return [*keys, *own] if own else keys
+        further = [*self.benchmark.metrics, *catalogue.ratio_metrics(self.figures)]
+        if self.figures.get("edc", {}).keys() - {"norm"}:  # The norm alone has nothing to be compared with.
+            further += catalogue.quality_metrics(self.figures)
+        added = [metric.key for metric in further if metric.key not in keys]
+        return [*keys, *added] if added else keys
 
     def table(self) -> list[Metric]:
         """Return the rows of the full table: the metrics, and then the threshold and the counts."""

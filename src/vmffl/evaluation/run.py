@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -12,11 +13,13 @@ from vmffl.embeddings import Embeddings
 from vmffl.embeddings.templates import require_kappa
 from vmffl.evaluation.config import BenchmarkSettings, JobSettings
 from vmffl.evaluation.evaluate import evaluate
+from vmffl.evaluation.evidence import measure_evidence
 from vmffl.evaluation.faces import crops_of, locate, open_benchmark, overlap_note
 from vmffl.evaluation.group_file import Groups, read_groups
 from vmffl.evaluation.groups import measure_groups
 from vmffl.evaluation.intervals import Bootstrap
 from vmffl.evaluation.matching import in_order_of, rows_for
+from vmffl.evaluation.quality_file import Qualities, read_qualities
 from vmffl.evaluation.result import Result
 from vmffl.model import FaceModel
 
@@ -43,6 +46,7 @@ class Evaluation:
         benchmark: What to compare.
         label: The model's name in tables.
         groups: The user's groups, if error rates are wanted for each.
+        qualities: The user's own quality methods, if their error-versus-discard curves are wanted.
         crops: The crops of the benchmark's faces, if they are made already.
     """
 
@@ -51,6 +55,7 @@ class Evaluation:
     benchmark: Benchmark
     label: str = ""
     groups: Groups | None = None
+    qualities: Qualities | None = None
     crops: Crops | None = None
 
     @classmethod
@@ -69,6 +74,14 @@ class Evaluation:
         benchmark = open_benchmark(settings, source.names, people=source.people)
         return cls(settings, rows_for(benchmark, source, origin), benchmark, label)
 
+    def with_lists(self, groups: Path | None, quality: Path | None) -> "Evaluation":
+        """Return the evaluation with the user's files of groups and of qualities, if they are given."""
+        return replace(
+            self,
+            groups=None if groups is None else read_groups(groups, self.benchmark),
+            qualities=None if quality is None else read_qualities(quality, self.benchmark),
+        )
+
     def run(self, bootstrap: Bootstrap | None, with_details: bool = False) -> Result:
         """Embed the faces if the source is a model, and measure everything."""
         if isinstance(self.source, Embeddings):
@@ -79,18 +92,19 @@ class Evaluation:
             if self.benchmark.faces:  # A warning about an embedding can then name its image.
                 faces = replace(faces, names=[face.name for face in self.benchmark.faces])
             result = self._measure(faces, bootstrap, with_details)
+            measure_evidence(result, faces, self.source.rule())
             _count_crops(result, crops)
             result.notes += self._notes_on_training_data(self.source)
         if self.groups is not None:
-            assert result.scorer is not None and bootstrap is not None
-            threshold = result.figures["threshold"]
-            result.figures["groups"] = measure_groups(result.scorer, bootstrap, self.groups, threshold)
-            result.notes += self.groups.notes
+            assert bootstrap is not None
+            measure_groups(result, bootstrap, self.groups)
         return result
 
     def _measure(self, faces: Embeddings, bootstrap: Bootstrap | None, with_details: bool) -> Result:
         settings = self.settings
-        result = evaluate(self.benchmark, faces, settings.score, settings.pool, with_details, bootstrap)
+        result = evaluate(
+            self.benchmark, faces, settings.score, settings.pool, with_details, bootstrap, self.qualities
+        )
         result.label = self.label
         if result.details is not None:
             shown = [index for mistake in result.details.mistakes for index in mistake.faces]
@@ -116,10 +130,7 @@ def prepare(jobs: Sequence[JobSettings], open_models: OpenModels) -> list[Evalua
     """
     first, *others = [_open_job(job, open_models) for job in jobs]
     evaluations = [first, *(_in_order_of(first, other) for other in others)]
-    if jobs[0].groups is None:
-        return evaluations
-    groups = read_groups(jobs[0].groups, first.benchmark)
-    return [replace(evaluation, groups=groups) for evaluation in evaluations]
+    return [evaluation.with_lists(jobs[0].groups, jobs[0].quality) for evaluation in evaluations]
 
 
 def compare(evaluations: Sequence[Evaluation], with_details: bool = False) -> list[Result]:

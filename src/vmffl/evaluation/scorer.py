@@ -8,14 +8,21 @@ import numpy as np
 import torch
 
 from vmffl.benchmarks import AllPairs, Benchmark, Pairs, Search
-from vmffl.embeddings.scoring import Score
-from vmffl.embeddings.templates import Templates, row_blocks, score_pairs, score_table
+from vmffl.embeddings import Embeddings
+from vmffl.embeddings.scoring import Pooling, Score
+from vmffl.embeddings.templates import Templates, pool, row_blocks, score_pairs, score_table
 from vmffl.errors import InputError
 from vmffl.metrics import ScoreCollector, Scores, SearchScores
 from vmffl.metrics.retrieval import retrieval_sums
 
 _TRIALS_AT_ONCE = 2  # NumPy sorts on one core, and more trials would take much memory.
 _RETRIEVAL_BLOCK_FACTOR = 4  # Retrieval makes no masks the size of a block, so its blocks can be larger.
+
+
+def templates_of(benchmark: Benchmark, faces: Embeddings, pooling: Pooling) -> Templates:
+    """Return the benchmark's templates, given one row for each of its faces."""
+    owners = np.arange(len(faces)) if benchmark.owners is None else benchmark.owners
+    return pool(faces, owners, benchmark.members, benchmark.media, pooling)
 
 
 @dataclass(frozen=True)

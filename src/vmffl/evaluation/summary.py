@@ -3,10 +3,15 @@
 from collections.abc import Sequence
 from itertools import combinations
 
+import numpy as np
+
 from vmffl.benchmarks import Metric
+from vmffl.benchmarks.metric import PERCENT
+from vmffl.evaluation import catalogue
 from vmffl.evaluation.figures import Difference, ErrorRate
 from vmffl.evaluation.result import Result
 from vmffl.metrics.bootstrap import interval
+from vmffl.metrics.discard import PAUC_LIMIT, DiscardCurve
 
 Comparison = Sequence[Result]
 Table = tuple[list[str], list[list[str]]]  # The header and the rows.
@@ -14,6 +19,7 @@ Table = tuple[list[str], list[list[str]]]  # The header and the rows.
 PAPER_COLUMN = "the paper's"
 PAPER_FOOTNOTE = "The paper's figures are those of Hasnat et al. (2017), for Res-27 trained on MS-Celeb-1M."
 INTERVAL_FOOTNOTE = "[ ] holds a 95% interval, from resampling people."
+_DISCARDED_SHARES = (0, 0.05, 0.1, 0.2)
 
 
 def differences(results: Comparison) -> list[Difference]:
@@ -64,33 +70,73 @@ def summary_table(comparisons: Sequence[Comparison], brief: bool = True) -> Tabl
     return header[:-1], [row[:-1] for row in rows]
 
 
-def groups_table(result: Result) -> Table:
-    """Return the error rates of each of the user's groups."""
+def group_tables(result: Result) -> list[Table]:
+    """Return the error rates within each of the user's groups, and then any between the groups."""
+    tables = [_within_groups_table(result), _between_groups_table(result)]
+    return [(header, rows) for header, rows in tables if rows]
+
+
+def discard_table(result: Result) -> Table:
+    """Return each quality method's FNMR at a few shares of discarded pairs, and its partial area."""
+    shares = [f"FNMR, {share:.0%} discarded" for share in _DISCARDED_SHARES]
+    rows = []
+    for method, values in result.figures["edc"].items():
+        curve = DiscardCurve(np.array(values["discarded"]), np.array(values["fnmr"]))
+        rates = [format(curve.fnmr_at(share), PERCENT) for share in _DISCARDED_SHARES]
+        area = catalogue.read(result.figures, catalogue.pauc_of(method, values["fmr"]))
+        rows.append([catalogue.quality_label(method), *rates, area.value_text()])
+    return ["quality method", *shares, f"pAUC, 0 to {PAUC_LIMIT:.0%}"], rows
+
+
+def _within_groups_table(result: Result) -> Table:
+    ratio_columns = [catalogue.CLLR] if "cllr" in result.figures else []
     header = [f"group, at {result.figures['threshold']:.4f}", "people"]
-    header += ["false match rate", "pairs", "false non-match rate", "pairs", ""]
+    header += ["false match rate", "pairs", "false non-match rate", "pairs"]
+    header += [*(column.label for column in ratio_columns), ""]
     rows = []
     for name, group in result.figures["groups"].items():
         rates = [*_rate_cells(group["false_match"]), *_rate_cells(group["false_non_match"])]
+        costs = [catalogue.read(group, column).value_text() for column in ratio_columns]
         remark = "too small to judge" if group["too_small"] else ""
-        rows.append([name, f"{group['people']:,}", *rates, remark])
+        rows.append([name, f"{group['people']:,}", *rates, *costs, remark])
     return header, rows
+
+
+def _between_groups_table(result: Result) -> Table:
+    rows = [
+        [name, other, *_rate_cells(rate)]
+        for name, group in result.figures["groups"].items()
+        for other, rate in group.get("false_match_with", {}).items()
+        if name < other
+    ]
+    return ["between group", "and group", "false match rate", "pairs"], rows
 
 
 def _rows_of_benchmark(results: Comparison, brief: bool) -> list[list[str]]:
     first, *others = results
     tables = [{metric.key: metric for metric in result.table()} for result in results]
+    leading_keys = {key for result in results for key in result.leading_keys()}
     from_first = {
         (difference["second"], difference["figure"]): difference
         for difference in differences(results)
         if difference["first"] == first.label
     }
     rows = []
-    for key, metric in tables[0].items():
-        if not brief or key in first.leading_keys():
+    for key, label in _row_labels(tables).items():
+        if not brief or key in leading_keys:
             values = [_value_cell(table.get(key)) for table in tables]
             changes = [_difference_cell(from_first.get((other.label, key))) for other in others]
-            rows.append([metric.label, *values, *changes, first.paper_text(key)])
+            rows.append([label, *values, *changes, first.paper_text(key)])
     return rows
+
+
+def _row_labels(tables: Sequence[dict[str, Metric]]) -> dict[str, str]:
+    """Return the rows of the first model, and then those that only others have, such as Cllr."""
+    labels: dict[str, str] = {}
+    for table in tables:
+        for key, metric in table.items():
+            labels.setdefault(key, metric.label)
+    return labels
 
 
 def _value_cell(metric: Metric | None) -> str:

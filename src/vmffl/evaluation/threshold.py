@@ -10,6 +10,7 @@ from vmffl.benchmarks.description import whole_trial
 from vmffl.embeddings import Threshold
 from vmffl.embeddings.scoring import Pooling
 from vmffl.errors import InputError
+from vmffl.evaluation.evidence import recount_unsure
 from vmffl.evaluation.figures import StoredThreshold
 from vmffl.evaluation.result import Result
 from vmffl.evaluation.scorer import Scorer
@@ -60,9 +61,11 @@ def store_threshold_in(
         result.notes.append(
             f"That threshold was fitted without the {(~has_face).sum():,} images in which no face was found."
         )
+    rule = model.rule()
+    recount_unsure(result, rule)
     templates = result.scorer.templates
-    is_unsure = model.card.rule().is_unsure(templates.kappa, len(templates))
-    if is_unsure.any():
+    is_unsure = rule.is_unsure(templates.kappa, len(templates))
+    if is_unsure.any() and rule.ratio is None:
         result.notes.append(
             f"{is_unsure.sum():,} of {len(is_unsure):,} faces have a low κ: `verify` calls their pairs "
             "unsure, and gives the decision counted here as `same`."

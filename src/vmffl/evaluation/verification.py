@@ -6,19 +6,22 @@ from vmffl.benchmarks import Pairs
 from vmffl.benchmarks.description import has_unbalanced_folds
 from vmffl.evaluation.averaging import add_means, mean_and_deviation
 from vmffl.evaluation.catalogue import ACCURACY, AUC, EER, FARS, store, tar_at
+from vmffl.evaluation.discard import measure_discard, own_qualities
 from vmffl.evaluation.figures import VerificationFigures
 from vmffl.evaluation.intervals import Bootstrap, Draws
+from vmffl.evaluation.quality_file import Qualities
 from vmffl.evaluation.result import Result
 from vmffl.evaluation.scorer import Scorer
 from vmffl.metrics import FoldResult, Scores, best_threshold, error_against_rejection, k_fold_accuracy
 
 _REJECTED_FRACTIONS = [step / 20 for step in range(11)]  # From 0 to 50%.
-_SMALLEST_QUALITY_RANGE = 1e-3  # Relative. The norms of unit embeddings differ only by rounding.
 _FITTED_ON_ITSELF = "The threshold was fitted on the pairs that it scores, so the accuracy is optimistic."
 _TIED = "Many scores are tied, so a TAR's threshold accepts more impostors than its FAR says."
 
 
-def measure_folds(result: Result, scorer: Scorer, bootstrap: Bootstrap | None) -> None:
+def measure_folds(
+    result: Result, scorer: Scorer, bootstrap: Bootstrap | None, qualities: Qualities | None
+) -> None:
     """Add the accuracy over the folds, and the ROC of all their pairs together."""
     pairs = Pairs.join(result.benchmark.folds)
     sizes = [len(fold) for fold in result.benchmark.folds]
@@ -39,6 +42,7 @@ def measure_folds(result: Result, scorer: Scorer, bootstrap: Bootstrap | None) -
         result.notes.append(_imbalance_note(figures))
     figures["folds"] = [_fold_figures(fold) for fold in folds]
     figures["rejection"] = _rejection_curves(scorer, pairs, is_wrong=(scores >= thresholds) != pairs.same)
+    measure_discard(result, scorer, pairs, roc, qualities)
 
     if bootstrap is not None:
         listed = Pairs.join(bootstrap.benchmark.folds)  # The same pairs, numbered as the bootstrap's are.
@@ -49,13 +53,17 @@ def measure_folds(result: Result, scorer: Scorer, bootstrap: Bootstrap | None) -
         result.details.add_mistakes(scorer, pairs, thresholds)
 
 
-def measure_trials(result: Result, scorer: Scorer, bootstrap: Bootstrap | None) -> None:
+def measure_trials(
+    result: Result, scorer: Scorer, bootstrap: Bootstrap | None, qualities: Qualities | None
+) -> None:
     """Add each trial's ROC and errors, and their means."""
     benchmark = result.benchmark
     trials: list[VerificationFigures] = []
     draws: list[Draws] = []
     for roc in scorer.trials():
         trial = _measure_trial(result, roc)
+        if not trials:
+            measure_discard(result, scorer, benchmark.trials[0], roc, qualities)
         if bootstrap is not None:
             balanced_threshold = trial["threshold"] if benchmark.operating_far is None else None
             draws.append(_resample_trial(bootstrap, scorer, len(trials), roc, balanced_threshold))
@@ -115,10 +123,9 @@ def _rejection_curves(scorer: Scorer, pairs: Pairs, is_wrong: np.ndarray) -> dic
         "rejected": list(_REJECTED_FRACTIONS),
         "chance": [float(is_wrong.mean())] * len(_REJECTED_FRACTIONS),
     }
-    for name, quality in ("kappa", scorer.templates.kappa), ("norm", scorer.templates.norms):
-        if quality is not None and np.ptp(quality) > _SMALLEST_QUALITY_RANGE * quality.max():
-            pair_quality = np.minimum(quality[pairs.left], quality[pairs.right])
-            curves[name] = error_against_rejection(is_wrong, pair_quality, _REJECTED_FRACTIONS).tolist()
+    for name, quality in own_qualities(scorer.templates).items():
+        pair_quality = np.minimum(quality[pairs.left], quality[pairs.right])
+        curves[name] = error_against_rejection(is_wrong, pair_quality, _REJECTED_FRACTIONS).tolist()
     return curves
 
 

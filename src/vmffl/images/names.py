@@ -38,6 +38,14 @@ def path_parts(name: str) -> list[str]:
     return portable_path(name).split("/")
 
 
+def without_shared_folders(names: list[str]) -> list[str]:
+    """Drop the folders that all names start with, which a user's list may call something else."""
+    paths = [path_parts(name) for name in names]
+    while paths and all(len(parts) > 1 and parts[0] == paths[0][0] for parts in paths):
+        paths = [parts[1:] for parts in paths]
+    return ["/".join(parts) for parts in paths]
+
+
 class NameIndex:
     """The names of a set of images, in which other spellings can be looked up.
 

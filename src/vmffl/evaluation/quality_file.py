@@ -1,0 +1,184 @@
+"""Reading the file of `--quality`, which has each image's score by some face image quality methods."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from vmffl.benchmarks import Benchmark
+from vmffl.errors import InputError
+from vmffl.evaluation.catalogue import OWN_QUALITY_LABELS
+from vmffl.evaluation.faces import file_of
+from vmffl.images.names import NameIndex, without_shared_folders
+from vmffl.lists import cells, from_cell, is_missing_value, read_lines, separator_of
+
+_NAME_HEADINGS = ("name", "filename", "file", "path", "image")  # The first that the header has is used.
+_MAY_HAVE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
+_IMAGES_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Qualities:
+    """By method, each template's quality, or NaN if the file has none. The notes say what it lacks."""
+
+    of_templates: dict[str, np.ndarray]
+    notes: list[str]
+
+
+class _Row(NamedTuple):
+    origin: str  # The file and the line's number.
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+def read_qualities(path: Path, benchmark: Benchmark) -> Qualities:
+    """Read a `name` column and a column for each method. Lines of other images are ignored."""
+    if not (benchmark.folds or benchmark.trials):
+        raise InputError(f"{benchmark.title}: --quality needs verification pairs, and this has none")
+    separator = separator_of(path)
+    header, name_column, rows = _read_table(path, separator)
+    row_of_face = _match_faces(rows, name_column, benchmark)
+    if not row_of_face:
+        raise InputError(
+            f"{path}: names no image of {benchmark.title}, whose images are named like "
+            f"{benchmark.faces[0].name}"
+        )
+
+    columns = {}
+    notes = []
+    for method, column in _method_columns(header, name_column).items():
+        if any(_as_number(row.cell(column)) is not None for row in row_of_face.values()):
+            columns[method] = column
+        else:
+            notes.append(f"The column '{method}' of {path.name} has no numbers, and is left out.")
+    if not columns:
+        raise InputError(f"{path}: has no column with a heading and with numbers for these images")
+    _refuse_thousands(list(row_of_face.values()), list(columns.values()), separator)
+
+    table = np.full((len(benchmark.faces), len(columns)), np.nan)
+    for face, row in row_of_face.items():
+        table[face] = [_value(row, column, method) for method, column in columns.items()]
+    of_templates = {
+        method: _template_means(of_faces, benchmark)
+        for method, of_faces in zip(columns, table.T, strict=True)
+    }
+    return Qualities(of_templates, notes + _notes_on_missing(path, benchmark, np.isnan(table).any(axis=1)))
+
+
+def _read_table(path: Path, separator: str) -> tuple[_Row, int, list[_Row]]:
+    """Return the header, its column of names, and the rows after it. Any lines before it are titles."""
+    lines = read_lines(path)
+    for number, line in lines:
+        header = _as_row(f"{path}, line {number}", line, separator)
+        headings = [cell.lower() for cell in header.cells]
+        name_columns = [headings.index(heading) for heading in _NAME_HEADINGS if heading in headings]
+        # A title such as "Image quality" is split at its spaces too.
+        if name_columns and (separator in line or "name" in headings):
+            break
+    else:
+        raise InputError(f"{path}: expected a header with 'name' and then a heading for each quality method")
+
+    width = max(column for column, heading in enumerate(headings) if heading) + 1
+    rows = [_as_row(f"{path}, line {number}", line, separator) for number, line in lines]
+    for row in rows:
+        if any(row.cells[width:]):
+            raise InputError(f"{row.origin}: this line has more cells than the header has headings")
+    return header, name_columns[0], rows
+
+
+def _as_row(origin: str, line: str, separator: str) -> _Row:
+    try:
+        return _Row(origin, [from_cell(cell) for cell in cells(line, separator)])
+    except ValueError as error:
+        raise InputError(f"{origin}: {error}") from None
+
+
+def _method_columns(header: _Row, name_column: int) -> dict[str, int]:
+    columns: dict[str, int] = {}
+    for column, heading in enumerate(header.cells):
+        if column == name_column or not heading:  # pandas writes its row numbers without a heading.
+            continue
+        if heading.lower() in OWN_QUALITY_LABELS:
+            raise InputError(f"{header.origin}: '{heading}' names the model's own curve. Rename that column")
+        if columns.setdefault(heading, column) != column:
+            raise InputError(f"{header.origin}: two columns have the heading '{heading}'")
+    return columns
+
+
+def _match_faces(rows: Sequence[_Row], name_column: int, benchmark: Benchmark) -> dict[int, _Row]:
+    """Return the row of each face that has one. A face goes by its name, or by a file that it may share."""
+    names = [face.name for face in benchmark.faces]
+    files = [file_of(benchmark, face) for face in range(len(names))]
+    faces_by_name: dict[str, set[int]] = {}
+    for spellings in names, files:
+        for face, spelling in enumerate(without_shared_folders(spellings)):
+            faces_by_name.setdefault(spelling, set()).add(face)
+    index = NameIndex(faces_by_name)
+
+    row_of_face: dict[int, _Row] = {}
+    for row in rows:
+        name = index.find(row.cell(name_column), row.origin, any_start=True)
+        for face in () if name is None else faces_by_name[name]:
+            if row_of_face.setdefault(face, row).cells != row.cells:
+                raise InputError(f"{row.origin}: an earlier line is for {name} too")
+    return row_of_face
+
+
+def _as_number(cell: str) -> float | None:
+    """Return a finite number, which may have a decimal comma, or None for any other cell."""
+    try:
+        value = float(unicodedata.normalize("NFKC", cell).replace("−", "-").replace(",", "."))
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None
+
+
+def _value(row: _Row, column: int, method: str) -> float:
+    cell = row.cell(column)
+    if cell.lower() in ("", "nan") or is_missing_value(cell):
+        return math.nan
+    value = _as_number(cell)
+    if value is None:
+        raise InputError(f"{row.origin}, column '{method}': expected a number, found {cell!r:.60}")
+    return value
+
+
+def _refuse_thousands(rows: Sequence[_Row], columns: Sequence[int], separator: str) -> None:
+    """Refuse a number such as 1,250 or 1.250 whose mark may not be the file's decimal mark."""
+    has_decimal_commas = separator == ";" and any(
+        "," in row.cell(column) for row in rows for column in columns
+    )
+    decimal_mark = "," if has_decimal_commas else "."
+    for row in rows:
+        for column in columns:
+            match = _MAY_HAVE_THOUSANDS.fullmatch(row.cell(column))
+            if match and match["mark"] != decimal_mark:
+                raise InputError(
+                    f"{row.origin}: the mark in {match[0]} may be for thousands or for decimals. Save the "
+                    "file with decimal points, and without marks for thousands"
+                )
+
+
+@np.errstate(invalid="ignore")  # A template without any value gets 0 / 0.
+def _template_means(of_faces: np.ndarray, benchmark: Benchmark) -> np.ndarray:
+    if benchmark.owners is None:
+        return of_faces
+    values = of_faces if benchmark.members is None else of_faces[benchmark.members]
+    sums = np.bincount(benchmark.owners, np.nan_to_num(values))
+    return sums / np.bincount(benchmark.owners, ~np.isnan(values))
+
+
+def _notes_on_missing(path: Path, benchmark: Benchmark, is_missing: np.ndarray) -> list[str]:
+    missing = np.flatnonzero(is_missing)
+    if not len(missing):
+        return []
+    count = f"{len(missing):,} of {len(is_missing):,}"
+    examples = ", ".join(benchmark.faces[face].name for face in missing[:_IMAGES_NAMED])
+    return [f"{path.name} lacks a quality for {count} images, such as {examples}."]
