@@ -93,7 +93,7 @@ def print_templates(title: str, faces: Embeddings, labels: np.ndarray, ratio: Li
         count = identities.max() + 1
         templates = pool(faces, identities + count * (place[is_used] >= first_size), order[is_used])
         left, right = np.divmod(np.arange(count**2), count)
-        as_one_face = replace(templates, lengths=np.ones(len(templates)))
+        as_one_face = replace(templates, lengths=None)
         costs = [
             cllr(log10_lr_of_pairs(ratio, version, left, count + right), left == right)
             for version in (templates, as_one_face)

@@ -201,7 +201,9 @@ def test_ijba_prefers_a_sightings_own_embedding(cli):
     stored = dict(np.load("faces.npz"))
     names = [f"{name}#{105 + 7 * (row // 3)}" for row, name in enumerate(layout.people)]
     vectors = np.concatenate([stored["embeddings"][::-1], stored["embeddings"]])
-    np.savez("faces.npz", names=[*layout.people, *names], embeddings=vectors)
+    np.savez(
+        "faces.npz", names=[*layout.people, *names], embeddings=vectors, kappa=np.tile(stored["kappa"], 2)
+    )
     assert figures(cli, "ijba") == clean
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vmffl import Gallery, InputError
-from vmffl.embeddings import Embeddings
+from vmffl.embeddings import Embeddings, match_ratios
 from vmffl.embeddings.decisions import verify
 from vmffl.embeddings.likelihood import LikelihoodRatio
 from vmffl.embeddings.scoring import Rule
@@ -95,7 +95,10 @@ def naive_template_ratio(first, second):
 
 
 @pytest.mark.parametrize(("score", "pooling"), [("cosine", "mean"), ("mls", "kappa")])
-def test_templates_are_weighed_by_the_mean_cosine_between_their_faces_whatever_the_score(score, pooling):
+def test_templates_are_weighed_by_the_mean_cosine_between_their_faces_whatever_the_score(
+    monkeypatch, score, pooling
+):
+    monkeypatch.setattr(match_ratios, "_PROBES_AT_A_TIME", 1)
     faces = made_up_faces([5, 1, 3, 2], 16, noise=1)
     rule = replace(RULE, score=score, pooling=pooling)
     first = faces.take([0, 1])

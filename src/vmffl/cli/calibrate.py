@@ -14,7 +14,7 @@ def calibrate(
     root: Annotated[
         Path | None,
         typer.Argument(
-            metavar="DIR", help="One subfolder for each of some identities that the model has not seen."
+            metavar="DIR", help="One subfolder per identity, of people whom the model has not seen."
         ),
     ] = None,
     embeddings: Annotated[
@@ -34,6 +34,8 @@ def calibrate(
 
     if (root is None) == (embeddings is None):
         raise InputError("give either a folder of images or --embeddings")
+    if embeddings is not None and aligned is not None:
+        raise InputError("--aligned describes images, so it does not go with --embeddings")
     file = card_file(model)
     loaded = load_model(model, device, preprocessing, detector)
     validation: CrossValidation | None

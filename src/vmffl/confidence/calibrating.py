@@ -41,7 +41,7 @@ def calibrate_on_folder(model: FaceModel, folder: BenchmarkSettings) -> CrossVal
                 raise InputError(f"{problem}. Also, {shortage}") from None
             logger.warning(f"{problem}. The likelihood ratio uses the cosine alone")
     if shortage:
-        logger.warning(f"only κ is stored: {shortage}")
+        logger.warning(f"only κ is fitted: {shortage}")
         return None
     pairs = pairs_of_crops(model, crops, indices, labels)
     return _give_ratio(model, pairs, _data_name(folder.root, folder.protocol))

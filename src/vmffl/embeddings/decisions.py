@@ -24,9 +24,7 @@ class Verification:
     threshold: float | None
     threshold_origin: str | None  # How the threshold was chosen.
     kappa: tuple[float, float] | None  # Of each side's template.
-    unsure_below: (
-        float | None
-    )  # If either κ is below this, the decision is "unsure" unless `log10_lr` is strong.
+    unsure_below: float | None  # If either κ is lower, only a strong `log10_lr` gives a decision.
     # The rest is None for a model without a likelihood ratio.
     log10_lr: float | None = None  # Positive values are evidence of one identity, and negative ones of two.
     probability: float | None = None  # Of one identity, given `prior`.
@@ -64,9 +62,9 @@ def verify(first: Embeddings, second: Embeddings, rule: Rule, prior: float = DEF
     pair = np.array([0]), np.array([1])
     sides = pool(faces, owners, pooling=rule.pooling)
     score = score_pairs(sides, *pair, rule.score).item()
-    log10_lr = (
-        None if rule.ratio is None else log10_lr_of_pairs(rule.ratio, pool(faces, owners), *pair).item()
-    )
+    log10_lr = None
+    if rule.ratio is not None:
+        log10_lr = log10_lr_of_pairs(rule.ratio, pool(faces, owners, pooling="mean"), *pair).item()
     kappa = None if sides.kappa is None else (float(sides.kappa[0]), float(sides.kappa[1]))
     same = None if rule.threshold is None else score >= rule.threshold
 
@@ -102,14 +100,13 @@ def identify(
     results = []
     for row, name in enumerate(probes.names):
         best = matches[row][0]
+        is_accepted = rule.threshold is not None and best.score >= rule.threshold
         decision: Literal["known", "unknown", "unsure"] | None
         if rule.threshold is None:
             decision = None
-        elif has_low_kappa[row] and not _is_supported(
-            best.log10_lr, best.score >= rule.threshold, gallery_size
-        ):
+        elif has_low_kappa[row] and not _is_supported(best.log10_lr, is_accepted, gallery_size):
             decision = "unsure"
-        elif best.score >= rule.threshold:
+        elif is_accepted:
             decision = "known"
         else:
             decision = "unknown"

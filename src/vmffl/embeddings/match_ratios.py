@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from vmffl.embeddings.arrays import blocks
 from vmffl.embeddings.enrolled import EnrolledFaces
 from vmffl.embeddings.file import Embeddings
 from vmffl.embeddings.scoring import Rule
 from vmffl.embeddings.templates import log10_lr_of_pairs, pool
 
 logger = logging.getLogger(__name__)
+_PROBES_AT_A_TIME = 1024
 
 
 def log10_lr_of_matches(
@@ -20,8 +22,21 @@ def log10_lr_of_matches(
 
     Only those identities are pooled, so the time hardly depends on the size of the gallery.
     """
-    if rule.ratio is None or not len(probes):
+    if rule.ratio is None:
         return None
+    results = np.empty(labels.shape)
+    for block in blocks(len(probes), _PROBES_AT_A_TIME):
+        of_block = _of_block(probes.take(np.arange(block.start, block.stop)), labels[block], enrolled, rule)
+        if of_block is None:
+            return None
+        results[block] = of_block
+    return results
+
+
+def _of_block(
+    probes: Embeddings, labels: np.ndarray, enrolled: EnrolledFaces, rule: Rule
+) -> np.ndarray | None:
+    assert rule.ratio is not None
     matched = np.unique(labels)
     rows = enrolled.rows_of(matched)
     faces = enrolled.take(rows)

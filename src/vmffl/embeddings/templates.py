@@ -34,7 +34,7 @@ class Templates:
     directions: np.ndarray  # (T, d), of unit length.
     kappa: np.ndarray | None
     norms: np.ndarray
-    lengths: np.ndarray  # Of the weighted sums, before they were made unit length.
+    lengths: np.ndarray | None = None  # Of the weighted sums, before they were made unit length.
 
     def __len__(self) -> int:
         return len(self.directions)
@@ -119,7 +119,9 @@ def log10_lr_of_pairs(
     results = score_pairs(templates, left, right, "cosine")
     for block in blocks(len(left), _RATIOS_AT_A_TIME):
         sides = np.stack([left[block], right[block]])
-        mean_cosines = results[block] * templates.lengths[sides].prod(axis=0)
+        mean_cosines = results[block]
+        if templates.lengths is not None:
+            mean_cosines *= templates.lengths[sides].prod(axis=0)
         results[block] = ratio(mean_cosines, None if templates.kappa is None else templates.kappa[sides])
     return results
 

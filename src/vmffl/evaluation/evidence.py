@@ -24,9 +24,8 @@ def measure_evidence(result: Result, faces: Embeddings, rule: Rule) -> None:
         return
     sample = sample_trial(benchmark, whole_trial(benchmark))
     pairs = sample.pairs
-    log10_lr = log10_lr_of_pairs(
-        rule.ratio, _scorer_with(result, faces, "mean").templates, pairs.left, pairs.right
-    )
+    templates = _scorer_with(result, faces, "mean").templates
+    log10_lr = log10_lr_of_pairs(rule.ratio, templates, pairs.left, pairs.right)
     result.evidence = Evidence(sample, log10_lr)
     result.figures["cllr"] = cllr(log10_lr, pairs.same)
     result.figures["min_cllr"] = min_cllr(log10_lr, pairs.same)

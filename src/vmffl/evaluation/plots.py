@@ -86,13 +86,11 @@ def _plot_tippett(page: Page, evidence: Evidence) -> None:
     same = evidence.sample.pairs.same
     levels = np.linspace(evidence.log10_lr.min(), evidence.log10_lr.max(), _TIPPETT_POINTS)
     ratios = Scores.of(evidence.log10_lr[same], evidence.log10_lr[~same])
-    with page.plot(
-        "Tippett plot", "log₁₀ likelihood ratio", "share of pairs with at least this ratio"
-    ) as axes:
-        axes.plot(levels, ratios.true_accepts(levels) / len(ratios.genuine), color=_BLUE, label="same person")
-        axes.plot(
-            levels, ratios.false_accepts(levels) / ratios.impostors, color=_ORANGE, label="different people"
-        )
+    genuine_shares = ratios.true_accepts(levels) / len(ratios.genuine)
+    impostor_shares = ratios.false_accepts(levels) / ratios.impostors
+    with page.plot("Tippett plot", "log₁₀ likelihood ratio", "share of pairs that reach it") as axes:
+        axes.plot(levels, genuine_shares, color=_BLUE, label="same person")
+        axes.plot(levels, impostor_shares, color=_ORANGE, label="different people")
         axes.axvline(0, color="black", linestyle="--", linewidth=1)
 
 

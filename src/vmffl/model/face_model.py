@@ -114,7 +114,7 @@ class FaceModel(Embedder):
         likelihood ratio, with a warning.
         """
         encoder = self._torch_runner().hand_over()
-        if self._ratio_guard is None:
+        if self._ratio_guard is None:  # The weights are recorded before the caller can change them.
             self._check_ratio()
         return encoder
 
@@ -224,9 +224,7 @@ class FaceModel(Embedder):
         if self._ratio_guard is None or self._ratio_guard.ratio != ratio:
             self._ratio_guard = RatioGuard.of(ratio, self.runner, crop)
         elif not self._ratio_guard.still_holds(self.runner, crop):
-            logger.warning(
-                "the model's weights have changed, so its likelihood ratio is dropped: calibrate it again"
-            )
+            logger.warning("the weights have changed, so the likelihood ratio is dropped: calibrate again")
             self.use_ratio(None)
 
     def _torch_runner(self) -> TorchRunner:
