@@ -67,6 +67,13 @@ def test_a_small_set_without_errors_supports_only_modest_ratios():
     assert np.abs(ratio(np.array([0.7, 1.3]), np.full((2, 2), 100))).max() < 1
 
 
+def test_a_line_without_genuine_pairs_stays_near_the_other_lines():
+    pairs = gaussian_pairs(20, np.array([0.3, 0.3, 0.3]))
+    has_two_poor_faces = (pairs.kappa == 10).all(axis=0)
+    ratio = fit_ratio(pairs.where(~(pairs.same & has_two_poor_faces)), "made-up pairs")
+    assert ratio(np.array([0.4]), np.full((2, 1), 10)).item() > 0
+
+
 def test_an_identity_with_many_faces_does_not_dominate():
     pairs = gaussian_pairs(50)
     is_repeated = pairs.same & (pairs.identities[0] == 0)

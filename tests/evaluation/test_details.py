@@ -36,6 +36,18 @@ def test_the_worst_mistakes_come_first():
     assert FACES.embeddings[first] @ FACES.embeddings[second] == pytest.approx(rejected[0], abs=1e-6)
 
 
+def test_false_matches_of_one_identity_are_less_certain_than_as_many_scattered_ones():
+    impostors = Pairs(LEFT, RIGHT, SAME).where(~SAME)
+    of_one_identity = IDENTITIES[impostors.left] == 0
+    scattered = np.random.default_rng(0).permutation(of_one_identity)
+    bootstrap = Bootstrap(BENCHMARK)
+    clustered_errors = bootstrap.false_accepts_of(impostors, of_one_identity)
+    scattered_errors = bootstrap.false_accepts_of(impostors, scattered)
+    assert clustered_errors.count == scattered_errors.count == 4 * 96
+    assert scattered_errors.rates.mean() == pytest.approx(scattered.mean(), rel=0.05)
+    assert clustered_errors.rates.std() > 3 * scattered_errors.rates.std() > 0
+
+
 def test_a_pair_is_rejected_by_the_lower_of_its_two_kappas():
     figures = evaluate(BENCHMARK, FACES).figures
     is_wrong = (scores_of(FACES) >= figures["threshold"]) != SAME
