@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 # Two boxes show one face if more than this share of the smaller one lies in the larger.
-_DUPLICATE_OVERLAP = 0.7
+DUPLICATE_OVERLAP = 0.7
 
 
 @dataclass(frozen=True)
@@ -67,4 +67,4 @@ def is_duplicate(face: Detection, other: Detection) -> bool:
     # A box includes the pixels on both of its edges, so each side is one longer than their distance.
     intersection = (bottom_right - top_left + 1).clip(0).prod()
     smaller_area = min((face.size + 1).prod(), (other.size + 1).prod())
-    return intersection > _DUPLICATE_OVERLAP * smaller_area
+    return intersection > DUPLICATE_OVERLAP * smaller_area

@@ -12,11 +12,11 @@ from vmffl.align.description import FaceChoice, Faces
 from vmffl.align.detector import Detection, Detector, is_duplicate, without_duplicates
 from vmffl.align.tiles import detect_in_tiles
 
-_LONGEST_SIDE = 1600  # A larger image is first searched at this size or less, which is much faster.
+LONGEST_SIDE = 1600  # A larger image is first searched at this size or less, which is much faster.
 # The reductions at which tiles are searched. Each finds the faces that are too large for the one before.
 _TILED_STEPS = (1, 5, 25)
-_PASSES = (0.28, 0.14, 0.0)  # The smallest face of each pass, as a share of the image's shorter side.
-_PADDING = 0.25  # The border that lets a close-up be detected, as a share of the shorter side.
+PASSES = (0.28, 0.14, 0.0)  # The smallest face of each pass, as a share of the image's shorter side.
+PADDING = 0.25  # The border that lets a close-up be detected, as a share of the shorter side.
 
 PointMap = Callable[[np.ndarray], np.ndarray]
 """Maps (N, 2) points from one image's coordinates to another's."""
@@ -101,7 +101,7 @@ def _small_faces(detector: Detector, image: np.ndarray, turns: int, confidence: 
 
 def _search(detector: Detector, images: Sequence[np.ndarray], choice: FaceChoice) -> list[Found | None]:
     # A smaller face can always be the more confident one, so that choice needs the last pass in any case.
-    passes = _PASSES[-1:] if choice == "confident" else _PASSES
+    passes = PASSES[-1:] if choice == "confident" else PASSES
     results: list[Found | None] = [None] * len(images)
     pending = list(range(len(images)))
     for smallest in passes:
@@ -183,7 +183,7 @@ def _second_look(
 ) -> Found | None:
     """Search the image's rotations. If the `first` look found nothing, also pad it, to find a close-up."""
     if first is None:
-        margin = int(_PADDING * min(image.shape[:2]))
+        margin = int(PADDING * min(image.shape[:2]))
         quarter_turns = [0, 1, 2, 3]
     else:
         margin = 0
@@ -228,7 +228,7 @@ def _rotated_back(points: np.ndarray, turns: int, shape: tuple[int, ...]) -> np.
 def _reduction_step(image: np.ndarray) -> int:
     """Return the whole factor by which to shrink the image. It leaves at least one pixel on each side."""
     height, width = image.shape[:2]
-    step = math.ceil(max(height, width) / _LONGEST_SIDE)
+    step = math.ceil(max(height, width) / LONGEST_SIDE)
     return min(step, height, width)
 
 

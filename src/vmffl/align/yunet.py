@@ -12,17 +12,17 @@ from vmffl.devices import in_threads
 from vmffl.devices.opencv import QUIET_OPENCV
 from vmffl.published import published_file
 
-_THRESHOLD = 0.6  # The lowest confidence that is reported.
+THRESHOLD = 0.6  # The lowest confidence that is reported.
 # YuNet detects faces of about 10 to 300 pixels, so a large image is searched at several sizes.
-_LONGER_SIDES = (320, 800, 1600)
-_SMALLEST_FACE = 16  # In pixels.
+LONGER_SIDES = (320, 800, 1600)
+SMALLEST_FACE = 16  # In pixels.
 
 
 @lru_cache(64)
 def _network(path: str, thread: int) -> cv2.FaceDetectorYN:
     """Return this thread's network. Threads cannot share one, because it stores its input size."""
     with QUIET_OPENCV:  # OpenCV warns about its own defaults.
-        return cv2.FaceDetectorYN.create(path, "", (320, 320), _THRESHOLD)
+        return cv2.FaceDetectorYN.create(path, "", (320, 320), THRESHOLD)
 
 
 class YuNet:
@@ -46,11 +46,11 @@ class YuNet:
     def _detect_at_all_scales(self, image: np.ndarray, smallest: float) -> list[Detection]:
         height, width = image.shape[:2]
         faces: list[Detection] = []
-        for side in _LONGER_SIDES:
+        for side in LONGER_SIDES:
             scale = min(1, side / max(height, width))
             faces += self._detect_at_scale(image, scale)
             smallest_wanted = scale * smallest * min(height, width)
-            if scale == 1 or smallest_wanted >= _SMALLEST_FACE:
+            if scale == 1 or smallest_wanted >= SMALLEST_FACE:
                 break
         return without_duplicates(faces)
 
@@ -61,7 +61,7 @@ class YuNet:
         if scale != 1:
             image = cv2.resize(image, size.tolist(), interpolation=cv2.INTER_AREA)
         network = _network(self._path, get_ident())
-        if size.min() < 2 * _SMALLEST_FACE:
+        if size.min() < 2 * SMALLEST_FACE:
             return []
         network.setInputSize(size.tolist())
         _, rows = network.detect(cv2.cvtColor(image, cv2.COLOR_RGB2BGR))

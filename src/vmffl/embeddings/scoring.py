@@ -29,13 +29,15 @@ def below_kappa(kappa: np.ndarray | None, limit: float | None, count: int) -> np
 class Threshold(Settings):
     """Two faces have the same identity when their score is at least `value`.
 
-    The value holds only for this `score` and this pooling (`pool`). `origin` says how it was chosen.
+    The value holds only for this `score` and this pooling (`pool`). `origin` says how it was chosen, and
+    `detector` which face detector found the faces, if that is known.
     """
 
     value: float
     score: Score
     pool: Pooling
     origin: str
+    detector: str | None = None
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from vmffl.model.embedder import Embedder, collect
 from vmffl.model.encoder import Encoder
 from vmffl.model.file import is_onnx, write_model
 from vmffl.model.inputs import Images, as_faces
-from vmffl.model.onnx_export import export_onnx
+from vmffl.model.onnx_export import check_export, export_onnx
 from vmffl.model.opening import card_file, open_model
 from vmffl.model.preprocessing import Preprocessing, stated
 from vmffl.model.ratio_guard import RatioGuard
@@ -72,9 +72,7 @@ class FaceModel(Embedder):
         `detector` replaces the model's own face detector.
         """
         opened = open_model(Path(path), device, preprocessing)
-        card = opened.card
-        if detector is not None:
-            card = card.model_copy(update={"model": card.model.with_crop(detector=detector)})
+        card = opened.card if detector is None else opened.card.with_detector(detector)
         model = cls(card, opened.runner, opened.trained_on, opened.device)
         model.use_precision(precision)
         return model
@@ -152,6 +150,17 @@ class FaceModel(Embedder):
         """Write the model as ONNX. Return the largest difference from torch's embeddings of test images."""
         self._check_ratio()
         return export_onnx(self._torch_runner().read_only_encoder, self.card, Path(path))
+
+    def export_with_detector(self, path: str | os.PathLike[str]) -> float:
+        """Write one ONNX graph from a photograph to its faces' embeddings, with YuNet as the detector.
+
+        Return the lowest cosine between its embeddings of test images and those of vmffl with YuNet.
+        """
+        check_export(Path(path))
+        from vmffl.model.detector_graph.export import export_with_detector  # It needs the `onnx` extra.
+
+        self._check_ratio()
+        return export_with_detector(self._torch_runner().read_only_encoder, self.card, Path(path))
 
     def embed(self, pictures: Images, aligned: bool | None = None, face: Faces | None = None) -> Embeddings:
         """Return one row for each image, in order. With `face="all"`, each face has a row and a box.

@@ -5,9 +5,11 @@ import json
 import logging
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from vmffl.errors import InputError, require_extra
 from vmffl.files import VERSIONS, check_outputs, replacing
@@ -23,18 +25,21 @@ _TOLERANCE = 1e-3  # The largest difference from torch in any component of an em
 
 def export_onnx(encoder: Encoder, card: ModelCard, path: Path) -> float:
     """Write an ONNX file. Return the largest difference between its embeddings and torch's."""
-    for module in ("onnx", "onnxscript", "onnxruntime"):
-        require_extra(module, "onnx")
-    if not is_onnx(path):
-        raise InputError(f"{path}: the name of an ONNX file must end in .onnx")
-    check_outputs({".onnx": path}, [])
-    encoder = copy.deepcopy(encoder).to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
-    program = _traced(encoder, card)
+    check_export(path)
+    encoder = exportable_copy(encoder)
+    output_names = ["embedding", "norm", "kappa"] if card.has_head else ["embedding", "norm"]
+    program = traced(
+        encoder,
+        torch.zeros(3, *card.model.input_shape, dtype=torch.float32),
+        card,
+        input_names=["images"],
+        output_names=output_names,
+        dynamic_shapes=({0: "batch"},),
+    )
     # The graph itself flips the images, and normalises them for its backbone.
     graph_input = Preprocessing(crop=card.model.crop, mirror="none")
-    header = {"version": VERSIONS["onnx"], "contents": card.without_program()}
     program.model.metadata_props.update(
-        vmffl=json.dumps(header), preprocessing=json.dumps(graph_input.as_stated())
+        vmffl=header_of(card), preprocessing=json.dumps(graph_input.as_stated())
     )
     with replacing(path) as partial:
         program.save(partial, external_data=False)
@@ -49,24 +54,35 @@ def export_onnx(encoder: Encoder, card: ModelCard, path: Path) -> float:
     return difference
 
 
-def _traced(encoder: Encoder, card: ModelCard) -> "torch.onnx.ONNXProgram":
-    output_names = ["embedding", "norm"]
-    if card.has_head:
-        output_names.append("kappa")
+def header_of(card: ModelCard) -> str:
+    """Return the JSON in which an ONNX file stores a model card."""
+    return json.dumps({"version": VERSIONS["onnx"], "contents": card.without_program()})
+
+
+def check_export(path: Path) -> None:
+    """Raise an `InputError` unless the packages for an export are installed and `path` can take the file."""
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        require_extra(module, "onnx")
+    if not is_onnx(path):
+        raise InputError(f"{path}: the name of an ONNX file must end in .onnx")
+    check_outputs({".onnx": path}, [])
+
+
+def exportable_copy(encoder: Encoder) -> Encoder:
+    """Return a copy on the CPU and in evaluation mode, so that an export leaves the original as it is."""
+    return copy.deepcopy(encoder).to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+
+
+def traced(
+    network: nn.Module, example: torch.Tensor, card: ModelCard, **options: Any
+) -> "torch.onnx.ONNXProgram":
+    """Convert a network to ONNX. `options` are those of `torch.onnx.export`."""
     exporter_log = logging.getLogger("torch.onnx")
     level = exporter_log.level
     exporter_log.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):  # The exporter warns about its own code.
-            program = torch.onnx.export(
-                encoder,
-                (torch.zeros(3, *card.model.input_shape, dtype=torch.float32),),
-                input_names=["images"],
-                output_names=output_names,
-                dynamic_shapes=({0: "batch"},),
-                dynamo=True,
-                verbose=False,
-            )
+            program = torch.onnx.export(network, (example,), dynamo=True, verbose=False, **options)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(f"torch cannot export the backbone '{card.model.backbone.name}': {cause}") from error

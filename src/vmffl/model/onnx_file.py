@@ -9,6 +9,9 @@ from vmffl.files import existing_file
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+DETECTOR_KEY = "vmffl_detector"
+"""The metadata entry that only a file from `vmffl export --with-detector` has."""
+
 
 def load_onnx(path: Path) -> "ModelProto":
     """Return the model in an ONNX file, with all its weights."""

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from vmffl.errors import InputError, require_extra
-from vmffl.model.onnx_file import load_onnx
+from vmffl.model.onnx_file import DETECTOR_KEY, load_onnx
 from vmffl.model.onnx_rewrites import constants_of, standardise
 from vmffl.model.preprocessing import Preprocessing
 
@@ -50,6 +50,11 @@ _ARITHMETIC_OPERATORS = ("Add", "Sub", "Mul", "Div")
 def read_graph(path: Path) -> "ModelProto":
     """Read an ONNX file, and bring its graph into the standard form."""
     model = load_onnx(path)
+    if any(entry.key == DETECTOR_KEY for entry in model.metadata_props):
+        raise InputError(
+            f"{path} is from `vmffl export --with-detector`. It takes whole photographs, and is for other "
+            "programs: give vmffl the model that it was exported from, with --detector yunet"
+        )
     try:
         standardise(model)
     except Exception as error:  # A malformed node can raise nearly anything.

@@ -80,7 +80,7 @@ def _give_slopes_a_channel_axis(model: "ModelProto") -> None:
     nodes = [node for node in model.graph.node if node.op_type == "PRelu" and node.input[-1] in slopes]
     if not nodes:
         return
-    shapes = _feature_map_shapes(model)
+    shapes = feature_map_shapes(model)
     per_channel = []
     fits_every_width = True
     for node in nodes:
@@ -99,7 +99,7 @@ def _give_slopes_a_channel_axis(model: "ModelProto") -> None:
         node.input[-1] = reshaped.name
 
 
-def _feature_map_shapes(model: "ModelProto") -> dict[str, list[int]]:
+def feature_map_shapes(model: "ModelProto") -> dict[str, list[int]]:
     """Return the shapes of the four-dimensional values, with 0 for an unknown size."""
     from onnx.shape_inference import infer_shapes
 

@@ -24,7 +24,9 @@ logger = logging.getLogger(__name__)
 _PREPROCESSING = {"mean": 0, "std": 1, "mirror": "none"}
 _CARD = {
     "licence": PUBLISHED["sface"].licence,
-    "threshold": Threshold(value=0.363, score="cosine", pool="mean", origin="OpenCV's for SFace"),
+    "threshold": Threshold(
+        value=0.363, score="cosine", pool="mean", origin="OpenCV's for SFace", detector="yunet"
+    ),
     # These two come from `vmffl calibrate` on LFW's peopleDevTrain.
     "length_kappa": LengthKappa(ceiling=256, length=10.773, power=4),
     "unsure_below": 105.2,

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
+from torch import Tensor
 
+from vmffl.align.description import DetectorName
 from vmffl.backbones import IRESNET_BLOCKS, BackboneSettings
 from vmffl.backbones.factory import default_preprocessing
 from vmffl.embeddings import Embeddings
@@ -24,6 +26,8 @@ _MIN_KAPPA = 1e-3
 # Clusters and audits compare each face with many others, so they need a stricter threshold than one pair
 # does. By default it lies this share of the way from the verification threshold to a cosine of 1.
 _CLUSTER_THRESHOLD_SHARE = 0.15
+
+_Array = TypeVar("_Array", np.ndarray, Tensor)
 
 
 class ModelSettings(Preprocessing):
@@ -88,9 +92,13 @@ class LengthKappa(Settings):
 
     def __call__(self, norms: np.ndarray) -> np.ndarray:
         """Return κ as float32, for features of these lengths."""
-        lengths = norms.astype(np.float64).clip(min=_MIN_RELATIVE_LENGTH * self.length)
+        return self.formula(norms.astype(np.float64)).astype(np.float32)
+
+    def formula(self, norms: _Array) -> _Array:
+        """Return κ in the type of `norms`, which may be a tensor in a network that is being exported."""
+        lengths = norms.clip(min=_MIN_RELATIVE_LENGTH * self.length)
         kappa = self.ceiling / (1 + (self.length / lengths) ** self.power)
-        return kappa.clip(min=_MIN_KAPPA).astype(np.float32)
+        return kappa.clip(min=_MIN_KAPPA)
 
     def __str__(self) -> str:
         return f"{self.ceiling:g} / (1 + ({self.length:.4g} / length) ^ {self.power:g})"
@@ -134,6 +142,10 @@ class ModelCard(Settings):
     def has_kappa(self) -> bool:
         """Whether the model gives each face a κ, from a head or from the feature's length."""
         return self.has_head or self.length_kappa is not None
+
+    def with_detector(self, detector: DetectorName) -> Self:
+        """Return a copy that uses this face detector."""
+        return self.model_copy(update={"model": self.model.with_crop(detector=detector)})
 
     def without_program(self) -> dict[str, Any]:
         """Return the card as JSON values for an ONNX file, which needs no second copy of its own graph."""
