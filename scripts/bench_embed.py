@@ -1,5 +1,9 @@
-"""Photographs to embeddings with YuNet and SFace, against OpenCV's pipeline; and a cold `vmffl verify`."""
+"""Photographs to embeddings with YuNet and SFace: vmffl and its exported graph against OpenCV's pipeline.
 
+It also times a cold `vmffl verify`.
+"""
+
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 import cv2
 import numpy as np
+import onnxruntime
 import torch
 from timing import compare, options, print_machine
 
@@ -38,12 +43,31 @@ class OpenCV:
         return feature / np.linalg.norm(feature)
 
 
+class Graph:
+    """The file of `vmffl export --with-detector` in plain onnxruntime, with images decoded as for OpenCV."""
+
+    def __init__(self, model: FaceModel) -> None:
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = torch.get_num_threads()
+        settings.log_severity_level = 3
+        with TemporaryDirectory() as folder:
+            path = Path(folder, "faces.onnx")
+            model.export_with_detector(path)
+            self.session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+
+    def embed(self, path: Path) -> np.ndarray:
+        inputs = {"image": cv2.imread(str(path), cv2.IMREAD_COLOR_RGB), "max_faces": np.array(1)}
+        (embeddings,) = self.session.run(["embedding"], inputs)
+        return embeddings[0]
+
+
 def main() -> None:
     parser = options(__doc__)
     parser.add_argument("photos", type=Path, help="a folder of photographs of faces, such as LFW")
     arguments = parser.parse_args()
     print_machine(CPU)
     reuse_freed_memory()
+    logging.getLogger("vmffl").setLevel(logging.ERROR)  # Many photographs have several faces.
     cv2.setNumThreads(torch.get_num_threads())
     names = list_images(arguments.photos)
     count = 4 if arguments.tiny else 192
@@ -51,14 +75,17 @@ def main() -> None:
     paths = [arguments.photos / name for name in names[::step]]
     model = FaceModel.load("sface", CPU, detector="yunet")
     theirs = OpenCV()
-    agreement = (model.embed(paths[:20]).embeddings * [theirs.embed(path) for path in paths[:20]]).sum(1)
-    assert np.median(agreement) > 0.99
+    graph = Graph(model)
+    for other in theirs, graph:
+        agreement = (model.embed(paths[:20]).embeddings * [other.embed(path) for path in paths[:20]]).sum(1)
+        assert np.median(agreement) > 0.99
     works = {
         "OpenCV": lambda: [theirs.embed(path) for path in paths],
         "vmffl, in batches": lambda: model.embed(paths),
         "vmffl, singly": lambda: [model.embed(path) for path in paths],
+        "the exported graph": lambda: [graph.embed(path) for path in paths],
     }
-    times = compare(works, CPU, rounds=3)
+    times = compare(works, CPU)
     for name, time in times.items():
         print(f"{name}: {len(paths) / time:.1f} photographs/s, {times['OpenCV'] / time:.2f} × OpenCV")
 

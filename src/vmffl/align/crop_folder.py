@@ -10,9 +10,15 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from vmffl.align.description import Crop, CropSettings, Face, Status
+from vmffl.align.description import Crop, CropSettings, DetectorName, Face, Status
 from vmffl.align.given_crops import refuse_aligned_crops
-from vmffl.align.manifest import appending_to_manifest, manifest_row, read_manifest, write_manifest
+from vmffl.align.manifest import (
+    appending_to_manifest,
+    first_status,
+    manifest_row,
+    read_manifest,
+    write_manifest,
+)
 from vmffl.align.pipeline import Aligner, detector_checksum
 from vmffl.errors import InputError
 from vmffl.files import replacing, write_text
@@ -63,6 +69,25 @@ def align_folder(
     except Timeout:
         raise InputError(f"{target}: another `vmffl align` is writing to this folder") from None
     return folder.status_counts()
+
+
+def detector_of(face: Face, settings: CropSettings) -> DetectorName | None:
+    """Return the detector that finds this face, or that found it if it is a crop from `vmffl align`.
+
+    It is None if no detector is needed, or if the crop came from elsewhere.
+    """
+    if not settings.has_faces:
+        return None
+    if face.needs_detector:
+        return settings.detector
+    if face.aligned_as and isinstance(face.source, Path):
+        for folder in face.source.absolute().parents:
+            path = folder / _SETTINGS_FILE
+            # `vmffl align --aligned` writes the settings file too, but detects nothing.
+            if path.is_file() and first_status(folder / MANIFEST) != Status.ALIGNED:
+                with suppress(InputError):  # The crops are usable even if this file is not.
+                    return _Stamp.parse(read_yaml(path), path).crop.detector
+    return None
 
 
 def _claim(target: Path, wanted: _Stamp) -> _Stamp:

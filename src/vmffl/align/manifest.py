@@ -45,6 +45,14 @@ def read_manifest(path: Path) -> dict[str, Row]:
     return rows
 
 
+def first_status(path: Path) -> str | None:
+    """Return the status in a manifest's first row, without reading the rest. It is None if there is none."""
+    if not path.exists():
+        return None
+    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        return next(csv.DictReader(file), {}).get("status")
+
+
 def write_manifest(path: Path, rows: Iterable[Row]) -> None:
     """Replace the manifest with these rows."""
     with (

@@ -23,6 +23,7 @@ from vmffl.cli.shared import (
 
 if TYPE_CHECKING:
     from vmffl.embeddings import Identification
+    from vmffl.embeddings.cropping import DetectorName
 
 
 def identify(
@@ -47,8 +48,11 @@ def identify(
     ] = None,
     face: Faces = None,
 ) -> None:
-    """Find each photograph's best matches in a gallery."""
-    face_model = load_model(model, device, preprocessing, detector)
+    """Find each photograph's best matches in a gallery.
+
+    Without --detector, the faces are found by the detector that the gallery's file records, if any.
+    """
+    face_model = load_model(model, device, preprocessing, detector or _detector_of(gallery))
     results = face_model.identify(
         photos, gallery, top=top, aligned=aligned, score=score, threshold=threshold, fpir=fpir, face=face
     )
@@ -62,6 +66,14 @@ def identify(
         print(f"No decisions: {NO_THRESHOLD}, or give --fpir")
     else:
         print(f"threshold: {first.threshold:.4f} ({first.score_kind}; {first.threshold_origin})")
+
+
+def _detector_of(gallery: Path) -> "DetectorName | None":
+    """Return the detector that a gallery's file records."""
+    from vmffl.embeddings.file import read_cropping
+
+    cropping = read_cropping(gallery) if gallery.is_file() else None
+    return None if cropping is None else cropping.detector
 
 
 def _print_result(result: "Identification") -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from vmffl.embeddings.arrays import CPU, blocks, row_lengths, unit_rows
+from vmffl.embeddings.cropping import warn_if_cropped_differently
 from vmffl.embeddings.file import Embeddings
 from vmffl.embeddings.nearest import Neighbours, excluding, nearest
 from vmffl.embeddings.pooling import pool_into
@@ -113,8 +114,10 @@ def audit(
     """
     if len(people.names) < 2 and against is None:
         raise InputError(f"all the images are one person's, {people.names[0]}: give each person a folder")
-    if against is not None and not people.faces.is_comparable_with(against.faces):
-        raise InputError("the two sets were embedded by different models: embed both with one")
+    if against is not None:
+        if not people.faces.is_comparable_with(against.faces):
+            raise InputError("the two sets were embedded by different models: embed both with one")
+        warn_if_cropped_differently(people.faces.cropping, against.faces.cropping, ("one set", "the other"))
     findings = _wrong_labels(people, threshold, device)
     findings += _duplicates(people, threshold, device)
 

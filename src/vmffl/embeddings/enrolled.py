@@ -18,7 +18,8 @@ _SAVED_AT_A_TIME = 5000
 
 def copy_of(faces: Embeddings) -> Embeddings:
     """Return the same faces in arrays and lists of their own."""
-    return Embeddings(
+    return replace(
+        faces,
         names=list(faces.names),
         embeddings=np.array(faces.embeddings, order="C"),
         kappa=_copy_if_present(faces.kappa),

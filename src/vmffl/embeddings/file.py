@@ -16,6 +16,7 @@ from typing import IO
 import numpy as np
 import numpy.typing as npt
 
+from vmffl.embeddings.cropping import Cropping, warn_if_cropped_differently
 from vmffl.errors import InputError
 from vmffl.files import VERSIONS, check_version, existing_file, replacing
 from vmffl.images.people import file_stem, people_of
@@ -40,6 +41,7 @@ class Embeddings:
     - `signature`: (d,), the model's embedding of a fixed image, which tells models apart.
     - `people`: each face's identity, or "" for an image that is in no identity's folder.
     - `boxes`: (N, 4), each face's left, top, right and bottom, where an image may show several.
+    - `cropping`: the detector and the crop settings that the faces were embedded with.
     """
 
     names: Sequence[str]
@@ -49,6 +51,7 @@ class Embeddings:
     signature: np.ndarray | None = None
     people: Sequence[str] | None = None
     boxes: np.ndarray | None = None
+    cropping: Cropping | None = None
 
     def __len__(self) -> int:
         return len(self.embeddings)
@@ -128,13 +131,18 @@ class Embeddings:
 
     @staticmethod
     def join(parts: Iterable["Embeddings"]) -> "Embeddings":
-        """Return the rows of all parts in order. κ, norms and boxes are kept if every part has them."""
+        """Return the rows of all parts in order.
+
+        κ, norms and boxes are kept if every part has them. The result has the first part's `cropping`.
+        """
         parts = list(parts)
         reference = next((part for part in parts if part.signature is not None), parts[0])
         if not all(part.is_comparable_with(reference) for part in parts):
             raise InputError("these embeddings were made by different models, and cannot be joined")
         if len({part.kappa is None for part in parts}) > 1:
             logger.warning("the joined embeddings have no κ, because some of the parts have none")
+        for cropping in dict.fromkeys(part.cropping for part in parts):
+            warn_if_cropped_differently(parts[0].cropping, cropping, ("the first faces", "others"))
         people = None
         if any(part.people is not None for part in parts):
             people = [person for part in parts for person in part.whose()]
@@ -146,6 +154,7 @@ class Embeddings:
             signature=reference.signature,
             people=people,
             boxes=_concatenate_if_complete([part.boxes for part in parts]),
+            cropping=parts[0].cropping,
         )
 
     def save(self, path: str | Path) -> None:
@@ -172,7 +181,14 @@ class Embeddings:
             signature=arrays.get("signature"),
             people=_as_text(arrays["people"]) if "people" in arrays else None,
             boxes=arrays.get("boxes"),
+            cropping=read_cropping(path),
         )
+
+
+def read_cropping(path: Path) -> Cropping | None:
+    """Return how the faces in an `.npz` file were cropped, or None if it does not say."""
+    arrays = read_arrays(path, ["cropping"])
+    return Cropping.from_json(str(arrays["cropping"]), path) if arrays else None
 
 
 def warn_of_zeros(names: Sequence[str], lengths: np.ndarray) -> None:
@@ -249,7 +265,7 @@ def write_embeddings(
 ) -> int:
     """Write any number of batches as one file, holding only one at a time, and return the number of rows.
 
-    `extras` are further arrays to store as they are.
+    The file gets the first batch's `cropping`. `extras` are further arrays to store as they are.
     """
     with replacing(path) as partial, ExitStack() as stack:
         keys = (*_TEXT_KEYS, *_NUMBER_KEYS)
@@ -262,7 +278,8 @@ def write_embeddings(
             with _open_array(archive, "version", "<i8", ()) as member:
                 member.write(VERSIONS["embeddings"].to_bytes(8, "little"))
             spool.write_texts(archive)
-            for key, array in {"signature": signature, **(extras or {})}.items():
+            cropping = None if spool.cropping is None else np.array(spool.cropping.model_dump_json())
+            for key, array in {"signature": signature, "cropping": cropping, **(extras or {})}.items():
                 if array is not None:
                     with archive.open(f"{key}.npy", "w") as member:
                         np.save(member, array)
@@ -275,12 +292,15 @@ class _Spool:
 
     def __init__(self, files: Mapping[str, IO[bytes]]) -> None:
         self.count = 0
+        self.cropping: Cropping | None = None
         self._files = files
         self._longest_text: dict[str, int] = {}
         self._row_shapes: dict[str, tuple[int, ...]] = {}
 
     def add(self, batch: Embeddings) -> None:
         """Append a batch's rows. Its texts take one line of JSON."""
+        if not self.count:
+            self.cropping = batch.cropping
         self.count += len(batch)
         for key, column in batch._texts().items():
             texts = list(map(str, column))  # Identities may be numbers.

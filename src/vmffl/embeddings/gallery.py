@@ -11,6 +11,7 @@ import torch
 from vmffl.devices import choose_device
 from vmffl.embeddings import non_mated
 from vmffl.embeddings.arrays import row_lengths
+from vmffl.embeddings.cropping import Cropping, warn_if_cropped_differently
 from vmffl.embeddings.decisions import Identification, Match, identify
 from vmffl.embeddings.enrolled import EnrolledFaces, copy_of
 from vmffl.embeddings.enrolment import warn_of_group_images, warn_of_one_folder, warn_of_reused_names
@@ -45,6 +46,7 @@ class Gallery:
     ) -> None:
         self._device = choose_device(device)
         self._faces = EnrolledFaces()
+        self._cropping: Cropping | None = None
         self._labels: dict[str, int] = {}  # The label of each enrolled identity.
         self._identities: list[str] = []  # The identity of each label. A label is never used again.
         self._templates: dict[Pooling, TemplateIndex] = {}
@@ -57,6 +59,11 @@ class Gallery:
     def people(self) -> list[str]:
         """The names of the identities, in the order in which they were enrolled."""
         return list(self._labels)
+
+    @property
+    def cropping(self) -> Cropping | None:
+        """The detector and the crop settings of the faces that were enrolled first, if they are known."""
+        return self._cropping
 
     def __len__(self) -> int:
         """Return the number of identities."""
@@ -107,6 +114,7 @@ class Gallery:
             vectors = np.atleast_2d(probes)
             probes = Embeddings([f"probe {number}" for number in range(len(vectors))], vectors)
         self._check_model(probes)
+        warn_if_cropped_differently(self._cropping, probes.cropping, ("the gallery", "the probes"))
         if rule is None:
             rule = Rule.of(stored=None, unsure_below=None, score=score, threshold=threshold)
         require_kappa(probes.kappa is not None and self._faces.has_kappa, rule.score, rule.pooling)
@@ -128,10 +136,11 @@ class Gallery:
             raise InputError(f"{path} was not written: the gallery is empty")
         assert self._faces.reference is not None
         path = Path(path)
+        batches = self._faces.for_saving(self._identities)
         with self._files.overwriting(path):
             write_embeddings(
                 path,
-                self._faces.for_saving(self._identities),
+                (replace(batch, cropping=self._cropping) for batch in batches),
                 self._faces.reference.signature,
                 {ARRAY_NAME: np.array(self._non_mated.as_json())},
             )
@@ -167,6 +176,10 @@ class Gallery:
     def _enrol(self, faces: Embeddings, identities: list[str]) -> None:
         """Enrol these faces without copying them."""
         self._check_model(faces)
+        if not len(self):
+            self._cropping = faces.cropping
+        warn_if_cropped_differently(self._cropping, faces.cropping, ("the gallery", "the added faces"))
+        faces = replace(faces, cropping=None)  # Otherwise each search that joins batches would warn again.
         warn_of_group_images(faces, identities)
         first_new_label = len(self._identities)
         labels = np.array([self._label_of(identity) for identity in identities])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from vmffl.embeddings.file import Embeddings
 from vmffl.embeddings.likelihood import LikelihoodRatio
@@ -38,6 +39,11 @@ class Threshold(Settings):
     pool: Pooling
     origin: str
     detector: str | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_unknown_detector(self, serialise: SerializerFunctionWrapHandler) -> dict[str, object]:
+        """A threshold from an earlier release is written back exactly as it was read."""
+        return {key: value for key, value in serialise(self).items() if value is not None}
 
 
 @dataclass(frozen=True)

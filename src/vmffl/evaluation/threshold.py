@@ -48,7 +48,11 @@ def store_threshold_in(
     trial = _trial_of_faces(result.benchmark, has_face)
     stored = _fit_threshold(result.scorer, trial, result.figures["pool"], far)
     threshold = Threshold(
-        value=stored["value"], score=stored["score"], pool=stored["pool"], origin=stored["origin"]
+        value=stored["value"],
+        score=stored["score"],
+        pool=stored["pool"],
+        origin=stored["origin"],
+        detector=model.cropping_of(result.benchmark.faces[0]).detector,
     )
     model.card = model.card.model_copy(update={"threshold": threshold})
     model.store_card(path)

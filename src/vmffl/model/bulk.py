@@ -70,6 +70,7 @@ def embed_collection(model: Embedder, source: Path, aligned: bool | None, face: 
             model.embed_cached(crops),
             names=[image.name for image in faces],
             people=[image.person for image in faces],
+            cropping=model.cropping_of(faces[0]),
         )
         batches = [every_image.take(crops.usable)]
         unusable = [faces[row] for row in np.flatnonzero(~crops.usable)]

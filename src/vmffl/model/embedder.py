@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import get_args
 
 import numpy as np
@@ -10,9 +11,11 @@ import torch
 from tqdm import tqdm
 
 from vmffl.align import Aligner, Crop, Face
+from vmffl.align.crop_folder import detector_of
 from vmffl.align.description import FaceChoice, Faces
 from vmffl.data.crops import CachedCrops, Crops
 from vmffl.devices import Precision, choose_device, choose_dtype, one_ahead
+from vmffl.embeddings.cropping import Cropping
 from vmffl.embeddings.file import Embeddings
 from vmffl.errors import InputError
 from vmffl.model.batches import Batch, batches_of_new_crops, batches_of_stored_crops
@@ -59,6 +62,17 @@ class Embedder:
         signature = self.signature()
         return faces.is_comparable_with(Embeddings([""], signature[None], signature=signature))
 
+    def cropping_of(self, example: Face, face: Faces | None = None) -> Cropping:
+        """Return how this model crops images like the example. `face` chooses among an image's faces."""
+        crop = self.card.model.crop
+        return Cropping(
+            template=crop.template,
+            size=crop.shape[:2],
+            color=crop.color,
+            face=face or crop.face,
+            detector=detector_of(example, crop),
+        )
+
     def embed_faces(
         self, faces: Iterable[Face], unusable: Callable[[Crop], None], face: Faces | None = None
     ) -> Iterator[Embeddings]:
@@ -68,9 +82,15 @@ class Embedder:
         """
         if face not in (None, "all", *get_args(FaceChoice)):
             raise InputError(f"face '{face}': expected all, {', '.join(get_args(FaceChoice))}")
-        crops = self._aligner.noted(self._aligner.crops(faces, face), face)
+        faces = iter(faces)
+        first = next(faces, None)
+        if first is None:
+            return
+        cropping = self.cropping_of(first, face)
+        crops = self._aligner.noted(self._aligner.crops(chain([first], faces), face), face)
         batches = batches_of_new_crops(crops, self._batch_size, with_boxes=face == "all")
-        yield from self._stream(batches, unusable)
+        for batch in self._stream(batches, unusable):
+            yield replace(batch, cropping=cropping)
 
     def embed_stored(self, crops: Crops, indices: np.ndarray) -> Iterator[Embeddings]:
         """Embed the stored crops with these indices, in batches."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import platform
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from vmffl.errors import InputError, require_extra
 from vmffl.files import check_version
 from vmffl.model.encoder import merge_flipped, with_flipped
 from vmffl.model.onnx_graph import find_ports, open_session, read_graph
+from vmffl.model.onnx_speed import write_prelus_as_convolutions
 from vmffl.model.preprocessing import Normalise, Preprocessing, to_input
 from vmffl.model.runners import Encoded
 from vmffl.model.spec import ModelCard, ModelSettings
@@ -32,6 +34,8 @@ class OnnxRunner:
         graph = read_graph(path)
         # The graph is hashed rather than the file, because its weights may be in other files.
         self._fingerprint = hashlib.sha256(graph.SerializeToString()).hexdigest()
+        if device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64"):
+            write_prelus_as_convolutions(graph)
         self._session = Restartable(partial(open_session, path, graph, device))
         card = own_card(path, graph)
         self.has_own_card = card is not None

@@ -1,7 +1,7 @@
 """Joining the scripts, YuNet and a model's network into one ONNX model."""
 
 import numpy as np
-from onnx import FunctionProto, ModelProto, helper, numpy_helper
+from onnx import FunctionProto, GraphProto, ModelProto, helper, numpy_helper
 from onnx.inliner import inline_local_functions
 from onnxscript import BOOL, FLOAT, INT64, UINT8
 from onnxscript.optimizer import fold_constants, remove_unused_nodes
@@ -20,13 +20,14 @@ _EVERY_FACE = np.iinfo(np.int32).max
 
 @graph_part
 def _photograph_to_embeddings(
-    image: UINT8["height", "width", 3],
+    image: UINT8,
     max_faces: INT64,
     choice: INT64,
-    template: FLOAT[5, 2],
-    crop_points: FLOAT[...],
+    template: FLOAT,
+    crop_points: FLOAT,
     fits_backwards: BOOL,
-    no_embeddings: FLOAT[...],
+    crop_shape: INT64,
+    no_embeddings: FLOAT,
 ) -> tuple[FLOAT, FLOAT, FLOAT, FLOAT, FLOAT, FLOAT]:
     every_face = find_faces(image, choice, max_faces == 1)
     count = op.Clip(max_faces, 0, op.Gather(op.Shape(every_face), 0))
@@ -41,7 +42,8 @@ def _photograph_to_embeddings(
     # One face at a time needs the same memory for a crowd, and never gives the network an empty batch.
     for index in range(count):
         crop = warp(image, op.Gather(landmarks, index), template, crop_points, fits_backwards)
-        face_embedding, face_norm, face_kappa = parts.network(crop)
+        # onnxruntime fuses more of the network's operators when it knows the shape of their input.
+        face_embedding, face_norm, face_kappa = parts.network(op.Reshape(crop, crop_shape))
         embeddings = op.Concat(embeddings, face_embedding, axis=0)
         norms = op.Concat(norms, face_norm, axis=0)
         kappas = op.Concat(kappas, face_kappa, axis=0)
@@ -53,36 +55,45 @@ def _photograph_to_embeddings(
 
 
 def assemble(yunet: ModelProto, network: ModelProto, crop: CropSettings, has_kappa: bool) -> ModelProto:
-    """Return the graph from a photograph to embeddings.
+    """Return the graph from a photograph to embeddings. The two networks are changed in place.
 
     `network` takes one (1, 3, height, width) RGB crop from 0 to 255, and gives its embedding, its norm and a
     κ, which is left out of the graph unless `has_kappa`.
     """
-    dim = network.graph.output[0].type.tensor_type.shape.dim[1].dim_value
-    # The int8 variant's weights become floats, which needs no newer opset and is no slower.
+    # The weights of YuNet's int8 variant become floats, because restoring them needs a newer opset.
     fold_constants(yunet, should_fold=lambda node: True)
     remove_unused_nodes(yunet)
     write_prelus_as_convolutions(network)
+
     model = _photograph_to_embeddings.to_model_proto(ir_version=_IR_VERSION, producer_name="vmffl")
     model.functions.extend([_as_part("yunet", yunet), _as_part("network", network)])
     model = inline_local_functions(model)
     model.ClearField("opset_import")
     model.opset_import.append(helper.make_opsetid(op.domain, op.version))
 
-    graph = model.graph
-    settings = _settings(crop, dim)
-    graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in settings.items())
-    # An input is optional if an initializer has its name.
-    del graph.input[2:]
+    dim = network.graph.output[0].type.tensor_type.shape.dim[1].dim_value
+    for name, value in _settings(crop, dim).items():
+        model.graph.initializer.append(numpy_helper.from_array(value, name))
+    _declare_ports(model.graph, dim, has_kappa)
+    model.graph.ClearField("value_info")  # It has the script's annotations, which give no shapes.
+    fold_constants(model, onnx_shape_inference=True)
+    remove_unused_nodes(model)
+    return model
+
+
+def _declare_ports(graph: GraphProto, dim: int, has_kappa: bool) -> None:
+    """Replace the script's arguments and results by the inputs and outputs that a program sees."""
+    graph.ClearField("input")
+    graph.input.append(helper.make_tensor_value_info("image", UINT8.dtype, ["height", "width", 3]))
+    # This input is optional, because an initializer has its name.
+    graph.input.append(helper.make_tensor_value_info("max_faces", INT64.dtype, []))
+
     shapes = {"embedding": [dim], "norm": [], "kappa": [], "box": [4], "landmarks": [5, 2], "confidence": []}
     if not has_kappa:
         del shapes["kappa"]
     graph.ClearField("output")
     for name, shape in shapes.items():
         graph.output.append(helper.make_tensor_value_info(name, FLOAT.dtype, ["faces", *shape]))
-    fold_constants(model, onnx_shape_inference=True)
-    remove_unused_nodes(model)
-    return model
 
 
 def _settings(crop: CropSettings, dim: int) -> dict[str, np.ndarray]:
@@ -90,13 +101,14 @@ def _settings(crop: CropSettings, dim: int) -> dict[str, np.ndarray]:
     assert crop.template != "resize"
     geometry = GEOMETRIES[crop.template]
     centre = geometry.points.mean(axis=0)
-    pixels = np.stack(np.meshgrid(range(geometry.width), range(geometry.height)), axis=-1)
+    y, x = np.indices((geometry.height, geometry.width)).reshape(2, -1)
     return {
         "max_faces": np.array(_EVERY_FACE, np.int64),
         "choice": np.array(CHOICES.index(crop.face), np.int64),
         "template": (geometry.points - centre).astype(np.float32),
-        "crop_points": (pixels[None] - centre).astype(np.float32),
+        "crop_points": np.column_stack([x - centre[0], y - centre[1], np.ones_like(x)]).astype(np.float32),
         "fits_backwards": np.array(geometry.fits_backwards),
+        "crop_shape": np.array([1, 3, geometry.height, geometry.width], np.int64),
         "no_embeddings": np.zeros((0, dim), np.float32),
     }
 

@@ -3,7 +3,7 @@
 import numpy as np
 from onnxscript import BOOL, FLOAT, INT64, UINT8
 
-from vmffl.model.detector_graph.opsets import graph_part, op, parts
+from vmffl.model.detector_graph.opsets import graph_part, op
 from vmffl.model.detector_graph.resizing import as_batch, shrunk, size_of
 
 _QUARTER_TURN = np.array([[0, 1], [-1, 0]], np.float32)
@@ -20,34 +20,37 @@ def _fit_similarity(template: FLOAT, landmarks: FLOAT, fits_backwards: BOOL) -> 
 
 
 @graph_part
-def _sample(image: UINT8, points: FLOAT, step: FLOAT) -> FLOAT:
-    """Interpolate the image at (1, height, width, 2) points, after averaging blocks of `step` pixels."""
-    in_blocks = (points - (step - 1.0) / 2.0) / step
-    block_count = op.Floor(size_of(image) / step)
-    # Only the blocks under the crop are averaged, and at least one even if the crop is outside the image.
-    lowest = op.Floor(op.ReduceMin(in_blocks, [0, 1, 2], keepdims=0))
-    highest = op.Ceil(op.ReduceMax(in_blocks, [0, 1, 2], keepdims=0))
-    start = op.Min(op.Max(lowest, 0.0), block_count - 1.0)
-    end = op.Min(op.Max(highest, start) + 1.0, block_count)
-    first_pixel = op.Cast(start * step, to=INT64.dtype)
-    end_pixel = op.Cast(end * step, to=INT64.dtype)
-    region = op.Slice(image, first_pixel, end_pixel, [1, 0])
-    blocks = shrunk(region, end - start, step * [1.0, 1.0])
-    # GridSample's coordinates run from -1 to 1, between the outer edges of its input.
-    grid = (2.0 * (in_blocks - start) + 1.0) / (end - start) - 1.0
-    return op.Round(op.GridSample(as_batch(blocks), grid))
+def _mapped(points: FLOAT, linear: FLOAT, shift: FLOAT) -> FLOAT:
+    """Apply an affine map to points whose third coordinate is 1. One product is faster than two steps."""
+    return points @ op.Concat(linear, shift, axis=0)
 
 
 @graph_part
 def warp(image: UINT8, landmarks: FLOAT, template: FLOAT, crop_points: FLOAT, fits_backwards: BOOL) -> FLOAT:
-    """Return the (1, 3, height, width) RGB crop of the face with these (5, 2) landmarks.
+    """Return the (1, 3, 1, height × width) RGB crop of the face with these (5, 2) landmarks.
 
-    `template` has the landmarks of an ideal crop, and `crop_points` the position of each pixel of a crop.
-    Both are counted from the mean of those landmarks.
+    `template` has the landmarks of an ideal crop. `crop_points` is (height × width, 3), with the x and y of
+    each pixel of a crop and then a 1. Both are counted from the mean of the template.
     """
     centre = op.ReduceMean(landmarks, [0])
-    matrix = _fit_similarity(template, landmarks - centre, fits_backwards)
-    reduction = op.Sqrt(op.ReduceSumSquare(matrix, keepdims=0) / 2.0)
-    # Bilinear sampling alone would skip pixels of a large face and alias.
+    similarity = _fit_similarity(template, landmarks - centre, fits_backwards)
+    reduction = op.Sqrt(op.ReduceSumSquare(similarity, keepdims=0) / 2.0)
+    # Bilinear sampling alone would skip pixels of a large face and alias, so blocks are averaged first.
     step = op.Clip(op.Floor(reduction), 1.0, op.ReduceMin(size_of(image), keepdims=0))
-    return _sample(image, crop_points @ matrix + centre, step)
+    to_blocks = similarity / step
+    centre_in_blocks = (centre - (step - 1.0) / 2.0) / step
+
+    # Only the blocks under the crop are averaged, and at least one even if the crop is outside the image.
+    points = _mapped(crop_points, to_blocks, centre_in_blocks)
+    block_count = op.Floor(size_of(image) / step)
+    start = op.Min(op.Max(op.Floor(op.ReduceMin(points, [0], keepdims=0)), 0.0), block_count - 1.0)
+    end = op.Min(op.Max(op.Ceil(op.ReduceMax(points, [0], keepdims=0)), start) + 1.0, block_count)
+    size = end - start
+    region = op.Slice(
+        image, op.Cast(start * step, to=INT64.dtype), op.Cast(end * step, to=INT64.dtype), [1, 0]
+    )
+    blocks = shrunk(region, size, step * [1.0, 1.0])
+
+    # GridSample's coordinates run from -1 to 1, between the outer edges of its input.
+    grid = _mapped(crop_points, 2.0 * to_blocks / size, (2.0 * (centre_in_blocks - start) + 1.0) / size - 1.0)
+    return op.Round(op.GridSample(as_batch(blocks), op.Unsqueeze(grid, [0, 1])))

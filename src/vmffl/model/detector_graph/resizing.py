@@ -6,7 +6,7 @@ An image is (height, width, 3) uint8. Sizes and points are floats, with x before
 from onnxscript import FLOAT, INT64, UINT8
 from onnxscript.onnx_types import TensorType
 
-from vmffl.model.detector_graph.opsets import graph_part, op, parts
+from vmffl.model.detector_graph.opsets import graph_part, op
 
 
 @graph_part

@@ -9,7 +9,7 @@ from onnxscript import BOOL, FLOAT, INT64, UINT8
 from vmffl.align.detector import DUPLICATE_OVERLAP
 from vmffl.align.search import LONGEST_SIDE, PADDING, PASSES
 from vmffl.align.yunet import LONGER_SIDES, SMALLEST_FACE, YuNet
-from vmffl.model.detector_graph.opsets import graph_part, op, parts
+from vmffl.model.detector_graph.opsets import graph_part, op
 from vmffl.model.detector_graph.resizing import shrunk, size_of
 from vmffl.model.detector_graph.yunet import detect_at_scale, moved
 
