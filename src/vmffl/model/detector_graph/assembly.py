@@ -15,7 +15,7 @@ from vmffl.model.onnx_speed import write_prelus_as_convolutions
 
 _IR_VERSION = 9  # The oldest that has this opset, so that the most runtimes can open the file.
 _NO_VALUES = np.zeros(0, np.float32)
-_EVERY_FACE = np.iinfo(np.int32).max
+_EVERY_FACE = -1  # As `max_faces`.
 
 
 @graph_part
@@ -30,10 +30,12 @@ def _photograph_to_embeddings(
     no_embeddings: FLOAT,
 ) -> tuple[FLOAT, FLOAT, FLOAT, FLOAT, FLOAT, FLOAT]:
     every_face = find_faces(image, choice, max_faces == 1)
-    count = op.Clip(max_faces, 0, op.Gather(op.Shape(every_face), 0))
+    found = op.Gather(op.Shape(every_face), 0)
+    count = op.Where(max_faces < 0, found, op.Min(max_faces, found))
     faces = op.Gather(every_face, op.Range(0, count, 1))
     box = faces[:, :4]
-    landmarks = op.Reshape(faces[:, 4:14], [-1, 5, 2])
+    # vmffl aligns by the two decimals that its manifests have.
+    landmarks = op.Round(op.Reshape(faces[:, 4:14], [-1, 5, 2]) * 100.0) / 100.0
     confidence = op.Gather(faces, 14, axis=1)
 
     embeddings = op.Identity(no_embeddings)
