@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from blob_detector import play_yunet
 from helpers import TINY, write_people
 from hypothesis import settings
 
@@ -109,10 +110,33 @@ def with_ratio(tmp_path_factory, trained, many_crops):
     return path
 
 
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory, with_ratio):
+    """A calibrated model with a threshold, and its graph with the stand-in for YuNet."""
+    from vmffl import FaceModel
+    from vmffl.embeddings import Threshold
+
+    folder = tmp_path_factory.mktemp("exported")
+    model = FaceModel.load(with_ratio, "cpu")
+    threshold = Threshold(value=0.5, score="cosine", pool="mean", origin="made up")
+    model.card = model.card.model_copy(update={"threshold": threshold, "licence": "Zoë's terms"})
+    model.save(folder / "model.safetensors")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        play_yunet(monkeypatch, folder)
+        model.export_with_detector(folder / "faces.onnx")
+    return SimpleNamespace(model=folder / "model.safetensors", graph=folder / "faces.onnx")
+
+
+@pytest.fixture
+def blob_yunet(monkeypatch):
+    """A detector of bright blobs plays YuNet."""
+    play_yunet(monkeypatch, Path("models").absolute())
+
+
 @pytest.fixture
 def stand_in(monkeypatch):
     """A small random network plays `sface`, with a checksum of its own."""
-    Path("models").mkdir()
+    Path("models").mkdir(exist_ok=True)
     network = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 16, 16), torch.nn.Flatten(), torch.nn.Linear(98, 8))
     with pytest.warns():
         torch.onnx.export(network, (torch.zeros(1, 3, 112, 112),), "models/second.onnx", dynamo=False)

@@ -29,7 +29,6 @@ function drawn(canvas) {
 await page.goto(url);
 await untilIdle();
 report.requestsWhileLoading = report.requests.length;
-report.atFirst = await answer.textContent();
 for (let index = 0; index < files.length; index += 2) {
   const canvases = [];
   for (const side of [0, 1]) {
@@ -39,6 +38,5 @@ for (let index = 0; index < files.length; index += 2) {
   }
   report.pairs.push({ answer: await answer.textContent(), canvases });
 }
-await page.screenshot({ path: "page.png" });
 await browser.close();
 console.log(JSON.stringify(report));

@@ -7,7 +7,7 @@ import numpy as np
 from vmffl.model.onnx_rewrites import constants_of, feature_map_shapes
 
 if TYPE_CHECKING:
-    from onnx import ModelProto, NodeProto
+    from onnx import ModelProto, NodeProto, TensorProto
 
 
 def write_prelus_as_convolutions(model: "ModelProto") -> None:
@@ -16,24 +16,29 @@ def write_prelus_as_convolutions(model: "ModelProto") -> None:
     On an x86 CPU, onnxruntime keeps feature maps in a blocked layout, which it must leave for every PReLU.
     With the two products written as depthwise convolutions, the whole network stays in that layout.
     """
-    from onnx import TensorProto, numpy_helper
+    from onnx.numpy_helper import to_array
 
     graph = model.graph
     if not any(node.op_type == "PRelu" for node in graph.node):
-        return
+        return  # Inferring the shapes would copy all the weights.
     shapes = feature_map_shapes(model)
     constants = constants_of(graph)
     nodes = []
     for node in graph.node:
-        if node.op_type == "PRelu" and node.input[0] in shapes and node.input[1] in constants:
-            channels = shapes[node.input[0]][1]
-            slopes = constants[node.input[1]]
-            if slopes.data_type == TensorProto.FLOAT and slopes.dims[-3:] == [channels, 1, 1]:
-                nodes += _as_convolutions(node, numpy_helper.to_array(slopes))
-                continue
-        nodes.append(node)
+        slopes = constants.get(node.input[1]) if node.op_type == "PRelu" else None
+        if slopes is not None and _is_one_for_each_channel(slopes, shapes.get(node.input[0])):
+            nodes += _as_convolutions(node, to_array(slopes))
+        else:
+            nodes.append(node)
     graph.ClearField("node")
     graph.node.extend(nodes)
+
+
+def _is_one_for_each_channel(slopes: "TensorProto", map_shape: list[int] | None) -> bool:
+    if map_shape is None or slopes.data_type != slopes.FLOAT:
+        return False
+    channels = map_shape[1]
+    return list(slopes.dims) in ([channels, 1, 1], [1, channels, 1, 1])
 
 
 def _as_convolutions(prelu: "NodeProto", slopes: np.ndarray) -> list["NodeProto"]:

@@ -56,12 +56,16 @@ def _photograph_to_embeddings(
     return embedding, norm, kappa, box, landmarks, confidence
 
 
-def assemble(yunet: ModelProto, network: ModelProto, crop: CropSettings, has_kappa: bool) -> ModelProto:
+def assemble(yunet: ModelProto, network: ModelProto, crop: CropSettings) -> ModelProto:
     """Return the graph from a photograph to embeddings. The two networks are changed in place.
 
-    `network` takes one (1, 3, height, width) RGB crop from 0 to 255, and gives its embedding, its norm and a
-    κ, which is left out of the graph unless `has_kappa`.
+    `network` takes one (1, 3, height, width) RGB crop from 0 to 255, and gives its embedding, its norm and
+    any κ.
     """
+    has_kappa = len(network.graph.output) == 3
+    if not has_kappa:  # The script needs three results. This one is removed again with the unused nodes.
+        network.graph.node.append(helper.make_node("Identity", [network.graph.output[1].name], ["no_kappa"]))
+        network.graph.output.add(name="no_kappa")
     # The weights of YuNet's int8 variant become floats, because restoring them needs a newer opset.
     fold_constants(yunet, should_fold=lambda node: True)
     remove_unused_nodes(yunet)

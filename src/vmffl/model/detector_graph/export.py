@@ -46,7 +46,7 @@ def export_with_detector(encoder: Encoder, card: ModelCard, path: Path) -> float
         card,
         opset_version=op.version,
     )
-    model = assemble(read_graph(yunet_file), network.model_proto, card.model.crop, card.has_kappa)
+    model = assemble(read_graph(yunet_file), network.model_proto, card.model.crop)
     detector = {"name": "yunet", "licence": PUBLISHED["yunet"].licence, "sha256": checksum(yunet_file)}
     onnx.helper.set_model_props(model, {"vmffl": header_of(card), DETECTOR_KEY: json.dumps(detector)})
 
@@ -68,18 +68,18 @@ def export_with_detector(encoder: Encoder, card: ModelCard, path: Path) -> float
 
 
 class _CropNetwork(nn.Module):
-    """From (N, 3, height, width) RGB crops between 0 and 255 to embeddings, norms and κ."""
+    """From (N, 3, height, width) RGB crops between 0 and 255 to embeddings, norms and any κ."""
 
     def __init__(self, encoder: Encoder, length_kappa: LengthKappa | None) -> None:
         super().__init__()
         self.encoder = encoder
         self.length_kappa = length_kappa
 
-    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         if self.encoder.crop.color == "grey":
             weights = pixels.new_tensor(_GREY_WEIGHTS).view(3, 1, 1)
             pixels = (pixels * weights).sum(1, keepdim=True).round()
         embeddings, norms, *from_head = self.encoder((pixels - HALF_WHITE) / HALF_WHITE)
         if self.length_kappa is not None:
             return embeddings, norms, self.length_kappa.formula(norms)
-        return embeddings, norms, from_head[0] if from_head else torch.zeros_like(norms)
+        return embeddings, norms, *from_head

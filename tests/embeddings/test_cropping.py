@@ -1,0 +1,126 @@
+"""Embeddings, galleries and thresholds record the detector and the crop settings."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from blob_detector import blobs
+from helpers import REPOSITORY, made_up_faces, save
+
+from vmffl import FaceModel, InputError
+from vmffl.embeddings import Cropping, Embeddings, Gallery
+from vmffl.model.bulk import embed_collection
+
+MTCNN = Cropping(template="112x96", size=(112, 96), color="grey", face="central", detector="mtcnn")
+YUNET = MTCNN.model_copy(update={"detector": "yunet"})
+FACES = made_up_faces([2, 2, 2], 8)
+WARNING = "cropped differently"
+
+
+def cropped(cropping):
+    return replace(FACES, cropping=cropping)
+
+
+@pytest.fixture
+def photographs(blob_yunet):
+    """Images in which only the stand-in for YuNet finds a face."""
+    for number in range(6):
+        save(f"photos/p{number // 2}/{number}.png", blobs((240, 300), (150, 120, 56, 1), seed=number))
+    return Path("photos")
+
+
+@pytest.mark.parametrize(
+    ("probes", "difference"),
+    [
+        (YUNET, "the detector is mtcnn for the gallery and yunet for the probes"),
+        (MTCNN.model_copy(update={"template": "resize", "detector": None}), "the template is 112x96"),
+        (MTCNN.model_copy(update={"face": "all"}), None),
+        (MTCNN.model_copy(update={"detector": None}), None),
+        (MTCNN, None),
+        (None, None),
+    ],
+)
+def test_a_search_warns_only_of_a_known_difference(caplog, probes, difference):
+    Gallery(cropped(MTCNN), "cpu").save("gallery.npz")
+    Gallery.load("gallery.npz", "cpu").search(cropped(probes))
+    assert difference in caplog.text if difference else not caplog.text
+
+
+def test_a_gallery_keeps_the_record_of_its_first_faces(caplog):
+    gallery = Gallery(cropped(MTCNN), "cpu")
+    gallery.add(cropped(YUNET))
+    gallery.search(cropped(MTCNN))
+    gallery.save("gallery.npz")
+    assert caplog.text.count(WARNING) == 1
+    assert Embeddings.load("gallery.npz").cropping == MTCNN
+
+    for person in gallery.people:
+        gallery.remove(person)
+    gallery.add(cropped(YUNET))
+    assert gallery.cropping == YUNET
+
+
+def test_a_gallery_from_an_earlier_release_gets_no_guessed_record():
+    gallery = Gallery(FACES, "cpu")
+    gallery.add(cropped(YUNET))
+    assert gallery.cropping is None
+    for path in (REPOSITORY / "tests/stored").glob("*/*.npz"):
+        with np.load(path) as arrays:
+            assert "names" not in arrays or Embeddings.load(path).cropping is None
+
+
+def test_taking_and_joining_keep_the_record(caplog):
+    assert Embeddings.join([cropped(YUNET).take([0, 1]), cropped(YUNET)]).cropping == YUNET
+    assert not caplog.text
+    Embeddings.join([cropped(YUNET), cropped(MTCNN), cropped(MTCNN)])
+    assert caplog.text.count(WARNING) == 1
+
+
+@pytest.mark.parametrize("record", ["yunet", json.dumps({"detector": "yunet"}), [1, 2]])
+def test_a_damaged_record_is_refused_by_name(record):
+    np.savez("faces.npz", names=["a"], embeddings=[[1.0]], cropping=record)
+    with pytest.raises(InputError, match=r"faces\.npz: 'cropping'"):
+        Embeddings.load("faces.npz")
+
+
+def test_identify_uses_the_gallerys_detector_unless_it_is_given_one(cli, trained, photographs, orl):
+    cli("embed", "--model", trained, photographs, "--detector", "yunet", "--output", "gallery.npz")
+    assert Embeddings.load("gallery.npz").cropping == YUNET
+    identify = "identify", "--model", trained, "--gallery", "gallery.npz"
+    result = cli(*identify, photographs / "p1/2.png", "--json")
+    assert json.loads(result.out)[0]["matches"][0]["person"] == "p1"
+    assert not result.err
+    result = cli(*identify, orl / "test/s31/1.pgm", "--detector", "mtcnn")
+    assert "the detector is yunet for the gallery and mtcnn for the probes" in result.err
+
+
+def test_an_audit_warns_of_two_sets_that_were_cropped_differently(cli):
+    cropped(MTCNN).save("first.npz")
+    cropped(YUNET).save("second.npz")
+    options = "--embeddings", "first.npz", "--against", "second.npz", "--threshold", 0.9
+    assert WARNING in cli("audit", *options, "--output", "findings.csv").err
+
+
+def test_every_way_of_embedding_records_its_settings(trained, photographs):
+    model = FaceModel.load(trained, "cpu", detector="yunet")
+    assert model.embed(photographs).cropping == YUNET
+    assert embed_collection(model, photographs, aligned=None, face=None).cropping == YUNET
+    assert model.embed(photographs, face="all").cropping.face == "all"
+
+
+def test_crops_have_a_detector_only_if_vmffl_align_detected_them(cli, trained, photographs, crops):
+    cli("align", photographs, "detected", "--detector", "yunet")
+    cli("align", crops, "copied", "--aligned")
+    model = FaceModel.load(trained, "cpu")
+    for folder, detector in ("detected", "yunet"), ("copied", None), (crops, None):
+        assert model.embed(folder, aligned=True).cropping.detector == detector
+
+
+def test_a_stored_threshold_records_its_detector_if_that_is_known(cli, trained, photographs, crops):
+    FaceModel.load(trained, "cpu").save("mine.safetensors")
+    store = "eval", "folder", "--model", "mine.safetensors", "--store-threshold", "accuracy", "--root"
+    for options, detector in ([photographs, "--detector", "yunet"], "yunet"), ([crops, "--aligned"], None):
+        cli(*store, *options)
+        assert FaceModel.load("mine.safetensors", "cpu").card.threshold.detector == detector
