@@ -38,7 +38,11 @@ def _last_user_frame(error: BaseException) -> FrameSummary | None:
 
 
 class RunStopped(RuntimeError):
-    """Training ended early. The message says why, and what was kept."""
+    """Training or another long job ended early. The message says why, and what was kept."""
+
+
+class ProcessLost(RunStopped):
+    """Another process of the job has ended."""
 
 
 class Diverged(RunStopped):

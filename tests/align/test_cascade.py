@@ -1,7 +1,9 @@
 import pytest
 import torch
+from helpers import pattern
 
 from vmffl.align.cascade import Stage
+from vmffl.align.mtcnn import MTCNN
 
 
 @pytest.mark.parametrize(("name", "side"), [("PNet", 31), ("RNet", 24), ("ONet", 48)])
@@ -13,3 +15,18 @@ def test_each_network_is_facenet_pytorchs_to_the_bit(name, side):
     with torch.no_grad():
         theirs = getattr(mtcnn, name)().to(memory_format=torch.channels_last).eval()(pixels)
         torch.testing.assert_close(Stage(name.lower(), torch.device("cpu"))(pixels), theirs, rtol=0, atol=0)
+
+
+def test_the_detector_runs_without_cudnn_autotuning_and_restores_it(monkeypatch):
+    convolve = torch.nn.functional.conv2d
+    autotuning = set()
+
+    def spy(*arguments):
+        autotuning.add(torch.backends.cudnn.benchmark)
+        return convolve(*arguments)
+
+    monkeypatch.setattr(torch.nn.functional, "conv2d", spy)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    MTCNN(torch.device("cpu")).detect([pattern(0)], smallest=0)
+    assert autotuning == {False}
+    assert torch.backends.cudnn.benchmark

@@ -1,6 +1,7 @@
 import gc
 import os
 import pickle
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Barrier
@@ -145,3 +146,30 @@ def test_crops_reach_a_spawned_process_without_their_pixels(crops):
     sent = pickle.dumps(cached)
     assert len(sent) < 112 * 96
     np.testing.assert_array_equal(pickle.loads(sent).take(np.array([7])), pattern(1, 1)[None, ..., :1])
+
+
+def test_filling_never_looks_at_a_finished_segment_again(monkeypatch):
+    monkeypatch.setattr("vmffl.data.cache._SEGMENT_BYTES", 1000)  # Each block then fills a segment.
+    looks = []
+
+    def counted(function):
+        return lambda path, *others, **options: looks.append(str(path)) or function(path, *others, **options)
+
+    for name in "stat", "scandir", "listdir":
+        monkeypatch.setattr(os, name, counted(getattr(os, name)))
+    Numbers(range(128 * 30))
+    assert max(Counter(path for path in looks if "crops" in path).values()) < 10
+
+
+def test_a_job_finds_what_another_has_made_meanwhile_even_if_that_one_has_ended():
+    others = []
+
+    def fill_alongside():
+        if len(others) < 2:
+            start = 128 * (len(others) * 2 + 1)
+            others.append(Numbers(range(start, start + 128)))
+        if len(others) == 2:  # This lease ends before its segment is announced, and the first one after.
+            others[:] = [None, None]
+            gc.collect()
+
+    assert Numbers(range(512), fill_alongside).check() == [*range(128), *range(256, 384)]

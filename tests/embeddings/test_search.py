@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import made_up_faces, photograph, save, unit
 from hypothesis import given
 from hypothesis import strategies as st
@@ -180,3 +181,26 @@ def test_every_face_of_a_photograph_is_named_as_when_alone(cli, trained, orl):
     np.testing.assert_allclose(stored.boxes, [face["box"] for face in found], atol=0.01)
     turned = model.embed(np.rot90(np.hstack(tiles), 2), face="all")
     assert (unit(turned.embeddings) @ model.embed(tiles).embeddings.T).argmax(1).tolist() == [3, 2, 1, 0]
+
+
+def test_a_gallery_is_copied_to_its_device_only_after_it_changes(monkeypatch, device):
+    copies = []
+
+    def copying(values, device):
+        copies.append(values.ndim)
+        return torch.tensor(values, device=device)
+
+    monkeypatch.setattr(index, "resident", copying)
+    faces = made_up_faces([3] * 5, 64, noise=0.1)
+    gallery = Gallery(faces.take(np.arange(12)), device)
+
+    def best(row):
+        return gallery.search(faces.take([row]), threshold=0.5)[0].person
+
+    identities = faces.owners()
+    assert [best(0), best(3), best(12)] == [identities[0], identities[3], None]
+    assert copies.count(2) == 1
+    gallery.add(faces.take([12, 13, 14]), identities[12])
+    assert best(12) == identities[12]
+    gallery.remove(identities[0])
+    assert [best(0), best(12)] == [None, identities[12]]

@@ -88,6 +88,22 @@ def test_sampled_classes_on_several_ranks(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
+def test_one_signalled_rank_stops_all_at_the_next_step(crops, capfd):
+    arguments = tiny_run(crops, "loss.shard=true", "output=run", "optim.epochs=5000", "run.log_every=1000")
+    with torchrun(2, "-m", "vmffl", *arguments) as process:
+        try:
+            wait_for_step(process, "run", 3)
+            ranks = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+            os.kill(int(ranks[-1]), signal.SIGTERM)
+            assert process.wait(90) != 0
+        finally:
+            process.terminate()
+    step = records("run")[-1]["step"]
+    assert step < 1000
+    assert capfd.readouterr().err.count(f"stopped at step {step} of") == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 def test_when_a_rank_dies_the_job_ends_and_can_be_resumed(cli, crops):
     arguments = tiny_run(crops, "loss.shard=true", "run.log_every=1", "output=run")
     with torchrun(2, "-m", "vmffl", *arguments, "optim.epochs=5000") as process:

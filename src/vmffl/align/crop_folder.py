@@ -5,6 +5,8 @@ import logging
 import os
 from collections import Counter
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -20,6 +22,7 @@ from vmffl.align.manifest import (
     write_manifest,
 )
 from vmffl.align.pipeline import Aligner, detector_checksum
+from vmffl.devices.team import ALONE, Team, in_blocks
 from vmffl.errors import InputError
 from vmffl.files import replacing, write_text
 from vmffl.images.folders import NO_FACE_FOLDER, list_images, walk_images
@@ -32,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 MANIFEST = "manifest.csv"
 _SETTINGS_FILE = ".alignment.json"
+_BLOCK_SIZE = 64  # The images that a process takes at a time. The aligner's batches are no larger.
 _LONGEST_STEM = 255 - len(".png")  # In bytes. Common file systems allow 255 in a name.
 
 
@@ -45,9 +49,17 @@ class _Stamp(Settings):
 
 
 def align_folder(
-    source: Path, target: Path, settings: CropSettings, device: str = "auto", aligned: bool | None = None
+    source: Path,
+    target: Path,
+    settings: CropSettings,
+    device: str = "auto",
+    aligned: bool | None = None,
+    team: Team = ALONE,
 ) -> Counter[str]:
-    """Crop every photograph that has no current crop, and return the whole manifest's counts by status."""
+    """Crop every photograph that has no current crop, and return the whole manifest's counts by status.
+
+    The other processes of a `team` must `serve` `crop_block`.
+    """
     if target.resolve().is_relative_to(source.resolve()):
         raise InputError(f"{target} lies inside {source}: write the crops elsewhere")
     aligned_as = Status.ALIGNED if aligned else None
@@ -63,12 +75,17 @@ def align_folder(
     try:
         with FileLock(target / ".lock", timeout=0):
             folder = _CropFolder(source, target, faces)
-            folder.update(aligner, search_again)
+            folder.update(aligner, search_again, team)
             # With aligned crops nothing was detected, so the stamp of the earlier search still holds.
             write_text(target / _SETTINGS_FILE, (found if aligned else wanted).model_dump_json())
     except Timeout:
         raise InputError(f"{target}: another `vmffl align` is writing to this folder") from None
     return folder.status_counts()
+
+
+def crop_block(aligner: Aligner, faces: list[Face]) -> list[Crop]:
+    """Return the crops of one process's block of photographs."""
+    return list(aligner.crops(faces))
 
 
 def detector_of(face: Face, settings: CropSettings) -> DetectorName | None:
@@ -116,7 +133,7 @@ class _CropFolder:
         self._key_counts = Counter(image_key(face.name) for face in faces)
         self._source_stamps = {face.name: _source_stamp(source / face.name) for face in faces}
 
-    def update(self, aligner: Aligner, search_again: bool) -> None:
+    def update(self, aligner: Aligner, search_again: bool, team: Team) -> None:
         """Remove stale crops and make the missing ones. With `search_again`, repeat every detection too."""
         gone = self._gone_photographs()
         outdated = [face for face in self._faces if not self._is_current(face.name)]
@@ -128,7 +145,7 @@ class _CropFolder:
             logger.info(f"Removed the crops of {len(gone):,} photographs that are gone, such as {gone[0]}")
         write_manifest(self._manifest, self._rows.values())
         pending = [face for face in self._faces if self._is_pending(face.name, search_again)]
-        self._add(pending, aligner)
+        self._add(pending, aligner, team)
         write_manifest(self._manifest, (self._rows[name] for name in sorted(self._rows)))
 
     def status_counts(self) -> Counter[str]:
@@ -189,9 +206,10 @@ class _CropFolder:
             with suppress(OSError):
                 path.parent.rmdir()  # This succeeds only if the folder is now empty.
 
-    def _add(self, faces: list[Face], aligner: Aligner) -> None:
+    def _add(self, faces: list[Face], aligner: Aligner, team: Team) -> None:
         total = len(self._faces)
-        crops = aligner.noted(aligner.crops(faces))
+        blocks = team.map(partial(crop_block, aligner), in_blocks(faces, _BLOCK_SIZE))
+        crops = aligner.noted(chain.from_iterable(blocks))
         with appending_to_manifest(self._manifest) as append:
             for crop in tqdm(
                 crops, "Aligning", total, initial=total - len(faces), unit="photo", disable=None
@@ -214,8 +232,8 @@ class _CropFolder:
         encoded = encode_png(crop.pixels)
         if path.is_file() and path.read_bytes() == encoded:
             return name  # A new date would make the caches forget this crop.
-        with replacing(path, durable=False) as partial:
-            partial.write_bytes(encoded)
+        with replacing(path, durable=False) as unfinished:
+            unfinished.write_bytes(encoded)
         return name
 
 

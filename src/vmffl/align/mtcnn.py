@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vmffl.align.cascade import Stage
 from vmffl.align.detector import Confidences, Detection, without_duplicates
-from vmffl.devices import exact_inference
+from vmffl.devices.inference import NO_AUTOTUNING, exact_inference
 
 # The face probability that a box needs to pass each stage.
 _PNET_THRESHOLD = 0.6
@@ -164,7 +164,7 @@ class MTCNN:
         outputs = []
         for start in range(0, len(inputs), batch_size):
             pixels = torch.from_numpy(np.stack(inputs[start : start + batch_size])).to(self._device)
-            with exact_inference(self._device.type):
+            with exact_inference(self._device.type), NO_AUTOTUNING:
                 outputs.append(network(_normalized(pixels)))
         return [torch.cat(parts).cpu() for parts in zip(*outputs, strict=True)]
 

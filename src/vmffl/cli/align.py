@@ -1,10 +1,12 @@
 """The `vmffl align` command."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from vmffl.cli.launched import as_team
 from vmffl.cli.shared import Aligned, Device, Preprocessing, load_model
 
 
@@ -31,8 +33,8 @@ def align(
     preprocessing: Preprocessing = None,
 ) -> None:
     """Write an aligned crop of each photograph in a folder. Run it again to go on where it stopped."""
-    from vmffl.align import CropSettings
-    from vmffl.align.crop_folder import MANIFEST, align_folder
+    from vmffl.align import Aligner, CropSettings
+    from vmffl.align.crop_folder import MANIFEST, align_folder, crop_block
     from vmffl.devices import reuse_freed_memory
     from vmffl.errors import InputError
 
@@ -44,6 +46,10 @@ def align(
     defaults = CropSettings() if model is None else load_model(model, "cpu", preprocessing).card.model.crop
     flags = {"template": template, "color": color, "face": face, "detector": detector}
     settings = defaults.model_copy(update={key: value for key, value in flags.items() if value is not None})
-    counts = align_folder(source, target, settings, device, aligned)
+    with as_team() as team:
+        if not team.is_first:
+            team.serve(partial(crop_block, Aligner(settings, team.device(device))))
+            return
+        counts = align_folder(source, target, settings, team.device(device), aligned, team)
     summary = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
     print(f"{summary}: see {target / MANIFEST}")

@@ -15,7 +15,7 @@ from vmffl.cli.collection import (
     check_paths,
     read_faces,
 )
-from vmffl.cli.shared import Aligned, Detector, Device, Preprocessing, load_model
+from vmffl.cli.shared import Aligned, BatchSize, Detector, Device, Preprocessing, load_model
 
 if TYPE_CHECKING:
     from vmffl.embeddings.audit import Finding, Kind, People
@@ -40,6 +40,7 @@ def audit(
     preprocessing: Preprocessing = None,
     detector: Detector = None,
     device: Device = "auto",
+    batch_size: BatchSize = None,
 ) -> None:
     """Find wrong labels, duplicates, split people and test people in a labelled set.
 
@@ -50,7 +51,7 @@ def audit(
     from vmffl.reports.audit import write_audit_report, write_findings
 
     input_path = check_paths(source, model, embeddings, root, output, report, against)
-    face_model = None if model is None else load_model(model, device, preprocessing, detector)
+    face_model = None if model is None else load_model(model, device, preprocessing, detector, batch_size)
     threshold = curation.choose_threshold(threshold, face_model)  # It fails before any image is embedded.
     # The second set comes first, so that a fault in it shows before a large training set is embedded.
     other_faces = None if against is None else read_faces(against, face_model, aligned)

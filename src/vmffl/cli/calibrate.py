@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vmffl.cli.shared import Aligned, Detector, Device, Model, Preprocessing, load_model
+from vmffl.cli.shared import Aligned, BatchSize, Detector, Device, Model, Preprocessing, load_model
 from vmffl.errors import InputError
 
 
@@ -25,6 +25,7 @@ def calibrate(
     detector: Detector = None,
     preprocessing: Preprocessing = None,
     device: Device = "auto",
+    batch_size: BatchSize = None,
 ) -> None:
     """Fit a likelihood ratio, and a κ if the model has no κ head. Both are stored with the model."""
     from vmffl.confidence.calibrating import calibrate_on_embeddings, calibrate_on_folder
@@ -37,7 +38,7 @@ def calibrate(
     if embeddings is not None and aligned is not None:
         raise InputError("--aligned describes images, so it does not go with --embeddings")
     file = card_file(model)
-    loaded = load_model(model, device, preprocessing, detector)
+    loaded = load_model(model, device, preprocessing, detector, batch_size)
     validation: CrossValidation | None
     if embeddings is None:
         folder = {"benchmark": "folder", "root": root, "protocol": protocol, "aligned": aligned}

@@ -14,7 +14,7 @@ from vmffl.cli.collection import (
     check_paths,
     read_faces,
 )
-from vmffl.cli.shared import Aligned, Detector, Device, Faces, Preprocessing, load_model
+from vmffl.cli.shared import Aligned, BatchSize, Detector, Device, Faces, Preprocessing, load_model
 
 
 def cluster(
@@ -30,6 +30,7 @@ def cluster(
     preprocessing: Preprocessing = None,
     detector: Detector = None,
     device: Device = "auto",
+    batch_size: BatchSize = None,
 ) -> None:
     """Group unlabelled faces by person."""
     import numpy as np
@@ -38,7 +39,7 @@ def cluster(
     from vmffl.reports.clusters import write_clusters, write_clusters_report
 
     input_path = check_paths(source, model, embeddings, root, output, report)
-    face_model = None if model is None else load_model(model, device, preprocessing, detector)
+    face_model = None if model is None else load_model(model, device, preprocessing, detector, batch_size)
     threshold = curation.choose_threshold(threshold, face_model)  # It fails before any image is embedded.
     faces = read_faces(input_path, face_model, aligned, face)
     labels = curation.cluster(faces, threshold, model=face_model, device=device)

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer.core import TyperCommand
 
-from vmffl.cli.shared import Aligned, Detector, Precision, Preprocessing, Score, print_table
+from vmffl.cli.launched import as_team
+from vmffl.cli.shared import Aligned, BatchSize, Detector, Precision, Preprocessing, Score, print_table
 from vmffl.errors import InputError
 
 if TYPE_CHECKING:
-    from vmffl.evaluation import Result
+    from vmffl.evaluation import EvaluationSettings, Result
+    from vmffl.evaluation.models import Models
 
 _NAMES = "lfw, blufr, ytf, cacd, calfw, cplfw, ijba, ijbb, ijbc, cfp, bin, pairs, folder or retrieval."
 _SUBSETS = (
@@ -72,12 +74,12 @@ def evaluate(
     device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
     detector: Detector = None,
     precision: Precision = None,
+    batch_size: BatchSize = None,
 ) -> None:
     """Evaluate models or embeddings files on a benchmark."""
     from vmffl.devices import reuse_freed_memory
     from vmffl.evaluation import load_settings
-    from vmffl.evaluation.jobs import run_grid
-    from vmffl.evaluation.outputs import check_paths, input_files, write_outputs
+    from vmffl.evaluation.models import Models
     from vmffl.settings import apply_overrides
 
     flags: dict[str, object] = {
@@ -102,7 +104,23 @@ def evaluate(
         "precision": precision,
     }
     apply_overrides(flags, options or [])
-    settings = load_settings(config, flags)
+    with as_team() as team:
+        models = Models(team, batch_size)
+        if team.is_first:
+            _run(load_settings(config, flags), config, store_threshold, models)
+        else:
+            reuse_freed_memory()
+            team.serve(models.embed_share)
+
+
+def _run(
+    settings: "EvaluationSettings", config: Path | None, store_threshold: str | None, models: "Models"
+) -> None:
+    """Evaluate, print the results and write the files."""
+    from vmffl.devices import reuse_freed_memory
+    from vmffl.evaluation.jobs import run_grid
+    from vmffl.evaluation.outputs import check_paths, input_files, write_outputs
+
     grid = settings.comparisons()
     if settings.scores and len(grid) > 1:
         raise InputError("--scores needs one benchmark: name it after `eval`")
@@ -111,7 +129,7 @@ def evaluate(
     check_paths(settings, [config, *input_files(settings.benchmarks)])
     if any(job.model for job in settings.benchmarks):
         reuse_freed_memory()
-    comparisons = run_grid(grid, bool(settings.report), store_threshold, with_scores=bool(settings.scores))
+    comparisons = run_grid(grid, bool(settings.report), store_threshold, bool(settings.scores), models)
     _print(comparisons)
     write_outputs(settings, [jobs[0].label for jobs in grid], comparisons)
     if settings.report:

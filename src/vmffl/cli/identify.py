@@ -10,6 +10,7 @@ import typer
 from vmffl.cli.shared import (
     NO_THRESHOLD,
     Aligned,
+    BatchSize,
     Detector,
     Device,
     Faces,
@@ -47,12 +48,13 @@ def identify(
         typer.Option(help="The share of strangers who may be accepted; 0.01 from 500 people on."),
     ] = None,
     face: Faces = None,
+    batch_size: BatchSize = None,
 ) -> None:
     """Find each photograph's best matches in a gallery.
 
     Without --detector, the faces are found by the detector that the gallery's file records, if any.
     """
-    face_model = load_model(model, device, preprocessing, detector or _detector_of(gallery))
+    face_model = load_model(model, device, preprocessing, detector or _detector_of(gallery), batch_size)
     results = face_model.identify(
         photos, gallery, top=top, aligned=aligned, score=score, threshold=threshold, fpir=fpir, face=face
     )

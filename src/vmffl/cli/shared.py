@@ -21,6 +21,10 @@ Precision = Annotated[
     Literal["auto", "fp32", "bf16", "fp16"] | None,
     typer.Option(help="16 bits are faster on a GPU; the default is fp32."),
 ]
+BatchSize = Annotated[
+    int | None,
+    typer.Option(min=1, help="How many images to embed at a time; by default 8 on a CPU and 256 on a GPU."),
+]
 Faces = Annotated[
     Literal["central", "largest", "confident", "all"] | None,
     typer.Option(help="Which face of several, or all of them."),
@@ -39,14 +43,18 @@ NO_THRESHOLD = (
 
 
 def load_model(
-    path: Path, device: str, preprocessing: str | None, detector: Literal["mtcnn", "yunet"] | None = None
+    path: Path,
+    device: str,
+    preprocessing: str | None,
+    detector: Literal["mtcnn", "yunet"] | None = None,
+    batch_size: int | None = None,
 ) -> "FaceModel":
     """Load a command's model, and tune this process's memory allocator for running it."""
     from vmffl.devices import reuse_freed_memory
     from vmffl.model import FaceModel
 
     reuse_freed_memory()
-    return FaceModel.load(path, device, preprocessing, detector)
+    return FaceModel.load(path, device, preprocessing, detector, batch_size=batch_size)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -1,11 +1,11 @@
 """The `vmffl train` command."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from vmffl.cli.launched import as_training_process
 from vmffl.cli.shared import Overrides, print_table
 
 
@@ -26,11 +26,10 @@ def train(
     all_overrides = list(overrides or [])
     if output is not None:
         all_overrides.append(f"output={output.absolute()}")
-    settings = training.load_config(config, all_overrides)
-    reuse_freed_memory()
-    folder = training.train(settings, resume, overwrite)
-
-    is_first_process = os.environ.get("RANK", "0") == "0"
+    with as_training_process() as is_first_process:
+        settings = training.load_config(config, all_overrides)
+        reuse_freed_memory()
+        folder = training.train(settings, resume, overwrite)
     if not is_first_process:
         return
     header, rows = results_table(folder.records())

@@ -18,7 +18,7 @@ import numpy as np
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from vmffl.data.eviction import Lease, evict
+from vmffl.data.eviction import Lease, LeaseWatcher, evict
 from vmffl.files import kept_open
 from vmffl.files.cache import writable_cache
 
@@ -70,10 +70,13 @@ class RecordCache:
         self._row_of = np.zeros(len(self._sorted_keys), np.int32)
 
         self._segments: list[str] = []  # The names of those that hold wanted records, by number.
+        self._segment_numbers: dict[str, int] = {}
         self._entries_read: dict[str, int] = {}  # For every segment that has been seen, by name.
+        self._growing: set[str] = set()  # The segments that a running job may still append to.
         self._own_segment = ""
         self._writing_process: int | None = None
         self._lease = Lease(self, self._root)
+        self._leases = LeaseWatcher(self._root)
 
     @property
     def tags(self) -> np.ndarray:
@@ -85,7 +88,7 @@ class RecordCache:
 
         Processes that want the same records share the work, each claiming `block` positions at a time.
         """
-        self._read_new_entries()
+        self._read_all_segments()
         evict(self._root)
         missing = np.flatnonzero(self._segment_of[self._slot_of] == _NOT_STORED)
         with tqdm(desc=doing, total=len(missing), unit="photo", disable=None, leave=False, delay=1) as bar:
@@ -115,13 +118,15 @@ class RecordCache:
 
     def _fill_block(self, positions: np.ndarray, block: int, wait: bool) -> bool:
         """Make whichever of these are still missing. Return False if another process has claimed them."""
+        if (self._segment_of[self._slot_of[positions]] != _NOT_STORED).all():
+            return True
         # The lock is named after the whole block, so that processes agree on it whatever each one lacks.
         start = positions[0] - positions[0] % block
         block_keys = self._sorted_keys[self._slot_of[start : start + block]]
         lock_path = self._root / "locks" / f"{self._prefix}-{_short_hash(block_keys.tobytes())}.block"
         with _claim(lock_path, wait) as is_claimed:
+            self._read_growing_segments()
             if is_claimed:
-                self._read_new_entries()
                 is_missing = self._segment_of[self._slot_of[positions]] == _NOT_STORED
                 self._make(positions[is_missing])
         return is_claimed
@@ -143,7 +148,7 @@ class RecordCache:
         lasting = np.flatnonzero(entries["tag"] < PASSING)
         if len(lasting):
             self._append(entries[lasting], [records[index] for index in lasting])
-            self._read_new_entries()
+            self._read_segment(self._own_segment)
         return records
 
     def _append(self, entries: np.ndarray, records: list[bytes]) -> None:
@@ -158,25 +163,43 @@ class RecordCache:
     def _segment_to_write(self) -> str:
         """Return this process's own segment. Start another if it has none yet, or if that one is full."""
         process = os.getpid()
-        is_full = self._entries_read.get(self._own_segment, 0) * self._size >= _SEGMENT_BYTES
-        if process != self._writing_process or is_full:
+        if process != self._writing_process or self._is_full(self._own_segment):
             # The newest segment sorts last, so that a repaired record overrides the damaged one.
             self._own_segment = f"{self._prefix}-{time.time_ns():x}-{process}-{self._lease.name}"
             self._writing_process = process
+            self._lease.protect(self._own_segment)  # This also tells the other processes of it.
         return self._own_segment
 
-    def _read_new_entries(self) -> None:
-        """Read what any process has appended since the last call."""
+    def _is_full(self, segment: str) -> bool:
+        return self._entries_read.get(segment, 0) * self._size >= _SEGMENT_BYTES
+
+    def _read_all_segments(self) -> None:
         for path in sorted(self._folder.glob(f"{self._prefix}-*.keys")):
-            done = self._entries_read.get(path.stem, 0)
-            with suppress(OSError):  # The segment may have been evicted, or belong to another user.
-                record_count = path.with_suffix(".records").stat().st_size // self._size
-                entry_count = path.stat().st_size // _ENTRY.itemsize
-                complete = min(record_count, entry_count)
-                if complete > done:
-                    entries = np.fromfile(path, _ENTRY, complete - done, offset=done * _ENTRY.itemsize)
-                    self._adopt(path, entries, first_row=done)
-                    self._entries_read[path.stem] = complete
+            self._read_segment(path.stem)
+
+    def _read_growing_segments(self) -> None:
+        """Read what running jobs have appended. Looking at every segment each time would be quadratic."""
+        started, has_job_ended = self._leases.news()
+        if has_job_ended:  # Its last segments went unannounced with its lease.
+            self._read_all_segments()
+        self._growing.update(segment for segment in started if segment.startswith(self._prefix))
+        for segment in sorted(self._growing):
+            self._read_segment(segment)
+            if self._is_full(segment):
+                self._growing.remove(segment)
+
+    def _read_segment(self, segment: str) -> None:
+        """Read the entries that a segment has gained since it was last read."""
+        path = self._folder / f"{segment}.keys"
+        done = self._entries_read.get(segment, 0)
+        with suppress(OSError):  # The segment may have been evicted, or belong to another user.
+            record_count = path.with_suffix(".records").stat().st_size // self._size
+            entry_count = path.stat().st_size // _ENTRY.itemsize
+            complete = min(record_count, entry_count)
+            if complete > done:
+                entries = np.fromfile(path, _ENTRY, complete - done, offset=done * _ENTRY.itemsize)
+                self._adopt(path, entries, first_row=done)
+                self._entries_read[segment] = complete
 
     def _adopt(self, path: Path, entries: np.ndarray, first_row: int) -> None:
         """Note where the wanted records among a segment's entries are."""
@@ -187,13 +210,14 @@ class RecordCache:
         if len(rows) == 0:
             return
         segment = path.stem
-        if segment not in self._segments:
+        if segment not in self._segment_numbers:
+            self._segment_numbers[segment] = len(self._segments)
             self._segments.append(segment)
+            self._lease.protect(segment)
         slots = slots[rows]
-        self._segment_of[slots] = self._segments.index(segment)
+        self._segment_of[slots] = self._segment_numbers[segment]
         self._row_of[slots] = first_row + rows
         self._entries[slots] = entries[rows]
-        self._lease.protect(segment)
         with suppress(OSError):
             os.utime(path)  # The least recently used segments are evicted first.
 

@@ -90,10 +90,17 @@ class CachedCrops:
         fingerprint: Everything besides its key that a crop depends on.
         statuses: Each crop's position in `STATUSES`.
         needed_second_look: Whether each face was found only after its image was padded or rotated.
+        has_several_faces: Whether each image has. A warning says so too, with `reports_several_faces`.
         usable: Whether each image is readable and has a face.
     """
 
-    def __init__(self, faces: Sequence[Face], settings: CropSettings, device: str = "auto") -> None:
+    def __init__(
+        self,
+        faces: Sequence[Face],
+        settings: CropSettings,
+        device: str = "auto",
+        reports_several_faces: bool = True,
+    ) -> None:
         self.keys = keys_of(_stamps(faces))
         self.fingerprint = _fingerprint(faces, settings)
         Aligner(settings, "cpu").check_aligned_crops(faces)
@@ -108,8 +115,9 @@ class CachedCrops:
         self.needed_second_look = (tags & _SECOND_LOOK) != 0
         unusable = [STATUSES.index(Status.NO_FACE), STATUSES.index(Status.UNREADABLE)]
         self.usable = ~np.isin(self.statuses, unusable)
-        several = np.flatnonzero(tags & _SEVERAL_FACES)
-        if len(several):
+        self.has_several_faces = (tags & _SEVERAL_FACES) != 0
+        several = np.flatnonzero(self.has_several_faces)
+        if len(several) and reports_several_faces:
             report_several_faces(len(several), faces[int(several[0])].place, settings.face)
 
     def take(self, indices: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Keeping the record cache within its size limit, without removing what a running job uses.
 
-Each `RecordCache` has a lease: a `.lease` file that lists the segments it reads, and a `.held` file that it
-keeps locked. The segments that it writes need no listing, because their names end with the lease's name.
+Each `RecordCache` has a lease: a `.lease` file that lists the segments it uses, and a `.held` file that it
+keeps locked. The name of a segment that it writes ends with the lease's name, which protects that one too.
 """
 
 import os
@@ -38,9 +38,29 @@ class Lease:
 
     def protect(self, segment: str) -> None:
         """Keep this segment from being evicted."""
-        if self.name not in segment:
-            with self._path.open("a") as file:
-                file.write(f"{segment}\n")
+        with self._path.open("a") as file:
+            file.write(f"{segment}\n")
+
+
+class LeaseWatcher:
+    """Follows the leases of running jobs, to learn of their new segments without listing all segments."""
+
+    def __init__(self, root: Path) -> None:
+        self._folder = root / "locks"
+        self._bytes_read: dict[Path, int] = {}
+
+    def news(self) -> tuple[list[str], bool]:
+        """Return the segments that jobs have started since the last call, and whether any job has ended."""
+        earlier = self._bytes_read
+        self._bytes_read = {}
+        segments = []
+        for path in self._folder.glob("*.lease"):
+            with suppress(OSError), path.open("rb") as file:
+                start = file.seek(earlier.get(path, 0))
+                whole_lines, newline, _ = file.read().rpartition(b"\n")
+                segments += [name for name in whole_lines.decode().split() if name.endswith(path.stem)]
+                self._bytes_read[path] = start + len(whole_lines + newline)
+        return segments, bool(earlier.keys() - self._bytes_read.keys())
 
 
 def _end_lease(path: Path, lock: FileLock, process: int) -> None:

@@ -1,12 +1,10 @@
 """Loading batches with torch's DataLoader. Each is a function of the seed and the step alone."""
 
-import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from vmffl.data.augment import random_draws
 from vmffl.data.crops import Crops
 from vmffl.data.sampler import BatchSampler
+from vmffl.data.workers import start_worker, starting_workers
 from vmffl.errors import InputError
 
 _NETWORK_STREAM = -1  # This keeps the draws of a network and a loss independent of those of a dataset.
@@ -80,16 +79,11 @@ class StepBatches(Dataset):
             sampler=steps,
             num_workers=workers,
             pin_memory=device.type == "cuda",
-            worker_init_fn=_start_worker,
+            worker_init_fn=start_worker,
         )
-        for batch in loader:
+        with starting_workers():
+            batches = iter(loader)
+        for batch in batches:
             if isinstance(batch, InputError):
                 raise batch
             yield [tensor.to(device, non_blocking=True) for tensor in batch]
-
-
-def _start_worker(_: int) -> None:
-    cv2.setNumThreads(0)
-    if hasattr(os, "setpgrp"):
-        # In its parent's process group, Ctrl-C would end the worker before the trainer saved a checkpoint.
-        os.setpgrp()

@@ -1,7 +1,9 @@
-"""Tuning the C library's memory allocator for large tensors."""
+"""Tuning the C library's memory allocator for large tensors, and recognising that memory has run out."""
 
 import ctypes
 import platform
+
+import torch
 
 # The numbers of two of mallopt's parameters, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -17,3 +19,9 @@ def reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Return whether torch, NumPy or onnxruntime raised this error for want of memory."""
+    # Torch on a CPU and onnxruntime say so only in words.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)

@@ -42,6 +42,16 @@ FULL_PRECISION = {
 }
 
 
+def _turn_off_autotuning(undo: ExitStack) -> None:
+    if torch.backends.cudnn.benchmark:
+        undo.callback(setattr, torch.backends.cudnn, "benchmark", True)
+        torch.backends.cudnn.benchmark = False
+
+
+NO_AUTOTUNING = SharedChange(_turn_off_autotuning)
+"""For a network whose inputs have many sizes: cuDNN would time its algorithms again for each of them."""
+
+
 @contextmanager
 def exact_inference(device_type: str = "cpu") -> Iterator[None]:
     """Compute in float32 and without gradients, so that a face gets the same score in every program."""

@@ -11,6 +11,7 @@ CPU = torch.device("cpu")
 _ROWS_AT_A_TIME = 1 << 16
 _UNIT_TOLERANCE = 1e-5  # A length this close to 1 counts as 1.
 _SMALLEST_LENGTH = 1e-30  # Dividing by this instead of 0 leaves a zero vector as it is.
+_RESIDENT_SHARE = 0.7  # Of a GPU's free memory. The rest is left for scores and for a network.
 _GROWTH = 1.25  # A `GrowingArray` that is full makes room for this many times the rows that it needs.
 
 
@@ -21,12 +22,24 @@ def blocks(total: int, size: int) -> Iterator[slice]:
         yield slice(start, min(start + size, total))
 
 
-def as_tensor(values: np.ndarray, device: torch.device = CPU, dtype: torch.dtype | None = None) -> Tensor:
+def as_tensor(
+    values: np.ndarray | Tensor, device: torch.device = CPU, dtype: torch.dtype | None = None
+) -> Tensor:
     """Return a tensor for reading only. It shares the array's memory where it can."""
+    if isinstance(values, Tensor):
+        return values.to(device, dtype)
     if values.flags.writeable:
         return torch.from_numpy(np.ascontiguousarray(values)).to(device, dtype)
     with warnings.catch_warnings(action="ignore"):  # torch warns of every read-only array.
         return torch.from_numpy(np.ascontiguousarray(values)).to(device, dtype)
+
+
+def resident(values: np.ndarray, device: torch.device) -> np.ndarray | Tensor:
+    """Return a copy on a GPU, for values that are read many times. If they do not fit, return the array."""
+    if device.type == "cpu":
+        return values
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return as_tensor(values, device) if values.nbytes < _RESIDENT_SHARE * free_bytes else values
 
 
 def row_lengths(vectors: np.ndarray) -> np.ndarray:

@@ -6,7 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vmffl.embeddings.arrays import GrowingArray, as_tensor, inverse, row_lengths, rows_with, unit_rows
+from vmffl.embeddings.arrays import (
+    GrowingArray,
+    as_tensor,
+    inverse,
+    resident,
+    row_lengths,
+    rows_with,
+    unit_rows,
+)
 from vmffl.embeddings.enrolled import NOBODY, EnrolledFaces
 from vmffl.embeddings.file import Embeddings
 from vmffl.embeddings.nearest import nearest
@@ -118,6 +126,8 @@ class _Table:
         self._scale = GrowingArray(scale)
         self._kappa = GrowingArray(kappa)
         self._labels = GrowingArray(labels)
+        # The vectors, scales and κ on the searches' device. They are copied again after any change.
+        self._resident: list[np.ndarray | Tensor] = []
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -126,6 +136,7 @@ class _Table:
         """Append another table's templates."""
         for column, more in zip(self._columns(), other._columns(), strict=True):
             column.append(more.values)
+        self._resident = []
 
     def delete(self, labels: np.ndarray) -> None:
         """Delete these identities' rows."""
@@ -133,6 +144,7 @@ class _Table:
         if len(rows):
             for column in self._columns():
                 column.delete(rows)
+            self._resident = []
 
     def hide(self, labels: np.ndarray) -> None:
         """Keep these identities' rows from being found, without moving any vector."""
@@ -144,19 +156,24 @@ class _Table:
     ) -> Candidates:
         """Return the `top` identities of each probe, given the probes' unit embeddings and κ."""
         labels = self._labels.values
+        if not self._resident:
+            self._resident = [
+                resident(column.values, device) for column in (self._vectors, self._scale, self._kappa)
+            ]
+        vectors, scales, kappas = self._resident
 
         def to_scores(table: Tensor, probe_rows: slice, rows: slice) -> Tensor:
-            table *= as_tensor(self._scale.values[rows], device)
+            table *= as_tensor(scales[rows], device)
             if score == "mls" and kappa is not None:
                 probe_kappa = as_tensor(kappa[probe_rows, None], device)
-                template_kappa = as_tensor(self._kappa.values[rows], device)
+                template_kappa = as_tensor(kappas[rows], device)
                 table = mutual_likelihood_from_cosine(table, probe_kappa, template_kappa, units.shape[1])
             is_hidden = labels[rows] == NOBODY
             if is_hidden.any():
                 table.masked_fill_(as_tensor(is_hidden, device), -torch.inf)
             return table
 
-        scores, rows = nearest(units, self._vectors.values, top=top, adjust=to_scores, device=device)
+        scores, rows = nearest(units, vectors, top=top, adjust=to_scores, device=device)
         return Candidates(scores, np.where(np.isfinite(scores), labels[rows], NOBODY))
 
     def _columns(self) -> list[GrowingArray]:

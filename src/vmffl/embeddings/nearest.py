@@ -31,7 +31,7 @@ class Neighbours(NamedTuple):
 
 def nearest(
     queries: np.ndarray,
-    keys: np.ndarray,
+    keys: np.ndarray | Tensor,
     *,
     top: int = 1,
     adjust: Adjust | None = None,

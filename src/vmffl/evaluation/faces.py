@@ -80,7 +80,13 @@ def crops_of(benchmark: Benchmark, model: FaceModel) -> CachedCrops:
     """Crop every face. A benchmark drops no face, so an image that cannot be read is an error."""
     settings = model.card.model.crop
     crops = CachedCrops(benchmark.faces, settings, str(model.device))
-    unreadable = np.flatnonzero(crops.statuses == STATUSES.index(Status.UNREADABLE))
+    refuse_unreadable(benchmark, crops.statuses, settings)
+    return crops
+
+
+def refuse_unreadable(benchmark: Benchmark, statuses: np.ndarray, settings: CropSettings) -> None:
+    """Raise an `InputError` if the status of any of the benchmark's crops says that it could not be read."""
+    unreadable = np.flatnonzero(statuses == STATUSES.index(Status.UNREADABLE))
     if len(unreadable):
         face = benchmark.faces[unreadable[0]]
         problem = next(Aligner(settings, "cpu").crops([face])).problem
@@ -88,7 +94,6 @@ def crops_of(benchmark: Benchmark, model: FaceModel) -> CachedCrops:
         raise InputError(
             f"{where}: {problem} ({len(unreadable)} of {len(benchmark.faces)} images cannot be read)"
         )
-    return crops
 
 
 def overlap_note(model: FaceModel, benchmark: Benchmark) -> str | None:

@@ -10,10 +10,10 @@ from vmffl.data.crops import STATUSES
 from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
 from vmffl.evaluation.config import OUTPUT_KEYS, BenchmarkSettings, JobSettings, OutputSettings
-from vmffl.evaluation.faces import crops_of
+from vmffl.evaluation.models import ModelChoice, Models
 from vmffl.evaluation.outputs import check_paths, input_files, require_listed_pairs, write_outputs
 from vmffl.evaluation.result import Result
-from vmffl.evaluation.run import Evaluation, OpenModels, compare, prepare
+from vmffl.evaluation.run import Evaluation, compare, prepare
 from vmffl.evaluation.threshold import parse_target, store_threshold_in
 from vmffl.model import FaceModel
 from vmffl.model.opening import card_file
@@ -24,19 +24,35 @@ def run_grid(
     with_details: bool = False,
     store_threshold: str | None = None,
     with_scores: bool = False,
+    models: Models | None = None,
 ) -> list[list[Result]]:
-    """Run each benchmark's jobs. `with_scores` requires listed pairs; see `run_benchmark` for the rest."""
+    """Run each benchmark's jobs. `with_scores` requires listed pairs; see `run_benchmark` for the rest.
+
+    `models` loads the models. If it has a team, the other processes must `serve` its `embed_share`.
+    """
     if store_threshold is not None:
         [[job]] = grid
         _check_can_store(job, store_threshold)
     # Every benchmark is checked before the first is run, so that a mistake costs no waiting.
-    open_models: OpenModels = {}
-    prepared = [prepare(jobs, open_models) for jobs in grid]
+    models = models or Models()
+    prepared = [prepare(jobs, models) for jobs in grid]
     if with_scores:
         require_listed_pairs(prepared[0][0].benchmark)
-    if store_threshold is not None:
-        return [[_run_and_store(prepared[0][0], job, store_threshold, with_details)]]
-    return [compare(evaluations, with_details) for evaluations in prepared]
+    results = []
+    for jobs, evaluations in zip(grid, prepared, strict=True):
+        evaluations = [_embedded_by_team(*pair, models) for pair in zip(jobs, evaluations, strict=True)]
+        if store_threshold is None:
+            results.append(compare(evaluations, with_details))
+        else:
+            results.append([_run_and_store(evaluations[0], job, store_threshold, with_details)])
+    return results
+
+
+def _embedded_by_team(job: JobSettings, evaluation: Evaluation, models: Models) -> Evaluation:
+    """Return the evaluation with its model's embeddings, if there are several processes to make them."""
+    if models.team.size == 1 or job.model is None or not evaluation.benchmark.faces:
+        return evaluation
+    return replace(evaluation, embedded=models.embed_as_team(ModelChoice.of(job), evaluation.benchmark))
 
 
 def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold: str | None = None) -> Result:
@@ -103,8 +119,8 @@ def _check_can_store(job: JobSettings, target: str) -> None:
 def _run_and_store(evaluation: Evaluation, job: JobSettings, target: str, with_details: bool) -> Result:
     model = evaluation.source
     assert isinstance(model, FaceModel) and job.model is not None
-    crops = crops_of(evaluation.benchmark, model)
-    [result] = compare([replace(evaluation, crops=crops)], with_details)
-    has_face = crops.statuses != STATUSES.index(Status.NO_FACE)
+    embedded = evaluation.embed()
+    [result] = compare([replace(evaluation, embedded=embedded)], with_details)
+    has_face = embedded.statuses != STATUSES.index(Status.NO_FACE)
     store_threshold_in(model, job.model, result, parse_target(target), has_face)
     return result

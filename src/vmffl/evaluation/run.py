@@ -19,11 +19,10 @@ from vmffl.evaluation.group_file import Groups, read_groups
 from vmffl.evaluation.groups import measure_groups
 from vmffl.evaluation.intervals import Bootstrap
 from vmffl.evaluation.matching import in_order_of, rows_for
+from vmffl.evaluation.models import EmbeddedFaces, ModelChoice, Models
 from vmffl.evaluation.quality_file import Qualities, read_qualities
 from vmffl.evaluation.result import Result
 from vmffl.model import FaceModel
-
-OpenModels = dict[tuple[object, ...], FaceModel]  # By the arguments that each was loaded with.
 
 _BENCHMARKS_OF_OWN_IMAGES = ("folder", "pairs", "retrieval")
 _CROP_LABELS = {
@@ -48,6 +47,7 @@ class Evaluation:
         groups: The user's groups, if error rates are wanted for each.
         qualities: The user's own quality methods, if their error-versus-discard curves are wanted.
         crops: The crops of the benchmark's faces, if they are made already.
+        embedded: The model's embeddings of those faces, if they are made already.
     """
 
     settings: BenchmarkSettings
@@ -57,6 +57,7 @@ class Evaluation:
     groups: Groups | None = None
     qualities: Qualities | None = None
     crops: Crops | None = None
+    embedded: EmbeddedFaces | None = None
 
     @classmethod
     def open(
@@ -82,18 +83,25 @@ class Evaluation:
             qualities=None if quality is None else read_qualities(quality, self.benchmark),
         )
 
+    def embed(self) -> EmbeddedFaces:
+        """Return the model's embeddings of the benchmark's faces."""
+        assert isinstance(self.source, FaceModel)
+        if self.embedded is not None:
+            return self.embedded
+        crops = self.crops or crops_of(self.benchmark, self.source)
+        return EmbeddedFaces(self.source.embed_cached(crops), crops.statuses)
+
     def run(self, bootstrap: Bootstrap | None, with_details: bool = False) -> Result:
         """Embed the faces if the source is a model, and measure everything."""
         if isinstance(self.source, Embeddings):
             result = self._measure(self.source, bootstrap, with_details)
         else:
-            crops = self.crops or crops_of(self.benchmark, self.source)
-            faces = self.source.embed_cached(crops)
+            faces, statuses = self.embed()
             if self.benchmark.faces:  # A warning about an embedding can then name its image.
                 faces = replace(faces, names=[face.name for face in self.benchmark.faces])
             result = self._measure(faces, bootstrap, with_details)
             measure_evidence(result, faces, self.source.rule())
-            _count_crops(result, crops)
+            _count_crops(result, statuses)
             result.notes += self._notes_on_training_data(self.source)
         if self.groups is not None:
             assert bootstrap is not None
@@ -123,12 +131,9 @@ class Evaluation:
         return notes
 
 
-def prepare(jobs: Sequence[JobSettings], open_models: OpenModels) -> list[Evaluation]:
-    """Open the jobs of one benchmark, with the same faces in the same order. Nothing is embedded yet.
-
-    A model is loaded only if it is not in `open_models`, and is then added to them.
-    """
-    first, *others = [_open_job(job, open_models) for job in jobs]
+def prepare(jobs: Sequence[JobSettings], models: Models) -> list[Evaluation]:
+    """Open the jobs of one benchmark, with the same faces in the same order. Nothing is embedded yet."""
+    first, *others = [_open_job(job, models) for job in jobs]
     evaluations = [first, *(_in_order_of(first, other) for other in others)]
     return [evaluation.with_lists(jobs[0].groups, jobs[0].quality) for evaluation in evaluations]
 
@@ -139,14 +144,11 @@ def compare(evaluations: Sequence[Evaluation], with_details: bool = False) -> li
     return [evaluation.run(bootstrap, with_details) for evaluation in evaluations]
 
 
-def _open_job(job: JobSettings, open_models: OpenModels) -> Evaluation:
+def _open_job(job: JobSettings, models: Models) -> Evaluation:
     if job.model is None:
         assert job.embeddings is not None
         return Evaluation.open(job, Embeddings.load(job.embeddings), job.title, origin=job.embeddings)
-    arguments = (job.model, job.device, job.preprocessing, job.detector, job.precision)
-    if arguments not in open_models:
-        open_models[arguments] = FaceModel.load(*arguments)
-    return Evaluation.open(job, open_models[arguments], job.title)
+    return Evaluation.open(job, models.open(ModelChoice.of(job)), job.title)
 
 
 def _in_order_of(first: Evaluation, other: Evaluation) -> Evaluation:
@@ -155,9 +157,9 @@ def _in_order_of(first: Evaluation, other: Evaluation) -> Evaluation:
     return replace(other, benchmark=benchmark, source=source)
 
 
-def _count_crops(result: Result, crops: Crops) -> None:
+def _count_crops(result: Result, crop_statuses: np.ndarray) -> None:
     """Report how many crops were made in each way."""
-    statuses, counts = np.unique(crops.statuses, return_counts=True)
+    statuses, counts = np.unique(crop_statuses, return_counts=True)
     by_status = {STATUSES[status]: int(count) for status, count in zip(statuses, counts, strict=True)}
     result.figures["crops"] = {_CROP_LABELS[status]: count for status, count in by_status.items()}
     if Status.NO_FACE in by_status:

@@ -1,9 +1,11 @@
 """From images or crops to embeddings: `Embedder._stream` embeds batches, and `collect` joins them."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
+from numbers import Integral
 from typing import get_args
 
 import numpy as np
@@ -15,29 +17,49 @@ from vmffl.align.crop_folder import detector_of
 from vmffl.align.description import FaceChoice, Faces
 from vmffl.data.crops import CachedCrops, Crops
 from vmffl.devices import Precision, choose_device, choose_dtype, one_ahead
+from vmffl.devices.allocator import is_out_of_memory
+from vmffl.embeddings.arrays import blocks
 from vmffl.embeddings.cropping import Cropping
 from vmffl.embeddings.file import Embeddings
-from vmffl.errors import InputError
+from vmffl.errors import InputError, RunStopped
 from vmffl.model.batches import Batch, batches_of_new_crops, batches_of_stored_crops
 from vmffl.model.embedding_cache import cached_results
 from vmffl.model.runners import Encoded, Runner, TorchRunner, noise_pixels
 from vmffl.model.spec import ModelCard
 
+logger = logging.getLogger(__name__)
+
 _BATCH_SIZES = {"cpu": 8, "cuda": 256}  # A larger batch does not fit in a CPU's cache.
-_BATCHES_IN_A_CACHE_BLOCK = 16
+_BATCHES_IN_A_BLOCK = 16
 
 
 class Embedder:
-    """A network with its face detector and its preprocessing."""
+    """A network with its face detector and its preprocessing.
+
+    Attributes:
+        aligner: Makes the crops that the network takes.
+        dtype: The type that the network computes in.
+        block_size: How many images a process takes at a time when work is divided or stored.
+    """
 
     def __init__(self, card: ModelCard, runner: Runner, device: str | torch.device = "cpu") -> None:
         self.card = card
         self.runner = runner
         self.device = choose_device(device)
-        self._aligner = Aligner(card.model.crop, self.device)
-        self._dtype = torch.float32
+        self.aligner = Aligner(card.model.crop, self.device)
+        self.dtype = torch.float32
         self._signature: np.ndarray | None = None
         self._batch_size = _BATCH_SIZES[self.device.type]
+        self._largest_batch: int | None = None  # It is known once a batch has run out of memory.
+        self.block_size = _BATCHES_IN_A_BLOCK * self._batch_size
+
+    def use_batch_size(self, batch_size: int) -> None:
+        """Embed this many images at a time. A batch that does not fit in memory is halved until it does."""
+        if not isinstance(batch_size, Integral) or batch_size < 1:
+            raise InputError(f"batch_size must be a whole number of at least 1, not {batch_size!r}")
+        self._batch_size = int(batch_size)
+        self._largest_batch = None
+        self.block_size = max(self.block_size, self._batch_size)
 
     def use_precision(self, precision: Precision) -> None:
         """Compute in this precision.
@@ -49,7 +71,7 @@ class Embedder:
             raise InputError(
                 "an ONNX file runs in its own precision: convert it with `vmffl import` to choose one"
             )
-        self._dtype = dtype
+        self.dtype = dtype
 
     def signature(self) -> np.ndarray:
         """Return the embedding of a fixed image, which tells models apart on any device and in ONNX."""
@@ -86,9 +108,14 @@ class Embedder:
         first = next(faces, None)
         if first is None:
             return
-        cropping = self.cropping_of(first, face)
-        crops = self._aligner.noted(self._aligner.crops(chain([first], faces), face), face)
-        batches = batches_of_new_crops(crops, self._batch_size, with_boxes=face == "all")
+        crops = self.aligner.noted(self.aligner.crops(chain([first], faces), face), face)
+        yield from self.embed_new_crops(crops, self.cropping_of(first, face), unusable)
+
+    def embed_new_crops(
+        self, crops: Iterator[Crop], cropping: Cropping, unusable: Callable[[Crop], None] = lambda crop: None
+    ) -> Iterator[Embeddings]:
+        """Embed the aligner's crops in batches. `cropping` says how they were made."""
+        batches = batches_of_new_crops(crops, self._batch_size, with_boxes=cropping.face == "all")
         for batch in self._stream(batches, unusable):
             yield replace(batch, cropping=cropping)
 
@@ -109,10 +136,10 @@ class Embedder:
         results = cached_results(
             crops,
             embed=lambda indices: self.embed_stored(crops, indices),
-            model_key=f"{self.runner.fingerprint()}:{self.card.model}:{self.device.type}:{self._dtype}",
+            model_key=f"{self.runner.fingerprint()}:{self.card.model}:{self.device.type}:{self.dtype}",
             dim=len(self.signature()),
             has_head=self.card.has_head,
-            block_size=_BATCHES_IN_A_CACHE_BLOCK * self._batch_size,
+            block_size=self.block_size,
         )
         return self._as_embeddings(results)
 
@@ -121,12 +148,27 @@ class Embedder:
         if not len(pixels):  # Not every network takes an empty batch.
             one_face = self.embed_crops(noise_pixels(1, self.card.model.crop))
             return one_face.take(np.arange(0))
-        results = self.runner(pixels, self._dtype)
+        results = self._run_within_memory(pixels)
         if not np.isfinite(results.embeddings).all():
             raise InputError(
                 "the model gives embeddings that are not finite: its weights are damaged or diverged"
             )
         return self._as_embeddings(results, names)
+
+    def _run_within_memory(self, pixels: np.ndarray) -> Encoded:
+        """Run the network on the crops, in smaller parts if the device's memory cannot hold them at once."""
+        while True:
+            size = min(len(pixels), self._largest_batch or len(pixels))
+            try:
+                parts = [self.runner(pixels[rows], self.dtype) for rows in blocks(len(pixels), size)]
+                return Encoded.join(parts)
+            except Exception as error:  # The errors of torch and onnxruntime share no narrower base class.
+                if not is_out_of_memory(error):
+                    raise
+            if size == 1:
+                raise RunStopped(f"{self.device} has too little free memory to embed even one image")
+            self._largest_batch = size // 2
+            logger.warning(f"a batch of {size} images ran out of memory, so {size // 2} are taken at a time")
 
     def _stream(
         self, batches: Iterator[Batch], unusable: Callable[[Crop], None] = lambda crop: None

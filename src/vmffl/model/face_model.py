@@ -65,16 +65,20 @@ class FaceModel(Embedder):
         preprocessing: str | None = None,
         detector: DetectorName | None = None,
         precision: Precision = "fp32",
+        batch_size: int | None = None,
     ) -> "FaceModel":
         """Open `sface`, a `.safetensors` model, a run's folder or an `.onnx` file.
 
         Another project's ONNX file needs its `preprocessing`: "arcface", or YAML as text or a file.
-        `detector` replaces the model's own face detector.
+        `detector` replaces the model's own face detector. `batch_size` is 8 on a CPU and 256 on a GPU by
+        default.
         """
         opened = open_model(Path(path), device, preprocessing)
         card = opened.card if detector is None else opened.card.with_detector(detector)
         model = cls(card, opened.runner, opened.trained_on, opened.device)
         model.use_precision(precision)
+        if batch_size is not None:
+            model.use_batch_size(batch_size)
         return model
 
     @classmethod

@@ -28,6 +28,12 @@ class Encoded(NamedTuple):
     norms: np.ndarray  # (N,), the features' lengths
     kappa: np.ndarray | None = None  # (N,), if the network has a κ head
 
+    @classmethod
+    def join(cls, parts: "list[Encoded]") -> "Encoded":
+        """Return the rows of all parts in order."""
+        columns = zip(*parts, strict=True)
+        return cls(*(np.concatenate(column) for column in columns if column[0] is not None))
+
 
 class Runner(Protocol):
     """Runs one network.

@@ -1,6 +1,5 @@
 """Every key of a training config. docs/configuration.md describes them."""
 
-import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -11,6 +10,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from vmffl.data.augment import AugmentSettings
 from vmffl.data.demo import DataPath
 from vmffl.devices import Precision
+from vmffl.devices.launch import cores_for_each_process
 from vmffl.evaluation.config import BenchmarkSettings
 from vmffl.losses.factory import LOSSES, LossSettings
 from vmffl.model import ModelSettings
@@ -49,9 +49,7 @@ class DataSettings(Settings):
             return self.workers
         if device.type == "cpu":
             return 0  # Training itself uses every core.
-        cores = os.cpu_count() or 1
-        local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        return min(_MAX_DEFAULT_WORKERS, cores // local_processes)
+        return min(_MAX_DEFAULT_WORKERS, cores_for_each_process())
 
 
 def _as_sequence(value: object) -> object:

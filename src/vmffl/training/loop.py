@@ -24,14 +24,13 @@ from vmffl.training.run_folder import RunFolder
 from vmffl.training.stall import JUDGED_STEPS, chance_loss, stall_warning
 from vmffl.training.start import model_to_write
 from vmffl.training.step import Stepper
-from vmffl.training.stopping import stop_requests
+from vmffl.training.stopping import StopRequests
 from vmffl.training.validation import MetricValues, Validator
 from vmffl.training.world import World
 
 logger = logging.getLogger(__name__)
 _MOST_BAD_STEPS = 20  # In a row. This is enough for an fp16 loss scale to find its level.
 _SECONDS_BETWEEN_LINES = 30  # Between progress lines, where there is no progress bar.
-_MOST_STEPS_BETWEEN_STOP_CHECKS = 100  # With several processes.
 
 
 class Loop:
@@ -58,6 +57,7 @@ class Loop:
         self._folder = folder
         self._world = world
         self._start = start
+        self._stop = StopRequests(world)
         # Infinities that were there before training, as in an attention mask, are no sign of divergence.
         self._non_finite_at_start = non_finite_tensors(stepper, average)
         self._data_fingerprint = data.fingerprint()
@@ -70,6 +70,7 @@ class Loop:
             self.last_step = min(self.last_step, config.optim.max_steps)
         self.warnings: list[str] = []
         self.best = Best(validator.best_metric) if validator.best_metric else None
+        self.is_validation_due = False  # For the present step.
         self._saved_step = 0
         self._unlogged_losses: list[Tensor] = []
         self._seconds = 0.0  # Spent on steps, over every start of this run.
@@ -85,6 +86,7 @@ class Loop:
         self._saved_step = progress["step"]
         self._seconds = progress["seconds"]
         self.warnings = progress["warnings"]
+        self.is_validation_due = progress.get("is_validation_due", False)
         kept = progress.get("best")
         if self.best and kept and self._world.is_first and self._is_comparable(kept, self.best, progress):
             self.best = Best(self.best.metric, kept["value"], kept["step"])
@@ -107,21 +109,24 @@ class Loop:
             f"steps {self.step:,} to {self.last_step:,}, "
             f"on {world.size} × {world.device.type} in {dtype_name}"
         )
-        if self._config.validation.untrained and self.step == 0:
-            self._validate()
-        hide_bar = None if world.is_first else True  # With None, tqdm shows the bar only on a terminal.
+        with self._stop.listening():
+            if self._config.validation.untrained and self.step == 0:
+                self._validate()
+            if self.is_validation_due:
+                self._validate()
+                self._save()
+            self._run_steps()
+
+    def _run_steps(self) -> None:
+        hide_bar = None if self._world.is_first else True  # With None, tqdm shows it only on a terminal.
         self._bar = tqdm(
             desc="Training", total=self.last_step, initial=self.step, unit="step", disable=hide_bar
         )
-        with (
-            stop_requests() as stop_requested,
-            self._bar,
-            closing(self._batches.steps(self.step, self.last_step)) as steps,
-        ):
+        with self._bar, closing(self._batches.steps(self.step, self.last_step)) as steps:
             self._timing_since = time.monotonic()
             for micro_batches in steps:
                 self._train_step(micro_batches)
-                self._between_steps(self._agree_to_stop(stop_requested.is_set()))
+                self._between_steps(self._stop.is_agreed())
 
     def _train_step(self, micro_batches: list[MicroBatch]) -> None:
         # The seed depends on the step, so that no random draw depends on where a run was resumed.
@@ -133,13 +138,6 @@ class Loop:
         self.step += 1
         self._bar.update()
 
-    def _agree_to_stop(self, is_requested_here: bool) -> bool:
-        """Return whether any process was asked to stop. Asking waits for the device, so it is done seldom."""
-        steps_between_checks = min(self._config.run.log_every, _MOST_STEPS_BETWEEN_STOP_CHECKS)
-        if self._world.size > 1 and not self._every(steps_between_checks):
-            return False
-        return self._world.any(is_requested_here)
-
     def _between_steps(self, asked_to_stop: bool) -> None:
         """Log, validate, save and stop, as far as each is due after this step."""
         run = self._config.run
@@ -148,13 +146,7 @@ class Loop:
         is_ending = is_last or asked_to_stop
         steps_between_validations = validation.every_steps or validation.every_epochs * self._epoch_steps
         should_validate = is_last or self._every(steps_between_validations)
-        should_save = (
-            is_ending
-            or self._every(self._epoch_steps)
-            or self._every(run.checkpoint_every)
-            # The best model's file must never be ahead of the checkpoint that says how good it is.
-            or (should_validate and self.best is not None)
-        )
+        should_save = is_ending or self._every(self._epoch_steps) or self._every(run.checkpoint_every)
         should_log = should_validate or should_save or self._every(run.log_every) or self.step in JUDGED_STEPS
         if not should_log:
             return
@@ -162,13 +154,22 @@ class Loop:
         is_finite = self._log()
         if is_ending and not is_finite:
             raise self._diverged()
-        if is_finite and should_validate:
-            self._validate()
-        if is_finite and should_save:
+        if is_finite and should_validate and self._validator.measures_anything:
+            # A validation may take longer than a scheduler waits, so the steps are saved before it.
+            self.is_validation_due = True
             self._save()
-        if asked_to_stop and not is_last:
-            raise RunStopped(f"stopped at step {self.step} of {self.last_step}; go on with --resume")
+            self._validate()
+            self._save()
+        elif is_finite and should_save:
+            self._save()
+        if asked_to_stop:
+            raise self._stopped()
         self._timing_since = time.monotonic()
+
+    def _stopped(self) -> RunStopped:
+        # A launcher may kill the first process as soon as another one ends.
+        self._world.wait_for_all()
+        return RunStopped(f"stopped at step {self.step} of {self.last_step}; go on with --resume")
 
     def _every(self, steps: int) -> bool:
         return self.step % steps == 0
@@ -225,7 +226,10 @@ class Loop:
     def _validate(self) -> None:
         # Only a run's final metrics are resampled. Those of a confidence head come after its calibration.
         is_final = self.step == self.last_step and self._config.stage == "backbone"
-        metrics = self._validator(self._stepper.objective, resample=is_final)
+        metrics = self._validator(self._stepper.objective, self._stop, resample=is_final)
+        if metrics is None:
+            raise self._stopped()
+        self.is_validation_due = False
         if metrics:
             self._record(metrics)
         self._folder.save_bootstrap(self._validator.draws)
@@ -251,6 +255,7 @@ class Loop:
             seconds=self._seconds,
             warnings=self.warnings,
             best=self.best.stored() if self.best else None,
+            is_validation_due=self.is_validation_due,
             config=self._config.model_dump(mode="json"),
             data=self._data_fingerprint,
             left_out=self._data.left_out.tolist(),

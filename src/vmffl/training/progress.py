@@ -37,6 +37,7 @@ class Progress(TypedDict):
     seconds: float  # Spent on steps, over every start of the run.
     warnings: list[str]
     best: NotRequired[StoredBest | None]
+    is_validation_due: NotRequired[bool]  # Whether the validation of this step is still to be done.
     config: dict[str, Any]
     data: str  # The fingerprint of the training data.
     left_out: NotRequired[list[int]]  # The indices of the images that could not be used.

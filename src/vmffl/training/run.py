@@ -126,7 +126,8 @@ def _run_and_write(
     start: FaceModel | None,
 ) -> None:
     """Run the loop in the first process, which alone writes to the run's folder."""
-    is_finished = loop.step >= loop.last_step and _has_same_weights(folder.model, validator.model)
+    has_no_work = loop.step >= loop.last_step and not loop.is_validation_due
+    is_finished = has_no_work and _has_same_weights(folder.model, validator.model)
     folder.begin(config, data.people, loop.step)
     if is_finished:
         logger.info(f"This run had finished: {folder.model} stays as it is")

@@ -1,29 +1,47 @@
 """Letting a run save a checkpoint when it is told to stop."""
 
 import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import FrameType
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 
-_Handler = Callable[[int, FrameType | None], object] | int | None
+from vmffl.devices.signals import Interrupted, handling
+from vmffl.training.world import World
 
 
-@contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """Yield an event that the first Ctrl-C or SIGTERM sets. A second signal acts as usual."""
-    requested = threading.Event()
-    previous_handlers: dict[int, _Handler] = {}
+class StopRequests:
+    """Notes Ctrl-C and SIGTERM, so that all processes can stop at the same step.
 
-    def request_stop(number: int, frame: FrameType | None) -> None:
-        requested.set()
-        signal.signal(number, previous_handlers[number])
+    A second Ctrl-C ends a lone process at once. Any other repeated signal changes nothing, because a
+    scheduler and a launcher may each send their own.
+    """
 
-    if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
-        for stop_signal in signal.SIGINT, signal.SIGTERM:
-            previous_handlers[stop_signal] = signal.signal(stop_signal, request_stop)
-    try:
-        yield requested
-    finally:
-        for number, handler in previous_handlers.items():
-            signal.signal(number, handler)
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._is_requested = False
+        self._interrupts = False
+
+    def listening(self) -> AbstractContextManager[None]:
+        """Return the context in which the two signals are requests."""
+        return handling([signal.SIGINT, signal.SIGTERM], self._note)
+
+    def is_agreed(self) -> bool:
+        """Return whether any process has been asked to stop. Every process must call this."""
+        return self._world.any(self._is_requested)
+
+    def unless_requested(self, work: Callable[[], object]) -> None:
+        """Do the work, and abandon it as soon as there is a request. It must involve no other process."""
+        with suppress(Interrupted):
+            try:
+                self._interrupts = True
+                if not self._is_requested:
+                    work()
+            finally:
+                self._interrupts = False
+
+    def _note(self, number: int) -> None:
+        if self._is_requested and number == signal.SIGINT and self._world.size == 1:
+            raise KeyboardInterrupt
+        self._is_requested = True
+        if self._interrupts:
+            self._interrupts = False
+            raise Interrupted

@@ -30,6 +30,7 @@ from vmffl.training.best import choose_metric
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
 from vmffl.training.objective import Objective
+from vmffl.training.stopping import StopRequests
 from vmffl.training.world import World
 
 logger = logging.getLogger(__name__)
@@ -112,11 +113,25 @@ class Validator:
         wanted = config.validation.best
         self.best_metric = choose_metric(wanted, self._logged_metrics()) if wanted else None
 
-    def __call__(self, objective: Objective, resample: bool = False) -> MetricValues:
-        """Measure everything. Every process must call this, but only the first gets all of the values."""
-        values = self._held_out_metrics(objective) if self._has_held_out else {}
+    @property
+    def measures_anything(self) -> bool:
+        """Whether there are held-out images, held-out identities or benchmarks."""
+        return self._has_held_out or bool(self._evaluations)
+
+    def __call__(
+        self, objective: Objective, stop: StopRequests, resample: bool = False
+    ) -> MetricValues | None:
+        """Measure everything, or return None as soon as the run is asked to stop.
+
+        Every process must call this, but only the first gets all of the values.
+        """
+        values = self._held_out_metrics(objective, stop) if self._has_held_out else {}
+        if values is None:
+            return None
         if self._world.is_first:
-            values |= self.benchmark_metrics(resample)
+            stop.unless_requested(lambda: values.update(self.benchmark_metrics(resample)))
+        if stop.is_agreed():
+            return None
         shown = [f"{key} {value:.4f}" for key, value in values.items() if value is not None]
         if shown:
             logger.info(", ".join(shown))
@@ -163,7 +178,7 @@ class Validator:
                 )
 
     @torch.no_grad()
-    def _held_out_metrics(self, objective: Objective) -> MetricValues:
+    def _held_out_metrics(self, objective: Objective, stop: StopRequests) -> MetricValues | None:
         """Measure the loss and the classification accuracy on held-out images of the training identities."""
         held_out = self._data.held_out
         world = self._world
@@ -173,6 +188,8 @@ class Validator:
         totals = torch.zeros(2, device=world.device)  # The summed loss, and the number of right predictions.
         batch_count = max(len(held_out) // self._batch_size, 1)
         for index in range(batch_count):
+            if stop.is_agreed():
+                return None
             batch = held_out.where(share(len(held_out), index, batch_count))
             own_part = batch.where(share(len(batch), world.rank, world.size))
             pixels = torch.from_numpy(self._data.crops.take(own_part.indices)).to(world.device)

@@ -1,42 +1,40 @@
 """This process's place among those that `torchrun` started. Alone, it is a world of one."""
 
 import logging
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from vmffl.devices import FULL_PRECISION, choose_device
+from vmffl.devices import FULL_PRECISION
+from vmffl.devices.launch import Place, local_device, reporting_lost_processes
 from vmffl.losses.sharded import share
 
 _TIMEOUT = timedelta(hours=2)  # The others wait this long while the first process validates.
 
 
-@dataclass(frozen=True)
+@dataclass
 class World:
     """This process's rank and device, and the number of processes that train together."""
 
     rank: int
     size: int
     device: torch.device
+    # The group for values in main memory, if the default group is only for GPUs.
+    _host_group: dist.ProcessGroup | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def from_environment(cls, device_name: str) -> "World":
         """Read the variables that `torchrun` sets. A GPU without an index is that of the local rank."""
-        device = choose_device(device_name)
-        if device.type == "cuda":
-            index = os.environ.get("LOCAL_RANK", 0) if device.index is None else device.index
-            device = choose_device(f"cuda:{index}")
-        rank = int(os.environ.get("RANK", 0))
-        size = int(os.environ.get("WORLD_SIZE", 1))
-        return cls(rank, size, device)
+        rank, size = Place.from_environment()
+        return cls(rank, size, local_device(device_name))
 
     @property
     def is_first(self) -> bool:
@@ -69,16 +67,22 @@ class World:
         if starts_group:
             backend = "nccl" if self.device.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=_TIMEOUT)
-        yield
-        if starts_group:  # This is skipped after an error, when it could wait for ever on a dead process.
-            self._wait_for_all()
-            dist.destroy_process_group()
+        if self._is_distributed and "gloo" not in dist.get_backend_config():
+            self._host_group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_TIMEOUT))
+        with reporting_lost_processes("go on with --resume"):
+            yield
+            # The rest is skipped after an error, when it could wait for ever on a dead process.
+            if starts_group:
+                self.wait_for_all()
+                dist.destroy_process_group()
+            elif self._host_group is not None:
+                dist.destroy_process_group(self._host_group)
 
     @property
     def _is_distributed(self) -> bool:
         return dist.is_initialized() and dist.get_world_size() == self.size
 
-    def _wait_for_all(self) -> None:
+    def wait_for_all(self) -> None:
         """Return once every process has called this: none has the answer of `any` before that."""
         self.any(False)
 
@@ -101,10 +105,11 @@ class World:
         return tensor
 
     def any(self, flag: bool) -> bool:
-        """Return whether any process's flag is set. This waits for the device, so call it seldom."""
+        """Return whether any process's flag is set. This does not wait for a GPU."""
         if not self._is_distributed:
             return flag
-        count = self.sum(torch.tensor(int(flag), device=self.device))
+        count = torch.tensor(int(flag), device="cpu")
+        dist.all_reduce(count, group=self._host_group)
         return count.item() > 0
 
     def concatenate_on_first(self, rows: Tensor, total: int) -> Tensor:

@@ -1,0 +1,84 @@
+"""What check_slurm.py and check_two_nodes.py share: made-up data, a small run, and waiting for it."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from safetensors.numpy import load_file
+
+from vmffl.embeddings import Embeddings
+
+STEPS = 600
+
+
+def prepare(folder: Path) -> None:
+    """Work in this folder, on made-up crops, with this Python's `vmffl` and one thread for each process."""
+    os.chdir(folder)
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    os.environ.update(VMFFL_CACHE=str(folder / "cache"), OMP_NUM_THREADS="1")
+    random = np.random.default_rng(0)
+    for person, coarse in enumerate(random.random((25, 7, 6))):
+        Path(f"crops/{person}").mkdir(parents=True)
+        for number in range(16):
+            image = Image.fromarray((200 * coarse + 50 * random.random((7, 6))).astype(np.uint8))
+            image.resize((96, 112)).save(f"crops/{person}/{number}.png")
+
+
+def training(output: str, *overrides: str) -> list[str]:
+    """Return the arguments of `vmffl train` for a small run with sharded classes and loader workers."""
+    settings = [
+        "data={root: crops, aligned: true, held_out_people: 0.2, workers: 1}",
+        "model.backbone={width: 4, downsample: 4, dim: 16, batch_norm: none}",
+        f"optim={{batch_size: 16, epochs: 100, max_steps: {STEPS}, lr: 0.01}}",
+        "loss.shard=true",
+        "run={device: cpu, precision: fp32}",
+    ]
+    return ["--config", "small-data", "--output", output, *settings, *overrides]
+
+
+def output_of(*command: object) -> str:
+    """Run a command that must succeed, and return all that it printed."""
+    result = subprocess.run(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    assert result.returncode == 0, result.stdout
+    return result.stdout
+
+
+def wait_until(condition: Callable[[], object], what: str, seconds: float = 240) -> None:
+    """Return once the condition holds."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+
+
+def logged_step(output: str) -> int:
+    """Return the last step in a run's log."""
+    path = Path(output, "metrics.jsonl")
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return json.loads(lines[-1])["step"] if lines else 0
+
+
+def weight_difference(first: str, second: str) -> float:
+    """Return the largest difference between two runs' final weights."""
+    weights, other_weights = (load_file(Path(output, "model.safetensors")) for output in (first, second))
+    return max(float(np.abs(weights[name] - other_weights[name]).max()) for name in weights)
+
+
+def check_same_embeddings(first: str, second: str) -> None:
+    """Check that two files have the same faces in the same order."""
+    faces, other_faces = Embeddings.load(first), Embeddings.load(second)
+    assert faces.names == other_faces.names
+    np.testing.assert_array_equal(faces.embeddings, other_faces.embeddings)
+
+
+def passed(what: str) -> None:
+    """Report a check."""
+    print(f"ok: {what}", flush=True)

@@ -1,0 +1,82 @@
+"""Finding out whether the processes that `torchrun` or `srun` started are meant to work together."""
+
+import hashlib
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from vmffl.devices.launch import Place, cores_for_each_process
+from vmffl.devices.slurm import torchrun_variables
+
+logger = logging.getLogger(__name__)
+
+_SWITCH = "VMFFL_DISTRIBUTED"
+_OFF = ("0", "off", "false", "no")
+_PATIENCE = timedelta(minutes=2)  # Processes that import from a busy network disk start at different times.
+_ALONE = {"RANK": "0", "WORLD_SIZE": "1"}
+
+
+@contextmanager
+def meeting(command: str, trusts_torchrun: bool = False) -> Iterator[dist.Store | None]:
+    """Within this context, `torchrun`'s variables describe the processes that run the same `command`.
+
+    It yields the store in which they met, or None if this process works alone. With `trusts_torchrun`, the
+    processes of `torchrun` work together whatever their commands are, and do not meet here.
+    """
+    from_slurm = {} if "RANK" in os.environ else torchrun_variables(os.environ)
+    is_launched = bool(from_slurm) or ("RANK" in os.environ and Place.from_environment().size > 1)
+    is_off = os.environ.get(_SWITCH, "").lower() in _OFF
+    if not is_launched or (trusts_torchrun and not from_slurm and not is_off):
+        yield None
+        return
+    with _environment(from_slurm):
+        store = None if is_off else _meet(command)
+    with _environment(_ALONE if store is None else from_slurm):
+        if store is not None and from_slurm and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(cores_for_each_process())
+        yield store
+
+
+def _meet(command: str) -> dist.Store | None:
+    """Return the processes' store if all of them come with this command, and otherwise None."""
+    try:
+        shared, rank, size = next(dist.rendezvous("env://", timeout=_PATIENCE))
+        # The store of `torchrun` outlives a command and a restart, so each gets keys of its own.
+        attempt = f"vmffl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        number = shared.add(f"{attempt}/commands of {rank}", 1)
+        store = dist.PrefixStore(f"{attempt}/{number}", shared)
+        store.set(f"command of {rank}", hashlib.sha256(os.fsencode(command)).hexdigest())
+        commands = set(store.multi_get([f"command of {other}" for other in range(size)]))
+        # The store may live in the first process, so that one stays until all have read the commands.
+        store.set(f"read by {rank}", "")
+        if rank == 0:
+            store.wait([f"read by {other}" for other in range(size)])
+    except (dist.DistError, ValueError) as error:  # A ValueError names a variable that is missing.
+        cause = str(error).partition("\n")[0]
+        logger.warning(
+            f"this process works alone, because it could not meet the others that were started with it "
+            f"({cause}). If it is meant to work alone, set {_SWITCH}=0, and it will not wait for them"
+        )
+        return None
+    if len(commands) == 1:
+        return store
+    if rank == 0:
+        logger.info(f"The {size} processes were given different commands, so each works alone")
+    return None
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, value in variables.items():
+            if name in os.environ:
+                stack.callback(os.environ.__setitem__, name, os.environ[name])
+            else:
+                stack.callback(os.environ.pop, name)
+            os.environ[name] = value
+        yield
