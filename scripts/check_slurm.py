@@ -9,10 +9,10 @@ import os
 import re
 import socket
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from cluster_checks import (
     STEPS,
@@ -20,15 +20,16 @@ from cluster_checks import (
     logged_step,
     output_of,
     passed,
-    prepare,
+    scratch_folder,
     training,
     wait_until,
     weight_difference,
 )
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples/train.sbatch"
-# The tasks meet at the first node's name, so that one must be a real host name.
-NODES = ("localhost", "second")
+HOST = socket.gethostname().partition(".")[0]
+# The tasks meet at the name that sorts first, so that one must be a real host name.
+NODES = (HOST, f"{HOST}-second")
 CONFIG = """
 ClusterName=vmffl
 SlurmctldHost={host}(127.0.0.1)
@@ -48,17 +49,27 @@ MpiDefault=none
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
-NodeName={nodes[0]} NodeHostname={host} NodeAddr=127.0.0.1 Port=16818 CPUs=2
-NodeName={nodes[1]} NodeHostname={host} NodeAddr=127.0.0.1 Port=16819 CPUs=2
+NodeName={nodes[0]} NodeAddr=127.0.0.1 Port=16818 CPUs=2
+NodeName={nodes[1]} NodeAddr=127.0.0.1 Port=16819 CPUs=2
 PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+# With steps that take milliseconds, a checkpoint would be written even if Slurm gave the job no time.
+SLOW_STEPS = """
+import os, time
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+def wait_if_asked(*_):
+    if os.path.exists("slow"):
+        time.sleep(10)
+
+register_optimizer_step_pre_hook(wait_if_asked)
 """
 
 
 @contextmanager
 def cluster(folder: Path) -> Iterator[None]:
     """Run munge, the controller and the two nodes over loopback."""
-    host = socket.gethostname().partition(".")[0]
-    (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, host=host, nodes=NODES))
+    (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, host=HOST, nodes=NODES))
     os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
     with ExitStack() as stack:
 
@@ -95,6 +106,15 @@ def wait_for_state(job: str, state: str) -> None:
     )
 
 
+def interrupt(job: str, *command: str, then: str) -> None:
+    """Run a command on the job during a slow step, and wait for the state that follows."""
+    Path("slow").touch()
+    time.sleep(1)
+    output_of(*command, job)
+    Path("slow").unlink()
+    wait_for_state(job, then)
+
+
 def check_log(output: str, stops: int) -> None:
     """Check that a run stopped cleanly this many times, and that it always had two processes."""
     log = Path(f"{output}.log").read_text()
@@ -111,18 +131,18 @@ def check_training() -> None:
     check_log("unbroken", stops=0)
     passed("a job trains on two nodes")
 
+    Path("slow_steps.py").write_text(SLOW_STEPS)
+    os.environ["VMFFL_PLUGINS"] = str(Path("slow_steps.py").absolute())
     job = submit("broken")
     wait_until(lambda: logged_step("broken") >= STEPS // 10, "the first steps")
-    output_of("scancel", job)
-    wait_for_state(job, "CANCELLED")
+    interrupt(job, "scancel", then="CANCELLED")
 
     job = submit("broken")
     # The second command sends the signal that precedes the time limit.
     for interruption in ["scontrol", "requeue"], ["scancel", "--batch", "--signal=USR1"]:
         goal = logged_step("broken") + STEPS // 10
         wait_until(lambda goal=goal: logged_step("broken") >= goal, "more steps")
-        output_of(*interruption, job)
-        wait_for_state(job, "PENDING")
+        interrupt(job, *interruption, then="PENDING")
         output_of("scontrol", "update", f"JobId={job}", "StartTime=now")  # Slurm would wait for two minutes.
     wait_for_state(job, "COMPLETED")
     check_log("broken", stops=3)
@@ -154,11 +174,9 @@ def check_other_launches() -> None:
 def main() -> None:
     """Run every check. A failure raises an exception."""
     argparse.ArgumentParser(description=__doc__).parse_args()
-    with TemporaryDirectory() as scratch:
-        prepare(Path(scratch))
-        with cluster(Path(scratch)):
-            check_training()
-            check_other_launches()
+    with scratch_folder() as folder, cluster(folder):
+        check_training()
+        check_other_launches()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from cluster_checks import (
     STEPS,
@@ -20,7 +19,7 @@ from cluster_checks import (
     logged_step,
     output_of,
     passed,
-    prepare,
+    scratch_folder,
     training,
     wait_until,
     weight_difference,
@@ -133,8 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--loopback", action="store_true", help="use no network namespaces")
     is_loopback = parser.parse_args().loopback
-    with TemporaryDirectory() as scratch, ExitStack() as stack:
-        prepare(Path(scratch))
+    with scratch_folder(), ExitStack() as stack:
         nodes = [Node([], "127.0.0.1", "lo")] * 2 if is_loopback else stack.enter_context(namespaces())
         check_training(nodes)
         check_inference(nodes)

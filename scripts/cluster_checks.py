@@ -2,11 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import mkdtemp
 
 import numpy as np
 from PIL import Image
@@ -17,8 +20,11 @@ from vmffl.embeddings import Embeddings
 STEPS = 600
 
 
-def prepare(folder: Path) -> None:
-    """Work in this folder, on made-up crops, with this Python's `vmffl` and one thread for each process."""
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Work in a new folder with made-up crops, with this Python's `vmffl` and one thread for each process."""
+    folder = Path(mkdtemp(prefix="vmffl-check-"))
+    print(f"If a check fails, the logs stay in {folder}", flush=True)
     os.chdir(folder)
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     os.environ.update(VMFFL_CACHE=str(folder / "cache"), OMP_NUM_THREADS="1")
@@ -28,6 +34,8 @@ def prepare(folder: Path) -> None:
         for number in range(16):
             image = Image.fromarray((200 * coarse + 50 * random.random((7, 6))).astype(np.uint8))
             image.resize((96, 112)).save(f"crops/{person}/{number}.png")
+    yield folder
+    shutil.rmtree(folder)
 
 
 def training(output: str, *overrides: str) -> list[str]:
@@ -36,7 +44,7 @@ def training(output: str, *overrides: str) -> list[str]:
         "data={root: crops, aligned: true, held_out_people: 0.2, workers: 1}",
         "model.backbone={width: 4, downsample: 4, dim: 16, batch_norm: none}",
         f"optim={{batch_size: 16, epochs: 100, max_steps: {STEPS}, lr: 0.01}}",
-        "loss.shard=true",
+        "loss={shard: true, kappa: 4}",
         "run={device: cpu, precision: fp32}",
     ]
     return ["--config", "small-data", "--output", output, *settings, *overrides]

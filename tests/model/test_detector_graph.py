@@ -29,6 +29,7 @@ IMAGES = {
     "settled at the first size": blobs((800, 1000), (500, 400, 170, 0.8)),
     "large": blobs((2003, 3301), (1600, 1000, 1100, 1)),
     "small in a large image": blobs((2000, 3000), (700, 500, 56, 1)),
+    "small and central": blobs((1200, 1600), (300, 300, 280, 1), (804, 604, 26, 1)),
     "panorama": blobs((300, 2400), (1200, 150, 170, 1)),
     "close-up": blobs((320, 320), (160, 160, 224, 1)),
     "group": GROUP,

@@ -60,7 +60,8 @@ def _meet(command: str) -> dist.Store | None:
         cause = str(error).partition("\n")[0]
         logger.warning(
             f"this process works alone, because it could not meet the others that were started with it "
-            f"({cause}). If it is meant to work alone, set {_SWITCH}=0, and it will not wait for them"
+            f"({cause}). To work together, they may need another MASTER_ADDR or MASTER_PORT. To work alone "
+            f"without this wait, set {_SWITCH}=0"
         )
         return None
     if len(commands) == 1:

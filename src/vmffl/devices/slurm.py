@@ -17,14 +17,16 @@ def torchrun_variables(environment: Mapping[str, str]) -> dict[str, str]:
     # Steps that share a machine need different ports.
     step = f"{environment['SLURM_JOB_ID']}.{environment['SLURM_STEP_ID']}"
     port = _PORTS[zlib.crc32(step.encode()) % len(_PORTS)]
+    # A node's name need not be a host name, so it is used only when there are several nodes.
+    has_one_node = environment.get("SLURM_STEP_NUM_NODES") == "1"
+    host = "127.0.0.1" if has_one_node else first_host(environment["SLURM_STEP_NODELIST"])
+    tasks_per_node = environment.get("SLURM_STEP_TASKS_PER_NODE", tasks)  # Such as `8(x2),4`.
     return {
         "RANK": environment["SLURM_PROCID"],
         "WORLD_SIZE": tasks,
         "LOCAL_RANK": environment["SLURM_LOCALID"],
-        "LOCAL_WORLD_SIZE": re.split(r"\D", environment.get("SLURM_STEP_TASKS_PER_NODE", tasks))[
-            0
-        ],  # Of `8(x2),4`.
-        "MASTER_ADDR": environment.get("MASTER_ADDR") or first_host(environment["SLURM_STEP_NODELIST"]),
+        "LOCAL_WORLD_SIZE": re.split(r"\D", tasks_per_node)[0],
+        "MASTER_ADDR": environment.get("MASTER_ADDR") or host,
         "MASTER_PORT": environment.get("MASTER_PORT") or str(port),
     }
 
