@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from timing import compare, in_new_process, options, peak_gigabytes, print_machine
+from timing import compare, in_new_process, options, peak_gigabytes, print_machine, seconds
 
 from vmffl import Gallery
 from vmffl.embeddings import Embeddings
@@ -16,7 +16,7 @@ from vmffl.evaluation import evaluate_model
 
 GALLERIES = [(100_000, 1), (1_000_000, 1), (1_000_000, 5)]  # Faces in all, and faces of each identity.
 UPDATED_GALLERIES = [(100_000, 1), (100_000, 5)]
-WHOLE_SETS = [("cluster", 100_000), ("retrieval", 60_000), ("audit", 50_000), ("audit", 500_000)]
+WHOLE_SETS = [("cluster", 100_000), ("retrieval", 60_000), ("audit", 100_000), ("audit", 500_000)]
 THRESHOLD = 0.45  # This lies between the cosines of mated and non-mated made-up faces.
 
 
@@ -34,19 +34,19 @@ def made_up(count: int, dim: int, each: int) -> Embeddings:
     return Embeddings([f"{row // each}/{row % each}" for row in range(len(rows))], rows)
 
 
-def bare_search(probes: Embeddings, faces: Embeddings, device: torch.device) -> object:
-    queries = torch.from_numpy(probes.embeddings).to(device)
-    keys = torch.from_numpy(faces.embeddings).to(device)
+def bare_search(probes: Embeddings, keys: torch.Tensor) -> object:
+    queries = torch.from_numpy(probes.embeddings).to(keys.device)
     return (queries @ keys.T).topk(3)
 
 
 def search_times(gallery: Gallery, faces: Embeddings, device: torch.device) -> str:
     results = []
+    keys = torch.from_numpy(faces.embeddings).to(device)
     for count in 1, 64:
         probes = faces.take(np.arange(count))
         works: dict[str, Callable[[], object]] = {
             "vmffl": partial(gallery.search, probes, threshold=0.5),
-            "bare": partial(bare_search, probes, faces, device),
+            "bare": partial(bare_search, probes, keys),
         }
         times = compare(works, device, rounds=2)
         results.append(f"{count} probes {times['vmffl']:.3f} s, {times['vmffl'] / times['bare']:.2f} × bare")
@@ -97,6 +97,16 @@ def update(count: int, each: int, device: torch.device) -> str:
     return f"{changes}; then {search_times(gallery, faces, device)}; {memory}"
 
 
+def bare_triangle(faces: Embeddings, device: torch.device) -> None:
+    """Multiply each face by every earlier one, in tables that fit a CPU's cache or fill a GPU."""
+    side = 1024 if device.type == "cpu" else 8192
+    parts = torch.from_numpy(faces.embeddings).to(device).split(side)
+    buffer = torch.empty(side * side, device=device)
+    for number, rows in enumerate(parts):
+        for columns in parts[: number + 1]:
+            torch.mm(rows, columns.T, out=buffer[: len(rows) * len(columns)].view(len(rows), -1))
+
+
 def whole_set(job: str, count: int, device: torch.device) -> str:
     faces = made_up(count, 128, 10)
     start = time.perf_counter()
@@ -106,7 +116,10 @@ def whole_set(job: str, count: int, device: torch.device) -> str:
         found = f"{len(audit(People(faces), THRESHOLD, device=device)):,} findings"
     else:
         found = f"MAP@R {evaluate_model(faces, 'retrieval').figures['map_at_r']:.3f}"
-    return f"{time.perf_counter() - start:.0f} s, {peak_gigabytes():.2f} GB in all; {found}"
+    taken = time.perf_counter() - start
+    if job == "audit":
+        found += f"; {taken / seconds(partial(bare_triangle, faces, device), device):.2f} × the bare product"
+    return f"{taken:.1f} s, {peak_gigabytes():.2f} GB in all; {found}"
 
 
 def main() -> None:

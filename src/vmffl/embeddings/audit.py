@@ -134,8 +134,6 @@ def _wrong_labels(people: People, threshold: float, device: torch.device) -> lis
     """Return the faces that are far from the rest of their identity, and nearer another identity."""
     labels = people.labels
     units = people.units
-    other = nearest(units, unit_rows(people.sums), adjust=excluding(labels, device), device=device)
-
     dot_with_sum = np.empty(len(units))
     for rows in blocks(len(units), _FACES_AT_A_TIME):
         dot_with_sum[rows] = np.einsum("nd,nd->n", units[rows], people.sums[labels[rows]], dtype=float)
@@ -147,9 +145,14 @@ def _wrong_labels(people: People, threshold: float, device: torch.device) -> lis
 
     rest_counts = people.counts[labels] - 1
     mean_cosine_with_rest = dot_with_rest / np.maximum(rest_counts, 1)
-    is_apart = (rest_counts > 0) & (mean_cosine_with_rest < threshold)
-    lead = np.where(is_apart, other.scores[:, 0] - dot_with_rest / rest_lengths, -np.inf)
-    return _ranked("wrong_label", people.faces.names, people.names, Neighbours(lead[:, None], other.rows), 0)
+    apart = np.flatnonzero((rest_counts > 0) & (mean_cosine_with_rest < threshold))
+
+    other = nearest(
+        units[apart], unit_rows(people.sums), adjust=excluding(labels[apart], device), device=device
+    )
+    lead = other.scores - (dot_with_rest / rest_lengths)[apart, None]
+    names = [people.faces.names[row] for row in apart]
+    return _ranked("wrong_label", names, people.names, Neighbours(lead, other.rows), 0)
 
 
 def _duplicates(people: People, threshold: float, device: torch.device) -> list[Finding]:

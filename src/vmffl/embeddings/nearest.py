@@ -11,9 +11,10 @@ from vmffl.devices import exact_inference
 from vmffl.embeddings.arrays import CPU, as_tensor, blocks
 
 # The most scores, queries and keys that are held at a time.
-_MAX_SCORES = 1 << 23
+_MAX_SCORES = 1 << 21  # More do not fit in a CPU's cache.
 _MAX_QUERIES = 1024
 _MAX_KEYS = 1 << 16
+_GPU_FACTOR = 16  # A GPU needs this many times as many scores to be kept busy.
 
 Adjust = Callable[[Tensor, slice, slice], Tensor]
 """Turns a table of dot products into scores, given the rows of its queries and of its keys.
@@ -42,32 +43,51 @@ def nearest(
 
     With `earlier_only`, the queries must be the keys, and each is compared only with those before it.
     """
-    scores = np.full((len(queries), top), -np.inf)
-    rows = np.zeros((len(queries), top), np.int64)
+    scores = np.empty((len(queries), top))
+    rows = np.empty((len(queries), top), np.int64)
+    most_scores = _MAX_SCORES if device.type == "cpu" else _GPU_FACTOR * _MAX_SCORES
     queries_at_a_time = max(min(len(queries), _MAX_QUERIES), 1)
-    keys_at_a_time = min(_MAX_KEYS, _MAX_SCORES // queries_at_a_time)
+    keys_at_a_time = min(_MAX_KEYS, most_scores // queries_at_a_time, len(keys))
     with exact_inference(device.type):
+        # One buffer serves for all tables. Fresh memory for each would take as long as the products.
+        buffer = torch.empty(queries_at_a_time * keys_at_a_time, dtype=torch.float32, device=device)
         for query_rows in blocks(len(queries), queries_at_a_time):
             query_block = as_tensor(queries[query_rows], device, torch.float32)
-            key_count = query_rows.stop if earlier_only else len(keys)
-            candidate_scores = []
-            candidate_rows = []
-            for key_rows in blocks(key_count, keys_at_a_time):
-                table = query_block @ as_tensor(keys[key_rows], device, torch.float32).T
+            best = _BestSoFar(len(query_block), top, device)
+            for key_rows in blocks(query_rows.stop if earlier_only else len(keys), keys_at_a_time):
+                key_block = as_tensor(keys[key_rows], device, torch.float32)
+                table = buffer[: len(query_block) * len(key_block)].view(len(query_block), len(key_block))
+                torch.mm(query_block, key_block.T, out=table)
                 if adjust is not None:
                     table = adjust(table, query_rows, key_rows)
                 if earlier_only:
                     _hide_later_keys(table, query_rows, key_rows)
-                best = _top_columns(table, top)
-                candidate_scores.append(best.values)
-                candidate_rows.append(best.indices + key_rows.start)
-            if candidate_scores:
-                best = _top_columns(torch.cat(candidate_scores, dim=1), top)
-                best_rows = torch.cat(candidate_rows, dim=1).gather(1, best.indices)
-                found = best_rows.shape[1]
-                scores[query_rows, :found] = best.values.cpu().numpy()
-                rows[query_rows, :found] = best_rows.cpu().numpy()
+                best.update(table, key_rows.start)
+            scores[query_rows] = best.scores.cpu().numpy()
+            rows[query_rows] = best.rows.cpu().numpy()
     return Neighbours(scores, rows)
+
+
+class _BestSoFar:
+    """The `top` scores of each query, the best first, and the rows of their keys."""
+
+    def __init__(self, queries: int, top: int, device: torch.device) -> None:
+        self.scores = torch.full((queries, top), -torch.inf, dtype=torch.float64, device=device)
+        self.rows = torch.zeros((queries, top), dtype=torch.long, device=device)
+
+    def update(self, table: Tensor, first_row: int) -> None:
+        """Take in the scores with more keys, whose rows start at `first_row`."""
+        top = self.scores.shape[1]
+        # A maximum is many times faster to find than its position, and most tables improve on few queries.
+        is_unchanged = table.amax(dim=1) <= self.scores[:, -1]
+        improved = (~is_unchanged).nonzero()[:, 0]
+        if len(improved) == 0:
+            return
+        new = table.index_select(0, improved).topk(min(top, table.shape[1]))
+        merged = torch.cat([self.scores[improved], new.values], dim=1).topk(top)
+        rows = torch.cat([self.rows[improved], first_row + new.indices], dim=1)
+        self.scores[improved] = merged.values
+        self.rows[improved] = rows.gather(1, merged.indices)
 
 
 def excluding(rows: np.ndarray, device: torch.device) -> Adjust:
@@ -84,10 +104,6 @@ def excluding(rows: np.ndarray, device: torch.device) -> Adjust:
         return table.scatter_(1, columns, replacements)
 
     return adjust
-
-
-def _top_columns(table: Tensor, top: int) -> torch.return_types.topk:
-    return table.topk(min(top, table.shape[1]))
 
 
 def _hide_later_keys(table: Tensor, query_rows: slice, key_rows: slice) -> None:
