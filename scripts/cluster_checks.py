@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 import numpy as np
-from PIL import Image
+from made_up_crops import write_crops
 from safetensors.numpy import load_file
 
 from vmffl.embeddings import Embeddings
@@ -28,12 +28,7 @@ def scratch_folder() -> Iterator[Path]:
     os.chdir(folder)
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     os.environ.update(VMFFL_CACHE=str(folder / "cache"), OMP_NUM_THREADS="1")
-    random = np.random.default_rng(0)
-    for person, coarse in enumerate(random.random((25, 7, 6))):
-        Path(f"crops/{person}").mkdir(parents=True)
-        for number in range(16):
-            image = Image.fromarray((200 * coarse + 50 * random.random((7, 6))).astype(np.uint8))
-            image.resize((96, 112)).save(f"crops/{person}/{number}.png")
+    write_crops(Path("crops"), identities=25, each=16)
     yield folder
     shutil.rmtree(folder)
 

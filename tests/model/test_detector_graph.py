@@ -16,6 +16,7 @@ from vmffl import FaceModel, InputError
 from vmffl.align import Aligner, Face
 from vmffl.embeddings import Threshold
 from vmffl.model.detector_graph import export
+from vmffl.model.onnx_runner import runs_on_cuda
 
 REAL = Path(os.environ.get("VMFFL_MODELS", "nowhere")).absolute()
 
@@ -72,6 +73,17 @@ def test_the_first_row_is_vmffls_face_whatever_max_faces_is(session, exported, b
     model = FaceModel.load(exported.model, "cpu", detector="yunet")
     for max_faces in 1, None:
         assert_first_row_is_vmffls(faces_in(session, IMAGES[name], max_faces), model, IMAGES[name])
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not runs_on_cuda(), reason="needs onnxruntime-gpu")
+def test_the_graph_runs_on_a_gpu(session, exported):
+    on_gpu = onnxruntime.InferenceSession(
+        exported.graph, providers=[("CUDAExecutionProvider", {"use_tf32": 0})]
+    )
+    for image in GROUP, IMAGES["large"], blobs((9, 9)):
+        expected = faces_in(session, image)["embedding"]
+        np.testing.assert_allclose(faces_in(on_gpu, image)["embedding"], expected, atol=5e-3)
 
 
 def test_the_likely_faces_come_in_the_order_of_choice(session, exported, blob_yunet):
