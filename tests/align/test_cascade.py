@@ -30,3 +30,13 @@ def test_the_detector_runs_without_cudnn_autotuning_and_restores_it(monkeypatch)
     MTCNN(torch.device("cpu")).detect([pattern(0)], smallest=0)
     assert autotuning == {False}
     assert torch.backends.cudnn.benchmark
+
+
+def test_the_detector_releases_freed_memory_now_and_then(monkeypatch):
+    releases = []
+    monkeypatch.setattr("vmffl.align.mtcnn.release_freed_memory", lambda: releases.append(None))
+    monkeypatch.setattr("vmffl.align.mtcnn._PIXELS_BETWEEN_RELEASES", 30_000)
+    detector = MTCNN(torch.device("cpu"))
+    for _ in range(20):
+        detector.detect([pattern(0)], smallest=0)
+    assert 0 < len(releases) < 20

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from vmffl.align.cascade import Stage
 from vmffl.align.detector import Confidences, Detection, without_duplicates
+from vmffl.devices.allocator import release_freed_memory
 from vmffl.devices.inference import NO_AUTOTUNING, exact_inference
 
 # The face probability that a box needs to pass each stage.
@@ -34,6 +35,8 @@ _SMALLEST_FACE = 20  # In pixels.
 _PYRAMID_STEP = 0.709  # Each level has about half the area of the one before.
 _REUSABLE_LEVEL_SIDE = 200  # A first level larger than this is the source of the others, which is cheaper.
 _PIXELS_PER_PASS = 2**19  # This keeps a network's activations small.
+# About 1,200 of LFW's photographs. Releasing memory more often would cost time in page faults.
+_PIXELS_BETWEEN_RELEASES = 2**25
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ class MTCNN:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._pixels_since_release = 0
         self._pnet = Stage("pnet", device)
         self._rnet = Stage("rnet", device)
         self._onet = Stage("onet", device)
@@ -166,7 +170,14 @@ class MTCNN:
             pixels = torch.from_numpy(np.stack(inputs[start : start + batch_size])).to(self._device)
             with exact_inference(self._device.type), NO_AUTOTUNING:
                 outputs.append(network(_normalized(pixels)))
+        self._count_pixels(len(inputs) * height * width)
         return [torch.cat(parts).cpu() for parts in zip(*outputs, strict=True)]
+
+    def _count_pixels(self, count: int) -> None:
+        self._pixels_since_release += count
+        if self._pixels_since_release > _PIXELS_BETWEEN_RELEASES:
+            self._pixels_since_release = 0
+            release_freed_memory()
 
 
 def _normalized(pixels: Tensor) -> Tensor:

@@ -21,6 +21,16 @@ def reuse_freed_memory() -> None:
         libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
 
 
+def release_freed_memory() -> None:
+    """Give the pages of glibc's freed blocks back to the system.
+
+    Torch keeps a small record for each input size that it meets. Those records break the freed blocks up, so
+    a network whose inputs have many sizes would otherwise hold gigabytes that it cannot use again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def is_out_of_memory(error: Exception) -> bool:
     """Return whether torch, NumPy or onnxruntime raised this error for want of memory."""
     # Torch on a CPU and onnxruntime say so only in words.

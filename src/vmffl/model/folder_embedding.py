@@ -3,7 +3,6 @@
 import csv
 import hashlib
 import logging
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
@@ -117,13 +116,13 @@ def _images_in(source: Path, aligned: bool | None) -> Iterator[Face]:
 
 
 def _key_of(settings: str, images: list[Face]) -> str:
-    digest = hashlib.sha256(os.fsencode(settings))
+    digest = hashlib.sha256(settings.encode(errors="backslashreplace"))
     for image in images:
         try:
             stamp = image.stamp()
         except OSError:  # The image is reported as unreadable when its turn comes.
             stamp = ""
-        digest.update(os.fsencode(f"{image.name}:{image.person}:{stamp}\n"))
+        digest.update(f"{image.name}:{image.person}:{stamp}\n".encode(errors="backslashreplace"))
     return digest.hexdigest()
 
 
