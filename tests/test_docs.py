@@ -75,7 +75,7 @@ def run_line(cli, line):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda p: p.name
 )
-def test_the_examples_run(page, cli, data, trained, stand_in):
+def test_the_examples_run(page, cli, data, trained, stand_in, blob_yunet):
     for entry in data.iterdir():
         Path(entry.name).symlink_to(entry)
     if "--output runs/mine" not in page.read_text():
