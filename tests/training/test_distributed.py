@@ -51,6 +51,17 @@ def train_on(ranks, runs):
         assert process.wait(240) == 0
 
 
+def signal_one_of_two_ranks(arguments, number, at_step):
+    with torchrun(2, "-m", "vmffl", *arguments) as process:
+        try:
+            wait_for_step(process, "run", at_step)
+            ranks = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+            os.kill(int(ranks[-1]), number)
+            assert process.wait(90) != 0
+        finally:
+            process.terminate()
+
+
 def assert_close(first, second):
     # The momentum of a checkpoint is a sum of gradients, so this compares those too.
     torch.testing.assert_close(weights(first), weights(second), atol=2e-4, rtol=1e-3)
@@ -90,14 +101,7 @@ def test_sampled_classes_on_several_ranks(monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 def test_one_signalled_rank_stops_all_at_the_next_step(crops, capfd):
     arguments = tiny_run(crops, "loss.shard=true", "output=run", "optim.epochs=5000", "run.log_every=1000")
-    with torchrun(2, "-m", "vmffl", *arguments) as process:
-        try:
-            wait_for_step(process, "run", 3)
-            ranks = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-            os.kill(int(ranks[-1]), signal.SIGTERM)
-            assert process.wait(90) != 0
-        finally:
-            process.terminate()
+    signal_one_of_two_ranks(arguments, signal.SIGTERM, at_step=3)
     step = records("run")[-1]["step"]
     assert step < 1000
     assert capfd.readouterr().err.count(f"stopped at step {step} of") == 1
@@ -106,14 +110,7 @@ def test_one_signalled_rank_stops_all_at_the_next_step(crops, capfd):
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks through /proc")
 def test_when_a_rank_dies_the_job_ends_and_can_be_resumed(cli, crops):
     arguments = tiny_run(crops, "loss.shard=true", "run.log_every=1", "output=run")
-    with torchrun(2, "-m", "vmffl", *arguments, "optim.epochs=5000") as process:
-        try:
-            wait_for_step(process, "run", 7)
-            ranks = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-            os.kill(int(ranks[-1]), signal.SIGKILL)
-            assert process.wait(90) != 0
-        finally:
-            process.terminate()
+    signal_one_of_two_ranks([*arguments, "optim.epochs=5000"], signal.SIGKILL, at_step=7)
     last = records("run")[-1]["step"] + 3
     assert "steps 0 to" not in cli(*arguments, "optim.epochs=5000", f"optim.max_steps={last}", "--resume").err
     assert [record["step"] for record in records("run")] == list(range(1, last + 1))

@@ -52,21 +52,30 @@ def _command() -> str:
 
 @contextmanager
 def _stopping_politely(advice: str) -> Iterator[None]:
-    """Let the first process clean up after SIGTERM and say how to go on, and keep the others quiet."""
+    """Let the first process clean up after a signal and say how to go on, and keep the others quiet."""
     from vmffl.devices.launch import Place
     from vmffl.devices.signals import Interrupted, handling
 
-    def interrupt(number: int) -> None:
-        signal.signal(number, signal.SIG_IGN)  # `torchrun` repeats the scheduler's signal.
-        raise Interrupted
+    rank, size = Place.from_environment()
+    signals = [signal.SIGTERM] if size == 1 else [signal.SIGTERM, signal.SIGINT]
 
-    is_first = Place.from_environment().rank == 0
+    def ignore_repeats() -> None:
+        """A launcher passes on a scheduler's signal, and sends its own when another process ends."""
+        for number in signals:
+            signal.signal(number, signal.SIG_IGN)
+
+    def interrupt(number: int) -> None:
+        ignore_repeats()
+        raise Interrupted(signal.Signals(number).name)
+
     try:
-        with handling([signal.SIGTERM] if is_first else [], interrupt):
+        with handling(signals if rank == 0 else [], interrupt):
             yield
-    except Interrupted:
-        raise RunStopped(f"stopped by SIGTERM; {advice}") from None
-    except RunStopped as error:
-        if is_first or isinstance(error, ProcessLost):
+    except (Interrupted, RunStopped) as error:
+        if size > 1:
+            ignore_repeats()  # This process is about to end, and its message must not be cut off.
+        if isinstance(error, Interrupted):
+            raise RunStopped(f"stopped by {error}; {advice}") from None
+        if rank == 0 or isinstance(error, ProcessLost):
             raise
         sys.exit(1)

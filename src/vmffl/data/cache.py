@@ -167,7 +167,6 @@ class RecordCache:
             # The newest segment sorts last, so that a repaired record overrides the damaged one.
             self._own_segment = f"{self._prefix}-{time.time_ns():x}-{process}-{self._lease.name}"
             self._writing_process = process
-            self._lease.protect(self._own_segment)  # This also tells the other processes of it.
         return self._own_segment
 
     def _is_full(self, segment: str) -> bool:
@@ -213,7 +212,7 @@ class RecordCache:
         if segment not in self._segment_numbers:
             self._segment_numbers[segment] = len(self._segments)
             self._segments.append(segment)
-            self._lease.protect(segment)
+            self._lease.protect(segment)  # This also tells other processes of this one's own segments.
         slots = slots[rows]
         self._segment_of[slots] = self._segment_numbers[segment]
         self._row_of[slots] = first_row + rows
