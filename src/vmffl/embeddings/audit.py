@@ -151,7 +151,7 @@ def _wrong_labels(people: People, threshold: float, device: torch.device) -> lis
         units[apart], unit_rows(people.sums), adjust=excluding(labels[apart], device), device=device
     )
     lead = other.scores - (dot_with_rest / rest_lengths)[apart, None]
-    names = [people.faces.names[row] for row in apart]
+    names = [people.faces.names[row] for row in apart.tolist()]
     return _ranked("wrong_label", names, people.names, Neighbours(lead, other.rows), 0)
 
 
