@@ -90,7 +90,8 @@ class CachedCrops:
         fingerprint: Everything besides its key that a crop depends on.
         statuses: Each crop's position in `STATUSES`.
         needed_second_look: Whether each face was found only after its image was padded or rotated.
-        has_several_faces: Whether each image has. A warning says so too, with `reports_several_faces`.
+        has_several_faces: Whether each image shows more than one face. With `reports_several_faces`, a
+            warning counts those images.
         usable: Whether each image is readable and has a face.
     """
 

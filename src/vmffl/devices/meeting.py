@@ -29,9 +29,10 @@ def meeting(command: str, trusts_torchrun: bool = False) -> Iterator[dist.Store 
     processes of `torchrun` work together whatever their commands are, and do not meet here.
     """
     from_slurm = {} if "RANK" in os.environ else torchrun_variables(os.environ)
-    is_launched = bool(from_slurm) or ("RANK" in os.environ and Place.from_environment().size > 1)
+    is_under_torchrun = "RANK" in os.environ and Place.from_environment().size > 1
     is_off = os.environ.get(_SWITCH, "").lower() in _OFF
-    if not is_launched or (trusts_torchrun and not from_slurm and not is_off):
+    is_trusted = is_under_torchrun and trusts_torchrun and not is_off
+    if is_trusted or not (is_under_torchrun or from_slurm):
         yield None
         return
     with _environment(from_slurm):

@@ -165,7 +165,7 @@ class Embeddings:
     def load(path: str | Path) -> "Embeddings":
         """Read and check an `.npz` file. It needs only the arrays `names` and `embeddings`."""
         path = Path(path)
-        arrays = read_arrays(path, ("version", "signature", *_TEXT_KEYS, *_NUMBER_KEYS))
+        arrays = read_arrays(path, ("version", "signature", "cropping", *_TEXT_KEYS, *_NUMBER_KEYS))
         version = arrays["version"].tolist() if "version" in arrays else 1
         check_version(path, "embeddings", version)
         _check_layout(path, arrays)
@@ -181,14 +181,17 @@ class Embeddings:
             signature=arrays.get("signature"),
             people=_as_text(arrays["people"]) if "people" in arrays else None,
             boxes=arrays.get("boxes"),
-            cropping=read_cropping(path),
+            cropping=_cropping_in(path, arrays),
         )
 
 
 def read_cropping(path: Path) -> Cropping | None:
     """Return how the faces in an `.npz` file were cropped, or None if it does not say."""
-    arrays = read_arrays(path, ["cropping"])
-    return Cropping.from_json(str(arrays["cropping"]), path) if arrays else None
+    return _cropping_in(path, read_arrays(path, ["cropping"]))
+
+
+def _cropping_in(path: Path, arrays: Mapping[str, np.ndarray]) -> Cropping | None:
+    return Cropping.from_json(str(arrays["cropping"]), path) if "cropping" in arrays else None
 
 
 def warn_of_zeros(names: Sequence[str], lengths: np.ndarray) -> None:

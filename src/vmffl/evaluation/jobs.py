@@ -33,14 +33,17 @@ def run_grid(
     if store_threshold is not None:
         [[job]] = grid
         _check_can_store(job, store_threshold)
-    # Every benchmark is checked before the first is run, so that a mistake costs no waiting.
     models = models or Models()
+    # Every benchmark is checked before the first is run, so that a mistake costs no waiting.
     prepared = [prepare(jobs, models) for jobs in grid]
     if with_scores:
         require_listed_pairs(prepared[0][0].benchmark)
     results = []
     for jobs, evaluations in zip(grid, prepared, strict=True):
-        evaluations = [_embedded_by_team(*pair, models) for pair in zip(jobs, evaluations, strict=True)]
+        evaluations = [
+            _embedded_by_team(job, evaluation, models)
+            for job, evaluation in zip(jobs, evaluations, strict=True)
+        ]
         if store_threshold is None:
             results.append(compare(evaluations, with_details))
         else:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 
 from vmffl.align import Crop
 from vmffl.align.description import Box
 from vmffl.data.crops import Crops
+from vmffl.devices.team import in_blocks
 from vmffl.images.reading import image_size
 
 
@@ -25,7 +25,7 @@ class Batch:
 
 def batches_of_new_crops(crops: Iterator[Crop], size: int, with_boxes: bool) -> Iterator[Batch]:
     """Gather an aligner's crops into batches."""
-    while some := list(islice(crops, size)):
+    for some in in_blocks(crops, size):
         usable = [crop for crop in some if not crop.problem]
         yield Batch(
             pixels=np.array([crop.pixels for crop in usable], np.uint8),

@@ -53,6 +53,7 @@ def embed_block(model: Embedder, block: Block) -> EmbeddedBlock:
     crops = []
 
     def recorded(new_crops: Iterator[Crop]) -> Iterator[Crop]:
+        """Crops are made as they are needed, so that a GPU can embed one batch while the next is cropped."""
         for crop in new_crops:
             crops.append(replace(crop, pixels=None))
             yield crop

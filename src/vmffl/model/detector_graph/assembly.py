@@ -11,6 +11,7 @@ from vmffl.align.warp import GEOMETRIES
 from vmffl.model.detector_graph.cropping import warp
 from vmffl.model.detector_graph.opsets import graph_part, op, parts
 from vmffl.model.detector_graph.search import CHOICES, find_faces
+from vmffl.model.detector_graph.yunet import confidences_of
 from vmffl.model.onnx_speed import write_prelus_as_convolutions
 
 _IR_VERSION = 9  # The oldest that has this opset, so that the most runtimes can open the file.
@@ -36,7 +37,7 @@ def _photograph_to_embeddings(
     box = faces[:, :4]
     # vmffl aligns by the two decimals that its manifests have.
     landmarks = op.Round(op.Reshape(faces[:, 4:14], [-1, 5, 2]) * 100.0) / 100.0
-    confidence = op.Gather(faces, 14, axis=1)
+    confidence = confidences_of(faces)
 
     embeddings = op.Identity(no_embeddings)
     norms = op.Identity(_NO_VALUES)

@@ -43,14 +43,18 @@ def warp(image: UINT8, landmarks: FLOAT, template: FLOAT, crop_points: FLOAT, fi
     # Only the blocks under the crop are averaged, and at least one even if the crop is outside the image.
     points = _mapped(crop_points, to_blocks, centre_in_blocks)
     block_count = op.Floor(size_of(image) / step)
-    start = op.Min(op.Max(op.Floor(op.ReduceMin(points, [0], keepdims=0)), 0.0), block_count - 1.0)
-    end = op.Min(op.Max(op.Ceil(op.ReduceMax(points, [0], keepdims=0)), start) + 1.0, block_count)
+    lowest = op.Floor(op.ReduceMin(points, [0], keepdims=0))
+    highest = op.Ceil(op.ReduceMax(points, [0], keepdims=0))
+    start = op.Min(op.Max(lowest, 0.0), block_count - 1.0)
+    end = op.Min(op.Max(highest, start) + 1.0, block_count)
     size = end - start
-    region = op.Slice(
-        image, op.Cast(start * step, to=INT64.dtype), op.Cast(end * step, to=INT64.dtype), [1, 0]
-    )
+    start_pixel = op.Cast(start * step, to=INT64.dtype)
+    end_pixel = op.Cast(end * step, to=INT64.dtype)
+    region = op.Slice(image, start_pixel, end_pixel, [1, 0])
     blocks = shrunk(region, size, step * [1.0, 1.0])
 
     # GridSample's coordinates run from -1 to 1, between the outer edges of its input.
-    grid = _mapped(crop_points, 2.0 * to_blocks / size, (2.0 * (centre_in_blocks - start) + 1.0) / size - 1.0)
+    to_grid = 2.0 * to_blocks / size
+    centre_in_grid = (2.0 * (centre_in_blocks - start) + 1.0) / size - 1.0
+    grid = _mapped(crop_points, to_grid, centre_in_grid)
     return op.Round(op.GridSample(as_batch(blocks), op.Unsqueeze(grid, [0, 1])))

@@ -3,17 +3,20 @@
 Faces are (N, 15), as `yunet.py` describes. A `choice` is a position in `CHOICES`.
 """
 
+from typing import get_args
+
 import numpy as np
 from onnxscript import BOOL, FLOAT, INT64, UINT8
 
+from vmffl.align.description import FaceChoice
 from vmffl.align.detector import DUPLICATE_OVERLAP
 from vmffl.align.search import LONGEST_SIDE, PADDING, PASSES
 from vmffl.align.yunet import LONGER_SIDES, SMALLEST_FACE, YuNet
 from vmffl.model.detector_graph.opsets import graph_part, op
 from vmffl.model.detector_graph.resizing import shrunk, size_of
-from vmffl.model.detector_graph.yunet import detect_at_scale, moved
+from vmffl.model.detector_graph.yunet import confidences_of, detect_at_scale, moved
 
-CHOICES = ("central", "largest", "confident")
+CHOICES = get_args(FaceChoice)
 _CENTRAL = CHOICES.index("central")
 _LARGEST = CHOICES.index("largest")
 
@@ -29,11 +32,6 @@ _UNLIKELY = YuNet.confidences.unlikely
 def _any(flags: BOOL) -> BOOL:
     """Return whether any flag is set, along the last axis. That axis may be empty."""
     return op.ReduceSum(op.Cast(flags, to=FLOAT.dtype), [-1], keepdims=0) > 0.0
-
-
-@graph_part
-def _confidences(faces: FLOAT) -> FLOAT:
-    return op.Gather(faces, 14, axis=1)
 
 
 @graph_part
@@ -70,7 +68,7 @@ def _sorted_by(faces: FLOAT, keys: FLOAT) -> FLOAT:
 @graph_part
 def _without_duplicates(faces: FLOAT) -> FLOAT:
     """Drop each face that mostly overlaps a more confident one."""
-    by_confidence = _sorted_by(faces, -_confidences(faces))
+    by_confidence = _sorted_by(faces, -confidences_of(faces))
     ranks = op.Range(0, op.Gather(op.Shape(faces), 0), 1)
     is_more_confident = ranks < op.Unsqueeze(ranks, [1])
     is_duplicate = _any(_are_duplicates(by_confidence, by_confidence) & is_more_confident)
@@ -79,7 +77,7 @@ def _without_duplicates(faces: FLOAT) -> FLOAT:
 
 @graph_part
 def _in_order_of_choice(faces: FLOAT, image_size: FLOAT, choice: INT64) -> FLOAT:
-    keys = op.Where(choice == _LARGEST, -_area(_sizes(faces)), -_confidences(faces))
+    keys = op.Where(choice == _LARGEST, -_area(_sizes(faces)), -confidences_of(faces))
     return _sorted_by(faces, op.Where(choice == _CENTRAL, _distances_from_centre(faces, image_size), keys))
 
 
@@ -89,7 +87,7 @@ def _is_settled(chosen: FLOAT, image_size: FLOAT, choice: INT64) -> BOOL:
     radius = op.ReduceMin(_sizes(chosen), [1], keepdims=0) / 2.0
     covers_centre = _distances_from_centre(chosen, image_size) < radius
     is_best = (choice == _LARGEST) | ((choice == _CENTRAL) & covers_centre)
-    return _any(is_best & (_confidences(chosen) >= _SURE))
+    return _any(is_best & (confidences_of(chosen) >= _SURE))
 
 
 @graph_part
@@ -116,7 +114,7 @@ def _search(image: UINT8, choice: INT64, wants_one: BOOL) -> FLOAT:
         is_done = (scale >= 1.0) | (is_settled & wants_one)
         if is_done:
             break
-    is_other = op.Not(_any(_are_duplicates(faces, chosen))) & (_confidences(faces) >= _UNLIKELY)
+    is_other = op.Not(_any(_are_duplicates(faces, chosen))) & (confidences_of(faces) >= _UNLIKELY)
     others = _in_order_of_choice(op.Compress(faces, is_other, axis=0), size, choice)
     return op.Concat(chosen, others, axis=0)
 
@@ -133,8 +131,10 @@ def find_faces(image: UINT8, choice: INT64, wants_one: BOOL) -> FLOAT:
     margin = op.Identity(0.0)
     # If there is no face, a second attempt adds a border, which lets a close-up be detected.
     for _attempt in range(2):
-        padded = op.Pad(reduced, op.Expand(op.Cast(margin, to=INT64.dtype), [4]), None, [0, 1])
-        faces = moved(_search(padded, choice, wants_one), steps, (step - 1.0) / 2.0 - margin * step)
+        on_each_side = op.Expand(op.Cast(margin, to=INT64.dtype), [4])
+        padded = op.Pad(reduced, on_each_side, None, [0, 1])
+        in_padded = _search(padded, choice, wants_one)
+        faces = moved(in_padded, steps, (step - 1.0) / 2.0 - margin * step)
         margin = op.Floor(op.ReduceMin(size_of(reduced), keepdims=0) * PADDING)
         has_faces = op.Size(faces) > 0
         if has_faces:

@@ -17,6 +17,12 @@ _COARSEST_STRIDE = 32.0  # Each side of the network's input is a multiple of thi
 
 
 @graph_part
+def confidences_of(faces: FLOAT) -> FLOAT:
+    """Return the (N,) confidences of the faces."""
+    return op.Gather(faces, 14, axis=1)
+
+
+@graph_part
 def moved(faces: FLOAT, factors: FLOAT, shift: FLOAT) -> FLOAT:
     """Return the faces with their points multiplied by the x and y of `factors`, and then shifted."""
     return op.Concat(faces[:, :14] * op.Tile(factors, [7]) + shift, faces[:, 14:], axis=1)
@@ -43,7 +49,7 @@ def _decode(
 @graph_part
 def _suppress_overlapping(faces: FLOAT) -> FLOAT:
     boxes = op.Unsqueeze(faces[:, :4], [0])
-    confidences = op.Unsqueeze(op.Gather(faces, 14, axis=1), [0, 1])
+    confidences = op.Unsqueeze(confidences_of(faces), [0, 1])
     kept = op.NonMaxSuppression(boxes, confidences, _MOST_FACES, _LARGEST_OVERLAP)
     return op.Gather(faces, op.Gather(kept, 2, axis=1))
 
