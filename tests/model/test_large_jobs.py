@@ -11,6 +11,7 @@ from helpers import pattern, save, write, write_people
 from vmffl import FaceModel, InputError
 from vmffl.embeddings import Embeddings
 from vmffl.errors import RunStopped
+from vmffl.model.bulk import embed_folder
 from vmffl.model.runners import TorchRunner, noise_pixels
 from vmffl.model.unfinished import FinishedBlocks
 
@@ -98,6 +99,11 @@ def test_another_model_starts_again(cli, trained, interrupted):
     other.save("other.safetensors")
     assert "had been embedded" not in cli(*embed("other.safetensors")).err
     assert_same_as_unbroken(cli, "other.safetensors")
+
+
+def test_embed_folder_works_from_the_module_that_was_released(trained, crops):
+    embedded, skipped, _ = embed_folder(FaceModel.load(trained, "cpu"), crops, Path("faces.npz"), True, None)
+    assert (embedded, skipped) == (42, 0)
 
 
 def test_two_jobs_cannot_write_one_file_and_foreign_files_are_kept(cli, trained):

@@ -13,6 +13,7 @@ from vmffl.data.crops import CachedCrops
 from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
 from vmffl.model.embedder import Embedder, collect
+from vmffl.model.folder_embedding import embed_folder as embed_folder  # Released programs import it here.
 from vmffl.model.inputs import as_faces
 
 logger = logging.getLogger(__name__)
