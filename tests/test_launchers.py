@@ -14,9 +14,11 @@ from helpers import read_json, tiny_run, write, write_people
 
 from vmffl import FaceModel
 from vmffl.devices import meeting as meetings
+from vmffl.devices import team
 from vmffl.devices.launch import cores_for_each_process, local_device
 from vmffl.devices.slurm import first_host, torchrun_variables
 from vmffl.embeddings import Embeddings
+from vmffl.errors import RunStopped
 
 RUNNER = Path(__file__).with_name("launched_commands.py")
 BATCH_SCRIPT = {
@@ -130,6 +132,19 @@ def test_a_task_whose_peers_never_come_works_alone(cli, trained, crops, monkeypa
     result = cli("embed", "--model", trained, "--aligned", crops, "--output", "faces.npz")
     assert "42 embeddings" in result.out
     assert "set VMFFL_DISTRIBUTED=0" in result.err
+
+
+def test_the_first_process_reports_that_another_ran_out_of_memory(monkeypatch):
+    def work(block):
+        raise RunStopped("too little free memory")
+
+    sent = []
+    monkeypatch.setattr(team, "_send", lambda value, rank: sent.append(value))
+    monkeypatch.setattr(team, "_receive", lambda rank: None if sent else "a block")
+    team.Team(rank=1, size=2).serve(work)
+    monkeypatch.setattr(team, "_receive", lambda rank: sent[0])
+    with pytest.raises(RunStopped, match="too little free memory"):
+        list(team.Team(rank=0, size=2).map(str, ["its own block", "a block"]))
 
 
 def test_a_library_call_never_divides_its_work(trained, crops, monkeypatch):

@@ -11,13 +11,15 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from vmffl.devices.launch import Place, local_device
-from vmffl.errors import InputError
+from vmffl.errors import InputError, RunStopped
 
 Block = TypeVar("Block")
 Item = TypeVar("Item")
 Output = TypeVar("Output")
 
 _TIMEOUT = timedelta(days=1)  # The others wait this long while the first process lists, merges or measures.
+# The first process reports these errors of the others as it would its own.
+_REPORTED_ERRORS = (InputError, OSError, RunStopped)
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Team:
         def oldest_result() -> Output:
             rank, block = pending.popleft()
             result = _receive(rank) if block is None else work(block)
-            if isinstance(result, InputError | OSError):
+            if isinstance(result, _REPORTED_ERRORS):
                 raise result
             return result
 
@@ -85,7 +87,7 @@ class Team:
         while (block := _receive(rank=0)) is not None:
             try:
                 result = work(block)
-            except (InputError, OSError) as error:  # The first process reports it, as it would its own.
+            except _REPORTED_ERRORS as error:
                 result = error
             _send(result, rank=0)
 
