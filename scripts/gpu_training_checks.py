@@ -88,7 +88,8 @@ class TrainingChecks:
         backend = "nccl" if self._device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         try:
-            self._learns(backend, "loss.sample_rate=0.5", "loss.learn_kappa=true", "optim.accumulate=2")
+            loss = ["loss.sample_rate=0.5", "loss.learn_kappa=true", "loss.class_prior=true"]
+            self._learns(backend, *loss, "optim.accumulate=2")
         finally:
             dist.destroy_process_group()
 

@@ -77,11 +77,11 @@ def unit(vectors):
     return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
 
 
-def naive_loss(features, weight, kappa, labels, margin=lambda cosine: cosine, **options):
+def naive_loss(features, weight, kappa, labels, margin=lambda cosine: cosine, log_prior=0, **options):
     cosines = torch.nn.functional.normalize(features) @ torch.nn.functional.normalize(weight).T
     own = labels[:, None] == torch.arange(len(weight), device=labels.device)
     return torch.nn.functional.cross_entropy(
-        kappa * torch.where(own, margin(cosines), cosines), labels, **options
+        kappa * torch.where(own, margin(cosines), cosines) + log_prior, labels, **options
     )
 
 

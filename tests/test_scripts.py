@@ -3,8 +3,10 @@ import runpy
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from helpers import REPOSITORY, read_json
+from sklearn.preprocessing import normalize
 
 
 def run(name, *arguments, **environment):
@@ -30,7 +32,12 @@ def test_gpu_check_rehearses_on_a_cpu_and_goes_on_past_a_failure():
 
 @pytest.mark.parametrize(
     ("name", "last_words"),
-    [("bench_data.py", "bare decoding"), ("bench_scoring.py", "AUC"), ("bench_step.py", "vmffl:")],
+    [
+        ("bench_data.py", "bare decoding"),
+        ("bench_scoring.py", "AUC"),
+        ("bench_step.py", "vmffl:"),
+        ("bench_classifier.py", "predict_proba"),
+    ],
 )
 def test_a_benchmark_script_runs(name, last_words):
     result = run(name, "--tiny")
@@ -41,3 +48,21 @@ def test_a_benchmark_script_runs(name, last_words):
 def test_the_plain_example_learns(capsys):
     runpy.run_path(REPOSITORY / "examples/plain_loop.py", run_name="__main__")
     assert float(capsys.readouterr().out.split("%")[0].split()[-1]) > 90
+
+
+def test_the_intents_example_measures_every_method():
+    example = runpy.run_path(REPOSITORY / "examples/intents.py")
+    random = np.random.default_rng(0)
+    labels = np.arange(120) % 3
+
+    def drawn(axes):
+        return normalize(np.eye(8)[axes] + 0.1 * random.standard_normal((len(axes), 8)))
+
+    splits = [example["Labelled"](drawn(labels), labels) for _ in range(3)]
+    for method in example["METHODS"]:
+        accuracy, ece, auroc, fpr, _ = example["measure"](method, *splits, out_of_scope=drawn(labels + 3))
+        assert accuracy == 1
+        assert ece < 0.02
+        assert auroc > 0.99
+        assert fpr < 0.05
+    assert example["calibration_error"](np.array([[0.9, 0.1], [0.3, 0.7]]), [0, 0]) == pytest.approx(0.4)

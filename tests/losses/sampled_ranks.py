@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from helpers import naive_loss
 
-from vmffl.losses import Margin, ShardedVMFMixtureLoss
+from vmffl.losses import Margin, ShardedVMFMixtureLoss, VMFMixtureLoss
 
 
 class GrowingWithNorm(Margin):
@@ -16,7 +16,8 @@ dist.init_process_group("gloo")
 rank = dist.get_rank()
 ranks = dist.get_world_size()
 torch.manual_seed(0)
-loss = ShardedVMFMixtureLoss(6, 101, 9.0, sample_rate=0.2)
+counts = torch.randint(1, 500, (101,))
+loss = ShardedVMFMixtureLoss(6, 101, 9.0, sample_rate=0.2, class_prior=counts)
 features = torch.randn(3 * ranks, 6)
 labels = torch.tensor([100, 0, 50, 50, 51, 7])
 mine = slice(3 * rank, 3 * rank + 3)
@@ -32,11 +33,27 @@ dist.all_gather_object(shards, (sampled + loss.classes.start, loss.weight.detach
 rows, weight, found = (torch.cat(parts) for parts in zip(*shards, strict=True))
 assert len(rows) == 21
 assert set(labels.tolist()) <= set(rows.tolist())
-wanted = naive_loss(features.requires_grad_(), weight.requires_grad_(), 9, torch.searchsorted(rows, labels))
+positions = torch.searchsorted(rows, labels)
+wanted = naive_loss(
+    features.requires_grad_(), weight.requires_grad_(), 9, positions, log_prior=counts[rows].log()
+)
 wanted.backward()
 torch.testing.assert_close(value, wanted)
 torch.testing.assert_close(found, weight.grad)
 torch.testing.assert_close(own.grad / ranks, features.grad[mine])
+
+# With unequal shares of the held-out features, every rank gets the κ and the predictions of one process.
+dist.all_gather_object(shards, loss.weight.detach())
+whole = VMFMixtureLoss(6, 101, class_prior=counts)
+whole.weight.data = torch.cat(shards)
+torch.manual_seed(0)
+held_out_labels = torch.randint(101, (90,))
+held_out = whole.weight.detach()[held_out_labels] + 0.3 * torch.randn(90, 6)
+part = slice(0, 20) if rank == 0 else slice(20, 90)
+kappa = loss.fit_kappa(held_out[part], held_out_labels[part])
+assert abs(kappa / whole.fit_kappa(held_out, held_out_labels) - 1) < 0.01
+whole.raw_kappa.fill_(kappa)
+assert loss.predict(held_out[part], with_prior=True).equal(whole.predict(held_out[part], with_prior=True))
 
 # Each face's loss has a factor of its own, which only that face's rank knows.
 factors = torch.linspace(0.5, 3, len(labels))

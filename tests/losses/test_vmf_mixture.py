@@ -193,15 +193,17 @@ def test_importing_it_brings_only_torch():
     reduction=st.sampled_from(["mean", "sum", "none"]),
     smoothing=st.sampled_from([0, 0.2, 1]),
     is_weighted=st.booleans(),
+    has_prior=st.booleans(),
     ignore_index=st.sampled_from([-100, 2]),
 )
 @settings(max_examples=250)
 def test_every_option_equals_cross_entropy(
-    shape, chunk_size, kind, margin, reduction, smoothing, is_weighted, ignore_index
+    shape, chunk_size, kind, margin, reduction, smoothing, is_weighted, has_prior, ignore_index
 ):
     module, formula = MARGINS["none" if kind == "probabilities" else margin]
     centers = 3 if kind == "sub-centers" else 1
     weight = torch.rand(7, dtype=torch.float64) if is_weighted else None
+    counts = 1 + 99 * torch.rand(7, dtype=torch.float64) if has_prior else None
     options = {
         "reduction": reduction,
         "label_smoothing": smoothing,
@@ -217,6 +219,7 @@ def test_every_option_equals_cross_entropy(
         chunk_size=chunk_size,
         class_weight=weight,
         sub_centers=centers,
+        class_prior=counts,
         **options,
     ).double()
     features = torch.randn(*shape, 4, dtype=torch.float64, requires_grad=True)
@@ -227,8 +230,9 @@ def test_every_option_equals_cross_entropy(
     cosines = torch.cosine_similarity(features.view(-1, 1, 1, 4), loss.weight.view(7, centers, 4), dim=-1)
     cosines = (loss.kappa * cosines).exp().mean(-1).log() / loss.kappa
     logits = loss.kappa * torch.where(labels.view(-1, 1) == torch.arange(7), formula(cosines), cosines)
+    log_prior = counts.log() if has_prior else 0
     wanted = torch.nn.functional.cross_entropy(
-        logits, targets.view(-1, *targets.shape[len(shape) :]), weight, **options
+        logits + log_prior, targets.view(-1, *targets.shape[len(shape) :]), weight, **options
     )
     inputs = features, loss.weight, loss.raw_kappa
     found = loss(features, targets)
@@ -237,6 +241,8 @@ def test_every_option_equals_cross_entropy(
         with_gradients(found, *inputs), with_gradients(wanted, *inputs), atol=1e-10, rtol=1e-8
     )
     assert torch.equal(loss.predict(features), cosines.argmax(1).view(shape))
+    best_with_prior = (loss.kappa * cosines + log_prior).argmax(1)
+    assert torch.equal(loss.predict(features, with_prior=True), best_with_prior.view(shape))
 
 
 def test_directions_are_fitted_to_the_means_of_unit_features():
@@ -263,6 +269,9 @@ def test_directions_are_fitted_to_the_means_of_unit_features():
         (lambda x, y: ShardedVMFMixtureLoss(4, 3)(x, torch.eye(3)), "probabilities do not work"),
         (lambda x, y: VMFMixtureLoss(4, 3)(x, torch.eye(3)[:, :2]), r"must have shape \(3, 3\)"),
         (lambda x, y: VMFMixtureLoss(4, 3, class_weight=[1, 2]), "class_weight must have shape"),
+        (lambda x, y: VMFMixtureLoss(4, 3, class_prior=[1, 2]), "class_prior must have shape"),
+        (lambda x, y: VMFMixtureLoss(4, 3, class_prior=[1, 0, 2]), "is 0 for class 1"),
+        (lambda x, y: VMFMixtureLoss(4, 3, class_prior=[1, 2, math.inf]), "is inf for class 2"),
         (lambda x, y: VMFMixtureLoss(4, 3)(x, y, (y, y, y)), "give it no miner"),
         (lambda x, y: ShardedVMFMixtureLoss(4, 3)(x, y, (y, y, y)), "give it no miner"),
     ],
@@ -294,7 +303,10 @@ def test_it_learns_in_pytorch_metric_learnings_trainer():
     assert torch.equal(loss.predict(network(inputs)), labels)
 
 
-@pytest.mark.parametrize("options", [{"label_smoothing": 0.1, "class_weight": [1, 2, 3]}, {"sub_centers": 2}])
+@pytest.mark.parametrize(
+    "options",
+    [{"label_smoothing": 0.1, "class_weight": [1, 2, 3], "class_prior": [9, 3, 1]}, {"sub_centers": 2}],
+)
 @pytest.mark.parametrize(
     "targets", [torch.tensor([[0, 2]]), torch.rand(1, 2, 3)], ids=["labels", "probabilities"]
 )

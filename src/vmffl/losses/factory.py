@@ -5,7 +5,7 @@ from functools import partial
 from typing import Annotated, get_args
 
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from vmffl import losses
 from vmffl.errors import InputError
@@ -34,6 +34,7 @@ def _vmf(
     sample_rate: Annotated[float, Field(gt=0, le=1)] = 1.0,
     label_smoothing: Annotated[float, Field(ge=0, le=1)] = 0.0,
     sub_centers: Annotated[int, Field(ge=1, le=64)] = 1,
+    class_prior: Tensor | None = None,
 ) -> nn.Module:
     create: Callable[..., nn.Module] = losses.VMFMixtureLoss
     if shard or sample_rate < 1:
@@ -47,6 +48,7 @@ def _vmf(
         check_labels=False,  # The labels are our own, and checking them would wait for the GPU at every step.
         label_smoothing=label_smoothing,
         sub_centers=sub_centers,
+        class_prior=class_prior,
     )
 
 
@@ -104,12 +106,12 @@ _ACCEPTED_BY_EVERY_BUILT_IN = {
 }
 
 
-def _takes_margin(name: str) -> bool:
-    """Return whether a loss has an argument `margin: Margin`. One of another type is an ordinary option."""
-    option = LOSSES.options(name).get("margin")
+def _takes(name: str, argument: str, of_type: type) -> bool:
+    """Return whether a loss has an argument that vmffl builds. One of another type is an ordinary option."""
+    option = LOSSES.options(name).get(argument)
     if option is None:
         return False
-    return option.annotation is Margin or Margin in get_args(option.annotation)
+    return option.annotation is of_type or of_type in get_args(option.annotation)
 
 
 class LossSettings(PartSettings):
@@ -136,7 +138,9 @@ class LossSettings(PartSettings):
         options = loss.options
         if loss.is_built_in:
             options = _ACCEPTED_BY_EVERY_BUILT_IN | options
-        if _takes_margin(name):
+        if _takes(name, "class_prior", Tensor):
+            options["class_prior"] = Option(bool, default=False)  # The training data gives the numbers.
+        if _takes(name, "margin", Margin):
             options["margin"] = Option(str | None, default=None)  # A config gives the margin's name.
             margin = section.get("margin")
             if margin is None:
@@ -147,10 +151,14 @@ class LossSettings(PartSettings):
         return Part(description, options, loss.is_built_in)
 
 
-def create_loss(settings: LossSettings, dim: int, classes: int) -> nn.Module:
-    """Build the loss for features of size `dim` and this number of classes."""
+def create_loss(
+    settings: LossSettings, dim: int, classes: int, class_frequencies: Tensor | None = None
+) -> nn.Module:
+    """Build the loss for features of size `dim`. `class_frequencies` (classes,) is for `loss.class_prior`."""
     options = settings.options()
-    if _takes_margin(settings.name) and settings.margin is not None:
+    if _takes(settings.name, "class_prior", Tensor):
+        options["class_prior"] = class_frequencies if options["class_prior"] else None
+    if _takes(settings.name, "margin", Margin) and settings.margin is not None:
         options["margin"] = _create_margin(settings.margin, settings)
     loss = LOSSES.create(settings.name, dim, classes, **options)
     if not isinstance(loss, nn.Module):

@@ -35,7 +35,7 @@ class FusedTerms(NamedTuple):
     """What remains of all classes for each face. Each field has shape (N,)."""
 
     true_cosine: Tensor  # μ_yᵀx
-    others_logsumexp: Tensor  # log Σ_{j≠y} exp(κ μ_jᵀx)
+    others_logsumexp: Tensor  # log Σ_{j≠y} π_j exp(κ μ_jᵀx), where π_j is 1 without a prior
     cosine_sum: Tensor  # Σ_j s_j μ_jᵀx with smoothing weights s, or zero without them
 
 
@@ -60,6 +60,7 @@ def fused_terms(
     labels: Tensor,
     chunk_size: int | None = None,
     smoothing_weights: Tensor | None = None,
+    log_prior: Tensor | None = None,
 ) -> FusedTerms:
     """Reduce the cosines between faces and classes to the numbers that the loss needs.
 
@@ -70,6 +71,7 @@ def fused_terms(
         labels: each face's row of `weight`, (N,). A label outside `weight` gives a true cosine of 0.
         chunk_size: the classes in one chunk. None chooses a number that suits the device.
         smoothing_weights: each class's weight in `cosine_sum`, (classes,).
+        log_prior: log π, which is added to each class's logit, (classes,).
     """
     faces, dim = directions.shape
     matmul_dtype = _matmul_dtype(directions)
@@ -81,7 +83,15 @@ def fused_terms(
     keep_cosines = faces * len(weight) <= kept_cosines
     with _without_autocast(directions.device.type):
         terms = _FusedFunction.apply(
-            directions, weight, kappa, labels, smoothing_weights, chunk_size, keep_cosines, matmul_dtype
+            directions,
+            weight,
+            kappa,
+            labels,
+            smoothing_weights,
+            log_prior,
+            chunk_size,
+            keep_cosines,
+            matmul_dtype,
         )
     return FusedTerms(*terms)
 
@@ -131,6 +141,13 @@ def _cosines(directions: Tensor, weight: Tensor, inverse_norm: Tensor) -> Tensor
     return products.mul_(inverse_norm[:, None])
 
 
+def _add_log_prior(table: Tensor, chunk: _Chunk, log_prior: Tensor | None) -> Tensor:
+    """Add each class's log prior in place to a chunk's (classes, N) table, and return it."""
+    if log_prior is None:
+        return table
+    return table.add_(log_prior[chunk.classes, None])
+
+
 def _set_true_class(table: Tensor, chunk: _Chunk, values: Tensor | float) -> Tensor:
     """Write `values` in place at each face's true class in a chunk's (classes, N) table, and return it."""
     replacements = torch.where(chunk.has_true_class, values, table.gather(0, chunk.true_row))
@@ -169,6 +186,7 @@ class _FusedFunction(torch.autograd.Function):
         kappa: Tensor,
         labels: Tensor,
         smoothing_weights: Tensor | None,
+        log_prior: Tensor | None,
         chunk_size: int,
         keep_cosines: bool,
         matmul_dtype: torch.dtype,
@@ -183,7 +201,8 @@ class _FusedFunction(torch.autograd.Function):
         for chunk in _chunks(labels, len(weight), chunk_size):
             inverse_norm[chunk.classes] = inverse_norms(weight[chunk.classes].to(directions.dtype))
             cosines = _cosines(cast_directions, weight[chunk.classes], inverse_norm[chunk.classes])
-            other_logits = _set_true_class(cosines * kappa, chunk, EXCLUDED_LOGIT)
+            logits = _add_log_prior(cosines * kappa, chunk, log_prior)
+            other_logits = _set_true_class(logits, chunk, EXCLUDED_LOGIT)
             others_logsumexp = torch.logaddexp(others_logsumexp, _logsumexp_in_place(other_logits))
             if smoothing_weights is not None:
                 cosine_sum = cosine_sum + smoothing_weights[chunk.classes] @ cosines
@@ -195,7 +214,7 @@ class _FusedFunction(torch.autograd.Function):
         true_cosine = (directions * weight[nearest]).sum(1) * inverse_norm[nearest]
         true_cosine = true_cosine * (nearest == labels)  # It is zero for a label outside `weight`.
 
-        inputs = (cast_directions, weight, kappa, labels, smoothing_weights)
+        inputs = (cast_directions, weight, kappa, labels, smoothing_weights, log_prior)
         ctx.save_for_backward(*inputs, inverse_norm, others_logsumexp, cosine_sum, *kept_cosines)
         ctx.chunk_size = chunk_size
         return true_cosine, others_logsumexp, cosine_sum
@@ -206,7 +225,7 @@ class _FusedFunction(torch.autograd.Function):
         ctx: _Context, grad_true_cosine: Tensor, grad_others: Tensor, grad_cosine_sum: Tensor
     ) -> tuple[Tensor | None, ...]:
         """Return the gradients of the directions, the weights and κ."""
-        directions, weight, kappa, labels, smoothing_weights, *results = ctx.saved_tensors
+        directions, weight, kappa, labels, smoothing_weights, log_prior, *results = ctx.saved_tensors
         inverse_norm, others_logsumexp, cosine_sum, *kept_cosines = results
         weight_needs_grad = ctx.needs_input_grad[1]
         kappa_needs_grad = ctx.needs_input_grad[2]
@@ -231,7 +250,8 @@ class _FusedFunction(torch.autograd.Function):
                     cosines = _cosines(directions, cast_rows, inverse_norm[chunk.classes])
 
                 # `grad` is ∂L/∂cosine. For the other classes, it is proportional to their softmax.
-                log_softmax = torch.addcmul(-others_logsumexp, cosines, kappa).clamp_(_SMALLEST_EXPONENT, 0)
+                log_softmax = torch.addcmul(-others_logsumexp, cosines, kappa)
+                log_softmax = _add_log_prior(log_softmax, chunk, log_prior).clamp_(_SMALLEST_EXPONENT, 0)
                 grad = _set_true_class(log_softmax.exp_().mul_(softmax_scale), chunk, grad_true_cosine)
                 if smoothing_weights is not None:
                     grad.addcmul_(smoothing_weights[chunk.classes, None], grad_cosine_sum)
@@ -251,4 +271,4 @@ class _FusedFunction(torch.autograd.Function):
                         torch.mm(grad, directions, out=grad_weight[chunk.classes]).addcmul_(rows, along_rows)
                     else:
                         grad_weight[chunk.classes] = torch.addcmul(grad @ directions, rows, along_rows)
-        return grad_directions, grad_weight, grad_log_kappa / kappa, None, None, None, None, None
+        return grad_directions, grad_weight, grad_log_kappa / kappa, None, None, None, None, None, None

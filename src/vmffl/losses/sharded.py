@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from vmffl.losses.vmf_mixture import ReducedClasses, SmoothingSums, VMFMixtureLoss, are_probabilities
+from vmffl.losses.reduction import Classes, ReducedClasses, SmoothingSums
+from vmffl.losses.vmf_mixture import VMFMixtureLoss, are_probabilities
 
 _CLASSES_PER_SEED = 4096  # The initial weights are drawn in blocks of this many classes.
 _SEED_LIMIT = 1 << 30
@@ -91,6 +92,8 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
     With `reduction="none"`, every process gets the losses of its own faces, and must call `backward`. The
     gradients are those of the sum of what the processes call it on, so divide by the whole batch's size
     for a mean.
+
+    For `fit_kappa`, every process passes its own features, and gets the κ of them all.
 
     The other arguments are those of `VMFMixtureLoss`. With `fused=False`, second derivatives and
     `torch.func` work only without `torch.distributed`.
@@ -173,34 +176,45 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
         loss = _all_reduce(loss, sum_value=False, gradient_factor=1)
         return loss[own_rows].view(features.shape[:-1])
 
-    def logits(self, features: Tensor) -> Tensor:
-        """Return κ μ_jᵀx for this process's own `classes` only."""
-        return super().logits(features)
+    def logits(self, features: Tensor, *, with_prior: bool = False) -> Tensor:
+        """Return the logits of this process's own `classes` only."""
+        return super().logits(features, with_prior=with_prior)
 
     @torch.no_grad()
-    def predict(self, features: Tensor) -> Tensor:
-        """Return the nearest of all classes for each feature, (...). Every process must call it."""
+    def predict(self, features: Tensor, *, with_prior: bool = False) -> Tensor:
+        """Return the best of all classes for each feature, (...). Every process must call it."""
         directions = self._split(features)[0]
         own_rows, total = self._place_in_batch(len(directions), None)
-        best_logit, best_row = self.logits(_summed(_padded(directions, own_rows, total))).max(1)
+        all_directions = _summed(_padded(directions, own_rows, total))
+        best_logit, best_row = self.logits(all_directions, with_prior=with_prior).max(1)
         best_rank = self._all_gather(best_logit).argmax(0, keepdim=True)
         best_class_by_rank = self._all_gather(best_row + self.classes.start)
         best_class = best_class_by_rank.gather(0, best_rank)[0, own_rows]
         return best_class.view(features.shape[:-1])
 
-    def _reduce_classes(self, directions: Tensor, kappa: Tensor, labels: Tensor) -> ReducedClasses:
+    def _whole_batch(self, directions: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        own_rows, total = self._place_in_batch(len(labels), None)
+        return _summed(_padded(directions, own_rows, total)), _summed(_padded(labels, own_rows, total))
+
+    def _reduce_classes(
+        self, directions: Tensor, kappa: Tensor, labels: Tensor, log_prior: Tensor | None
+    ) -> ReducedClasses:
         weight: Tensor = self.weight
         labels = labels - self.classes.start
-        class_weight = None if self.class_weight is None else self.class_weight[self.classes]
+        used: slice | Tensor = self.classes  # Among all classes.
         if self.training and self.sample_rate < 1:
             rows, labels = self._sample_classes(labels)
             weight = F.embedding(rows, self.weight, sparse=True)
-            if class_weight is not None:
-                class_weight = class_weight[rows]
+            used = rows + self.classes.start
+        classes = Classes(
+            weight,
+            class_weight=None if self.class_weight is None else self.class_weight[used],
+            log_prior=None if log_prior is None else log_prior[used],
+        )
         if self.learn_kappa:
             # Each rank computes only its own classes' part of κ's gradient.
             kappa = _all_reduce(kappa, sum_value=False, gradient_factor=1)
-        return self._combine_shards(self._reduce_rows(directions, weight, class_weight, kappa, labels))
+        return self._combine_shards(self._reduce(directions, classes, kappa, labels))
 
     def _combine_shards(self, shard: ReducedClasses) -> ReducedClasses:
         """Combine every rank's reduction of its own classes, in one exchange."""

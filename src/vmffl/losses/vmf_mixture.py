@@ -2,37 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vmffl.devices import evaluating
 from vmffl.devices.torch_internals import assert_on_device
-from vmffl.losses.fused import EXCLUDED_LOGIT, fused_terms, inverse_norms
 from vmffl.losses.margins import Margin
+from vmffl.losses.reduction import Classes, ReducedClasses, class_cosines, reduce_fused, reduce_plain
 from vmffl.vmf import split_direction
+from vmffl.vmf.logit_scale import best_scale
 from vmffl.vmf.normalizer import as_float_tensor
 
 Reduction = Literal["mean", "sum", "none"]
 KAPPA_RATE = 1e-3  # The learning rate of a learned κ, relative to that of the other parameters.
 _SMALLEST_KAPPA = 1e-3  # A learned κ is kept at or above this.
-
-
-class SmoothingSums(NamedTuple):
-    """The sums over classes that label smoothing needs, with class weights w. Each has shape (N,)."""
-
-    cosine_sum: Tensor  # Σ_j w_j μ_jᵀx
-    weight_sum: Tensor  # Σ_j w_j
-    class_count: Tensor
-
-
-class ReducedClasses(NamedTuple):
-    """All that the loss needs to know about the classes, for each face."""
-
-    true_cosine: Tensor  # (N,): μ_yᵀx
-    others_logsumexp: Tensor  # (N,): log Σ_{j≠y} exp(κ μ_jᵀx)
-    smoothing: SmoothingSums | None  # None without label smoothing
+_LARGEST_FITTED_KAPPA = 1e6
+_FIT_BLOCK_ROWS = 4096  # `fit_kappa` scores this many features at a time.
 
 
 class VMFMixtureLoss(nn.Module):
@@ -46,6 +34,8 @@ class VMFMixtureLoss(nn.Module):
         margin: `CosFace()`, `ArcFace()` or another `Margin`.
         ignore_index, reduction, label_smoothing: as in `torch.nn.CrossEntropyLoss`.
         class_weight: that loss's `weight`, with one number for each class.
+        class_prior: one positive number for each class, such as its count in the training set. The loss
+            then adds the log prior to the logits (logit adjustment, Menon et al., 2021). See `logits`.
         sub_centers: make each class an equal mixture of this many vMFs, for noisy labels. Above 1 it uses
             the plain formula, and `weight` has that many consecutive rows for each class.
         fused: use the hand-written backward pass. False gives the plain formula, which is slower but
@@ -56,6 +46,7 @@ class VMFMixtureLoss(nn.Module):
 
     raw_kappa: Tensor
     class_weight: Tensor | None
+    log_prior: Tensor | None
     _first_class = 0  # The class of the first row of `weight`. Only a shard starts elsewhere.
 
     def __init__(
@@ -74,6 +65,7 @@ class VMFMixtureLoss(nn.Module):
         label_smoothing: float = 0.0,
         class_weight: Tensor | Sequence[float] | None = None,
         sub_centers: int = 1,
+        class_prior: Tensor | Sequence[float] | None = None,
     ) -> None:
         super().__init__()
         _check_positive("in_features", in_features)
@@ -90,13 +82,11 @@ class VMFMixtureLoss(nn.Module):
         if not 0 <= label_smoothing <= 1:
             raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
         if class_weight is not None:
-            class_weight = as_float_tensor(class_weight).detach().clone()
-            if class_weight.shape != (num_classes,):
-                raise ValueError(
-                    f"class_weight must have shape ({num_classes},), not {tuple(class_weight.shape)}"
-                )
+            class_weight = _one_for_each_class("class_weight", class_weight, num_classes)
+        log_prior = None if class_prior is None else _log_prior(class_prior, num_classes)
 
         self.register_buffer("class_weight", class_weight)
+        self.register_buffer("log_prior", log_prior)
         self.label_smoothing = label_smoothing
         self.sub_centers = sub_centers
         self.in_features = in_features
@@ -129,17 +119,74 @@ class VMFMixtureLoss(nn.Module):
         """Restore a pickled loss. One from an earlier release gets the defaults of the options it lacks."""
         super().__setstate__({"label_smoothing": 0.0, "sub_centers": 1, **state})
         self._buffers.setdefault("class_weight", None)
+        self._buffers.setdefault("log_prior", None)
 
-    def logits(self, features: Tensor) -> Tensor:
-        """Return κ μ_jᵀx, (..., classes), for `features` (..., d). No margin is applied."""
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        """Keep this loss's prior if the state was saved without one. torch passes a copy of the state."""
+        if self.log_prior is not None:
+            state_dict.setdefault(prefix + "log_prior", self.log_prior)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def logits(self, features: Tensor, *, with_prior: bool = False) -> Tensor:
+        """Return κ μ_jᵀx, (..., classes), for `features` (..., d). No margin is applied.
+
+        These logits suit test data in which all classes are equally frequent. For test data that follows
+        `class_prior`, set `with_prior`, which adds the log prior as in training.
+        """
         directions, _ = self._split(features)
-        logits = self.kappa * self._cosines(directions, self.weight)
-        return logits.view(*features.shape[:-1], logits.shape[1])
+        logits = self.kappa * class_cosines(directions, self.weight, self.kappa, self.sub_centers)
+        class_count = logits.shape[1]
+        if with_prior and self.log_prior is not None:
+            own_classes = slice(self._first_class, self._first_class + class_count)
+            logits = logits + self.log_prior[own_classes].to(logits.dtype)
+        return logits.view(*features.shape[:-1], class_count)
 
     @torch.no_grad()
-    def predict(self, features: Tensor) -> Tensor:
-        """Return the nearest class, (...), of each of `features` (..., d)."""
-        return self.logits(features).argmax(-1)
+    def predict(self, features: Tensor, *, with_prior: bool = False) -> Tensor:
+        """Return the class with the largest of the `logits`, (...), for each of `features` (..., d)."""
+        return self.logits(features, with_prior=with_prior).argmax(-1)
+
+    @torch.no_grad()
+    def fit_kappa(self, features: Tensor, labels: Tensor, *, balanced: bool = False) -> float:
+        """Set κ to its maximum-likelihood value, which calibrates the softmax of `logits`, and return it.
+
+        The margin, label smoothing and class weights play no part. If all N labels are predicted correctly,
+        the likelihood has no maximum, and κ is set where the mean error probability is about 1 / (2N).
+
+        Args:
+            features: (..., d), of examples that were not trained on.
+            labels: (...) integers.
+            balanced: all classes are equally frequent in these examples, which do not follow `class_prior`.
+
+        Raises:
+            ValueError: A feature is not finite, or every label is `ignore_index`.
+        """
+        directions, labels = self._whole_batch(
+            self._split(features)[0], self._checked_labels(labels, features)
+        )
+        counted = labels != self.ignore_index
+        is_broken = counted & ~directions.isfinite().all(1)
+        if is_broken.any():
+            raise ValueError(f"row {int(is_broken.nonzero()[0])} of the features is not finite")
+        if not counted.any():
+            raise ValueError("fit_kappa needs at least one feature whose label is not ignored")
+        direction_blocks = directions[counted].split(_FIT_BLOCK_ROWS)
+        label_blocks = labels[counted].split(_FIT_BLOCK_ROWS)
+        log_prior = None if balanced else self._log_prior_like(directions)
+
+        def summed_loss(value: float) -> float:
+            kappa = directions.new_tensor(value)
+            total = 0.0
+            for block, block_labels in zip(direction_blocks, label_blocks, strict=True):
+                reduced = self._reduce_classes(block, kappa, block_labels, log_prior)
+                true_logit = _true_logit(kappa * reduced.true_cosine, log_prior, block_labels)
+                log_likelihoods = F.logsigmoid(true_logit - reduced.others_logsumexp)
+                total -= float(log_likelihoods.cpu().double().sum())
+            return total
+
+        with evaluating(self):  # In training mode, a sharded loss may use only a sample of the classes.
+            self.raw_kappa.fill_(best_scale(summed_loss, _SMALLEST_KAPPA, _LARGEST_FITTED_KAPPA))
+        return float(self.kappa)
 
     @torch.no_grad()
     def fit_directions(self, features: Tensor, labels: Tensor) -> None:
@@ -175,10 +222,10 @@ class VMFMixtureLoss(nn.Module):
             indices_tuple, ref_emb, ref_labels: pytorch-metric-learning passes these. They must be None.
         """
         self._refuse_mining(indices_tuple, ref_emb, ref_labels)
-        directions, norms = self._split(features)
         if are_probabilities(labels, features):
-            loss = self._loss_on_probabilities(directions, labels, features)
+            loss = self._loss_on_probabilities(labels, features)
         else:
+            directions, norms = self._split(features)
             loss = self._loss_on_labels(directions, norms, self._checked_labels(labels, features))
         return loss.view(features.shape[:-1]) if self.reduction == "none" else loss
 
@@ -191,24 +238,28 @@ class VMFMixtureLoss(nn.Module):
 
     def _loss_on_labels(self, directions: Tensor, norms: Tensor, labels: Tensor) -> Tensor:
         counted = labels != self.ignore_index
+        # An ignored label need not be a valid index, so it reads class 0. Its loss is dropped below.
+        valid_labels = labels * counted
         kappa = self.kappa.to(directions.dtype)
-        cosine, others_logsumexp, smoothing = self._reduce_classes(directions, kappa, labels)
+        log_prior = self._log_prior_like(directions)
+        cosine, others_logsumexp, smoothing = self._reduce_classes(directions, kappa, labels, log_prior)
         with_margin = cosine if self.margin is None else self.margin(cosine, norms, counted)
+        true_logit = _true_logit(kappa * with_margin, log_prior, valid_labels)
         # The softmax of the true class is the sigmoid of its logit minus the others' log-sum-exp.
-        cross_entropy = -F.logsigmoid(kappa * with_margin - others_logsumexp)
+        cross_entropy = -F.logsigmoid(true_logit - others_logsumexp)
 
         if self.class_weight is None:
             face_weights = counted
             losses = cross_entropy
         else:
-            # An ignored label need not be a valid index, so it reads class 0, and then gets a weight of 0.
-            face_weights = counted * self.class_weight[labels * counted].to(kappa.dtype)
+            face_weights = counted * self.class_weight[valid_labels].to(kappa.dtype)
             losses = face_weights * cross_entropy
 
         if smoothing is not None:
             # This is Σ_j w_j (log Σ exp − logit_j) over all classes, with the margin in the true logit.
-            logit_sum = kappa * (smoothing.cosine_sum + face_weights * (with_margin - cosine))
-            all_logsumexp = cross_entropy + kappa * with_margin
+            cosine_sum = smoothing.cosine_sum + face_weights * (with_margin - cosine)
+            logit_sum = kappa * cosine_sum + smoothing.log_prior_sum
+            all_logsumexp = cross_entropy + true_logit
             all_classes_loss = smoothing.weight_sum * all_logsumexp - logit_sum
             losses = losses.lerp(all_classes_loss / smoothing.class_count, self.label_smoothing)
 
@@ -219,7 +270,7 @@ class VMFMixtureLoss(nn.Module):
             return losses.sum()
         return losses.sum() / face_weights.sum()
 
-    def _loss_on_probabilities(self, directions: Tensor, probabilities: Tensor, features: Tensor) -> Tensor:
+    def _loss_on_probabilities(self, probabilities: Tensor, features: Tensor) -> Tensor:
         shape = (*features.shape[:-1], self.num_classes)
         if probabilities.shape != shape:
             raise ValueError(f"probabilities must have shape {shape}, not {tuple(probabilities.shape)}")
@@ -227,57 +278,32 @@ class VMFMixtureLoss(nn.Module):
             raise ValueError(
                 "a margin needs one true class, not probabilities: for mixup, mix the two labels' losses"
             )
-        logits = self.kappa * self._cosines(directions, self.weight)
+        logits = self.logits(features, with_prior=True).reshape(-1, self.num_classes)
         class_weight = None if self.class_weight is None else self.class_weight.to(logits)
         targets = probabilities.reshape(logits.shape).to(logits)
         return F.cross_entropy(
             logits, targets, class_weight, reduction=self.reduction, label_smoothing=self.label_smoothing
         )
 
-    def _reduce_classes(self, directions: Tensor, kappa: Tensor, labels: Tensor) -> ReducedClasses:
-        return self._reduce_rows(directions, self.weight, self.class_weight, kappa, labels)
+    def _log_prior_like(self, directions: Tensor) -> Tensor | None:
+        return None if self.log_prior is None else self.log_prior.to(directions.dtype)
 
-    def _reduce_rows(
-        self, directions: Tensor, weight: Tensor, class_weight: Tensor | None, kappa: Tensor, labels: Tensor
+    def _reduce_classes(
+        self, directions: Tensor, kappa: Tensor, labels: Tensor, log_prior: Tensor | None
     ) -> ReducedClasses:
-        """Reduce the classes in `weight`, which may be a shard or a sample. `labels` index those classes."""
+        return self._reduce(directions, Classes(self.weight, self.class_weight, log_prior), kappa, labels)
+
+    def _reduce(self, directions: Tensor, classes: Classes, kappa: Tensor, labels: Tensor) -> ReducedClasses:
+        """Reduce `classes`, which may be a shard or a sample. `labels` index those classes."""
+        has_smoothing = self.label_smoothing > 0
         if self.fused and self.sub_centers == 1:
-            return self._reduce_fused(directions, weight, class_weight, kappa, labels)
-        return self._reduce_plain(directions, weight, class_weight, kappa, labels)
+            return reduce_fused(directions, classes, kappa, labels, has_smoothing, self.chunk_size)
+        cosines = class_cosines(directions, classes.weight, kappa, self.sub_centers)
+        return reduce_plain(cosines, classes, kappa, labels, has_smoothing)
 
-    def _reduce_plain(
-        self, directions: Tensor, weight: Tensor, class_weight: Tensor | None, kappa: Tensor, labels: Tensor
-    ) -> ReducedClasses:
-        cosines = self._cosines(directions, weight)
-        classes = cosines.shape[1]
-        is_true = labels[:, None] == torch.arange(classes, device=labels.device)
-        true_cosine = (cosines * is_true).sum(1)
-        others_logsumexp = (kappa * cosines).masked_fill(is_true, EXCLUDED_LOGIT).logsumexp(1)
-        smoothing = None
-        if self.label_smoothing:
-            smoothing_weights = _smoothing_weights(class_weight, classes, like=cosines)
-            smoothing = _smoothing_sums((cosines * smoothing_weights).sum(1), smoothing_weights)
-        return ReducedClasses(true_cosine, others_logsumexp, smoothing)
-
-    def _reduce_fused(
-        self, directions: Tensor, weight: Tensor, class_weight: Tensor | None, kappa: Tensor, labels: Tensor
-    ) -> ReducedClasses:
-        if not self.label_smoothing:
-            terms = fused_terms(directions, weight, kappa, labels, self.chunk_size)
-            return ReducedClasses(terms.true_cosine, terms.others_logsumexp, None)
-        smoothing_weights = _smoothing_weights(class_weight, len(weight), like=directions)
-        terms = fused_terms(directions, weight, kappa, labels, self.chunk_size, smoothing_weights)
-        smoothing = _smoothing_sums(terms.cosine_sum, smoothing_weights)
-        return ReducedClasses(terms.true_cosine, terms.others_logsumexp, smoothing)
-
-    def _cosines(self, directions: Tensor, weight: Tensor) -> Tensor:
-        """Return the cosines (N, classes). With sub-centers, a class's is log-mean-exp(κ cos) / κ."""
-        weight = weight.to(directions.dtype)
-        cosines = F.linear(directions, weight) * inverse_norms(weight)
-        if self.sub_centers == 1:
-            return cosines
-        logits = self.kappa * cosines.unflatten(1, (self.num_classes, self.sub_centers))
-        return (logits.logsumexp(2) - math.log(self.sub_centers)) / self.kappa
+    def _whole_batch(self, directions: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the directions and labels of every process that shares this loss's classes."""
+        return directions, labels
 
     def _split(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Check the features, and return their directions (N, d) and lengths (N,)."""
@@ -333,18 +359,30 @@ def _check_positive(name: str, size: int | None) -> None:
         raise ValueError(f"{name} must be positive, not {size}")
 
 
-def _smoothing_weights(class_weight: Tensor | None, num_classes: int, like: Tensor) -> Tensor:
-    """Return each class's weight in label smoothing, with the type and device of `like`."""
-    if class_weight is None:
-        return like.new_ones(num_classes)
-    return class_weight.to(like)
+def _one_for_each_class(name: str, values: Tensor | Sequence[float], num_classes: int) -> Tensor:
+    tensor = as_float_tensor(values).detach().clone()
+    if tensor.shape != (num_classes,):
+        raise ValueError(f"{name} must have shape ({num_classes},), not {tuple(tensor.shape)}")
+    return tensor
 
 
-def _smoothing_sums(cosine_sum: Tensor, smoothing_weights: Tensor) -> SmoothingSums:
-    faces = len(cosine_sum)
-    weight_sum = smoothing_weights.sum().expand(faces)
-    class_count = smoothing_weights.new_full((faces,), len(smoothing_weights))
-    return SmoothingSums(cosine_sum, weight_sum, class_count)
+def _log_prior(class_prior: Tensor | Sequence[float], num_classes: int) -> Tensor:
+    """Check a prior, and return the logarithms of the probabilities that are proportional to it."""
+    prior = _one_for_each_class("class_prior", class_prior, num_classes)
+    is_valid = prior.isfinite() & (prior > 0)
+    if not is_valid.all():
+        first = int(is_valid.logical_not().nonzero()[0])
+        raise ValueError(
+            f"class_prior must be positive and finite, but is {prior[first]:g} for class {first}"
+        )
+    return prior.log().log_softmax(0)
+
+
+def _true_logit(scaled_cosine: Tensor, log_prior: Tensor | None, labels: Tensor) -> Tensor:
+    """Return the logit of each face's true class, from κ times its cosine. Every label must be a class."""
+    if log_prior is None:
+        return scaled_cosine
+    return scaled_cosine + log_prior[labels]
 
 
 def parameter_groups(*modules: nn.Module, lr: float, kappa_rate: float = KAPPA_RATE) -> list[dict[str, Any]]:

@@ -95,7 +95,11 @@ def _create_backbone_loss(
     """Return the config's loss. Each member of an ensemble gets one of its own."""
     members = config.model.members
     dim = model.encoder.traits.dim // members
-    losses = [create_loss(config.loss, dim, len(data.people)).to(model.device) for _ in range(members)]
+    # The prior must be what the loss sees, and `data.balance` changes how often each identity is drawn.
+    frequencies = torch.from_numpy(np.bincount(data.train.labels) ** (1.0 - config.data.balance)).float()
+    losses = [
+        create_loss(config.loss, dim, len(data.people), frequencies).to(model.device) for _ in range(members)
+    ]
     _check_loss(losses[0], config.loss.name, dim, model.device)
     if config.optim.fit_directions and not resumes:
         _fit_directions(losses, config.loss.name, model, data)

@@ -1,5 +1,6 @@
 """The von Mises-Fisher distribution, exact at embedding sizes, in pure torch."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from vmffl.vmf.distribution import VonMisesFisher
@@ -8,9 +9,11 @@ from vmffl.vmf.posterior import fuse, mutual_likelihood_from_cosine, mutual_like
 from vmffl.vmf.sphere import split_direction
 
 if TYPE_CHECKING:
+    from vmffl.vmf.classifier import VMFClassifier
     from vmffl.vmf.mixture import VMFMixture
 
 __all__ = [
+    "VMFClassifier",
     "VMFMixture",
     "VonMisesFisher",
     "estimate_kappa",
@@ -22,11 +25,11 @@ __all__ = [
     "split_direction",
 ]
 
+_MODULE_OF_ESTIMATOR = {"VMFClassifier": "classifier", "VMFMixture": "mixture"}
 
-def __getattr__(name: str) -> type["VMFMixture"]:
-    """Import `VMFMixture` on first use, because it imports scikit-learn."""
-    if name != "VMFMixture":
+
+def __getattr__(name: str) -> type:
+    """Import an estimator on first use, because it imports scikit-learn."""
+    if name not in _MODULE_OF_ESTIMATOR:
         raise AttributeError(f"module 'vmffl.vmf' has no attribute {name!r}")
-    from vmffl.vmf.mixture import VMFMixture
-
-    return VMFMixture
+    return getattr(import_module(f"vmffl.vmf.{_MODULE_OF_ESTIMATOR[name]}"), name)
