@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from blob_detector import play_yunet
-from helpers import TINY, write_people
+from helpers import TINY, WELL_TAUGHT, tiny_student, write_people
 from hypothesis import settings
 
 from vmffl import published
@@ -145,3 +146,23 @@ def stand_in(monkeypatch):
     monkeypatch.setitem(published.PUBLISHED, "sface", published.Published("some/one", "terms", files))
     monkeypatch.setenv("VMFFL_MODELS", "models")
     return path
+
+
+@pytest.fixture(scope="session")
+def distilled(tmp_path_factory, with_ratio, many_crops):
+    """A teacher with a threshold and a licence, and a student that learned from a flat folder of crops."""
+    from vmffl import FaceModel
+    from vmffl.embeddings import Threshold
+    from vmffl.training import load_config, train
+
+    folder = tmp_path_factory.mktemp("distilled")
+    teacher = FaceModel.load(with_ratio, "cpu")
+    threshold = Threshold(value=0.7, score="cosine", pool="mean", origin="made up")
+    teacher.card = teacher.card.model_copy(update={"threshold": threshold, "licence": "the teacher's terms"})
+    teacher.save(folder / "teacher.safetensors")
+    (folder / "flat").mkdir()
+    for path in many_crops.glob("*/*"):
+        shutil.copy(path, folder / "flat" / f"{path.parent.name}-{path.name}")
+    overrides = tiny_student(folder / "flat", folder / "teacher.safetensors", *WELL_TAUGHT)
+    run = train(load_config("distill", [*overrides, f"output={folder / 'run'}"]))
+    return SimpleNamespace(teacher=folder / "teacher.safetensors", student=run.model, images=folder / "flat")

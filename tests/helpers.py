@@ -14,6 +14,8 @@ from safetensors.torch import load_file
 
 REPOSITORY = Path(__file__).parents[1]
 PLUGIN = REPOSITORY / "tests/my_parts.py"
+# With these, a tiny student learns its teacher well within a second.
+WELL_TAUGHT = ["augment.erase=0", "augment.lighting=0", "optim.epochs=60"]
 TINY = [
     "model.backbone.width=4",
     "model.backbone.blocks=[0,1,0]",
@@ -146,6 +148,24 @@ def tiny_run(root, *overrides):
         *TINY,
         "optim.batch_size=13",
         "optim.epochs=3",
+        *overrides,
+    ]
+
+
+def tiny_student(root, teacher, *overrides):
+    """Overrides of the `distill` recipe for a few quick steps on aligned crops. The dimension stays unset."""
+    return [
+        f"teacher.model={teacher}",
+        f"data.root={root}",
+        "data.aligned=true",
+        "data.held_out=0.15",
+        "model.backbone.width=4",
+        "model.backbone.blocks=[0,0]",
+        "model.backbone.downsample=8",
+        "run.device=cpu",
+        "run.precision=fp32",
+        "optim.batch_size=20",
+        "optim.epochs=2",
         *overrides,
     ]
 

@@ -25,6 +25,8 @@ VARIANTS = {
         "model.backbone={name: plain}",  # in Res-27 one PReLU's input rounds to either side of zero here
     ],
     "sampled": ["loss.sample_rate=0.99"],  # every class, but by the sparse path
+    "sharded, with a teacher": ["loss.shard=true", "teacher.model=teacher", "optim.accumulate=2"],
+    "a teacher alone": ["loss={name: none}", "teacher.model=teacher"],
     "ensemble": ["model.members=2"],
     "plugin": ["model.backbone={name: plain}", "loss={name: proxy}", "optim.accumulate=2"],
 }
@@ -67,8 +69,11 @@ def assert_close(first, second):
     torch.testing.assert_close(weights(first), weights(second), atol=2e-4, rtol=1e-3)
 
 
-def test_any_number_of_ranks_gives_the_gradients_of_one_and_resumes_on_any_other(cli, crops, monkeypatch):
+def test_any_number_of_ranks_gives_the_gradients_of_one_and_resumes_on_any_other(
+    cli, crops, trained, monkeypatch
+):
     monkeypatch.setenv("VMFFL_PLUGINS", str(PLUGIN))
+    shutil.copytree(trained.parent, "teacher")
 
     def run(variant, output, steps):
         return tiny_run(
@@ -88,7 +93,7 @@ def test_any_number_of_ranks_gives_the_gradients_of_one_and_resumes_on_any_other
         for name in "3", "2-then-1", "2-then-3":
             assert_close(f"{variant}-1", f"{variant}-{name}")
         for alone, together in zip(records(f"{variant}-1"), records(f"{variant}-3"), strict=True):
-            for key in alone.keys() & {"loss", "held_out/loss", "held_out/accuracy"}:
+            for key in alone.keys() & {"loss", "held_out/loss", "held_out/accuracy", "held_out/agreement"}:
                 assert together[key] == pytest.approx(alone[key], abs=1e-3)
 
 

@@ -40,7 +40,8 @@ class Res27(Backbone):
     those inside without bias. `batch_norm` is "none", "feature" for one on the feature, or "all" for one
     after every convolution too. `downsample` first averages the input over squares of that side. The first
     `strided` stages halve the map by their convolution's stride, which is cheaper than pooling. `dropout` is
-    applied to the last map.
+    applied to the last map. `affine_feature` gives the feature's batch norm a learned scale and shift, which
+    a student needs, because a teacher's embeddings are not centred.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class Res27(Backbone):
         downsample: Downsample = 1,
         strided: NonNegativeInt = 0,
         dropout: Dropout = 0.0,
+        affine_feature: bool = False,
     ) -> None:
         def convolution(inputs: int, outputs: int, in_block: bool, stride: int = 1) -> list[nn.Module]:
             if padding == "caffe":
@@ -97,7 +99,7 @@ class Res27(Backbone):
         # The first two layers are nested because stored models name the projection `neck.1`.
         neck = nn.Sequential(nn.Sequential(nn.Flatten(), nn.Dropout(dropout)), projection)
         if batch_norm != "none":
-            neck.append(nn.BatchNorm1d(dim, affine=False))
+            neck.append(nn.BatchNorm1d(dim, affine=affine_feature))
         super().__init__(nn.Sequential(*layers), neck, (channels, rows, columns), dim)
 
 

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from vmffl.align import Face, Status
 from vmffl.data.loading import keeping_random_state, seed_host
-from vmffl.data.sources import LabelledFaces, indexed
+from vmffl.data.sources import UNLABELLED, LabelledFaces, indexed
 from vmffl.errors import InputError
 from vmffl.images.reading import as_source
 
@@ -34,6 +34,20 @@ def _image_and_label(dataset: _MapStyle, row: int) -> tuple[object, object]:
     if not isinstance(item, tuple | list) or len(item) != 2:
         raise InputError(f"dataset[{row}] must be a pair (image, label), not {item!r:.80}")
     return item[0], item[1]
+
+
+class _WithoutLabels:
+    """A dataset of bare images, as one of (image, `UNLABELLED`)."""
+
+    def __init__(self, dataset: _MapStyle) -> None:
+        self._dataset = dataset
+        self.targets = np.full(len(dataset), UNLABELLED)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, row: int) -> tuple[object, str]:
+        return self._dataset[row], UNLABELLED
 
 
 class _Images:
@@ -87,16 +101,23 @@ class _Labels(Dataset[int | str]):
 
 
 def open_dataset(
-    dataset: object, aligned: bool | None = None, workers: int = 0, is_cached: bool = False
+    dataset: object,
+    aligned: bool | None = None,
+    workers: int = 0,
+    is_cached: bool = False,
+    needs_labels: bool = True,
 ) -> LabelledFaces:
     """Index a dataset. Identities are named by its `classes`, as in torchvision, or else by their labels.
 
-    With `is_cached`, random transforms give a row the same image at every reading.
+    With `is_cached`, random transforms give a row the same image at every reading. Without
+    `needs_labels`, the items may be bare images.
     """
     if not _is_map_style(dataset):
         raise InputError(f"dataset: a {type(dataset).__name__} is not map-style; it needs len() and indexing")
     if len(dataset) == 0:
         raise InputError("dataset: it is empty")
+    if not needs_labels and not isinstance(dataset[0], tuple | list):
+        dataset = _WithoutLabels(dataset)
     distinct, labels = np.unique(_read_labels(dataset, workers), return_inverse=True)
     return indexed(_Images(dataset, aligned, is_cached), labels, _identity_names(dataset, distinct))
 

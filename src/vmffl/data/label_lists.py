@@ -30,6 +30,17 @@ def path_and_label(line: str, separator: str | None = None) -> tuple[str, str]:
     return path.strip().replace("\\", "/"), _normalized_label(label)
 
 
+def path_and_optional_label(line: str, separator: str | None = None) -> tuple[str, str]:
+    """Return the same as `path_and_label`, but accept a path alone, whose label is then empty."""
+    try:
+        return path_and_label(line, separator)
+    except ValueError:
+        path = line.strip(' \t,;"')
+        if not is_image_name(path):
+            raise
+        return path.replace("\\", "/"), ""
+
+
 def _split_any_form(line: str, separator: str | None) -> tuple[str, str]:
     stripped = line.strip(" \t,;")
     if match := _IM2REC.fullmatch(stripped):

@@ -50,7 +50,8 @@ def seed_all(seed: int) -> None:
 class StepBatches(Dataset):
     """A dataset whose item `step` is this process's part of that step's batch.
 
-    An item is a list of the crops (N, H, W, C), their labels (N,) and their random numbers for `augment`.
+    An item is a list of the crops (N, H, W, C), their labels (N,), their random numbers for `augment`
+    and, with a teacher, its embeddings of them (N, d).
     """
 
     crops: Crops
@@ -59,6 +60,7 @@ class StepBatches(Dataset):
     sampler: BatchSampler
     positions: np.ndarray  # The part of the whole batch that this process takes.
     seed: int
+    targets: np.ndarray | None = None  # A teacher's embedding of each of `crops`.
 
     def __getitem__(self, step: int) -> list[Tensor] | InputError:
         faces = self.sampler.batch(step)[self.positions]
@@ -69,7 +71,10 @@ class StepBatches(Dataset):
         except InputError as error:
             return error  # If a worker raised it, it would reach the user inside a traceback.
         labels = self.labels[faces].astype(np.int64)
-        return [torch.from_numpy(pixels), torch.from_numpy(labels), torch.from_numpy(draws)]
+        arrays = [pixels, labels, draws]
+        if self.targets is not None:
+            arrays.append(self.targets[self.indices[faces]])
+        return [torch.from_numpy(array) for array in arrays]
 
     def load(self, steps: range, workers: int, device: torch.device) -> Iterator[list[Tensor]]:
         """Yield the items of these steps on the device, loaded by this many worker processes."""

@@ -12,15 +12,17 @@ from typing import Protocol
 import numpy as np
 
 from vmffl.align import Face, Status
-from vmffl.data.label_lists import path_and_label
+from vmffl.data.label_lists import path_and_label, path_and_optional_label
 from vmffl.data.recordio import RecordFile
 from vmffl.errors import InputError
 from vmffl.files import existing_folder, file_stamp
-from vmffl.images.folders import NO_FACE_FOLDER, Locator, people_root, walk_images
-from vmffl.images.people import person_in
+from vmffl.images.folders import NO_FACE_FOLDER, Locator, list_images, people_root, walk_images
+from vmffl.images.people import people_of, person_in
 from vmffl.lists import read_rows, separator_of
 
 logger = logging.getLogger(__name__)
+
+UNLABELLED = ""  # In a set that needs no labels, this stands for the identity of the images that have none.
 
 
 class Store(Protocol):
@@ -123,7 +125,9 @@ def indexed(store: Store, labels: Sequence[int] | np.ndarray, people: list[str])
     return LabelledFaces(store, rows, np.asarray(labels, np.int32), people)
 
 
-def open_source(root: Path, list_file: Path | None = None, aligned: bool | None = None) -> LabelledFaces:
+def open_source(
+    root: Path, list_file: Path | None = None, aligned: bool | None = None, needs_labels: bool = True
+) -> LabelledFaces:
     """Index a training set.
 
     Args:
@@ -131,12 +135,15 @@ def open_source(root: Path, list_file: Path | None = None, aligned: bool | None 
             the folder that the paths in `list_file` start from.
         list_file: A file with a path and a label on each line.
         aligned: Whether the images are already crops. By default, only those of a RecordIO file are.
+        needs_labels: If not, images without an identity are kept too, as `UNLABELLED`.
     """
     if list_file is not None:
-        return _from_list(existing_folder(root), list_file, aligned)
+        return _from_list(existing_folder(root), list_file, aligned, needs_labels)
     if root.suffix.lower() == ".rec" or (root / "train.rec").is_file():
         path = root / "train.rec" if root.is_dir() else root
         return _from_recordio(path, aligned=aligned is not False)
+    if not needs_labels:
+        return _from_any_folder(root, aligned)
     return _from_folders(people_root(root), aligned)
 
 
@@ -167,19 +174,31 @@ def _from_folders(root: Path, aligned: bool | None) -> LabelledFaces:
     return indexed(files, labels, list(numbers))
 
 
-def _from_list(root: Path, list_file: Path, aligned: bool | None) -> LabelledFaces:
+def _from_any_folder(root: Path, aligned: bool | None) -> LabelledFaces:
+    """Index every image under the root. Subfolders still count as identities, for lists and warnings."""
+    files = _Files(root, aligned)
+    names = list_images(root)
+    for name in names:
+        files.append(name)
+    numbers: dict[str, int] = {}
+    labels = [numbers.setdefault(identity, len(numbers)) for identity in people_of(names)]
+    return indexed(files, labels, list(numbers))
+
+
+def _from_list(root: Path, list_file: Path, aligned: bool | None, needs_labels: bool) -> LabelledFaces:
     files = _Files(root, aligned)
     labels = array("i")
     numbers: dict[str, int] = {}  # Of the list's labels, in the order in which they are found.
     first_folders = {}
     separator = separator_of(list_file)
-    for path, label in read_rows(list_file, lambda line: path_and_label(line, separator), "'path label'"):
+    parse = path_and_label if needs_labels else path_and_optional_label
+    for path, label in read_rows(list_file, lambda line: parse(line, separator), "'path label'"):
         if label not in numbers:
             numbers[label] = len(numbers)
             first_folders[label] = Path(path).parent.name
         files.append(path)
         labels.append(numbers[label])
-    words = [label for label in numbers if not label.isdigit()]
+    words = [label for label in numbers if label != UNLABELLED and not label.isdigit()]
     if 0 < len(words) < len(numbers) / 2:
         logger.warning(
             f"{list_file}: most labels are numbers, but {len(words):,} are not, such as {words[0]!r:.60}. "

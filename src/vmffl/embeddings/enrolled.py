@@ -25,6 +25,7 @@ def copy_of(faces: Embeddings) -> Embeddings:
         kappa=_copy_if_present(faces.kappa),
         norms=_copy_if_present(faces.norms),
         signature=_copy_if_present(faces.signature),
+        teacher_signature=_copy_if_present(faces.teacher_signature),
         people=None if faces.people is None else list(faces.people),
         boxes=_copy_if_present(faces.boxes),
     )

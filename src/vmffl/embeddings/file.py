@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 # The arrays of a file that have a row for each face.
 _NUMBER_KEYS = ("embeddings", "kappa", "norms", "boxes")
 _TEXT_KEYS = ("names", "people")
+_MODEL_KEYS = ("signature", "teacher_signature", "cropping")  # These say how all the faces were embedded.
 _SIGNATURE_TOLERANCE = 2e-3  # Signatures whose numbers differ by no more than this are one model's.
 _NO_IDENTITY = ("", None)  # The number 0 is an identity.
 _ZEROS_NAMED = 3  # A warning names this many of the embeddings that are all zeros.
@@ -42,6 +43,7 @@ class Embeddings:
     - `people`: each face's identity, or "" for an image that is in no identity's folder.
     - `boxes`: (N, 4), each face's left, top, right and bottom, where an image may show several.
     - `cropping`: the detector and the crop settings that the faces were embedded with.
+    - `teacher_signature`: (d,), the signature of the model's teacher, if the model was distilled.
     """
 
     names: Sequence[str]
@@ -52,6 +54,7 @@ class Embeddings:
     people: Sequence[str] | None = None
     boxes: np.ndarray | None = None
     cropping: Cropping | None = None
+    teacher_signature: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.embeddings)
@@ -109,9 +112,13 @@ class Embeddings:
             return False
         if self.signature is None or other.signature is None:
             return True
-        if self.signature.shape != other.signature.shape:
+        return same_signature(self.signature, other.signature)
+
+    def is_from_student_of(self, other: "Embeddings") -> bool:
+        """Return whether these were made by a model that was distilled from the one that made `other`."""
+        if self.teacher_signature is None or other.signature is None:
             return False
-        return np.allclose(self.signature, other.signature, atol=_SIGNATURE_TOLERANCE)
+        return same_signature(self.teacher_signature, other.signature)
 
     def take(self, rows: np.ndarray) -> "Embeddings":
         """Return the faces that these row numbers, or this boolean mask, select."""
@@ -155,17 +162,18 @@ class Embeddings:
             people=people,
             boxes=_concatenate_if_complete([part.boxes for part in parts]),
             cropping=parts[0].cropping,
+            teacher_signature=reference.teacher_signature,
         )
 
     def save(self, path: str | Path) -> None:
         """Write an `.npz` file, with the numbers in float32."""
-        write_embeddings(Path(path), [self], self.signature)
+        write_embeddings(Path(path), [self], self.signature, teacher_signature=self.teacher_signature)
 
     @staticmethod
     def load(path: str | Path) -> "Embeddings":
         """Read and check an `.npz` file. It needs only the arrays `names` and `embeddings`."""
         path = Path(path)
-        arrays = read_arrays(path, ("version", "signature", "cropping", *_TEXT_KEYS, *_NUMBER_KEYS))
+        arrays = read_arrays(path, (*_MODEL_KEYS, "version", *_TEXT_KEYS, *_NUMBER_KEYS))
         version = arrays["version"].tolist() if "version" in arrays else 1
         check_version(path, "embeddings", version)
         _check_layout(path, arrays)
@@ -182,7 +190,13 @@ class Embeddings:
             people=_as_text(arrays["people"]) if "people" in arrays else None,
             boxes=arrays.get("boxes"),
             cropping=_cropping_in(path, arrays),
+            teacher_signature=arrays.get("teacher_signature"),
         )
+
+
+def same_signature(first: np.ndarray, second: np.ndarray) -> bool:
+    """Return whether two signatures are those of one model, on whichever devices it ran."""
+    return first.shape == second.shape and np.allclose(first, second, atol=_SIGNATURE_TOLERANCE)
 
 
 def read_cropping(path: Path) -> Cropping | None:
@@ -265,6 +279,7 @@ def write_embeddings(
     batches: Iterable[Embeddings],
     signature: np.ndarray | None = None,
     extras: Mapping[str, np.ndarray] | None = None,
+    teacher_signature: np.ndarray | None = None,
 ) -> int:
     """Write any number of batches as one file, holding only one at a time, and return the number of rows.
 
@@ -282,7 +297,8 @@ def write_embeddings(
                 member.write(VERSIONS["embeddings"].to_bytes(8, "little"))
             spool.write_texts(archive)
             cropping = None if spool.cropping is None else np.array(spool.cropping.model_dump_json())
-            for key, array in {"signature": signature, "cropping": cropping, **(extras or {})}.items():
+            of_model = {"signature": signature, "teacher_signature": teacher_signature, "cropping": cropping}
+            for key, array in {**of_model, **(extras or {})}.items():
                 if array is not None:
                     with archive.open(f"{key}.npy", "w") as member:
                         np.save(member, array)

@@ -18,6 +18,7 @@ from vmffl.embeddings.enrolment import warn_of_group_images, warn_of_one_folder,
 from vmffl.embeddings.file import Embeddings, warn_of_zeros, write_embeddings
 from vmffl.embeddings.index import Candidates, TemplateIndex
 from vmffl.embeddings.match_ratios import log10_lr_of_matches
+from vmffl.embeddings.mixed import are_teacher_and_student, mixed_rule
 from vmffl.embeddings.overwriting import SeenFiles
 from vmffl.embeddings.scoring import Pooling, Rule, Score
 from vmffl.embeddings.stored_samples import ARRAY_NAME, StoredSamples
@@ -104,7 +105,7 @@ class Gallery:
         `probes` may also be a (d,) or (N, d) array. `fpir` is the share of non-mated probes that may be
         accepted. It is 0.01 from 500 identities on, unless a `threshold` is given instead. `score` is
         "cosine" by default. A model's `rule()` takes the place of `threshold` and `score`, and brings its
-        likelihood ratio.
+        likelihood ratio. The probes may also come from a student or the teacher of the gallery's model.
         """
         if top < 1:
             raise InputError(f"top must be at least 1, not {top}")
@@ -113,10 +114,15 @@ class Gallery:
         if not isinstance(probes, Embeddings):
             vectors = np.atleast_2d(probes)
             probes = Embeddings([f"probe {number}" for number in range(len(vectors))], vectors)
-        self._check_model(probes)
-        warn_if_cropped_differently(self._cropping, probes.cropping, ("the gallery", "the probes"))
         if rule is None:
             rule = Rule.of(stored=None, unsure_below=None, score=score, threshold=threshold)
+        assert self._faces.reference is not None
+        is_mixed = are_teacher_and_student(self._faces.reference, probes)
+        if is_mixed:
+            rule = mixed_rule(rule, probes, self._faces.reference)
+        else:
+            self._check_model(probes)
+            warn_if_cropped_differently(self._cropping, probes.cropping, ("the gallery", "the probes"))
         require_kappa(probes.kappa is not None and self._faces.has_kappa, rule.score, rule.pooling)
         warn_of_zeros(probes.names, row_lengths(probes.embeddings))
         self._check_fpir(rule, fpir)
@@ -143,6 +149,7 @@ class Gallery:
                 (replace(batch, cropping=self._cropping) for batch in batches),
                 self._faces.reference.signature,
                 {ARRAY_NAME: np.array(self._non_mated.as_json())},
+                self._faces.reference.teacher_signature,
             )
 
     @classmethod
@@ -204,10 +211,14 @@ class Gallery:
 
     def _check_model(self, faces: Embeddings) -> None:
         reference = self._faces.reference
-        if reference is not None and not reference.is_comparable_with(faces):
+        if reference is None or reference.is_comparable_with(faces):
+            return
+        if are_teacher_and_student(reference, faces):
             raise InputError(
-                "the gallery's embeddings are not this model's: make them again with `vmffl embed`"
+                "a teacher and its student can search each other's galleries, but all the faces of one "
+                "gallery must be enrolled by the same model"
             )
+        raise InputError("the gallery's embeddings are not this model's: make them again with `vmffl embed`")
 
     def _templates_for(self, pooling: Pooling) -> TemplateIndex:
         if pooling not in self._templates:

@@ -61,6 +61,7 @@ class Rule:
     with_current_kappa: Callable[[Embeddings], Embeddings] | None = field(
         default=None, repr=False, compare=False
     )
+    teacher_threshold: Threshold | None = None  # That of a distilled model's teacher.
 
     @classmethod
     def of(

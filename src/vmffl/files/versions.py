@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vmffl.errors import InputError
 
-VERSIONS = {"model": 4, "checkpoint": 3, "embeddings": 1, "onnx": 4}
+VERSIONS = {"model": 4, "checkpoint": 4, "embeddings": 1, "onnx": 4}
 
 
 def check_version(path: Path, kind: str, version: object) -> None:

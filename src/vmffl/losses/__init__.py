@@ -6,6 +6,7 @@ from vmffl.losses.ensemble import EnsembleLoss
 from vmffl.losses.margins import AdaFace, ArcFace, CosFace, Margin, TrueClassMultiplier
 from vmffl.losses.sharded import ShardedVMFMixtureLoss
 from vmffl.losses.softmax import L2SoftmaxLoss, SoftmaxLoss
+from vmffl.losses.teacher import teacher_loss
 from vmffl.losses.triplet import TripletLoss
 from vmffl.losses.vmf_mixture import VMFMixtureLoss, parameter_groups
 from vmffl.optim import Muon, SparseRowSGD
@@ -27,4 +28,5 @@ __all__ = [
     "VMFMixtureLoss",
     "confidence_loss",
     "parameter_groups",
+    "teacher_loss",
 ]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from vmffl import losses
 from vmffl.errors import InputError
 from vmffl.losses import Margin
+from vmffl.losses.teacher import NoLoss
 from vmffl.registry import Option, PartSettings, Registry
 from vmffl.registry.sections import Part, SharedOption
 from vmffl.settings import NonNegative, Positive
@@ -75,6 +76,11 @@ def _triplet(in_features: int, num_classes: int, triplet_margin: NonNegative = 0
     return losses.TripletLoss(triplet_margin)
 
 
+@register_loss("none")
+def _none(in_features: int, num_classes: int) -> nn.Module:
+    return NoLoss()
+
+
 @register_margin("cosface")
 def _cosface(m: NonNegative = 0.35) -> Margin:
     return losses.CosFace(m)
@@ -95,7 +101,7 @@ def _multiplier(m: NonNegative) -> Margin:
     return losses.TrueClassMultiplier(m)
 
 
-LOSSES.mark_as_built_in()
+LOSSES.mark_as_built_in(replaceable=["none"])
 MARGINS.mark_as_built_in()
 
 # Every built-in loss accepts these and ignores those it has no use for, so a study can switch among them.
@@ -130,6 +136,11 @@ class LossSettings(PartSettings):
     sample_rate: SharedOption[float] = 1.0
     center_weight: SharedOption[float] = 0.008
     triplet_margin: SharedOption[float] = 0.2
+
+    @property
+    def uses_labels(self) -> bool:
+        """Whether the run needs identities. Only the built-in loss `none` does not."""
+        return self.name != "none" or not LOSSES.is_built_in(self.name)
 
     @classmethod
     def _find_part(cls, name: str, section: Mapping[str, object]) -> Part:

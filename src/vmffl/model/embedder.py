@@ -79,6 +79,11 @@ class Embedder:
             self._signature = self.runner(noise_pixels(1, self.card.model.crop)).embeddings[0]
         return self._signature
 
+    def teacher_signature(self) -> np.ndarray | None:
+        """Return the signature of the model that this one was distilled from, if there is one."""
+        teacher = self.card.teacher
+        return None if teacher is None else np.array(teacher.signature, np.float32)
+
     def has_made(self, faces: Embeddings) -> bool:
         """Return whether this model made the embeddings, as far as their dimension and signature tell."""
         signature = self.signature()
@@ -193,4 +198,4 @@ def collect(batches: Sequence[Embeddings], model: Embedder) -> Embeddings:
     """Join a model's batches and add its signature, so that they cannot be mixed with another model's."""
     # Joining would copy a lone batch, which may hold a whole folder.
     joined = batches[0] if len(batches) == 1 else Embeddings.join(batches)
-    return replace(joined, signature=model.signature())
+    return replace(joined, signature=model.signature(), teacher_signature=model.teacher_signature())

@@ -15,6 +15,7 @@ from vmffl.align.description import DetectorName, Faces
 from vmffl.backbones.base import traits_of
 from vmffl.devices import Precision, fork_safe_lock
 from vmffl.embeddings import Embeddings, Gallery, decisions
+from vmffl.embeddings.file import same_signature
 from vmffl.embeddings.likelihood import DEFAULT_PRIOR, LikelihoodRatio, check_prior
 from vmffl.embeddings.scoring import Rule, Score
 from vmffl.embeddings.templates import require_kappa
@@ -55,7 +56,8 @@ class FaceModel(Embedder):
         super().__init__(card, runner, device)
         self.trained_on = list(trained_on)
         self._ratio_guard: RatioGuard | None = None
-        self._check_ratio()
+        self._distilled_signature: np.ndarray | None = None  # That of the weights that the teacher is for.
+        self._check_weights()
 
     @classmethod
     def load(
@@ -113,17 +115,25 @@ class FaceModel(Embedder):
 
         You may change its weights at any time, and the model uses them at once. So after this property has
         been read, the model always runs in torch and caches no embeddings. Changing the weights drops any
-        likelihood ratio, with a warning.
+        likelihood ratio, and any link to a teacher, with a warning.
         """
         encoder = self._torch_runner().hand_over()
-        if self._ratio_guard is None:  # The weights are recorded before the caller can change them.
+        # The weights are recorded before the caller can change them.
+        if self._ratio_guard is None:
             self._check_ratio()
+        if self._distilled_signature is None:
+            self._check_teacher()
         return encoder
 
     def rule(self, score: Score | None = None, threshold: float | None = None) -> Rule:
         """Return how the model decides, for `Gallery.search`. `score` and `threshold` replace its own."""
-        self._check_ratio()
+        self._check_weights()
         return self.card.rule(score, threshold)
+
+    def teacher_signature(self) -> np.ndarray | None:
+        """Return the signature of the model that these weights were distilled from, if there is one."""
+        self._check_teacher()
+        return super().teacher_signature()
 
     def use_ratio(self, ratio: LikelihoodRatio | None) -> None:
         """Replace the likelihood ratio by one that was fitted for the present weights, or by none."""
@@ -140,7 +150,7 @@ class FaceModel(Embedder):
                 "`vmffl.register_backbone`, and name it in `from_module(..., backbone=NAME)`. "
                 "Or `export` to ONNX, which needs none"
             )
-        self._check_ratio()
+        self._check_weights()
         write_model(Path(path), self.card, encoder, self.trained_on)
 
     def store_card(self, path: str | os.PathLike[str]) -> None:
@@ -152,7 +162,7 @@ class FaceModel(Embedder):
 
     def export(self, path: str | os.PathLike[str]) -> float:
         """Write the model as ONNX. Return the largest difference from torch's embeddings of test images."""
-        self._check_ratio()
+        self._check_weights()
         return export_onnx(self._torch_runner().read_only_encoder, self.card, Path(path))
 
     def export_with_detector(self, path: str | os.PathLike[str]) -> float:
@@ -163,7 +173,7 @@ class FaceModel(Embedder):
         check_export(Path(path))
         from vmffl.model.detector_graph.export import export_with_detector  # It needs the `onnx` extra.
 
-        self._check_ratio()
+        self._check_weights()
         return export_with_detector(self._torch_runner().read_only_encoder, self.card, Path(path))
 
     def embed(self, pictures: Images, aligned: bool | None = None, face: Faces | None = None) -> Embeddings:
@@ -202,7 +212,7 @@ class FaceModel(Embedder):
 
         A model that is not calibrated raises an `InputError`.
         """
-        self._check_ratio()
+        self._check_weights()
         if self.card.likelihood_ratio is None:
             raise InputError(_NO_RATIO)
         return log10_lr_by_row(self, self.card.likelihood_ratio, first, second)
@@ -220,13 +230,32 @@ class FaceModel(Embedder):
     ) -> list[decisions.Identification]:
         """Return each image's `top` matches in a gallery, and a decision.
 
-        The gallery is a folder with one subfolder per identity, or this model's embeddings of one. `fpir` is
-        the share of non-mated probes that may be accepted. It is 1% by default from 500 identities on.
+        The gallery is a folder with one subfolder per identity, or embeddings of one by this model, its
+        teacher or its student. `fpir` is the share of non-mated probes that may be accepted. It is 1% by
+        default from 500 identities on.
         """
         require_kappa(self.card.has_kappa, score or "cosine")
         probes = self._embed_usable(pictures, aligned, face)
         gallery = self._as_gallery(gallery, aligned)
         return gallery.search(probes, top, fpir, rule=self.rule(score, threshold))
+
+    def _check_weights(self) -> None:
+        """Drop whatever the model card says of earlier weights."""
+        self._check_ratio()
+        self._check_teacher()
+
+    def _check_teacher(self) -> None:
+        """Once the weights may change, record them, and drop the link to the teacher if they do."""
+        if self.card.teacher is None or self.runner.is_fixed:
+            return
+        signature = self.signature()
+        if self._distilled_signature is None:
+            self._distilled_signature = signature
+        elif not same_signature(signature, self._distilled_signature):
+            logger.warning(
+                f"the weights have changed, so the link to the teacher {self.card.teacher.name} is dropped"
+            )
+            self.card = self.card.model_copy(update={"teacher": None})
 
     def _check_ratio(self) -> None:
         """Once the weights may change, record them when a ratio is first seen, and drop it if they do."""

@@ -86,7 +86,12 @@ def embed_folder(
         if not keys_with_faces:
             finished.clear()
             raise InputError(f"{output} was not written: no image could be used")
-        embedded = write_embeddings(output, map(finished.faces, keys_with_faces), model.signature())
+        embedded = write_embeddings(
+            output,
+            map(finished.faces, keys_with_faces),
+            model.signature(),
+            teacher_signature=model.teacher_signature(),
+        )
         skipped = _write_skipped(skipped_file, chain.from_iterable(map(finished.skipped, keys)))
         finished.clear()
     return embedded, skipped, skipped_file

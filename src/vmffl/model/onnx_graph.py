@@ -166,7 +166,7 @@ def find_ports(
         raise InputError(
             f"{path} was not exported by vmffl, so state its preprocessing: --preprocessing arcface for "
             "InsightFace's (112×112 RGB in [-1, 1]), or what differs from that, as in "
-            "'{color: bgr, mean: 0, std: 1}'"
+            "'{color: bgr, mean: 0, std: 1}'. For a teacher, the key is teacher.preprocessing"
         )
     if image_shape != stated_shape:
         raise InputError(

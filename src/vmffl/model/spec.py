@@ -15,6 +15,7 @@ from vmffl.embeddings import Embeddings
 from vmffl.embeddings.likelihood import LikelihoodRatio
 from vmffl.embeddings.scoring import Rule, Score, Threshold
 from vmffl.model.preprocessing import Preprocessing
+from vmffl.model.teacher_link import TeacherLink
 from vmffl.settings import Settings, merged
 
 EXTERNAL = "external"  # The backbone's name for a network that vmffl can run but cannot build.
@@ -105,16 +106,17 @@ class LengthKappa(Settings):
 
 
 class ModelCard(Settings):
-    """A model's network, preprocessing, source of κ, thresholds and likelihood ratio."""
+    """A model's network, preprocessing, source of κ, thresholds, likelihood ratio and teacher."""
 
     model: ModelSettings
     has_head: bool = False
     unsure_below: float | None = None  # The model is unsure of a face whose κ is lower.
     threshold: Threshold | None = None
     length_kappa: LengthKappa | None = None
-    licence: str | None = None  # That of the published weights which the model has, or was fine-tuned from.
+    licence: str | None = None  # That of the published weights which the model has, or has learned from.
     cluster_threshold: float | None = None  # A cosine.
     likelihood_ratio: LikelihoodRatio | None = None
+    teacher: TeacherLink | None = None
 
     @classmethod
     def parse_for_onnx(cls, values: Any, origin: object) -> Self:
@@ -154,7 +156,13 @@ class ModelCard(Settings):
     def rule(self, score: Score | None = None, threshold: float | None = None) -> Rule:
         """Return the model's decision rule. A given `score` or `threshold` replaces the card's."""
         rule = Rule.of(self.threshold, self.unsure_below, score, threshold)
-        return replace(rule, ratio=self.likelihood_ratio, with_current_kappa=self.with_current_kappa)
+        teacher_threshold = None if self.teacher is None else self.teacher.threshold
+        return replace(
+            rule,
+            ratio=self.likelihood_ratio,
+            with_current_kappa=self.with_current_kappa,
+            teacher_threshold=teacher_threshold,
+        )
 
     def with_current_kappa(self, faces: Embeddings) -> Embeddings:
         """Return stored faces with the κ that this model would give them now, as far as that can be known."""

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -30,10 +30,15 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
         self.kind = kind
         self._supplied = supplied
         self._built_in: frozenset[str] = frozenset()
+        self._replaceable: frozenset[str] = frozenset()
 
-    def mark_as_built_in(self) -> None:
-        """Record that the parts registered so far come with vmffl. Any later one is a user's own."""
+    def mark_as_built_in(self, replaceable: Iterable[str] = ()) -> None:
+        """Record that the parts registered so far come with vmffl. Any later one is a user's own.
+
+        `replaceable` has the names that an earlier release left free, and that a plugin may therefore use.
+        """
         self._built_in = frozenset(self)
+        self._replaceable = frozenset(replaceable)
 
     def register(self, name: str) -> Callable[[Function], Function]:
         """Return a decorator that registers a function under this name."""
@@ -44,24 +49,28 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
             if name in self:
                 self._check_replacement(name, function)
             self[name] = function
+            self._built_in -= {name}
             return function
 
         return decorator
 
     def _check_replacement(self, name: str, function: Callable[..., object]) -> None:
-        """Refuse to replace a built-in part, and warn if the part that is replaced is from another file."""
-        if name in self._built_in:
-            raise InputError(f"'{name}' is a built-in {self.kind}: give yours another name")
+        """Refuse to replace most built-in parts, and warn if the replaced part is from another file."""
         old_source = _source(self[name])
         new_source = _source(function)
-        if old_source != new_source:
+        if name in self._built_in:
+            if name not in self._replaceable:
+                raise InputError(f"'{name}' is a built-in {self.kind}: give yours another name")
+            logger.warning(f"the {self.kind} '{name}' of {new_source} replaces the built-in one of that name")
+        elif old_source != new_source:
             logger.warning(f"the {self.kind} '{name}' of {new_source} replaces that of {old_source}")
 
     def find(self, name: str) -> Callable[..., Built]:
-        """Return the function of a part. An unknown name first makes the user's plugins load."""
+        """Return the function of a part. A name that a plugin may have first makes the plugins load."""
         prefix, slash, member = name.partition("/")
         family = prefix + slash
-        if name not in self and family not in self:
+        is_unknown = name not in self and family not in self
+        if is_unknown or name in self._replaceable:
             load_plugins()
         if member and family in self:
             return partial(self[family], member)

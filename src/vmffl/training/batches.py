@@ -22,6 +22,7 @@ class MicroBatch:
     labels: Tensor  # (N,)
     draws: Tensor  # The random numbers for each image's augmentation.
     sizes: list[int]  # Every process's N in this forward pass, by rank.
+    targets: Tensor | None = None  # (N, d): the teacher's embeddings, if the run has a teacher.
 
 
 class Batches:
@@ -46,21 +47,24 @@ class Batches:
             own_positions.append(positions_by_rank[world.rank])
         self.smallest_micro_batch = min(min(sizes) for sizes in self._sizes)
         self._source = StepBatches(
-            data.crops, faces.indices, faces.labels, self.sampler, np.concatenate(own_positions), config.seed
+            data.crops,
+            faces.indices,
+            faces.labels,
+            self.sampler,
+            np.concatenate(own_positions),
+            config.seed,
+            data.targets,
         )
 
     def steps(self, first: int, stop: int) -> Generator[list[MicroBatch], None, None]:
         """Yield the micro-batches of each step in `range(first, stop)`."""
         own_sizes = [sizes[self._world.rank] for sizes in self._sizes]
-        for pixels, labels, draws in self._source.load(range(first, stop), self._workers, self._world.device):
-            parts = zip(
-                pixels.split(own_sizes),
-                labels.split(own_sizes),
-                draws.split(own_sizes),
-                self._sizes,
-                strict=True,
-            )
-            yield [MicroBatch(*fields) for fields in parts]
+        for tensors in self._source.load(range(first, stop), self._workers, self._world.device):
+            parts = zip(self._sizes, *(tensor.split(own_sizes) for tensor in tensors), strict=True)
+            yield [
+                MicroBatch(pixels, labels, draws, sizes, *targets)
+                for sizes, pixels, labels, draws, *targets in parts
+            ]
 
 
 def _divide(positions: np.ndarray, parts: int) -> list[np.ndarray]:

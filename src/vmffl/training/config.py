@@ -1,5 +1,6 @@
 """Every key of a training config. docs/configuration.md describes them."""
 
+import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -57,6 +58,20 @@ def _as_sequence(value: object) -> object:
     if isinstance(value, str):
         return [value]
     return value or ()
+
+
+def _as_yaml_text(value: object) -> object:
+    """Accept a section where a flag would take that section as text."""
+    return json.dumps(value, default=str) if isinstance(value, Mapping) else value
+
+
+class TeacherSettings(Settings):
+    """The `teacher` section: a model whose embeddings the run learns (distillation)."""
+
+    model: ModelPath | None = None
+    weight: Positive = 1
+    # For another project's ONNX file, as `--preprocessing` takes it.
+    preprocessing: Annotated[str | None, BeforeValidator(_as_yaml_text)] = None
 
 
 class OptimSettings(Settings):
@@ -128,6 +143,7 @@ class TrainConfig(Settings):
     augment: AugmentSettings = AugmentSettings()
     model: ModelSettings = ModelSettings()
     loss: LossSettings = LossSettings()
+    teacher: TeacherSettings = TeacherSettings()
     optim: OptimSettings = OptimSettings()
     run: RunSettings = RunSettings()
     validation: ValidationSettings = ValidationSettings()
@@ -137,6 +153,7 @@ class TrainConfig(Settings):
         self._check_stage()
         self._check_optimizer()
         self._check_loss()
+        self._check_teacher()
         return self
 
     def _check_stage(self) -> None:
@@ -163,6 +180,17 @@ class TrainConfig(Settings):
             other_remedy = "" if self.init else ", or add model.members=1"
             raise ValueError(
                 f"loss.shard and loss.sample_rate are for a single network: unset them{other_remedy}"
+            )
+
+    def _check_teacher(self) -> None:
+        has_teacher = self.teacher.model is not None
+        if self.stage == "confidence" and (has_teacher or not self.loss.uses_labels):
+            raise ValueError(
+                "the confidence stage learns from identities: remove teacher.model and loss.name=none"
+            )
+        if not has_teacher and not self.loss.uses_labels:
+            raise ValueError(
+                "with loss.name=none, a teacher is the only target: add teacher.model=sface, or another model"
             )
 
     @property

@@ -14,10 +14,12 @@ from vmffl.data.crops import STATUSES, CachedCrops, Crops, DecodedCrops
 from vmffl.data.datasets import open_dataset
 from vmffl.data.findings import without_findings
 from vmffl.data.findings_file import is_findings
-from vmffl.data.sources import LabelledFaces, open_source
+from vmffl.data.loading import seed_host
+from vmffl.data.sources import UNLABELLED, LabelledFaces, open_source
 from vmffl.errors import InputError
 from vmffl.images.people import person_key, read_people, shared_people
 from vmffl.lists import find_list
+from vmffl.model import FaceModel
 from vmffl.training.config import DataSettings
 from vmffl.training.holding_out import held_out_identities, held_out_images
 from vmffl.training.progress import Progress
@@ -52,12 +54,19 @@ class TrainingData:
     """A run's crops, divided into those that it trains on and those that it holds out."""
 
     crops: Crops
-    people: list[str]  # The names of the training identities, by label.
+    people: list[str]  # The names of the training identities. If the run uses labels, they index this list.
     train: Split
     held_out: Split  # Other images of the training identities.
     unseen: Split  # Images of other identities, with labels of their own.
     unseen_people: dict[int, str]  # The names of those identities, by label.
     left_out: np.ndarray  # The indices of the images that could not be used.
+    targets: np.ndarray | None = None  # A teacher's embedding of each crop.
+
+    @property
+    def summary(self) -> str:
+        """The size of the training set, in words."""
+        of_whom = f"of {len(self.people):,} people" if self.people else "without labels"
+        return f"{len(self.train):,} images {of_whom}"
 
     def fingerprint(self) -> str:
         """Return a hash of the training identities and the order of their faces. It ignores file paths."""
@@ -91,37 +100,53 @@ def load_data(
     seen: Sequence[str] | None = None,
     dataset: object = None,
     resumed: Progress | None = None,
+    *,
+    teacher: FaceModel | None = None,
+    uses_labels: bool = True,
 ) -> TrainingData:
     """Open, crop and divide a run's faces.
 
     `seen` names the identities that a frozen model was trained on; any others here are then held out.
     `dataset` is a map-style dataset, which is read if the settings have no root.
     `resumed` is a checkpoint's progress: what that run left out stays out, even if it could now be used.
+    `teacher` embeds its own crop of each image. Without `uses_labels`, the images need no identities.
     """
     if settings.root is None:
-        needs_detector = crop.has_faces and not settings.aligned
-        source = open_dataset(dataset, settings.aligned, settings.workers or 0, is_cached=needs_detector)
+        has_faces = crop.has_faces or (teacher is not None and teacher.card.model.crop.has_faces)
+        needs_detector = has_faces and not settings.aligned
+        source = open_dataset(dataset, settings.aligned, settings.workers or 0, needs_detector, uses_labels)
     else:
-        source = open_source(settings.root, settings.list, settings.aligned)
+        source = open_source(settings.root, settings.list, settings.aligned, uses_labels)
     faces = _select_identities(source, settings)
     crops = _open_crops(faces, settings, crop, device)
-    is_usable = _find_usable(faces, crops)
+    statuses = [crops.statuses]
+    targets = None
+    if teacher is not None:
+        teachers_crops = crops
+        if teacher.card.model.crop != crop:
+            teachers_crops = _open_crops(faces, settings, teacher.card.model.crop, device, is_first=False)
+        statuses.append(teachers_crops.statuses)
+        seed_host(0)  # A dataset's transforms then show the teacher the same images after a resume.
+        targets = teacher.embed_cached(teachers_crops).embeddings
+    is_usable = _find_usable(faces, statuses)
     if resumed is not None:
         is_usable &= ~_left_out_earlier(resumed, faces, crops)
     usable = Split(np.arange(len(faces), dtype=np.int32), faces.labels).where(is_usable)
 
     is_trained, is_unseen = _divide_identities(faces.people, usable.labels, settings, seen)
+    _check_enough(usable.labels, is_trained, settings, uses_labels)
     known = _renumbered(usable.where(is_trained[usable.labels]), is_trained)
     is_held_out = held_out_images(known.labels, settings.held_out)
     unseen = usable.where(is_unseen[usable.labels])
     return TrainingData(
         crops=crops,
-        people=list(compress(faces.people, is_trained)),
+        people=[name for name in compress(faces.people, is_trained) if name != UNLABELLED],
         train=known.where(~is_held_out),
         held_out=known.where(is_held_out),
         unseen=unseen.where(slice(_MOST_UNSEEN_FACES)),
         unseen_people={label: faces.people[label] for label in np.flatnonzero(is_unseen).tolist()},
         left_out=np.flatnonzero(~is_usable),
+        targets=targets,
     )
 
 
@@ -136,10 +161,10 @@ def _select_identities(faces: LabelledFaces, settings: DataSettings) -> Labelled
     if settings.include is not None:
         included = read_people(settings.include, faces.people)
         if not included:
-            raise InputError(
-                f"{settings.include}: names none of the people in {settings.origin}, "
-                f"such as {faces.people[0]}"
+            example = next(
+                (f"such as {name}" for name in faces.people if name), "whose images have no labels"
             )
+            raise InputError(f"{settings.include}: names none of the people in {settings.origin}, {example}")
         is_wanted &= np.array([person_key(name) in included for name in faces.people], bool)
     if excluded_people is not None:
         excluded = read_people(excluded_people, faces.people)
@@ -155,7 +180,10 @@ def _select_identities(faces: LabelledFaces, settings: DataSettings) -> Labelled
     return faces.of_people(is_selected)
 
 
-def _open_crops(faces: LabelledFaces, settings: DataSettings, crop: CropSettings, device: str) -> Crops:
+def _open_crops(
+    faces: LabelledFaces, settings: DataSettings, crop: CropSettings, device: str, is_first: bool = True
+) -> Crops:
+    """Only the first set of crops reports the images that have several faces."""
     if settings.aligned is None:
         refuse_aligned_crops(faces, crop)
     needs_detector = crop.has_faces and not faces[0].aligned_as
@@ -164,7 +192,7 @@ def _open_crops(faces: LabelledFaces, settings: DataSettings, crop: CropSettings
             raise InputError(
                 "data.cache: false needs aligned crops, or every epoch would detect every face again"
             )
-        return CachedCrops(faces, crop, device)
+        return CachedCrops(faces, crop, device, reports_several_faces=is_first)
     if settings.root is None:  # A dataset is read at each step, so that its transforms stay random.
         return DecodedCrops(faces, crop)
     if settings.cache:
@@ -174,12 +202,12 @@ def _open_crops(faces: LabelledFaces, settings: DataSettings, crop: CropSettings
     return DecodedCrops(faces, crop)
 
 
-def _find_usable(faces: LabelledFaces, crops: Crops) -> np.ndarray:
-    """Return a flag for each image: whether it gave a crop. Warn about the others."""
+def _find_usable(faces: LabelledFaces, statuses: list[np.ndarray]) -> np.ndarray:
+    """Return a flag for each image: whether it gave a crop in every set of crops. Warn about the others."""
     is_usable = np.ones(len(faces), bool)
     reasons = {Status.NO_FACE: "show no face", Status.UNREADABLE: "cannot be read"}
     for status, reason in reasons.items():
-        failed = np.flatnonzero(crops.statuses == STATUSES.index(status))
+        failed = np.flatnonzero(np.any(np.equal(statuses, STATUSES.index(status)), axis=0))
         if len(failed):
             examples = ", ".join(faces[index].name for index in failed[:_NAMED_EXAMPLES])
             logger.warning(
@@ -209,7 +237,8 @@ def _divide_identities(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return two flags for each identity: whether it is trained on, and whether it is held out."""
     has_enough_images = np.bincount(usable_labels, minlength=len(people)) >= settings.min_images
-    is_drawn = held_out_identities(people, has_enough_images, settings.held_out_people, seen)
+    is_identity = np.array([name != UNLABELLED for name in people])
+    is_drawn = is_identity & held_out_identities(people, has_enough_images, settings.held_out_people, seen)
     is_trained = has_enough_images & ~is_drawn
     is_unseen = has_enough_images & is_drawn
     if seen and (memorised := shared_people(seen, compress(people, is_unseen))):
@@ -217,12 +246,20 @@ def _divide_identities(
             f"κ will be calibrated on people whom the network was trained on, such as {memorised[0]}, and so "
             "overrates new people: add two or more people whom it has not seen to the data"
         )
-    if is_trained.sum() < 2:
+    return is_trained, is_unseen
+
+
+def _check_enough(
+    usable_labels: np.ndarray, is_trained: np.ndarray, settings: DataSettings, uses_labels: bool
+) -> None:
+    image_count = np.count_nonzero(is_trained[usable_labels])
+    if not uses_labels and image_count < 2:
+        raise InputError(f"{settings.origin}: training needs two usable photographs, and found {image_count}")
+    if uses_labels and is_trained.sum() < 2:
         raise InputError(
             f"{settings.origin}: training needs two people with at least "
             f"data.min_images={settings.min_images} usable photographs each, and found {is_trained.sum()}"
         )
-    return is_trained, is_unseen
 
 
 def _renumbered(faces: Split, is_trained: np.ndarray) -> Split:

@@ -12,6 +12,7 @@ from vmffl.data.loading import seed_all
 from vmffl.errors import Diverged, RunStopped
 from vmffl.losses import VMFMixtureLoss
 from vmffl.model import FaceModel
+from vmffl.model.teacher_link import TeacherLink
 from vmffl.optim.average import WeightAverage
 from vmffl.training.batches import Batches, MicroBatch
 from vmffl.training.best import Best, StoredBest
@@ -21,7 +22,7 @@ from vmffl.training.dataset import TrainingData
 from vmffl.training.optimizer import rate_factor
 from vmffl.training.progress import Progress, may_validate_on_other_data
 from vmffl.training.run_folder import RunFolder
-from vmffl.training.stall import JUDGED_STEPS, chance_loss, stall_warning
+from vmffl.training.stall import JUDGED_STEPS, chance_loss_of_run, stall_warning
 from vmffl.training.start import model_to_write
 from vmffl.training.step import Stepper
 from vmffl.training.stopping import StopRequests
@@ -47,6 +48,7 @@ class Loop:
         folder: RunFolder,
         world: World,
         start: FaceModel | None,
+        teacher: TeacherLink | None = None,
     ) -> None:
         self._config = config
         self._data = data
@@ -57,11 +59,12 @@ class Loop:
         self._folder = folder
         self._world = world
         self._start = start
+        self.teacher = teacher
         self._stop = StopRequests(world)
         # Infinities that were there before training, as in an attention mask, are no sign of divergence.
         self._non_finite_at_start = non_finite_tensors(stepper, average)
         self._data_fingerprint = data.fingerprint()
-        self._chance_loss = chance_loss(data.train.labels)
+        self._chance_loss = chance_loss_of_run(config, data)
         self._epoch_steps = batches.sampler.steps_per_epoch
 
         self.step = 0  # The number of steps done.
@@ -105,8 +108,7 @@ class Loop:
         world = self._world
         dtype_name = str(self._stepper.dtype).removeprefix("torch.")
         logger.info(
-            f"Training on {len(self._data.train):,} images of {len(self._data.people):,} people: "
-            f"steps {self.step:,} to {self.last_step:,}, "
+            f"Training on {self._data.summary}: steps {self.step:,} to {self.last_step:,}, "
             f"on {world.size} × {world.device.type} in {dtype_name}"
         )
         with self._stop.listening():
@@ -243,7 +245,7 @@ class Loop:
             return earlier
         if earlier.value is None:  # Any best model in the folder has not been compared with this one.
             self._folder.keep_earlier_best()
-        model_to_write(self._validator.model, self._start).save(self._folder.best)
+        model_to_write(self._validator.model, self._start, self.teacher).save(self._folder.best)
         return best
 
     def _save(self) -> None:
@@ -259,6 +261,7 @@ class Loop:
             config=self._config.model_dump(mode="json"),
             data=self._data_fingerprint,
             left_out=self._data.left_out.tolist(),
+            teacher=self.teacher.model_dump(mode="json") if self.teacher else None,
             learning_rates=self._stepper.optimizer.learning_rates(),
         )
         save_checkpoint(self._folder.checkpoint, self._stepper, self._average, self._world, progress)

@@ -14,7 +14,7 @@ from vmffl.devices.torch_internals import BatchNorm
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.pooling import pool_into
 from vmffl.errors import InputError
-from vmffl.losses import EnsembleLoss, ShardedVMFMixtureLoss, confidence_loss
+from vmffl.losses import EnsembleLoss, ShardedVMFMixtureLoss, confidence_loss, teacher_loss
 from vmffl.losses.factory import create_loss
 from vmffl.model import FaceModel
 from vmffl.model.encoder import Encoder
@@ -29,11 +29,12 @@ _FACES_PER_DIRECTION = 10  # `optim.fit_directions` embeds at most this many fac
 class Objective(nn.Module):
     """A network and its loss. With a κ head, the loss takes the whole `Output`; without, only the feature."""
 
-    def __init__(self, encoder: Encoder, loss: nn.Module) -> None:
+    def __init__(self, encoder: Encoder, loss: nn.Module, teacher_weight: float = 1) -> None:
         super().__init__()
         # Checkpoints name their tensors after `network`, so the encoder must not be a second submodule.
         self.network = encoder.backbone if encoder.head is None else encoder
         self.loss = loss
+        self.teacher_weight = teacher_weight
         self.output = encoder.output
         self.layout = encoder.layout
         self.frozen: list[nn.Module] = []  # These stay in evaluation mode, or their statistics would drift.
@@ -46,18 +47,28 @@ class Objective(nn.Module):
         return self
 
     def forward(
-        self, images: Tensor, labels: Tensor, sizes: list[int] | None = None
+        self, images: Tensor, labels: Tensor, sizes: list[int] | None = None, targets: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Return the loss and the features.
 
         `sizes` is every process's number of images. Without it, a sharded loss must ask the processes.
+        `targets` is a teacher's embeddings of the images, whose loss is then added.
         """
         output = self.output(images)
         if output.log_kappa is not None:
             return self.loss(output, labels), output.feature
-        if self.shard is not None:
-            return self.loss(output.feature, labels, sizes), output.feature
-        return self.loss(output.feature, labels), output.feature
+        features = output.feature
+        loss = self.loss(features, labels) if self.shard is None else self.loss(features, labels, sizes)
+        if targets is not None:
+            loss = loss + self.teacher_weight * self._mean_teacher_loss(features, targets, sizes)
+        return loss, features
+
+    def _mean_teacher_loss(self, features: Tensor, targets: Tensor, sizes: list[int] | None) -> Tensor:
+        losses = teacher_loss(features, targets)
+        if self.shard is None or sizes is None:
+            return losses.mean()
+        # A sharded loss is the mean over every process's images. So is this, once DDP has averaged it.
+        return losses.sum() * (len(sizes) / sum(sizes))
 
     @property
     def first_loss(self) -> nn.Module:
@@ -80,7 +91,8 @@ def create_objective(
         encoder.backbone.requires_grad_(False)
         objective.frozen.append(encoder.backbone)
     else:
-        objective = Objective(encoder, _create_backbone_loss(config, model, data, resumes))
+        loss = _create_backbone_loss(config, model, data, resumes)
+        objective = Objective(encoder, loss, config.teacher.weight)
     if config.optim.freeze_batch_norm:
         objective.frozen += [module for module in encoder.backbone.modules() if isinstance(module, BatchNorm)]
     objective.frozen += freeze(encoder.backbone, objective.loss, config.optim.freeze)
@@ -100,6 +112,8 @@ def _create_backbone_loss(
     losses = [
         create_loss(config.loss, dim, len(data.people), frequencies).to(model.device) for _ in range(members)
     ]
+    if not config.loss.uses_labels:
+        return losses[0]
     _check_loss(losses[0], config.loss.name, dim, model.device)
     if config.optim.fit_directions and not resumes:
         _fit_directions(losses, config.loss.name, model, data)

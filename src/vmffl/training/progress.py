@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from vmffl.errors import InputError
+from vmffl.model import FaceModel
+from vmffl.model.teacher_link import TeacherLink
 from vmffl.model.tensor_file import read_tensors
 from vmffl.training.best import StoredBest
 from vmffl.training.config import TrainConfig
@@ -13,6 +15,7 @@ _FREE_KEYS = (
     # Where things are, and which identities they select. The data's fingerprint checks the result.
     "output",
     "init",
+    "teacher.model",  # Its signature is checked instead.
     "data.root",
     "data.list",
     "data.include",
@@ -41,6 +44,7 @@ class Progress(TypedDict):
     config: dict[str, Any]
     data: str  # The fingerprint of the training data.
     left_out: NotRequired[list[int]]  # The indices of the images that could not be used.
+    teacher: NotRequired[dict[str, Any] | None]  # The student's `TeacherLink`.
     learning_rates: NotRequired[dict[str, float]]  # Before the schedule's factor, by the parameter's name.
 
 
@@ -54,6 +58,22 @@ def read_progress(path: Path, config: TrainConfig) -> Progress:
             "--output"
         )
     return progress
+
+
+def check_teacher(progress: Progress, teacher: FaceModel | None, path: Path) -> None:
+    """Raise InputError unless the checkpoint at `path` was trained with this teacher, or both have none."""
+    stored = progress.get("teacher")
+    if stored is None:
+        is_same = teacher is None
+    else:
+        is_same = teacher is not None and TeacherLink.parse(stored, path).is_to(teacher.signature())
+    if not is_same:
+        earlier = progress["config"].get("teacher", {}).get("model")
+        had = f"the teacher that was then in {earlier}" if earlier else "no teacher"
+        raise InputError(
+            f"cannot resume {path}: teacher.model has changed, and the run had {had}. To go on from its "
+            f"weights, start a new run with init={path.parent} and another --output"
+        )
 
 
 def may_validate_on_other_data(progress: Progress, config: TrainConfig) -> bool:

@@ -43,12 +43,7 @@ def write_report(folder: RunFolder, config: TrainConfig, data: TrainingData, war
     """Write the run's report.html: its data, warnings, results, curves and config."""
     records = folder.records()
     page = Page(f"Training run: {folder.path.name}")
-    page.add(
-        "p",
-        f"{len(data.train):,} images of {len(data.people):,} people from {config.data.origin}, who are "
-        f"listed in people.txt. Held out: {len(data.held_out):,} images of theirs and "
-        f"{len(data.unseen):,} of other people.",
-    )
+    page.add("p", _description(config, data))
     for warning in warnings:
         page.note(warning)
     header, rows = results_table(records)
@@ -61,6 +56,22 @@ def write_report(folder: RunFolder, config: TrainConfig, data: TrainingData, war
     page.add("h2", "Config")
     page.add("pre", as_yaml(config))
     page.save(folder.report)
+
+
+def _description(config: TrainConfig, data: TrainingData) -> str:
+    text = f"{data.summary} from {config.data.origin}"
+    if data.people:
+        text += (
+            f", who are listed in people.txt. Held out: {len(data.held_out):,} images of theirs and "
+            f"{len(data.unseen):,} of other people."
+        )
+    else:
+        text += f". Held out: {len(data.held_out):,} images."
+    if config.teacher.model is not None:
+        text += (
+            f" The teacher is {config.teacher.model}, and agreement is the mean cosine with its embeddings."
+        )
+    return text
 
 
 def _curve(records: list[Record], key: str) -> tuple[list[int], list[float]]:

@@ -23,12 +23,13 @@ from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData, load_data
 from vmffl.training.loop import Loop
 from vmffl.training.objective import create_objective
-from vmffl.training.progress import read_progress, replaces_first_weights
+from vmffl.training.progress import check_teacher, read_progress, replaces_first_weights
 from vmffl.training.report import write_report
 from vmffl.training.run_folder import Record, RunFolder, values_by_step
 from vmffl.training.stall import brevity_warning
 from vmffl.training.start import check_frozen_backbone, model_to_write, resolve_config, starting_model
 from vmffl.training.step import Stepper
+from vmffl.training.teacher import load_teacher, make_student, with_teachers_dimension
 from vmffl.training.validation import Validator, open_benchmarks
 from vmffl.training.world import World
 
@@ -46,8 +47,9 @@ def train(
     """Run `config`, alone or as one of `torchrun`'s processes, and return the run's folder.
 
     `resume` continues from the folder's checkpoint, and `overwrite` replaces the run that is in the folder.
-    `dataset` is any map-style dataset of (image, label), in place of `data.root`. `on_record` is called,
-    in the first process, with each line of `metrics.jsonl` as a dict. Raise RunStopped if the run ends early.
+    `dataset` is any map-style dataset of (image, label), in place of `data.root`; with `loss.name: none`, its
+    items may be bare images. `on_record` is called, in the first process, with each line of `metrics.jsonl`
+    as a dict. Raise RunStopped if the run ends early.
     """
     if resume and overwrite:
         raise InputError("choose one of --resume and --overwrite")
@@ -60,6 +62,8 @@ def train(
         stack.enter_context(world.configured())
         stack.enter_context(keeping_random_state(gpus))
         config, start = resolve_config(config, has_dataset=dataset is not None)
+        teacher = load_teacher(config, world.device)
+        config = with_teachers_dimension(config, teacher)
         if world.is_first:
             stack.enter_context(folder.claimed(resume, overwrite))
             folder.refuse_as_input(config.data.list, config.data.include, config.data.exclude)
@@ -68,11 +72,24 @@ def train(
         seed_all(config.seed)
         has_checkpoint = resume and folder.checkpoint.exists()
         progress = read_progress(folder.checkpoint, config) if has_checkpoint else None
+        if progress is not None:
+            check_teacher(progress, teacher, folder.checkpoint)
         model = starting_model(config, start, world, resumes=replaces_first_weights(progress, config))
+        link = None if teacher is None else make_student(model, teacher, config)
         with keeping_random_state():  # A dataset's transforms must not change the loss's first weights.
             benchmarks = open_benchmarks(config)
             seen = model.trained_on if config.stage == "confidence" else None
-            data = load_data(config.data, config.model.crop, str(world.device), seen, dataset, progress)
+            data = load_data(
+                config.data,
+                config.model.crop,
+                str(world.device),
+                seen,
+                dataset,
+                progress,
+                teacher=teacher,
+                uses_labels=config.loss.uses_labels,
+            )
+        del teacher  # Its embeddings are all that the run needs, so its memory is freed.
         model.trained_on = list(dict.fromkeys(model.trained_on + data.people))
 
         # The parts of the loop.
@@ -83,7 +100,7 @@ def train(
         objective = create_objective(config, model, data, resumes=has_checkpoint)
         _check_micro_batch_size(batches, objective)
         stepper = Stepper(objective, config, world)
-        loop = Loop(config, data, batches, stepper, average, validator, folder, world, start)
+        loop = Loop(config, data, batches, stepper, average, validator, folder, world, start, link)
 
         if world.any(has_checkpoint):
             loop.resume()
@@ -139,8 +156,9 @@ def _run_and_write(
             calibrate(validator.model, data)
             folder.log({"step": loop.step, **validator.benchmark_metrics(resample=True)})
             folder.save_bootstrap(validator.draws)
-        model = model_to_write(validator.model, start)
+        model = model_to_write(validator.model, start, loop.teacher)
         _add_ratios(config, data, model, folder, start)
+        _note_dropped_teacher(config, model, start)
         _save_model(model, folder)
         _announce_best(loop, folder)
     finally:
@@ -169,6 +187,14 @@ def _add_ratios(
         )
     else:
         logger.info(f"The likelihood ratio of {config.init} is dropped, because the weights have changed")
+
+
+def _note_dropped_teacher(config: TrainConfig, model: FaceModel, start: FaceModel | None) -> None:
+    if start is not None and start.card.teacher is not None and model.card.teacher is None:
+        logger.warning(
+            f"this run had no teacher, so unlike {config.init}, the model cannot be compared with the "
+            f"embeddings of {start.card.teacher.name}. To keep that link, train with teacher.model"
+        )
 
 
 def _has_same_weights(path: Path, model: FaceModel) -> bool:

@@ -4,7 +4,9 @@ import math
 
 import numpy as np
 
+from vmffl.losses.teacher import TEACHER_KAPPA
 from vmffl.training.config import TrainConfig
+from vmffl.training.dataset import TrainingData
 
 JUDGED_STEPS = (100, 200, 300)  # A run is checked for a stall at these steps, however seldom it logs.
 _SETTLING_STEPS = 100  # A run gets this long to start learning.
@@ -13,6 +15,7 @@ _NEAR_CHANCE = 0.9  # A loss above this share of the chance loss is hardly bette
 # Limits on the mean resultant length. During a warm-up, features can pass 0.999 and still come apart.
 _ALIKE = 0.9
 _COLLAPSED = 0.9999
+_SAMPLED_TARGETS = 10_000
 
 
 def chance_loss(labels: np.ndarray) -> float:
@@ -20,6 +23,17 @@ def chance_loss(labels: np.ndarray) -> float:
     shares = np.bincount(labels) / len(labels)
     log_shares = np.log(shares.clip(min=1e-300))  # The floor avoids log 0 for a label without images.
     return float(-(shares * log_shares).sum())
+
+
+def chance_loss_of_run(config: TrainConfig, data: TrainingData) -> float:
+    """Return the loss of a run whose network gives the same feature for every face."""
+    loss = chance_loss(data.train.labels) if config.loss.uses_labels else 0
+    if data.targets is not None:
+        # The best such feature is the teacher's mean direction, whose mean cosine is the mean's length.
+        sample = data.train.indices[:: len(data.train) // _SAMPLED_TARGETS + 1]
+        best_cosine = float(np.linalg.norm(data.targets[sample].mean(axis=0)))
+        loss += config.teacher.weight * TEACHER_KAPPA * (1 - best_cosine)
+    return loss
 
 
 def brevity_warning(config: TrainConfig, epoch_steps: int) -> str | None:

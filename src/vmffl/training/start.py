@@ -11,6 +11,7 @@ from vmffl.model import FaceModel
 from vmffl.model.encoder import Encoder
 from vmffl.model.runners import TorchRunner
 from vmffl.model.spec import ModelCard, ModelSettings
+from vmffl.model.teacher_link import TeacherLink
 from vmffl.published import name_in
 from vmffl.training.config import DataSettings, TrainConfig
 from vmffl.training.dataset import with_lists_found
@@ -27,7 +28,7 @@ def resolve_config(config: TrainConfig, has_dataset: bool) -> tuple[TrainConfig,
     config = config.model_copy(update={"data": _resolve_data(config.data, has_dataset)})
     if config.init is None:
         return config, None
-    _refuse_own_folder(config.init, config.output)
+    refuse_own_folder("init", config.init, config.output)
     start = FaceModel.load(config.init, "cpu")
     model = _model_section(config, start)
     # The config is parsed again, since the loss must fit that network too.
@@ -45,10 +46,11 @@ def _resolve_data(data: DataSettings, has_dataset: bool) -> DataSettings:
     return with_lists_found(data)
 
 
-def _refuse_own_folder(init: Path, output: Path) -> None:
-    is_published = name_in(init) is not None
-    if not is_published and output.resolve() in (init.resolve(), init.resolve().parent):
-        raise InputError(f"init is the model of this run's own folder, {output}: give another --output")
+def refuse_own_folder(key: str, model: Path, output: Path) -> None:
+    """Raise InputError if the model that a config's `key` names is one that the run would replace."""
+    is_published = name_in(model) is not None
+    if not is_published and output.resolve() in (model.resolve(), model.resolve().parent):
+        raise InputError(f"{key} is the model of this run's own folder, {output}: give another --output")
 
 
 def _model_section(config: TrainConfig, start: FaceModel) -> ModelSettings:
@@ -83,22 +85,30 @@ def _starting_card(config: TrainConfig, start: FaceModel | None) -> ModelCard:
     card = ModelCard(model=config.model, has_head=has_head, licence=start.card.licence)
     if not has_head:
         return card
-    # Training a head leaves the embeddings as they are, so thresholds that do not depend on κ stay valid.
+    # Training a head leaves the embeddings as they are, so what does not depend on κ stays valid.
     threshold = start.card.threshold
     if threshold is not None and threshold.score == "cosine" and threshold.pool != "kappa":
         card = card.model_copy(update={"threshold": threshold})
-    return card.model_copy(update={"cluster_threshold": start.card.cluster_threshold})
+    kept = {"cluster_threshold": start.card.cluster_threshold, "teacher": start.card.teacher}
+    return card.model_copy(update=kept)
 
 
-def model_to_write(model: FaceModel, start: FaceModel | None) -> FaceModel:
+def model_to_write(
+    model: FaceModel, start: FaceModel | None, teacher: TeacherLink | None = None
+) -> FaceModel:
     """Return the model for a file: `model`, or else `start` for as long as training has not changed it.
 
-    The thresholds and the κ of `start` are then still valid, and it has learned no new identities.
+    The thresholds and the κ of `start` are then still valid, and it has learned no new identities. Otherwise
+    the model gets its link to the run's `teacher`.
     """
-    if start is None or model.card.has_head or not _has_same_backbone(model, start):
+    if start is not None and not model.card.has_head and _has_same_backbone(model, start):
+        card = start.card.model_copy(update={"model": model.card.model})  # The run may name another detector.
+        return FaceModel(card, start.runner, start.trained_on, start.device)
+    if teacher is None:
         return model
-    card = start.card.model_copy(update={"model": model.card.model})  # The run may name another detector.
-    return FaceModel(card, start.runner, start.trained_on, start.device)
+    return FaceModel(
+        model.card.model_copy(update={"teacher": teacher}), model.runner, model.trained_on, model.device
+    )
 
 
 def check_frozen_backbone(config: TrainConfig, resumed: FaceModel, start: FaceModel | None) -> None:

@@ -124,21 +124,21 @@ class Stepper:
     def _summed_loss(self, batch: MicroBatch) -> Tensor:
         """Return the micro-batch's loss, weighted so that DDP's average counts every face once."""
         loss, self._last_features = self._replicated(
-            self._run, batch.pixels, batch.labels, batch.draws, batch.sizes
+            self._run, batch.pixels, batch.labels, batch.draws, batch.sizes, batch.targets
         )
         if self.objective.shard is not None:  # A sharded loss is the mean over every process's faces.
             return loss * sum(batch.sizes)
         return loss * (len(batch.labels) * self._world.size)
 
     def forward(
-        self, pixels: Tensor, labels: Tensor, draws: Tensor, sizes: list[int]
+        self, pixels: Tensor, labels: Tensor, draws: Tensor, sizes: list[int], targets: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Augment the images, and return the loss and the features. `run.compile` makes one graph of this."""
         images = augment(to_input(pixels), draws, self._augment).contiguous(memory_format=self._layout)
         is_mixed_precision = self.dtype != torch.float32
         # Inside another autocast block, the cache would keep the first step's weights for ever.
         with torch.autocast(self._world.device.type, self.dtype, is_mixed_precision, cache_enabled=False):
-            loss, features = self.objective(images, labels, sizes)
+            loss, features = self.objective(images, labels, sizes, targets)
         return loss, features.detach()
 
     def resultant_length(self) -> float:

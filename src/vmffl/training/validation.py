@@ -3,6 +3,7 @@
 import logging
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,7 @@ from vmffl.evaluation.intervals import Bootstrap
 from vmffl.evaluation.labels import unused_label
 from vmffl.evaluation.run import Evaluation
 from vmffl.losses.sharded import share
+from vmffl.losses.teacher import agreement
 from vmffl.model import FaceModel
 from vmffl.model.preprocessing import to_input
 from vmffl.training.best import choose_metric
@@ -38,6 +40,7 @@ MetricValues = dict[str, float | None]  # By the key in the run's log, such as `
 
 HELD_OUT_LOSS = Metric("held_out/loss", "loss", higher_is_better=False)
 HELD_OUT_ACCURACY = Metric("held_out/accuracy", "accuracy")
+HELD_OUT_AGREEMENT = Metric("held_out/agreement", "agreement")  # The mean cosine with the teacher.
 _DECIMALS_OF_DRAWS = 5
 _SAME_VALUE = 1e-5  # Two measurements of one model may differ by this share, through rounding.
 _SEED = 0  # A dataset's transforms, the network and the loss draw the same numbers at every validation.
@@ -92,6 +95,7 @@ class Validator:
         self._world = world
         self._batch_size = max(config.optim.batch_size // config.optim.accumulate, world.size)
         self._has_held_out = len(data.held_out) >= world.size  # Every process needs an image.
+        self._uses_labels = config.loss.uses_labels
         self.draws: dict[str, StoredDraws] = {}
         self.warnings = [note for _, benchmark in benchmarks if (note := overlap_note(model, benchmark))]
         for warning in self.warnings:
@@ -151,7 +155,7 @@ class Validator:
 
     def reproduces(self, model_file: Path, key: str, value: float) -> bool:
         """Return whether a saved model still gets this value of a metric."""
-        if key in (HELD_OUT_LOSS.key, HELD_OUT_ACCURACY.key):
+        if key in (HELD_OUT_LOSS.key, HELD_OUT_ACCURACY.key, HELD_OUT_AGREEMENT.key):
             return True  # These images belong to the training identities, which a resumed run cannot change.
         label, _, metric = key.rpartition("/")
         model = FaceModel.load(model_file, str(self._world.device))
@@ -166,7 +170,11 @@ class Validator:
             for metric in headline_metrics(evaluation.benchmark):
                 metrics.append(replace(metric, key=f"{label}/{metric.key}"))
         if self._has_held_out:
-            metrics += [HELD_OUT_LOSS, HELD_OUT_ACCURACY]
+            metrics.append(HELD_OUT_LOSS)
+            if self._uses_labels:
+                metrics.append(HELD_OUT_ACCURACY)
+            if self._data.targets is not None:
+                metrics.append(HELD_OUT_AGREEMENT)
         return metrics
 
     def _keep_draws(self, label: str, result: Result, bootstrap: Bootstrap) -> None:
@@ -179,13 +187,13 @@ class Validator:
 
     @torch.no_grad()
     def _held_out_metrics(self, objective: Objective, stop: StopRequests) -> MetricValues | None:
-        """Measure the loss and the classification accuracy on held-out images of the training identities."""
+        """Measure the loss, the accuracy and the agreement with any teacher on the held-out images."""
         held_out = self._data.held_out
         world = self._world
         seed_all(_SEED)
         objective.eval()
         predict = _prediction_of(objective)
-        totals = torch.zeros(2, device=world.device)  # The summed loss, and the number of right predictions.
+        totals: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=world.device))
         batch_count = max(len(held_out) // self._batch_size, 1)
         for index in range(batch_count):
             if stop.is_agreed():
@@ -194,14 +202,16 @@ class Validator:
             own_part = batch.where(share(len(batch), world.rank, world.size))
             pixels = torch.from_numpy(self._data.crops.take(own_part.indices)).to(world.device)
             labels = torch.from_numpy(own_part.labels).to(world.device).long()
-            loss, features = objective(to_input(pixels), labels)
-            totals[0] += loss * len(own_part)
+            targets = None
+            if self._data.targets is not None:
+                targets = torch.from_numpy(self._data.targets[own_part.indices]).to(world.device)
+            loss, features = objective(to_input(pixels), labels, targets=targets)
+            totals[HELD_OUT_LOSS.key] += loss * len(own_part)
             if predict is not None:
-                totals[1] += (predict(features) == labels).sum()
-        mean_loss, accuracy = (world.sum(totals) / len(held_out)).tolist()
-        if predict is None:
-            return {HELD_OUT_LOSS.key: mean_loss}
-        return {HELD_OUT_LOSS.key: mean_loss, HELD_OUT_ACCURACY.key: accuracy}
+                totals[HELD_OUT_ACCURACY.key] += (predict(features) == labels).sum()
+            if targets is not None:
+                totals[HELD_OUT_AGREEMENT.key] += agreement(features, targets).sum()
+        return {key: (world.sum(total) / len(held_out)).item() for key, total in totals.items()}
 
 
 class _SomeCrops:
