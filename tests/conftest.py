@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from blob_detector import play_yunet
-from helpers import TINY, WELL_TAUGHT, tiny_student, write_people
+from helpers import TINY, WELL_TAUGHT, tiny_run, tiny_student, write_people
 from hypothesis import settings
 
 from vmffl import published
@@ -149,14 +149,20 @@ def stand_in(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def distilled(tmp_path_factory, with_ratio, many_crops):
-    """A teacher with a threshold and a licence, and a student that learned from a flat folder of crops."""
+def distilled(tmp_path_factory, many_crops):
+    """A teacher with a threshold, a ratio and a licence, and a student that learned from a flat folder of crops."""
     from vmffl import FaceModel
     from vmffl.embeddings import Threshold
+    from vmffl.embeddings.likelihood import LikelihoodRatio
     from vmffl.training import load_config, train
 
     folder = tmp_path_factory.mktemp("distilled")
-    teacher = FaceModel.load(with_ratio, "cpu")
+    labelled = tiny_run(many_crops, "optim.epochs=20", f"output={folder / 'teacher'}")[3:]
+    teacher = FaceModel.load(train(load_config("small-data", labelled)).model, "cpu")
+    ratio = LikelihoodRatio(
+        kappa_range=None, slopes=[5], intercepts=[-3], bounds=(-3, 2), fitted_on="nothing"
+    )
+    teacher.use_ratio(ratio)
     threshold = Threshold(value=0.7, score="cosine", pool="mean", origin="made up")
     teacher.card = teacher.card.model_copy(update={"threshold": threshold, "licence": "the teacher's terms"})
     teacher.save(folder / "teacher.safetensors")

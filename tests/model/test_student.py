@@ -45,6 +45,14 @@ def test_either_searches_the_others_gallery_by_the_teachers_threshold(cli, disti
     assert {match["log10_lr"] for row in found for match in row["matches"]} == {None}
 
 
+def test_with_an_fpir_each_probes_threshold_is_printed(cli, distilled, teacher, many_crops):
+    teacher.embed(many_crops, aligned=True).save("gallery.npz")
+    flags = "--gallery", "gallery.npz", "--aligned", "--fpir", "0.1"
+    printed = cli("identify", "--model", distilled.student, many_crops / "p100", *flags).out
+    assert printed.count("(threshold)") == 3
+    assert "adjusted for each probe" in printed
+
+
 def test_the_students_own_threshold_is_only_for_its_own_galleries(student, teacher, many_crops):
     own = Threshold(value=0.9, score="cosine", pool="mean", origin="made up")
     student.card = student.card.model_copy(update={"threshold": own})
@@ -64,7 +72,7 @@ def test_the_students_own_threshold_is_only_for_its_own_galleries(student, teach
 
 
 def test_the_two_models_kappas_are_never_compared(student, teacher, many_crops, caplog):
-    gallery = Gallery(teacher.embed(many_crops, aligned=True))
+    gallery = Gallery(replace(teacher.embed(many_crops, aligned=True), kappa=np.full(72, 900.0)))
     probes = replace(student.embed(PROBES, aligned=True), kappa=np.full(24, 50.0))
     assert gallery.search(probes, score="mls")[0].score_kind == "cosine"
     assert "so the cosine is used" in caplog.text

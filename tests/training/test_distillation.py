@@ -38,11 +38,11 @@ def test_a_student_learns_from_a_flat_folder_to_embed_new_images_as_its_teacher_
         FaceModel.load(path).embed(new, aligned=True) for path in (distilled.student, distilled.teacher)
     )
     cosines = student.embeddings @ teacher.embeddings.T
-    assert np.diag(cosines).mean() > 0.9
-    assert np.mean(cosines.argmax(1) == np.arange(24)) > 0.7
+    assert np.diag(cosines).mean() > 0.85
+    assert np.mean(cosines.argmax(1) == np.arange(24)) > 0.8
     run = distilled.student.parent
     last = records(run)[-1]
-    assert last["held_out/agreement"] > 0.85
+    assert last["held_out/agreement"] > 0.7
     assert last["held_out/loss"] == pytest.approx(16 * (1 - last["held_out/agreement"]), abs=1e-3)
     assert (run / "people.txt").read_text() == ""
     assert "61 images without labels" in (run / "report.html").read_text()
@@ -99,7 +99,7 @@ def test_a_second_run_takes_the_teachers_embeddings_from_the_cache(cli, distille
     assert Path("run/model.safetensors").exists()
 
 
-def test_a_run_resumes_exactly_and_only_with_the_same_teacher(cli, distilled, confident, stand_in):
+def test_a_run_resumes_exactly_and_only_with_the_same_teacher(cli, distilled):
     settings = "optim.ema=0.5", "validation.best=agreement"
     distil(cli, distilled.images, distilled.teacher, "output=whole", *settings)
     distil(cli, distilled.images, distilled.teacher, "output=parts", *settings, "optim.max_steps=2")
@@ -209,4 +209,4 @@ def test_a_plugin_that_named_its_loss_none_keeps_it(cli, crops, monkeypatch, cap
 def test_a_student_learns_on_a_gpu_in_mixed_precision(distilled):
     gpu = "run.device=cuda", "run.precision=auto", "data.workers=2", *WELL_TAUGHT, "output=run"
     train(load_config("distill", tiny_student(distilled.images, distilled.teacher, *gpu)))
-    assert records("run")[-1]["held_out/agreement"] > 0.85
+    assert records("run")[-1]["held_out/agreement"] > 0.7

@@ -61,11 +61,17 @@ def identify(
     if as_json:
         print(json.dumps([asdict(result) for result in results], indent=2))
         return
+    # Each probe has its own threshold if a teacher and its student share the search.
+    have_own_thresholds = len({result.threshold for result in results}) > 1
     for result in results:
         _print_result(result)
-    first = results[0]  # All the results have the same threshold.
+        if have_own_thresholds:
+            print(f"  {result.threshold:9.4f}  (threshold)")
+    first = results[0]
     if first.threshold is None:
         print(f"No decisions: {NO_THRESHOLD}, or give --fpir")
+    elif have_own_thresholds:
+        print(f"thresholds: {first.score_kind}; {first.threshold_origin}")
     else:
         print(f"threshold: {first.threshold:.4f} ({first.score_kind}; {first.threshold_origin})")
 

@@ -93,16 +93,24 @@ def verify(first: Embeddings, second: Embeddings, rule: Rule, prior: float = DEF
 
 
 def identify(
-    probes: Embeddings, matches: Sequence[list[Match]], rule: Rule, gallery_size: int
+    probes: Embeddings,
+    matches: Sequence[list[Match]],
+    rule: Rule,
+    gallery_size: int,
+    thresholds: np.ndarray | None = None,
 ) -> list[Identification]:
-    """Decide who each probe is, given its matches with the best first and the number of identities."""
+    """Decide who each probe is, given its matches with the best first and the number of identities.
+
+    `thresholds` has a threshold for each probe, in place of the rule's.
+    """
     has_low_kappa = rule.is_unsure(probes.kappa, len(probes))
     results = []
     for row, name in enumerate(probes.names):
         best = matches[row][0]
-        is_accepted = rule.threshold is not None and best.score >= rule.threshold
+        threshold = rule.threshold if thresholds is None else float(thresholds[row])
+        is_accepted = threshold is not None and best.score >= threshold
         decision: Literal["known", "unknown", "unsure"] | None
-        if rule.threshold is None:
+        if threshold is None:
             decision = None
         elif has_low_kappa[row] and not _is_supported(best.log10_lr, is_accepted, gallery_size):
             decision = "unsure"
@@ -117,7 +125,7 @@ def identify(
                 person=best.person if decision == "known" else None,
                 matches=matches[row],
                 score_kind=rule.score,
-                threshold=rule.threshold,
+                threshold=threshold,
                 kappa=None if probes.kappa is None else float(probes.kappa[row]),
                 threshold_origin=rule.origin,
                 box=None if probes.boxes is None else probes.boxes[row].tolist(),

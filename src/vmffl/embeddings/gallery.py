@@ -11,6 +11,7 @@ import torch
 from vmffl.devices import choose_device
 from vmffl.embeddings import non_mated
 from vmffl.embeddings.arrays import row_lengths
+from vmffl.embeddings.cohort import FEWEST_IDENTITIES, Cohort
 from vmffl.embeddings.cropping import Cropping, warn_if_cropped_differently
 from vmffl.embeddings.decisions import Identification, Match, identify
 from vmffl.embeddings.enrolled import EnrolledFaces, copy_of
@@ -52,6 +53,7 @@ class Gallery:
         self._identities: list[str] = []  # The identity of each label. A label is never used again.
         self._templates: dict[Pooling, TemplateIndex] = {}
         self._non_mated = StoredSamples()
+        self._cohort: Cohort | None = None  # It is made when first needed, and again after any change.
         self._files = SeenFiles()
         if embeddings is not None:
             self._add(embeddings, person=None, copy=copy)
@@ -86,6 +88,7 @@ class Gallery:
             raise InputError(f"the gallery has no '{person}'. {hint}".strip())
         label = self._labels.pop(person)
         self._faces.remove(label)
+        self._cohort = None
         self._non_mated.count_changes(1, len(self))
         for templates in self._templates.values():
             templates.remove(np.array([label]))
@@ -126,12 +129,20 @@ class Gallery:
         require_kappa(probes.kappa is not None and self._faces.has_kappa, rule.score, rule.pooling)
         warn_of_zeros(probes.names, row_lengths(probes.embeddings))
         self._check_fpir(rule, fpir)
-        rule = self._with_gallery_threshold(rule, fpir)
+        if fpir is None and not rule.is_given and len(self) >= _LARGE_GALLERY:
+            fpir = _DEFAULT_FPIR
+        thresholds = None
+        if fpir is None:
+            rule = self._with_pair_threshold(rule)
+        elif is_mixed:
+            rule, thresholds = self._mixed_thresholds_at(rule, fpir, probes)
+        else:
+            rule = self._with_threshold_at(rule, fpir)
 
         best = self._best(probes, min(top, len(self)), rule)
         log10_lr = log10_lr_of_matches(probes, best.labels, self._faces, rule)
         matches = [self._matches_of(row, best, log10_lr) for row in range(len(probes))]
-        return identify(probes, matches, rule, len(self))
+        return identify(probes, matches, rule, len(self), thresholds)
 
     def save(self, path: str | Path) -> None:
         """Write an embeddings file, with any non-mated scores. It holds nothing of a removed identity.
@@ -191,6 +202,7 @@ class Gallery:
         first_new_label = len(self._identities)
         labels = np.array([self._label_of(identity) for identity in identities])
         rows = self._faces.add(faces, labels)
+        self._cohort = None
 
         if (labels < first_new_label).any():
             # Some identities have a template already, which is made again from all their faces.
@@ -249,21 +261,33 @@ class Gallery:
                 raise InputError(f"{problem}: fpir is measured against other people")
             logger.warning(problem)
 
-    def _with_gallery_threshold(self, rule: Rule, fpir: float | None) -> Rule:
-        """Return the rule with the threshold that suits this gallery. Its origin says what it promises."""
-        if rule.is_given:
-            return rule
-        if fpir is not None:
-            return self._with_threshold_at(rule, fpir)
-        if len(self) >= _LARGE_GALLERY:
-            return self._with_threshold_at(rule, _DEFAULT_FPIR)
-        if rule.threshold is None:
+    def _with_pair_threshold(self, rule: Rule) -> Rule:
+        """Return the rule with a model's threshold marked as one that promises no FPIR."""
+        if rule.is_given or rule.threshold is None:
             return rule
         promise = f"it is for one pair, and a stranger has {len(self)} chances of passing it: see --fpir"
         return replace(rule, origin=f"{rule.origin}; {promise}")
 
-    def _with_threshold_at(self, rule: Rule, fpir: float) -> Rule:
-        sample = self._non_mated_sample(rule)
+    def _mixed_thresholds_at(
+        self, rule: Rule, fpir: float, probes: Embeddings
+    ) -> tuple[Rule, np.ndarray | None]:
+        """Return the rule, and a threshold for each probe of a mixed search."""
+        if len(self) < FEWEST_IDENTITIES:
+            logger.warning(
+                f"the FPIR may be far from {100 * fpir:g}%: with fewer than {FEWEST_IDENTITIES} identities, "
+                "the threshold cannot be corrected for another model's probes"
+            )
+            return self._with_threshold_at(rule, fpir), None
+        if self._cohort is None:
+            self._cohort = Cohort(self._faces)
+        standardised = self._with_threshold_at(rule, fpir, self._cohort)
+        assert standardised.threshold is not None
+        origin = f"{standardised.origin}; adjusted for each probe, because another model enrolled the gallery"
+        return replace(rule, origin=origin), self._cohort.thresholds(probes, standardised.threshold)
+
+    def _with_threshold_at(self, rule: Rule, fpir: float, cohort: Cohort | None = None) -> Rule:
+        """Return the rule with the threshold for this FPIR. Its origin says what it promises."""
+        sample = self._non_mated_sample(rule, cohort)
         lowest_fpir = 1 / sample.effective_size
         promise = f"FPIR {100 * fpir:g}%"
         if fpir < lowest_fpir:
@@ -276,17 +300,19 @@ class Gallery:
             origin += "; with so few, several times as many strangers may pass"
         return replace(rule, threshold=sample.threshold_at(fpir), origin=origin)
 
-    def _non_mated_sample(self, rule: Rule) -> non_mated.Sample:
+    def _non_mated_sample(self, rule: Rule, cohort: Cohort | None) -> non_mated.Sample:
         """Return the best scores of a sample of the faces against other identities."""
         key = f"{rule.score}, {_pooling_of(rule)}"
+        if cohort is not None:
+            key += ", standardised"
         sample = self._non_mated.get(key)
         if sample is None:
-            sample = self._measure_non_mated(rule)
+            sample = self._measure_non_mated(rule, cohort)
             self._non_mated.put(key, sample)
         return sample
 
-    def _measure_non_mated(self, rule: Rule) -> non_mated.Sample:
-        sample, sharing = non_mated.measure(self._faces, len(self), partial(self._best, rule=rule))
+    def _measure_non_mated(self, rule: Rule, cohort: Cohort | None) -> non_mated.Sample:
+        sample, sharing = non_mated.measure(self._faces, len(self), partial(self._best, rule=rule), cohort)
         examples = ", ".join(
             f"'{self._identities[first]}' and '{self._identities[second]}'"
             for first, second in sharing[:_PAIRS_NAMED]

@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from vmffl.embeddings.cohort import Cohort
 from vmffl.embeddings.enrolled import EnrolledFaces
 from vmffl.embeddings.file import Embeddings
 from vmffl.embeddings.index import Candidates
@@ -47,18 +48,25 @@ class Sample:
 
 
 def measure(
-    faces: EnrolledFaces, identities: int, search: Callable[[Embeddings, int], Candidates]
+    faces: EnrolledFaces,
+    identities: int,
+    search: Callable[[Embeddings, int], Candidates],
+    cohort: Cohort | None = None,
 ) -> tuple[Sample, list[tuple[int, int]]]:
     """Return a sample's non-mated scores, and the labels of identities that were seen to share an image.
 
     Each identity counts once, because it stands for one non-mated person however many faces it has.
+    With a `cohort`, the scores are standardised by it.
     """
     rows = _sample_rows(faces)
     labels = faces.labels[rows]
-    found = search(faces.take(rows), min(_CANDIDATES + 1, identities))
+    sampled = faces.take(rows)
+    found = search(sampled, min(_CANDIDATES + 1, identities))
     others = _without_mates(found, labels)
     shared = SharedImages(faces, labels, others.labels[:, -1])
     scores = _best_non_mated(others, labels, shared)
+    if cohort is not None:
+        scores = cohort.standardised(sampled, scores)
 
     descending = np.argsort(-scores, kind="stable")
     kept = descending[np.isfinite(scores[descending])]
