@@ -150,7 +150,7 @@ def stand_in(monkeypatch):
 
 @pytest.fixture(scope="session")
 def distilled(tmp_path_factory, many_crops):
-    """A teacher with a threshold, a ratio and a licence, and a student that learned from a flat folder of crops."""
+    """A teacher with a threshold, a ratio and a licence, and a student that learned from a flat folder."""
     from vmffl import FaceModel
     from vmffl.embeddings import Threshold
     from vmffl.embeddings.likelihood import LikelihoodRatio
