@@ -48,6 +48,7 @@ def all_stages(scratch: Path, device: torch.device, tiny: bool) -> dict[str, Sta
         "group of one": training.group_of_one,
         "preemption": training.preemption,
         "fp16 overflow": training.overflow,
+        "distillation": training.distillation,
         "calibration": inference.calibration,
         "audit": inference.audit,
         "loss": partial(run_python, "scripts/bench_loss.py", *flags),

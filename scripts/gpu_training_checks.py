@@ -93,6 +93,14 @@ class TrainingChecks:
         finally:
             dist.destroy_process_group()
 
+    def distillation(self) -> None:
+        """A teacher embeds on the device, and a student with other crops learns from it without labels."""
+        teacher = self._learns("teacher")
+        student = self._learns(
+            "student", f"teacher.model={teacher}", "loss.name=none", "model.crop.template=arcface"
+        )
+        assert FaceModel.load(student, self._device).card.teacher is not None
+
     def compiled(self, mode: str) -> None:
         torch.compiler.reset()
         self._learns(mode, f"run.compile={mode}")

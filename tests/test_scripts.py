@@ -15,7 +15,17 @@ def run(name, *arguments, **environment):
 
 
 def test_gpu_check_rehearses_on_a_cpu_and_goes_on_past_a_failure():
-    only = "resume", "fp16", "group", "tests", "normaliser", "loss", "compile default", "search"
+    only = (
+        "resume",
+        "distillation",
+        "fp16",
+        "group",
+        "tests",
+        "normaliser",
+        "loss",
+        "compile default",
+        "search",
+    )
     result = run(
         "gpu_check.py", "--tiny", "--only", *only, TORCH_COMPILE_DISABLE="1", PYTEST_ADDOPTS="--no-such-flag"
     )

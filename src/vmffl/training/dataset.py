@@ -61,12 +61,14 @@ class TrainingData:
     unseen_people: dict[int, str]  # The names of those identities, by label.
     left_out: np.ndarray  # The indices of the images that could not be used.
     targets: np.ndarray | None = None  # A teacher's embedding of each crop.
+    uses_labels: bool = True
 
     @property
     def summary(self) -> str:
         """The size of the training set, in words."""
-        of_whom = f"of {len(self.people):,} people" if self.people else "without labels"
-        return f"{len(self.train):,} images {of_whom}"
+        if not self.uses_labels:
+            return f"{len(self.train):,} images without labels"
+        return f"{len(self.train):,} images of {len(self.people):,} people"
 
     def fingerprint(self) -> str:
         """Return a hash of the training identities and the order of their faces. It ignores file paths."""
@@ -124,7 +126,9 @@ def load_data(
     if teacher is not None:
         teachers_crops = crops
         if teacher.card.model.crop != crop:
-            teachers_crops = _open_crops(faces, settings, teacher.card.model.crop, device, is_first=False)
+            teachers_crops = _open_crops(
+                faces, settings, teacher.card.model.crop, device, reports_several_faces=False
+            )
         statuses.append(teachers_crops.statuses)
         seed_host(0)  # A dataset's transforms then show the teacher the same images after a resume.
         targets = teacher.embed_cached(teachers_crops).embeddings
@@ -147,6 +151,7 @@ def load_data(
         unseen_people={label: faces.people[label] for label in np.flatnonzero(is_unseen).tolist()},
         left_out=np.flatnonzero(~is_usable),
         targets=targets,
+        uses_labels=uses_labels,
     )
 
 
@@ -161,9 +166,8 @@ def _select_identities(faces: LabelledFaces, settings: DataSettings) -> Labelled
     if settings.include is not None:
         included = read_people(settings.include, faces.people)
         if not included:
-            example = next(
-                (f"such as {name}" for name in faces.people if name), "whose images have no labels"
-            )
+            named = [name for name in faces.people if name != UNLABELLED]
+            example = f"such as {named[0]}" if named else "whose images have no labels"
             raise InputError(f"{settings.include}: names none of the people in {settings.origin}, {example}")
         is_wanted &= np.array([person_key(name) in included for name in faces.people], bool)
     if excluded_people is not None:
@@ -181,9 +185,12 @@ def _select_identities(faces: LabelledFaces, settings: DataSettings) -> Labelled
 
 
 def _open_crops(
-    faces: LabelledFaces, settings: DataSettings, crop: CropSettings, device: str, is_first: bool = True
+    faces: LabelledFaces,
+    settings: DataSettings,
+    crop: CropSettings,
+    device: str,
+    reports_several_faces: bool = True,
 ) -> Crops:
-    """Only the first set of crops reports the images that have several faces."""
     if settings.aligned is None:
         refuse_aligned_crops(faces, crop)
     needs_detector = crop.has_faces and not faces[0].aligned_as
@@ -192,7 +199,7 @@ def _open_crops(
             raise InputError(
                 "data.cache: false needs aligned crops, or every epoch would detect every face again"
             )
-        return CachedCrops(faces, crop, device, reports_several_faces=is_first)
+        return CachedCrops(faces, crop, device, reports_several_faces)
     if settings.root is None:  # A dataset is read at each step, so that its transforms stay random.
         return DecodedCrops(faces, crop)
     if settings.cache:

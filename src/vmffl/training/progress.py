@@ -69,7 +69,7 @@ def check_teacher(progress: Progress, teacher: FaceModel | None, path: Path) -> 
         is_same = teacher is not None and TeacherLink.parse(stored, path).is_to(teacher.signature())
     if not is_same:
         earlier = progress["config"].get("teacher", {}).get("model")
-        had = f"the teacher that was then in {earlier}" if earlier else "no teacher"
+        had = f"the teacher that was in {earlier} at that time" if earlier else "no teacher"
         raise InputError(
             f"cannot resume {path}: teacher.model has changed, and the run had {had}. To go on from its "
             f"weights, start a new run with init={path.parent} and another --output"

@@ -60,7 +60,7 @@ def write_report(folder: RunFolder, config: TrainConfig, data: TrainingData, war
 
 def _description(config: TrainConfig, data: TrainingData) -> str:
     text = f"{data.summary} from {config.data.origin}"
-    if data.people:
+    if data.uses_labels:
         text += (
             f", who are listed in people.txt. Held out: {len(data.held_out):,} images of theirs and "
             f"{len(data.unseen):,} of other people."

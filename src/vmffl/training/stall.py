@@ -27,7 +27,7 @@ def chance_loss(labels: np.ndarray) -> float:
 
 def chance_loss_of_run(config: TrainConfig, data: TrainingData) -> float:
     """Return the loss of a run whose network gives the same feature for every face."""
-    loss = chance_loss(data.train.labels) if config.loss.uses_labels else 0
+    loss = chance_loss(data.train.labels) if data.uses_labels else 0
     if data.targets is not None:
         # The best such feature is the teacher's mean direction, whose mean cosine is the mean's length.
         sample = data.train.indices[:: len(data.train) // _SAMPLED_TARGETS + 1]

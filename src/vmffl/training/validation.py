@@ -95,7 +95,6 @@ class Validator:
         self._world = world
         self._batch_size = max(config.optim.batch_size // config.optim.accumulate, world.size)
         self._has_held_out = len(data.held_out) >= world.size  # Every process needs an image.
-        self._uses_labels = config.loss.uses_labels
         self.draws: dict[str, StoredDraws] = {}
         self.warnings = [note for _, benchmark in benchmarks if (note := overlap_note(model, benchmark))]
         for warning in self.warnings:
@@ -171,7 +170,7 @@ class Validator:
                 metrics.append(replace(metric, key=f"{label}/{metric.key}"))
         if self._has_held_out:
             metrics.append(HELD_OUT_LOSS)
-            if self._uses_labels:
+            if self._data.uses_labels:
                 metrics.append(HELD_OUT_ACCURACY)
             if self._data.targets is not None:
                 metrics.append(HELD_OUT_AGREEMENT)
