@@ -41,7 +41,7 @@ def pair_accuracy(first: Embeddings, second: Embeddings, fit: Pairs, test: Pairs
 
 
 def print_pairs(models: Mapping[str, FaceModel], lfw: Path) -> None:
-    benchmark = open_benchmark(BenchmarkSettings(benchmark="lfw", root=lfw, protocol="pairsDevTest.txt"))
+    benchmark = open_benchmark(BenchmarkSettings(benchmark="lfw", root=lfw, subset="view1"))
     faces = {name: model.embed_cached(crops_of(benchmark, model)) for name, model in models.items()}
     print("Accuracy on pairsDevTest, at the best threshold for pairsDevTrain")
     for first, second in SIDES:

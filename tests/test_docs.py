@@ -67,6 +67,8 @@ def run_line(cli, line):
         words = [word for word in words if word != "model.backbone.pretrained=true"]  # it would download
         if words[1] == "train":
             words += [*TINY, *BRIEFLY] if is_res27 else BRIEFLY
+            if any(word.startswith("teacher.") for word in words):  # A student has its teacher's dimension.
+                words.remove("model.backbone.dim=16")
         cli(*words[1:])
     if words[1] == "audit":  # the user deletes rows, of which a random network finds many
         write("findings.csv", Path("findings.csv").read_text().splitlines()[:2])

@@ -10,9 +10,11 @@ from vmffl.training.config import OptimSettings
 from vmffl.training.optimizer import rate_factor
 from vmffl.training.recipes import RECIPES, overlaid, overridden
 
+NEEDED = {"confidence": ["init=model"], "distill": ["teacher.model=sface"]}
+
 
 def test_every_recipe_loads_and_the_papers_is_the_papers(orl):
-    configs = {path.stem: load_config(path, ["init=model"]) for path in RECIPES.glob("*.yaml")}
+    configs = {path.stem: load_config(path, NEEDED.get(path.stem, [])) for path in RECIPES.glob("*.yaml")}
     paper = configs["msceleb"]
     assert paper.optim.weight_decay == 5e-4
     assert paper.optim.batch_size == 120
