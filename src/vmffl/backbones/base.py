@@ -14,6 +14,7 @@ from vmffl.devices import evaluating
 from vmffl.errors import InputError
 
 _TEST_BATCH_SIZE = 3  # The number of images that `traits_of` runs a network on.
+_AVX512_FLOATS = 16  # With fewer channels than this, a oneDNN kernel in torch 2.14 has a segmentation fault.
 
 
 class Output(NamedTuple):
@@ -119,6 +120,8 @@ def _check_feature(feature: object) -> None:
 
 def _takes_channels_last(network: nn.Module, images: Tensor) -> bool:
     """Return whether the network runs in channels-last format. One that flattens with `view` does not."""
+    if crashes_in_channels_last(network):
+        return False
     try:
         weights = {
             name: parameter.clone(memory_format=torch.channels_last)
@@ -129,3 +132,12 @@ def _takes_channels_last(network: nn.Module, images: Tensor) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def crashes_in_channels_last(network: nn.Module) -> bool:
+    """Return whether a narrow, strided 1×1 convolution would crash torch's backward pass on a CPU."""
+    convolutions = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
+    return any(
+        layer.kernel_size == (1, 1) and max(layer.stride) > 1 and layer.in_channels < _AVX512_FLOATS
+        for layer in convolutions
+    )

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vmffl.backbones import BACKBONES, Backbone, Ensemble, Output, create_backbone
-from vmffl.backbones.base import Traits, feature_and_map, traits_of
+from vmffl.backbones.base import Traits, crashes_in_channels_last, feature_and_map, traits_of
 from vmffl.errors import InputError
 from vmffl.model.preprocessing import MirrorMerge, Normalise
 from vmffl.model.spec import ModelSettings
@@ -90,7 +90,7 @@ def _check_size(settings: ModelSettings, pretrained: bool) -> None:
 def _create_member(settings: ModelSettings, pretrained: bool) -> tuple[nn.Module, Traits]:
     network = create_backbone(settings.backbone, settings.input_shape, pretrained).float()
     if is_described(settings):
-        return network, Traits(network.dim, network.map_shape)
+        return network, Traits(network.dim, network.map_shape, not crashes_in_channels_last(network))
     name = f"the backbone '{settings.backbone.name}'"
     traits = traits_of(network, settings.input_shape, name)
     dim = settings.backbone.options().get("dim")
