@@ -11,6 +11,9 @@ class GrowingWithNorm(Margin):
     def forward(self, cosine, feature_norm, counted):
         return cosine - self.m * feature_norm
 
+    def norm_regularizer(self, feature_norm):
+        return 1 / feature_norm
+
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
@@ -68,6 +71,7 @@ for is_fused in True, False:
     kappa = torch.tensor(9.0, requires_grad=True)
     margins = 0.1 * features.norm(dim=1, keepdim=True)
     losses = naive_loss(features, weight, kappa, labels, margins.neg().add, reduction="none")
+    losses = losses + 1 / features.norm(dim=1)
     wanted = torch.autograd.grad(losses @ factors, [features, weight, kappa])
     torch.testing.assert_close(found[0] / ranks, wanted[0][mine])
     torch.testing.assert_close(found[1], wanted[1][loss.classes])

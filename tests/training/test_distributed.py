@@ -27,6 +27,13 @@ VARIANTS = {
     "sampled": ["loss.sample_rate=0.99"],  # every class, but by the sparse path
     "sharded, with a teacher": ["loss.shard=true", "teacher.model=teacher", "optim.accumulate=2"],
     "a teacher alone": ["loss={name: none}", "teacher.model=teacher"],
+    "magface": [
+        "loss.shard=true",
+        "loss.margin=magface",
+        "loss.min_norm=0.1",
+        "optim.clip=1",
+        "optim.clip_scope=backbone",
+    ],
     "ensemble": ["model.members=2"],
     "plugin": ["model.backbone={name: plain}", "loss={name: proxy}", "optim.accumulate=2"],
 }

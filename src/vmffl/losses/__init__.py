@@ -3,7 +3,7 @@
 from vmffl.losses.center import SoftmaxCenterLoss
 from vmffl.losses.confidence import confidence_loss
 from vmffl.losses.ensemble import EnsembleLoss
-from vmffl.losses.margins import AdaFace, ArcFace, CosFace, Margin, TrueClassMultiplier
+from vmffl.losses.margins import AdaFace, ArcFace, CosFace, MagFace, Margin, TrueClassMultiplier
 from vmffl.losses.sharded import ShardedVMFMixtureLoss
 from vmffl.losses.softmax import L2SoftmaxLoss, SoftmaxLoss
 from vmffl.losses.teacher import teacher_loss
@@ -17,6 +17,7 @@ __all__ = [
     "CosFace",
     "EnsembleLoss",
     "L2SoftmaxLoss",
+    "MagFace",
     "Margin",
     "Muon",
     "ShardedVMFMixtureLoss",

@@ -36,6 +36,7 @@ def _vmf(
     label_smoothing: Annotated[float, Field(ge=0, le=1)] = 0.0,
     sub_centers: Annotated[int, Field(ge=1, le=64)] = 1,
     class_prior: Tensor | None = None,
+    init_std: Positive | None = None,
 ) -> nn.Module:
     create: Callable[..., nn.Module] = losses.VMFMixtureLoss
     if shard or sample_rate < 1:
@@ -50,6 +51,7 @@ def _vmf(
         label_smoothing=label_smoothing,
         sub_centers=sub_centers,
         class_prior=class_prior,
+        init_std=init_std,
     )
 
 
@@ -87,13 +89,24 @@ def _cosface(m: NonNegative = 0.35) -> Margin:
 
 
 @register_margin("arcface")
-def _arcface(m: NonNegative = 0.5) -> Margin:
-    return losses.ArcFace(m)
+def _arcface(m: NonNegative = 0.5, straight_through: bool = False) -> Margin:
+    return losses.ArcFace(m, straight_through)
 
 
 @register_margin("adaface")
 def _adaface(m: NonNegative = 0.4) -> Margin:
     return losses.AdaFace(m)
+
+
+@register_margin("magface")
+def _magface(
+    min_norm: Positive = 10,
+    max_norm: Positive = 110,
+    min_margin: NonNegative = 0.45,
+    max_margin: NonNegative = 0.8,
+    regularizer_weight: NonNegative = 35,
+) -> Margin:
+    return losses.MagFace(min_norm, max_norm, min_margin, max_margin, regularizer_weight)
 
 
 @register_margin("multiplier")
@@ -102,7 +115,7 @@ def _multiplier(m: NonNegative) -> Margin:
 
 
 LOSSES.mark_as_built_in(replaceable=["none"])
-MARGINS.mark_as_built_in()
+MARGINS.mark_as_built_in(replaceable=["magface"])
 
 # Every built-in loss accepts these and ignores those it has no use for, so a study can switch among them.
 _ACCEPTED_BY_EVERY_BUILT_IN = {

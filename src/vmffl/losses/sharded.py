@@ -118,14 +118,13 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
     def _initial_weight(self) -> Tensor:
         """Seed each block of classes, so that one seed gives the same rows however they are divided."""
         seed = int(torch.randint(_SEED_LIMIT, (), device="cpu"))
-        bound = math.sqrt(3 / self.in_features)
         start = self.classes.start
         stop = self.classes.stop
         weight = torch.empty(stop - start, self.in_features)
         for block_start in range(start - start % _CLASSES_PER_SEED, stop, _CLASSES_PER_SEED):
             generator = torch.Generator().manual_seed(seed + block_start)
             block = torch.empty(_CLASSES_PER_SEED, self.in_features, device="cpu")
-            block.uniform_(-bound, bound, generator=generator)
+            self._filled_at_random(block, generator)
             # The classes from `low` to `high` are in both the block and this shard.
             low = max(block_start, start)
             high = min(block_start + _CLASSES_PER_SEED, stop)

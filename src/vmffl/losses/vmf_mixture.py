@@ -38,6 +38,8 @@ class VMFMixtureLoss(nn.Module):
             then adds the log prior to the logits (logit adjustment, Menon et al., 2021). See `logits`.
         sub_centers: make each class an equal mixture of this many vMFs, for noisy labels. Above 1 it uses
             the plain formula, and `weight` has that many consecutive rows for each class.
+        init_std: draw the first class weights from a normal distribution with this standard deviation.
+            By default their rows have about unit length. Shorter rows turn faster under SGD.
         fused: use the hand-written backward pass. False gives the plain formula, which is slower but
             has second derivatives and works with `torch.func`.
         chunk_size: the classes that the fused pass handles at a time; None chooses by the device.
@@ -66,6 +68,7 @@ class VMFMixtureLoss(nn.Module):
         class_weight: Tensor | Sequence[float] | None = None,
         sub_centers: int = 1,
         class_prior: Tensor | Sequence[float] | None = None,
+        init_std: float | None = None,
     ) -> None:
         super().__init__()
         _check_positive("in_features", in_features)
@@ -81,6 +84,8 @@ class VMFMixtureLoss(nn.Module):
             raise TypeError(f"margin must be a Margin, such as vmffl.losses.CosFace(0.35), not {margin!r}")
         if not 0 <= label_smoothing <= 1:
             raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
+        if init_std is not None and not 0 < init_std < math.inf:
+            raise ValueError(f"init_std must be positive and finite, not {init_std}")
         if class_weight is not None:
             class_weight = _one_for_each_class("class_weight", class_weight, num_classes)
         log_prior = None if class_prior is None else _log_prior(class_prior, num_classes)
@@ -98,6 +103,7 @@ class VMFMixtureLoss(nn.Module):
         self.fused = fused
         self.chunk_size = chunk_size
         self.check_labels = check_labels
+        self.init_std = init_std
         self.weight = nn.Parameter(self._initial_weight())
         if learn_kappa:
             self.raw_kappa = nn.Parameter(torch.tensor(kappa))
@@ -105,8 +111,13 @@ class VMFMixtureLoss(nn.Module):
             self.register_buffer("raw_kappa", torch.tensor(kappa))
 
     def _initial_weight(self) -> Tensor:
+        return self._filled_at_random(torch.empty(self.num_classes * self.sub_centers, self.in_features))
+
+    def _filled_at_random(self, rows: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        if self.init_std is not None:
+            return rows.normal_(std=self.init_std, generator=generator)
         bound = math.sqrt(3 / self.in_features)  # Caffe's "xavier" gives rows of about unit length.
-        return torch.empty(self.num_classes * self.sub_centers, self.in_features).uniform_(-bound, bound)
+        return rows.uniform_(-bound, bound, generator=generator)
 
     @property
     def kappa(self) -> Tensor:
@@ -117,7 +128,7 @@ class VMFMixtureLoss(nn.Module):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Restore a pickled loss. One from an earlier release gets the defaults of the options it lacks."""
-        super().__setstate__({"label_smoothing": 0.0, "sub_centers": 1, **state})
+        super().__setstate__({"label_smoothing": 0.0, "sub_centers": 1, "init_std": None, **state})
         self._buffers.setdefault("class_weight", None)
         self._buffers.setdefault("log_prior", None)
 
@@ -262,6 +273,10 @@ class VMFMixtureLoss(nn.Module):
             all_logsumexp = cross_entropy + true_logit
             all_classes_loss = smoothing.weight_sum * all_logsumexp - logit_sum
             losses = losses.lerp(all_classes_loss / smoothing.class_count, self.label_smoothing)
+
+        regularizer = None if self.margin is None else self.margin.norm_regularizer(norms)
+        if regularizer is not None:
+            losses = losses + face_weights * regularizer
 
         losses = torch.where(counted, losses, 0)
         if self.reduction == "none":

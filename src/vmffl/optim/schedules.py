@@ -17,6 +17,11 @@ def cosine(step: int, warmup: float, total: int) -> float:
     return 0.5 * (1 + math.cos(angle))
 
 
+def linear(step: int, warmup: float, total: int) -> float:
+    """Return a factor that falls in a straight line, from 1 at step `warmup` to 0 at step `total`."""
+    return 1 - (step - warmup) / (total - warmup)
+
+
 def stepped(step: int, milestones: Iterable[float]) -> float:
     """Return a factor that starts at 1 and falls to a tenth at each milestone, which is given in steps."""
     passed = [milestone for milestone in milestones if step >= milestone]

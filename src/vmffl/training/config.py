@@ -85,11 +85,12 @@ class OptimSettings(Settings):
     accumulate: Annotated[int, Field(ge=1, le=65_536)] = 1
     epochs: Annotated[int, Field(ge=1, le=10**9)] = 5
     max_steps: Count | None = None
-    schedule: Literal["steps", "cosine"] = "steps"
+    schedule: Literal["steps", "cosine", "linear"] = "steps"
     milestones: tuple[Positive, ...] = (2, 3, 4)
     warmup_epochs: NonNegative = 0
     warmup_steps: Annotated[int, Field(ge=0, le=10**12)] = 0
     clip: Positive | None = None
+    clip_scope: Literal["all", "backbone"] = "all"
     freeze: Annotated[tuple[str, ...], BeforeValidator(_as_sequence)] = ()
     freeze_batch_norm: bool = False
     ema: BelowOne | None = None

@@ -25,6 +25,8 @@ def rate_factor(settings: OptimSettings, step: int, steps_per_epoch: int) -> flo
         return schedules.warming_up(step, warmup)
     if settings.schedule == "cosine":
         return schedules.cosine(step, warmup, settings.epochs * steps_per_epoch)
+    if settings.schedule == "linear":
+        return schedules.linear(step, warmup, settings.epochs * steps_per_epoch)
     return schedules.stepped(step, (epoch * steps_per_epoch for epoch in settings.milestones))
 
 
@@ -46,6 +48,7 @@ class Optimizer:
         self._objective = objective
         self._world = world
         self._clip = settings.clip
+        self._clip_scope = settings.clip_scope
         self._optimizers = create_optimizers(objective, settings)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
@@ -91,6 +94,10 @@ class Optimizer:
         """
         gradient_norm, total_loss = self._over_all_processes(loss)
         is_bad = ~(gradient_norm + total_loss).isfinite()
+        if self._clip is not None and self._clip_scope == "backbone":
+            # The gradients still have the loss scale, so the limit needs it too.
+            limit = self._clip * self.counters["loss_scale"]
+            _clip_in_place(list(self._objective.network.parameters()), limit)
         divisor = self._gradient_divisor(gradient_norm)
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
@@ -104,7 +111,7 @@ class Optimizer:
     def _gradient_divisor(self, gradient_norm: Tensor) -> Tensor | None:
         """Return the number that unscales and clips the gradients, or None if neither is needed."""
         loss_scale = self.counters["loss_scale"]
-        if self._clip is not None:
+        if self._clip is not None and self._clip_scope == "all":
             # The optimisers divide by this number anyway, so clipping costs no pass over the gradients.
             finite_norm = gradient_norm.nan_to_num(nan=0, posinf=0)
             return torch.maximum(loss_scale, finite_norm / self._clip)
@@ -133,6 +140,12 @@ class Optimizer:
         # One exchange between the processes serves both sums.
         squared_shard_norms, total_loss = self._world.sum(torch.stack([shard_norm.square(), loss.float()]))
         return torch.hypot(replicated_norm, squared_shard_norms.sqrt()), total_loss
+
+
+def _clip_in_place(parameters: list[nn.Parameter], limit: Tensor) -> None:
+    """Scale the parameters' gradients down to this norm. torch's function takes the limit only as a float."""
+    relative_norm = _gradient_norm(parameters, limit.device) / limit
+    torch.nn.utils.clip_grads_with_norm_(parameters, 1.0, relative_norm)
 
 
 def _gradient_norm(parameters: list[nn.Parameter], device: torch.device) -> Tensor:
