@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from vmffl.errors import InputError
 from vmffl.model.encoder import Encoder
 from vmffl.model.file import is_onnx
 from vmffl.model.onnx_import import import_onnx
@@ -10,13 +11,25 @@ from vmffl.model.preprocessing import Preprocessing, stated
 from vmffl.model.sface import read_sface
 from vmffl.model.sidecar import read_sidecar, with_sidecar
 from vmffl.model.spec import ModelCard
+from vmffl.model.state_dict_import import import_state_dict
 from vmffl.model.torch_import import import_weights
 from vmffl.published import recognise
 
 
-def import_model(name: Path, preprocessing: str | None) -> tuple[ModelCard, Encoder, str]:
-    """Return the model card, the encoder, and a description of what was recognised."""
+def import_model(
+    name: Path, preprocessing: str | None, backbone: str | None = None, prefix: str | None = None
+) -> tuple[ModelCard, Encoder, str]:
+    """Return the model card, the encoder, and a description of what was recognised.
+
+    `backbone` and `prefix` are for a checkpoint in a layout that vmffl does not know.
+    """
     path = find_model(name)
+    if backbone is not None:
+        if is_onnx(path):
+            raise InputError(f"{name} is an ONNX file, which describes its own network: give no --backbone")
+        return import_state_dict(path, backbone, preprocessing, prefix)
+    if prefix is not None:
+        raise InputError("--prefix is for a checkpoint whose network --backbone names")
     if not is_onnx(path):
         return import_weights(path, preprocessing)
     given = None if preprocessing is None else stated(preprocessing)

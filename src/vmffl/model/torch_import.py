@@ -34,7 +34,7 @@ _DEEPEST_PREFIX = 4  # A nested dictionary whose prefix has more parts is not se
 _LIGHTNING_MODULES = ("argparse.", "pytorch_lightning.", "lightning.")
 _KNOWN_NETWORKS = (
     "vmffl knows the IResNets of arcface_torch, MagFace, AdaFace, TFace and CVLface, and arcface_torch's "
-    "MobileFaceNet. Export any other network to ONNX, and import that"
+    "MobileFaceNet. For any other network, name it with --backbone, or export it to ONNX and import that"
 )
 _STATE_PREPROCESSING = (
     "its tensor names do not show which input the network expects, so state its preprocessing: "
@@ -84,7 +84,7 @@ def import_weights(path: Path, given: str | None) -> ImportedWeights:
 
     The preprocessing is the publisher's, apart from the keys in `given`. An unknown publisher needs `given`.
     """
-    layout, prefix, weights = _recognise(path, _flattened(_read(path)))
+    layout, prefix, weights = _recognise(path, read_weights(path))
     publisher = find_publisher(path, layout.name, prefix)
     defaults = None
     if publisher is not None:
@@ -110,11 +110,23 @@ def import_weights(path: Path, given: str | None) -> ImportedWeights:
     else:
         raise InputError(f"{path}: {_STATE_PREPROCESSING}")
     network = f"{backbone['name']}, blocks {backbone['blocks']}, {backbone['dim']} dimensions"
-    description = f"{layout.name} layout: {network}; {_describe_input(preprocessing)} ({origin})"
+    description = f"{layout.name} layout: {network}; {describe_input(preprocessing)} ({origin})"
     return ImportedWeights(card, encoder, description)
 
 
-def _describe_input(preprocessing: Preprocessing) -> str:
+def read_weights(path: Path) -> Weights:
+    """Return all the tensors of a file, by names such as `state_dict/conv1.weight`."""
+    return _flattened(_read(path))
+
+
+def known_layout(tensors: Weights) -> str | None:
+    """Return the name of the known layout that these tensors have, if any."""
+    found = _find_layout(tensors)
+    return None if found is None else found.layout.name
+
+
+def describe_input(preprocessing: Preprocessing) -> str:
+    """Return a network's channel order and normalisation in words."""
     description = f"{preprocessing.channel_order.upper()} input"
     if preprocessing.mean == preprocessing.std == HALF_WHITE:
         return description
@@ -167,14 +179,21 @@ def _flattened(contents: object, prefix: str = "") -> Weights:
 
 
 def _recognise(path: Path, tensors: Weights) -> _Recognised:
+    found = _find_layout(tensors)
+    if found is None:
+        examples = ", ".join(list(tensors)[:3]) or "none"
+        raise InputError(f"{path}: an unknown layout, with tensors such as {examples}. {_KNOWN_NETWORKS}")
+    return found
+
+
+def _find_layout(tensors: Weights) -> _Recognised | None:
     """Find a network of a known layout among a file's tensors."""
     for layout in _LAYOUTS:
         for name in tensors:
             if name == layout.marker or name.endswith((f".{layout.marker}", f"/{layout.marker}")):
                 prefix = name.removesuffix(layout.marker)
                 return _Recognised(layout, prefix.rpartition("/")[2], _backbone_weights(tensors, prefix))
-    examples = ", ".join(list(tensors)[:3]) or "none"
-    raise InputError(f"{path}: an unknown layout, with tensors such as {examples}. {_KNOWN_NETWORKS}")
+    return None
 
 
 def _backbone_weights(tensors: Weights, prefix: str) -> Weights:
