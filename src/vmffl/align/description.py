@@ -85,7 +85,8 @@ class Face:
         box: Left, top, right and bottom, in pixels. The detector searches there.
         landmarks: (5, 2) x and y of the eyes, nose and mouth corners, with NaN where unknown. Without a box
             they are trusted, and no detector runs. With a box they are used if it finds nothing.
-        aligned_as: Set if the image is already a crop. It is the status to report.
+        aligned_as: Set if the image is already a crop. It is the status to report. With `RESIZED`, the
+            image may have any size, and is scaled to that of the crop.
         person: The identity, if the folders give one.
     """
 
@@ -99,6 +100,8 @@ class Face:
     def stamp(self) -> str:
         """Return text that changes whenever the image, or what is known about it, does."""
         stamp = f"{content_stamp(self.source)}:{bool(self.aligned_as)}"
+        if self.aligned_as == Status.RESIZED:
+            stamp += ":resized"
         if self.box is None and self.landmarks is None:
             return stamp
         landmarks = None if self.landmarks is None else self.landmarks.tolist()

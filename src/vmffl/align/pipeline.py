@@ -204,7 +204,7 @@ class Aligner:
     def _crop(self, face: Face, image: np.ndarray | UnusableImage, found: Found | None) -> Crop:
         if isinstance(image, UnusableImage):
             return Crop(face, Status.UNREADABLE, problem=str(image))
-        if self._settings.template == "resize":
+        if self._settings.template == "resize" or face.aligned_as == Status.RESIZED:
             height, width, _ = self._settings.shape
             return Crop(face, Status.RESIZED, self._in_color(resized(image, height, width)))
         geometry = GEOMETRIES[self._settings.template]

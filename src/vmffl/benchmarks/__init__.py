@@ -15,6 +15,8 @@ from vmffl.benchmarks import (
     pack,
     pairs,
     retrieval,
+    rfw,
+    tinyface,
     ytf,
 )
 from vmffl.benchmarks.comparisons import AllPairs, Pairs, Search
@@ -52,6 +54,8 @@ def register_benchmark(name: str, subsets: Sequence[str] = ()) -> Callable[[Func
         register(function)
         if subsets:
             SUBSETS[name] = tuple(subsets)
+        else:
+            SUBSETS.pop(name, None)  # Those of a benchmark that this one replaces.
         return function
 
     return decorator
@@ -68,8 +72,10 @@ register_benchmark("ijba", _IJB_SUBSETS)(ijba.read)
 register_benchmark("ijbb", _IJB_SUBSETS)(ijb.read_ijbb)
 register_benchmark("ijbc", _IJB_SUBSETS)(ijb.read_ijbc)
 register_benchmark("cfp", ("fp", "ff"))(cfp.read)
+register_benchmark("tinyface")(tinyface.read)
+register_benchmark("rfw", [group.lower() for group in rfw.GROUPS])(rfw.read)
 register_benchmark("bin")(pack.read)
 register_benchmark("pairs")(pairs.read)
 register_benchmark("folder")(folder.read)
 register_benchmark("retrieval")(retrieval.read)
-READERS.mark_as_built_in()
+READERS.mark_as_built_in(replaceable=["tinyface", "rfw"])

@@ -46,6 +46,9 @@ class Benchmark:
         metrics: Metrics of its own, each with a `measure` function.
         overlaps: The names of data sets that share identities with it, to warn of a likelihood ratio that
             was fitted on one of them.
+        ranks: The ranks at which the searches' accuracy is reported.
+        fold_groups: Each fold's demographic group. A fold's threshold is then fitted within its group, and
+            each group gets its own accuracy and error rates.
     """
 
     title: str
@@ -73,6 +76,12 @@ class Benchmark:
     known_by: Sequence[str] = ()
     metrics: Sequence[Metric] = ()
     overlaps: Sequence[str] = ()
+    ranks: Sequence[int] = (1, 5, 10)
+    fold_groups: Sequence[str] = ()
+
+    def group_names(self) -> list[str]:
+        """Return the groups of the folds, each once and in order."""
+        return list(dict.fromkeys(self.fold_groups))
 
     def first_faces(self) -> np.ndarray:
         """Return the index of each template's first face."""

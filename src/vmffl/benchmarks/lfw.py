@@ -46,14 +46,18 @@ def read(location: Location) -> Benchmark:
     is_view1 = location.subset == "view1"
     path = location.list_file("pairsDevTest.txt" if is_view1 else "pairs.txt")
     names: Numbering[str] = Numbering()
-    folds = _read_folds(path, names)
+    folds = read_folds(path, names)
     test_identities = sorted({name.partition("/")[0] for name in names})
-    is_view2 = [len(fold) for fold in folds] == _VIEW2_FOLD_SIZES
+    has_view2_size = [len(fold) for fold in folds] == _VIEW2_FOLD_SIZES
+    is_xqlfw = "xqlfw" in path.name.lower()  # Cross-Quality LFW has that size too, and the same identities.
+    is_view2 = has_view2_size and not is_xqlfw
 
     fit = None
     if is_view1:
         title = "LFW View 1"
-        fit = Pairs.join(_read_folds(location.need("pairsDevTrain.txt"), names))
+        fit = Pairs.join(read_folds(location.need("pairsDevTrain.txt"), names))
+    elif is_xqlfw:
+        title = "XQLFW"
     elif is_view2:
         title = "LFW"
     else:
@@ -66,7 +70,7 @@ def read(location: Location) -> Benchmark:
         fit=fit,
         people=test_identities,
         paper={"accuracy": 0.9963} if is_view2 else {},
-        overlaps=PEOPLE_LISTS if is_view2 else (),
+        overlaps=PEOPLE_LISTS if has_view2_size else (),
     )
     return _corrected(benchmark, names) if location.subset == "corrected" else benchmark
 
@@ -95,9 +99,11 @@ def _corrected(benchmark: Benchmark, names: Numbering[str]) -> Benchmark:
     )
 
 
-def _read_folds(path: Path, names: Numbering[str]) -> list[Pairs]:
+def read_folds(path: Path, names: Numbering[str], folder: str = "") -> list[Pairs]:
+    """Read a list in LFW's format. Its images are numbered in `names`, with `folder` before each name."""
     rows = _read_list(path)
-    pairs = names.pairs(row for row in rows if isinstance(row, _Pair))
+    listed = [row for row in rows if isinstance(row, _Pair)]
+    pairs = names.pairs((folder + pair.first, folder + pair.second, pair.same) for pair in listed)
     if isinstance(rows[0], _Counts):
         fold_size = _stated_fold_size(path, pairs, rows[0])
     else:

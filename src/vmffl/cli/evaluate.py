@@ -14,9 +14,13 @@ if TYPE_CHECKING:
     from vmffl.evaluation import EvaluationSettings, Result
     from vmffl.evaluation.models import Models
 
-_NAMES = "lfw, blufr, ytf, cacd, calfw, cplfw, ijba, ijbb, ijbc, cfp, bin, pairs, folder or retrieval."
+_NAMES = (
+    "lfw, blufr, ytf, cacd, calfw, cplfw, ijba, ijbb, ijbc, cfp, tinyface, rfw, bin, pairs, folder or "
+    "retrieval."
+)
 _SUBSETS = (
-    "lfw: view2, view1, corrected. cfp: fp, ff. ytf: original, corrected. ijb*: verification, identification."
+    "lfw: view2, view1, corrected. cfp: fp, ff. ytf: original, corrected. "
+    "ijb*: verification, identification. rfw: one group, such as asian."
 )
 
 

@@ -6,10 +6,9 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy.sparse import csc_array, csr_array
 
 from vmffl.devices import exact_inference
-from vmffl.embeddings.arrays import blocks
+from vmffl.embeddings.arrays import blocks, inverse
 from vmffl.embeddings.file import Embeddings, warn_of_zeros
 from vmffl.embeddings.likelihood import LikelihoodRatio
 from vmffl.embeddings.pooling import pool_into
@@ -19,7 +18,7 @@ from vmffl.vmf import mutual_likelihood_from_cosine, split_direction
 
 _BLOCK = 1 << 22  # The numbers that are held at a time.
 _RATIOS_AT_A_TIME = 1 << 16
-_POOLED_BLOCK = 1 << 24  # The numbers of the faces that are held in float64 at a time.
+_POOLED_BLOCK = 1 << 20  # The numbers of the faces or templates that are held in float64 at a time.
 _FLOAT64_UP_TO = 1 << 22  # Templates with more numbers than this in all are kept in float32.
 # A matrix product is faster than gathering rows when there are many pairs, and they are at least one in
 # `_PRODUCTS_PER_PAIR` of its results.
@@ -78,10 +77,9 @@ def pool(
     weights = shares
     if pooling == "kappa" and faces.kappa is not None:
         weights = faces.kappa[members].astype(float)
-    count = int(owners.max()) + 1
-    weight_matrix = csr_array((weights, (owners, members)), shape=(count, len(faces))).tocsc()
-    sums, face_lengths = _sum_unit_embeddings(faces.embeddings, weight_matrix)
-    directions, sum_lengths = _directions_and_lengths(sums)
+    face_lengths = _lengths(faces.embeddings)
+    scales = weights * inverse(face_lengths)[members]  # These also make each face unit length.
+    directions, sum_lengths = _weighted_sums(faces.embeddings, owners, members, scales)
     warn_of_zeros(faces.names, face_lengths)
 
     def mean_of(values: np.ndarray) -> np.ndarray:
@@ -94,8 +92,6 @@ def pool(
     else:
         kappa = mean_of(faces.kappa)
     norms = mean_of(face_lengths if faces.norms is None else faces.norms)
-    if directions.size > _FLOAT64_UP_TO:
-        directions = directions.astype(np.float32)
     return Templates(directions, kappa, norms, sum_lengths)
 
 
@@ -154,18 +150,30 @@ def _shares(owners: np.ndarray, media: np.ndarray | None) -> np.ndarray:
     return shares
 
 
-def _sum_unit_embeddings(embeddings: np.ndarray, weights: csc_array) -> tuple[np.ndarray, np.ndarray]:
-    """Return each template's weighted sum, and each face's length. `weights` is (templates, faces)."""
-    dim = embeddings.shape[1]
-    sums = np.zeros((weights.shape[0], dim))
+def _lengths(embeddings: np.ndarray) -> np.ndarray:
     lengths = np.empty(len(embeddings))
-    for rows in blocks(len(embeddings), _POOLED_BLOCK // dim):
-        units, lengths[rows] = _directions_and_lengths(embeddings[rows])
-        entries = weights[:, rows].tocoo()
-        block_sums = np.zeros(sums.shape)
-        pool_into(block_sums, units, owners=entries.row, members=entries.col, weights=entries.data)
-        sums += block_sums
-    return sums, lengths
+    for rows in blocks(len(embeddings), _POOLED_BLOCK // embeddings.shape[1]):
+        _, lengths[rows] = _directions_and_lengths(embeddings[rows])
+    return lengths
+
+
+def _weighted_sums(
+    embeddings: np.ndarray, owners: np.ndarray, members: np.ndarray, scales: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the direction and the length of each template's sum, computed one block at a time."""
+    count = int(owners.max()) + 1
+    dim = embeddings.shape[1]
+    directions = np.empty((count, dim), np.float32 if count * dim > _FLOAT64_UP_TO else np.float64)
+    lengths = np.empty(count)
+    by_owner = np.lexsort((members, owners))
+    sorted_owners = owners[by_owner]
+    for block in blocks(count, _POOLED_BLOCK // dim):
+        start, stop = np.searchsorted(sorted_owners, [block.start, block.stop])
+        entries = by_owner[start:stop]
+        sums = np.zeros((block.stop - block.start, dim))
+        pool_into(sums, embeddings, owners[entries] - block.start, members[entries], scales[entries])
+        directions[block], lengths[block] = _directions_and_lengths(sums)
+    return directions, lengths
 
 
 def _directions_and_lengths(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -206,9 +214,9 @@ def _from_cosine(
 
 
 def _take_rows(vectors: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
-    """Return these rows, without a copy if they are all the rows in order."""
-    if np.array_equal(rows, np.arange(len(vectors))):
-        return vectors
+    """Return these rows, without a copy if they are consecutive."""
+    if len(rows) > 0 and np.all(np.diff(rows) == 1):
+        return vectors[rows[0] : rows[-1] + 1]
     return vectors[torch.from_numpy(rows)]
 
 

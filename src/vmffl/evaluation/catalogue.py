@@ -13,7 +13,6 @@ from vmffl.evaluation.figures import Figures
 
 FARS = (0.1, 0.01, 0.001, 0.0001, 0.00001, 0.000001)
 SEARCH_FARS = (0.1, 0.01)
-RANKS = (1, 5, 10)
 RECALL_RANKS = (1, 2, 4, 8)
 # The few metrics that are worth a curve during training. All of them are fractions.
 HEADLINE_KEYS = ("accuracy", "eer", "vr", "dir", "tar@0.01", "tar@0.001", "rank1", "recall@1", "map@r")
@@ -24,6 +23,9 @@ EER = Metric("eer", "EER", higher_is_better=False, format=PERCENT)
 MAP_AT_R = Metric("map@r", "MAP@R", format=PERCENT, json_path=("map_at_r",))
 BLUFR_VR = Metric("vr", "VR at FAR 0.1%, mean − deviation", format=PERCENT)
 BLUFR_DIR = Metric("dir", "rank-1 DIR at FAR 1%, mean − deviation", format=PERCENT)
+GROUP_DEVIATION = Metric(
+    "group_deviation", "standard deviation between groups", higher_is_better=False, format=PERCENT
+)
 CLLR = Metric("cllr", "Cllr", higher_is_better=False)
 MIN_CLLR = Metric("min_cllr", "minimum Cllr", higher_is_better=False)
 UNSURE = Metric("unsure", "unsure pairs", higher_is_better=False, format=PERCENT)
@@ -54,6 +56,19 @@ def dir_at(far: float) -> Metric:
 def accuracy_at_rank(rank: int) -> Metric:
     """Return the fraction of mated probes whose mate is among the first `rank` matches."""
     return _rate_at_level(f"rank{rank}", f"rank {rank}", "rank", str(rank))
+
+
+def accuracy_of_group(group: str) -> Metric:
+    """Return the accuracy over one group's folds."""
+    return Metric(
+        f"accuracy:{group}", f"accuracy, {group}", format=PERCENT, json_path=("accuracy_by_group", group)
+    )
+
+
+def group_metrics(benchmark: Benchmark) -> list[Metric]:
+    """Return each group's accuracy and, if there are several groups, the spread of those."""
+    accuracies = [accuracy_of_group(group) for group in benchmark.group_names()]
+    return [*accuracies, GROUP_DEVIATION] if len(accuracies) > 1 else accuracies
 
 
 def recall_at(rank: int) -> Metric:
@@ -89,10 +104,11 @@ def metrics_of(benchmark: Benchmark) -> list[Metric]:
         metrics.append(replace(ACCURACY, label="accuracy ± standard error"))
     elif benchmark.folds:
         metrics.append(ACCURACY)
+    metrics += group_metrics(benchmark)
     if benchmark.folds or benchmark.trials:
         metrics += [AUC, EER, *map(tar_at, FARS)]
     if benchmark.searches:
-        metrics += [*map(dir_at, SEARCH_FARS), *map(accuracy_at_rank, RANKS)]
+        metrics += [*map(dir_at, SEARCH_FARS), *map(accuracy_at_rank, benchmark.ranks)]
     if benchmark.retrieves:
         metrics += [*map(recall_at, RECALL_RANKS), MAP_AT_R]
     return [*metrics, *benchmark.metrics]

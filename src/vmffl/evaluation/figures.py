@@ -110,5 +110,7 @@ class Figures(VerificationFigures, SearchFigures, total=False):
     stored_threshold: StoredThreshold
     intervals: dict[str, list[float]]  # The 95% confidence intervals, by metric key.
     groups: dict[str, GroupFigures]
+    accuracy_by_group: dict[str, float]  # For a benchmark whose folds are in groups.
+    group_deviation: float | None  # The sample standard deviation of those accuracies.
     recall_at: ByLevel
     map_at_r: float

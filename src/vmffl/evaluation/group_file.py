@@ -79,6 +79,15 @@ class _Members:
         return np.array(of_templates)
 
 
+def groups_of_folds(benchmark: Benchmark) -> Groups:
+    """Return the groups that a benchmark's own folds are in."""
+    of_templates = np.full(len(benchmark.first_faces()), NO_GROUP, object)
+    for fold, group in zip(benchmark.folds, benchmark.fold_groups, strict=True):
+        of_templates[fold.left] = group
+        of_templates[fold.right] = group
+    return Groups(of_templates, notes=[])
+
+
 def read_groups(path: Path, benchmark: Benchmark) -> Groups:
     """Read lines that each have an identity or an image, and its group."""
     if not (benchmark.folds or benchmark.trials):

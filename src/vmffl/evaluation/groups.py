@@ -21,8 +21,8 @@ _FEWEST_PAIRS = 100
 _MOST_GROUPS_TO_CROSS = 20  # The table between groups grows with the square of their number.
 
 
-def measure_groups(result: Result, bootstrap: Bootstrap, groups: Groups) -> None:
-    """Add the error rates of `whole_trial` within each group and between groups, and each group's Cllr."""
+def measure_groups(result: Result, bootstrap: Bootstrap, groups: Groups, across: bool = True) -> None:
+    """Add each group's error rates in `whole_trial`, and its Cllr. `across` adds those between groups."""
     assert result.scorer is not None
     threshold = result.figures["threshold"]
     names = sorted(set(groups.of_templates.tolist()) - {NO_GROUP})
@@ -33,6 +33,8 @@ def measure_groups(result: Result, bootstrap: Bootstrap, groups: Groups) -> None
     if result.evidence is not None:
         for name in names:
             figures[name]["cllr"] = _cllr_within(result.evidence, members[name])
+    if not across:
+        return
     if len(names) > _MOST_GROUPS_TO_CROSS:
         result.notes.append(f"Rates between groups are given for at most {_MOST_GROUPS_TO_CROSS} groups.")
     elif len(names) > 1:

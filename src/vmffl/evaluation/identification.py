@@ -1,5 +1,7 @@
 """The 1:N metrics: searches in a gallery, and retrieval."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from vmffl.evaluation import catalogue
@@ -15,7 +17,7 @@ _LAST_RANK_OF_CMC = 100
 def measure_searches(result: Result, scorer: Scorer) -> None:
     """Add each search's closed-set and open-set identification rates, and their means."""
     searches = [scorer.search(search) for search in result.benchmark.searches]
-    result.figures["searches"] = [_search_figures(search) for search in searches]
+    result.figures["searches"] = [_search_figures(search, result.benchmark.ranks) for search in searches]
     add_means(result.figures, result.figures["searches"])
     if result.details is not None:
         smallest_gallery = min(len(search.gallery) for search in result.benchmark.searches)
@@ -32,9 +34,9 @@ def measure_retrieval(result: Result, scorer: Scorer) -> None:
         catalogue.store(result.figures, catalogue.recall_at(rank), recall)
 
 
-def _search_figures(search: SearchScores) -> SearchFigures:
+def _search_figures(search: SearchScores, ranks: Sequence[int]) -> SearchFigures:
     figures = SearchFigures()
-    for rank in catalogue.RANKS:
+    for rank in ranks:
         catalogue.store(figures, catalogue.accuracy_at_rank(rank), search.rank_accuracy(rank))
     for far in catalogue.SEARCH_FARS:
         catalogue.store(figures, catalogue.dir_at(far), search.dir_at_far(far))

@@ -122,7 +122,7 @@ class Result:
 
 
 def _usual_leading_keys(benchmark: Benchmark) -> list[str]:
-    keys = ["accuracy", "auc"]
+    keys = ["accuracy", *(metric.key for metric in catalogue.group_metrics(benchmark)), "auc"]
     if benchmark.trials or has_unbalanced_folds(benchmark):
         keys += ["tar@0.01", "tar@0.001"]
     keys.append("rank1")

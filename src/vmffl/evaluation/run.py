@@ -15,7 +15,7 @@ from vmffl.evaluation.config import BenchmarkSettings, JobSettings
 from vmffl.evaluation.evaluate import evaluate
 from vmffl.evaluation.evidence import measure_evidence
 from vmffl.evaluation.faces import crops_of, locate, open_benchmark, overlap_note
-from vmffl.evaluation.group_file import Groups, read_groups
+from vmffl.evaluation.group_file import Groups, groups_of_folds, read_groups
 from vmffl.evaluation.groups import measure_groups
 from vmffl.evaluation.intervals import Bootstrap
 from vmffl.evaluation.matching import in_order_of, rows_for
@@ -106,6 +106,8 @@ class Evaluation:
         if self.groups is not None:
             assert bootstrap is not None
             measure_groups(result, bootstrap, self.groups)
+        elif self.benchmark.fold_groups and bootstrap is not None:
+            measure_groups(result, bootstrap, groups_of_folds(self.benchmark), across=False)
         return result
 
     def _measure(self, faces: Embeddings, bootstrap: Bootstrap | None, with_details: bool) -> Result:

@@ -5,7 +5,16 @@ import numpy as np
 from vmffl.benchmarks import Pairs
 from vmffl.benchmarks.description import has_unbalanced_folds
 from vmffl.evaluation.averaging import add_means, mean_and_deviation
-from vmffl.evaluation.catalogue import ACCURACY, AUC, EER, FARS, store, tar_at
+from vmffl.evaluation.catalogue import (
+    ACCURACY,
+    AUC,
+    EER,
+    FARS,
+    GROUP_DEVIATION,
+    accuracy_of_group,
+    store,
+    tar_at,
+)
 from vmffl.evaluation.discard import measure_discard, own_qualities
 from vmffl.evaluation.figures import VerificationFigures
 from vmffl.evaluation.intervals import Bootstrap, Draws
@@ -37,6 +46,7 @@ def measure_folds(
     figures["threshold"] = float(np.mean([fold.threshold for fold in folds]))
     figures["false_accepts"] = sum(fold.false_accepts for fold in folds)
     figures["false_rejects"] = sum(fold.false_rejects for fold in folds)
+    _add_group_accuracies(result, folds)
     _measure_roc(result, roc, figures)
     if has_unbalanced_folds(result.benchmark):
         result.notes.append(_imbalance_note(figures))
@@ -47,6 +57,10 @@ def measure_folds(
     if bootstrap is not None:
         listed = Pairs.join(bootstrap.benchmark.folds)  # The same pairs, numbered as the bootstrap's are.
         result.draws[ACCURACY.key] = bootstrap.errors_of_pairs(listed, scores - thresholds).accuracy()
+        for group in result.benchmark.group_names():
+            is_in_group = np.repeat(result.benchmark.fold_groups, sizes) == group
+            errors = bootstrap.errors_of_pairs(listed.where(is_in_group), (scores - thresholds)[is_in_group])
+            result.draws[accuracy_of_group(group).key] = errors.accuracy()
         resampled = bootstrap.resample_pairs(listed, scores, roc, _measurable_fars(roc))
         result.draws |= {tar_at(far).key: resampled.tar(far) for far in _measurable_fars(roc)}
     if result.details is not None:
@@ -85,15 +99,42 @@ def _decide_folds(
     """Count each fold's errors at a threshold fitted on the training pairs, or else on the other folds."""
     training_pairs = result.benchmark.fit
     if training_pairs is None:
-        if len(result.benchmark.folds) == 1:
-            result.notes.append(_FITTED_ON_ITSELF)
-        return k_fold_accuracy(scores, same, fold_of_pair)
+        return _cross_validate(result, scores, same, fold_of_pair)
     result.notes.append(
         f"The threshold was fitted on the benchmark's {len(training_pairs):,} training pairs."
     )
     threshold = best_threshold(scorer.pairs(training_pairs), training_pairs.same)
     masks = (fold_of_pair == number for number in range(len(result.benchmark.folds)))
     return [FoldResult.at(threshold, scores[mask], same[mask]) for mask in masks]
+
+
+def _cross_validate(
+    result: Result, scores: np.ndarray, same: np.ndarray, fold_of_pair: np.ndarray
+) -> list[FoldResult]:
+    """Test each fold at the best threshold of the other folds in its group, or of all the others."""
+    fold_groups = np.array(result.benchmark.fold_groups or [""] * len(result.benchmark.folds))
+    by_number: dict[int, FoldResult] = {}
+    for group in np.unique(fold_groups):
+        numbers = np.flatnonzero(fold_groups == group)
+        if len(numbers) == 1:
+            result.notes.append(_FITTED_ON_ITSELF)
+        is_in_group = np.isin(fold_of_pair, numbers)
+        folds = k_fold_accuracy(scores[is_in_group], same[is_in_group], fold_of_pair[is_in_group])
+        by_number.update(zip(numbers.tolist(), folds, strict=True))
+    return [by_number[number] for number in sorted(by_number)]
+
+
+def _add_group_accuracies(result: Result, folds: list[FoldResult]) -> None:
+    benchmark = result.benchmark
+    accuracies = []
+    for group in benchmark.group_names():
+        own = [
+            fold.accuracy for fold, name in zip(folds, benchmark.fold_groups, strict=True) if name == group
+        ]
+        accuracies.append(float(np.mean(own)))
+        store(result.figures, accuracy_of_group(group), accuracies[-1])
+    if len(accuracies) > 1:
+        store(result.figures, GROUP_DEVIATION, float(np.std(accuracies, ddof=1)))
 
 
 def _imbalance_note(figures: VerificationFigures) -> str:

@@ -1,0 +1,67 @@
+"""Racial Faces in the Wild (Wang et al., 2019): LFW's protocol for each of four demographic groups."""
+
+from pathlib import Path
+
+import numpy as np
+
+from vmffl.align import Face
+from vmffl.benchmarks.comparisons import Pairs
+from vmffl.benchmarks.description import Benchmark, Numbering
+from vmffl.benchmarks.lfw import read_folds
+from vmffl.benchmarks.location import Location
+from vmffl.images.names import is_image_name
+from vmffl.images.people import file_stem
+from vmffl.lists import fields, find_list, read_rows
+
+GROUPS = ("African", "Asian", "Caucasian", "Indian")
+_LIST_FOLDERS = ("", "{group}/", "txts/{group}/", "test/txts/{group}/")
+_THRESHOLDS = (
+    "Each group's accuracy is at thresholds fitted on its own folds, as papers report it. The error rates by "
+    "group are at one threshold for all, as in a deployed system."
+)
+
+
+def read(location: Location) -> Benchmark:
+    """Read the folds of all four groups, or of the one that is the subset."""
+    groups = [group for group in GROUPS if location.subset in (None, group.lower())]
+    names: Numbering[str] = Numbering()
+    folds: list[Pairs] = []
+    fold_groups: list[str] = []
+    landmarks: dict[tuple[str, str], np.ndarray] = {}
+    for group in groups:
+        path = location.need(*(f"{folder.format(group=group)}{group}_pairs.txt" for folder in _LIST_FOLDERS))
+        own_folds = read_folds(path, names, folder=f"{group}/")
+        folds += own_folds
+        fold_groups += [group] * len(own_folds)
+        if location.names is None:
+            landmarks |= _read_landmarks(path.parent, group)
+
+    faces = []
+    for name in names:
+        group, identity, file = name.split("/")
+        faces.append(Face(name, landmarks=landmarks.get((group, file_stem(file))), person=identity))
+    return Benchmark(
+        "RFW" if location.subset is None else f"RFW, {groups[0]}",
+        faces,
+        location.image_root(faces[0].name, "data", "test/data"),
+        folds=folds,
+        fold_groups=fold_groups,
+        people=sorted({face.person for face in faces}),
+        notes=[_THRESHOLDS] if location.subset is None else [],
+    )
+
+
+def _read_landmarks(folder: Path, group: str) -> dict[tuple[str, str], np.ndarray]:
+    """Return the five landmarks by group and file name. Without their list, the detector finds them."""
+    path = find_list([f"{group}_lmk.txt"], [folder])
+    if path is None:
+        return {}
+    rows = read_rows(path, _parse_landmarks, "'path label' and x and y of five landmarks")
+    return {(group, stem): points for stem, points in rows}
+
+
+def _parse_landmarks(line: str) -> tuple[str, np.ndarray]:
+    image, _label, *numbers = fields(line)
+    if not is_image_name(image):
+        raise ValueError(image)
+    return file_stem(image), np.array(numbers, float).reshape(5, 2)
