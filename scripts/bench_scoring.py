@@ -1,4 +1,4 @@
-"""`vmffl eval` on made-up embeddings the size of IJB-C, from its files to its results."""
+"""`vmffl eval` on made-up embeddings of the sizes of IJB-C and TinyFace, from the files to the results."""
 
 import time
 from pathlib import Path
@@ -6,8 +6,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+from scipy.io import savemat
 from timing import in_new_process, options, peak_gigabytes, print_machine
 
+from vmffl.devices import reuse_freed_memory
 from vmffl.evaluation import load_settings, run_benchmark
 
 FACES = 469_375
@@ -15,9 +17,11 @@ TEMPLATES = 23_124
 GALLERY = 3531
 PAIRS = 15_658_489
 DIM = 512
+TINYFACE_IMAGES = {"Gallery_Match": 4443, "Probe": 3728, "Gallery_Distractor": 153_428}
+TINYFACE_IDENTITIES = 2569
 
 
-def write_job(folder: Path, scale: int) -> None:
+def write_ijbc(folder: Path, scale: int) -> None:
     """As in IJB-C, each pair is of a gallery template and a probe template."""
     random = np.random.default_rng(0)
     faces = FACES // scale
@@ -40,7 +44,7 @@ def write_job(folder: Path, scale: int) -> None:
         )
 
 
-def score(folder: Path, kind: str) -> str:
+def score_ijbc(folder: Path, kind: str) -> str:
     flags = {"benchmark": "ijbc", "protocol": folder, "embeddings": folder / "faces.npz", "score": kind}
     start = time.perf_counter()
     figures = run_benchmark(load_settings(None, flags).benchmarks[0]).figures
@@ -51,14 +55,47 @@ def score(folder: Path, kind: str) -> str:
     )
 
 
+def write_tinyface(folder: Path, scale: int) -> None:
+    random = np.random.default_rng(0)
+    centres = random.standard_normal((TINYFACE_IDENTITIES // scale, DIM), np.float32)
+    lists = {"Gallery_Match": ("gallery_match", "gallery"), "Probe": ("probe", "probe")}
+    names = []
+    vectors = []
+    for part, count in TINYFACE_IMAGES.items():
+        files = [f"{number}.jpg" for number in range(count // scale)]
+        names += [f"{part}/{file}" for file in files]
+        vectors.append(random.standard_normal((len(files), DIM), np.float32))
+        if part in lists:
+            stem, side = lists[part]
+            identities = np.arange(len(files)) % len(centres)
+            vectors[-1] += 0.48 * centres[identities]
+            variables = {f"{side}_set": np.array(files, object), f"{side}_ids": identities}
+            savemat(folder / f"{stem}_img_ID_pairs.mat", variables)
+    np.savez(folder / "faces.npz", names=names, embeddings=np.concatenate(vectors))
+
+
+def score_tinyface(folder: Path) -> str:
+    reuse_freed_memory()  # The command does so too, and it raises the peak.
+    flags = {"benchmark": "tinyface", "protocol": folder, "embeddings": folder / "faces.npz"}
+    start = time.perf_counter()
+    figures = run_benchmark(load_settings(None, flags).benchmarks[0]).figures
+    return (
+        f"TinyFace, {figures['faces']:,} faces: {time.perf_counter() - start:.1f} s, "
+        f"{peak_gigabytes():.2f} GB at the process's peak (rank 1: {figures['rank']['1']:.1%})"
+    )
+
+
 def main() -> None:
     arguments = options(__doc__).parse_args()
     print_machine(torch.device("cpu"))
     kinds = ["cosine"] if arguments.tiny else ["cosine", "mls"]
+    scale = 500 if arguments.tiny else 1
     with TemporaryDirectory() as name:
-        write_job(Path(name), 500 if arguments.tiny else 1)
+        write_ijbc(Path(name), scale)
         for kind in kinds:
-            print(in_new_process(score, Path(name), kind))
+            print(in_new_process(score_ijbc, Path(name), kind))
+        write_tinyface(Path(name), scale)
+        print(in_new_process(score_tinyface, Path(name)))
 
 
 if __name__ == "__main__":

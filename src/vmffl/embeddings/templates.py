@@ -130,7 +130,9 @@ def score_table(templates: Templates, rows: np.ndarray, columns: np.ndarray, sco
     """
     first = _take_rows(templates.in_float32, rows)
     second = _take_rows(templates.in_float32, columns)
-    cosines = (first @ second.T).numpy()
+    # glibc often cannot reuse torch's aligned blocks, so memory would grow if torch allocated each table.
+    cosines = np.empty((len(first), len(second)), np.float32)
+    torch.mm(first, second.T, out=torch.from_numpy(cosines))
     return _from_cosine(templates, cosines, rows[:, None], columns, score)
 
 
