@@ -43,10 +43,12 @@ def pair_accuracy(first: Embeddings, second: Embeddings, fit: Pairs, test: Pairs
 def print_pairs(models: Mapping[str, FaceModel], lfw: Path) -> None:
     benchmark = open_benchmark(BenchmarkSettings(benchmark="lfw", root=lfw, subset="view1"))
     faces = {name: model.embed_cached(crops_of(benchmark, model)) for name, model in models.items()}
-    print("Accuracy on pairsDevTest, at the best threshold for pairsDevTrain")
+    test = Pairs.join(benchmark.folds)
+    print("Accuracy on pairsDevTest: at its own best threshold, and at the best for pairsDevTrain")
     for first, second in SIDES:
-        accuracy = pair_accuracy(faces[first], faces[second], benchmark.fit, Pairs.join(benchmark.folds))
-        print(f"  {first} and {second}: {accuracy:.1%}")
+        at_own_threshold = pair_accuracy(faces[first], faces[second], test, test)
+        at_training_threshold = pair_accuracy(faces[first], faces[second], benchmark.fit, test)
+        print(f"  {first} and {second}: {at_own_threshold:.1%}, {at_training_threshold:.1%}")
 
 
 def print_all_pairs(faces: Mapping[str, Embeddings], labels: np.ndarray, threshold: float) -> None:
