@@ -60,7 +60,8 @@ def main(arguments: argparse.Namespace) -> None:
     scale = 50 if arguments.tiny else 1
     print_machine(CPU)
     classes = 10_000 // scale
-    for full_rows in 250_000, 500_000, 1_000_000:
+    sizes = [250_000] if arguments.tiny else [250_000, 500_000, 1_000_000]
+    for full_rows in sizes:
         rows = full_rows // scale
         taken, gigabytes = in_new_process(measure_fit, rows, 512, classes)
         text = f"{taken:.1f} s, {gigabytes:.2f} GB beyond the input"

@@ -25,9 +25,10 @@ VARIANTS = {
         "model.backbone={name: plain}",  # in Res-27 one PReLU's input rounds to either side of zero here
     ],
     "sampled": ["loss.sample_rate=0.99"],  # every class, but by the sparse path
-    "sharded, with a teacher": ["loss.shard=true", "teacher.model=teacher", "optim.accumulate=2"],
     "a teacher alone": ["loss={name: none}", "teacher.model=teacher"],
-    "magface": [
+    "sharded magface, with a teacher": [
+        "teacher.model=teacher",
+        "optim.accumulate=2",
         "loss.shard=true",
         "loss.margin=magface",
         "loss.min_norm=0.1",

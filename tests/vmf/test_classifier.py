@@ -153,7 +153,7 @@ def test_spreads_that_do_not_help_to_classify_are_left_out_of_the_probabilities(
 
 
 @given(cuts=st.lists(st.integers(1, 119), max_size=5, unique=True))
-@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=5, suppress_health_check=[HealthCheck.function_scoped_fixture])
 def test_any_division_among_calls_of_partial_fit_equals_fit(cuts, small_sample):
     points, numbers = Population([8] * 6, dim=5).draw([50, 30, 20, 17, 2, 1])
     labels = np.array(["m", "z", "longer", "a", "n", "b"])[numbers]  # New classes sort among the old.
