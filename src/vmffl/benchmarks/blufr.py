@@ -1,31 +1,24 @@
 """BLUFR (Liao et al., 2014): all-pairs verification and open-set identification, in ten trials on LFW."""
 
-import zlib
-
 import numpy as np
-from scipy.io import loadmat
-from scipy.io.matlab import MatReadError
 
 from vmffl.align import Face
 from vmffl.benchmarks.comparisons import AllPairs, Search
 from vmffl.benchmarks.description import Benchmark
 from vmffl.benchmarks.lfw import FOLDERS, PEOPLE_LISTS
 from vmffl.benchmarks.location import Location
-from vmffl.errors import InputError
+from vmffl.benchmarks.matlab import matlab_variables
 
 
 def read(location: Location) -> Benchmark:
     """Read the trials from BLUFR's MATLAB config file."""
     path = location.list_file("blufr_lfw_config.mat", "BLUFR/config/lfw/blufr_lfw_config.mat")
-    try:
-        config = loadmat(path)
+    with matlab_variables(path, "BLUFR's config file") as config:
         files = [str(cell[0]) for cell in config["imageList"].ravel()]
         subjects = config["labels"].ravel().astype(int)
         tests = _indices_by_trial(config["testIndex"])
         galleries = _indices_by_trial(config["galIndex"])
         probes = _indices_by_trial(config["probIndex"])
-    except (ValueError, LookupError, TypeError, OSError, MatReadError, zlib.error) as error:
-        raise InputError(f"{path}: truncated, or not BLUFR's config file ({error!r})") from None
     identities = [file.rpartition("_")[0] for file in files]
     faces = [Face(f"{identity}/{file}") for identity, file in zip(identities, files, strict=True)]
     return Benchmark(

@@ -1,16 +1,14 @@
 """TinyFace (Cheng et al., 2018): closed-set identification of low-resolution faces among many distractors."""
 
-import zlib
 from pathlib import Path
 
 import numpy as np
-from scipy.io import loadmat
-from scipy.io.matlab import MatReadError
 
 from vmffl.align import Face, Status
 from vmffl.benchmarks.comparisons import Search
 from vmffl.benchmarks.description import Benchmark
 from vmffl.benchmarks.location import Location
+from vmffl.benchmarks.matlab import matlab_variables
 from vmffl.errors import InputError
 from vmffl.images.folders import list_images
 from vmffl.images.names import path_parts
@@ -57,12 +55,9 @@ def read(location: Location) -> Benchmark:
 def _read_list(location: Location, file_name: str, side: str, folder: str) -> tuple[list[str], np.ndarray]:
     """Return one side's images and their identities. The number in an image's name is not its identity."""
     path = location.need(*(list_folder + file_name for list_folder in _LIST_FOLDERS))
-    try:
-        variables = loadmat(path)
+    with matlab_variables(path, "TinyFace's list") as variables:
         names = [f"{folder}/{cell[0]}" for cell in variables[f"{side}_set"].ravel()]
         identities = variables[f"{side}_ids"].ravel().astype(int)
-    except (ValueError, LookupError, TypeError, OSError, MatReadError, zlib.error) as error:
-        raise InputError(f"{path}: truncated, or not TinyFace's list ({error!r})") from None
     if not names or len(names) != len(identities):
         raise InputError(f"{path}: has {len(names):,} images and {len(identities):,} identities")
     return names, identities
