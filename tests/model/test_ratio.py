@@ -29,7 +29,8 @@ def ratio_of(model):
 def test_verify_identify_and_log10_lr_agree(model, score):
     second = model.embed(SECOND, aligned=True)
     by_row = model.log10_lr(model.embed(FIRST, aligned=True), second)
-    assert by_row[0] > by_row[1] + 0.1  # The signs depend on the processor that trained the tiny model.
+    assert by_row[0] > 0
+    assert by_row[0] > by_row[1] + 0.1  # The second is near zero, and its sign varies by processor.
     for row, expected in enumerate(by_row):
         verified = model.verify(FIRST[row], SECOND[row], aligned=True, score=score)
         [found] = model.identify(FIRST[row], second.take([row]), aligned=True, score=score)
