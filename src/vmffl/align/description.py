@@ -22,15 +22,26 @@ _DEFAULT_RESIZE = (112, 112)
 
 
 class CropSettings(Settings):
-    """How an image becomes a network's input.
+    """How a face is detected, aligned and cropped to become the network's input.
+
+    The defaults depend on the backbone. For MobileFaceNet and timm's networks, `template` is `arcface` and
+    `color` is `rgb` by default. An IResNet has those two defaults only if the config has no `model.crop`
+    section at all.
 
     Attributes:
-        template: Where the five landmarks go: "112x96", or "arcface" (112×112). "resize" detects no face,
-            and scales the whole image.
-        size: The height and width for "resize". The default is 112×112.
-        color: Whether a crop has one channel or three.
-        face: Which face to take when an image has several.
-        detector: The face detector.
+        template: The size of the crop and the positions of the five facial landmarks in it. `112x96` is 112
+            pixels high and 96 wide, and `arcface` is ArcFace's 112×112 template. `resize` runs no detector,
+            and scales the whole image to `model.crop.size`.
+        size: The `[height, width]` of the crop for the template `resize`, each from 8 to 2,048 pixels. If
+            `null`, it is `[112, 112]`. The other templates have a fixed size, and a different one is an
+            error.
+        color: `grey` gives crops with one channel, and `rgb` gives crops with three.
+        face: Which face to use if an image has several. `central` is the face nearest to the centre of the
+            image, `largest` is the one with the largest box, and `confident` is the one with the highest
+            detection confidence.
+        detector: The face detector. `mtcnn` is the detector that the paper uses, and runs on a CPU or a GPU.
+            `yunet` is OpenCV's YuNet, which runs only on the CPU, is faster there, and is downloaded on first
+            use.
     """
 
     template: TemplateName | Literal["resize"] = "112x96"

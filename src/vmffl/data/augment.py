@@ -27,15 +27,32 @@ _ERASED_SIDE_RANGE = 0.35
 
 
 class AugmentSettings(Settings):
-    """The `augment` section of a config. A value of 0 switches a step off."""
+    """Random changes to the training images (data augmentation).
 
-    mirror: bool = True  # Flip half of the images horizontally.
-    shift: Share = 0  # The largest shift, as a share of the crop.
-    rotate: Annotated[float, Field(ge=0, le=180)] = 0  # The largest angle, in degrees.
-    zoom: Share = 0  # The largest change in the logarithm of the scale.
-    lighting: Share = 0  # The strength of changes in contrast, brightness and side light.
-    erase: Share = 0  # The share of images that have a rectangle painted over them.
-    degrade: Share = 0  # The share of images that are blurred, reduced in resolution or occluded.
+    The changes are chosen separately for each image at each step. A value of 0 switches a change off.
+
+    Attributes:
+        mirror: If `true`, each image is flipped horizontally with a probability of 0.5.
+        shift: The largest horizontal and vertical shift, as a fraction of the crop's width and height, from
+            0 to 1.
+        rotate: The largest rotation in either direction, in degrees, from 0 to 180.
+        zoom: The largest change of scale, from 0 to 1. The scale factor lies between exp(−zoom) and
+            exp(zoom), so 0.1 makes a face up to about 10% larger or smaller.
+        lighting: The strength of the changes in contrast, in brightness and in light from one side, from 0
+            to 1.
+        erase: The probability that a grey rectangle is painted over an image (random erasing). Each side of
+            the rectangle is from 15% to 50% of the crop's side.
+        degrade: The probability that an image is blurred, reduced in resolution or occluded. One of the
+            three is chosen at random, with a random severity.
+    """
+
+    mirror: bool = True
+    shift: Share = 0
+    rotate: Annotated[float, Field(ge=0, le=180)] = 0
+    zoom: Share = 0
+    lighting: Share = 0
+    erase: Share = 0
+    degrade: Share = 0
 
 
 def random_draws(seed: int, step: int, count: int) -> np.ndarray:
