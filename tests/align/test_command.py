@@ -71,11 +71,11 @@ def test_crops_follow_their_photographs_and_nothing_else_is_removed(cli, photos)
     Path("in/b/2.png").rename(f"in/=Zoë 李/{'顔' * 83}é.png")
     Path("in/b/wall.png").unlink()
     Path("in/b/1.JPG").unlink()
-    assert "Removed the crops of 3 photographs" in cli("align", photos, "out").err
+    assert "Removed the crops of 3 images" in cli("align", photos, "out").err
     found = sorted(path.relative_to("out").as_posix()[:9] for path in Path("out").rglob("*.png"))
     assert found == ["=Zoë 李/a.", "=Zoë 李/顔顔", "b/1.png", "b/mine.pn"]
     save("others/c/1.png", pattern(1, size=(200, 200)))
-    assert "crops of other photographs" in cli("align", "others", "out", code=2).err
+    assert "crops of other images" in cli("align", "others", "out", code=2).err
 
 
 @pytest.mark.parametrize("version", [1, 2])

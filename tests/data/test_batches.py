@@ -35,7 +35,7 @@ def test_a_persons_faces_can_come_in_runs():
     runs = labels[epoch].reshape(20, 4)
     assert sorted(epoch) == list(range(80))
     assert (runs == runs[:, :1]).all()
-    assert (np.diff(runs[:, 0]) != 0).sum() > 12  # a person's two runs are apart
+    assert (np.diff(runs[:, 0]) != 0).sum() > 12  # An identity's two runs are apart.
 
 
 def test_a_face_is_augmented_alike_in_any_batch(device):

@@ -45,7 +45,7 @@ def test_download_unpacks_and_keeps_what_it_has(cli, mirror):
     Path("served/lfw.tgz").unlink()
     cli("download", "lfw", "data", "--mirror", mirror)
     write("data/pairs.txt", ["my own"])
-    assert "move it away" in cli("download", "lfw", "data", "--mirror", mirror, code=2).err
+    assert "Move it elsewhere" in cli("download", "lfw", "data", "--mirror", mirror, code=2).err
 
 
 def test_a_wrong_checksum_leaves_nothing(cli, mirror):

@@ -101,7 +101,7 @@ def test_a_record_split_at_the_magic_is_rejoined(tmp_path_factory, payload):
 def test_a_damaged_recordio_file_is_named(damage):
     path = write_recordio("set", [b"x" * 40] * 3, [0, 1, 2], "no_header") / "train.rec"
     path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(InputError, match=r"train\.rec: no whole record"):
+    with pytest.raises(InputError, match=r"train\.rec: no complete record"):
         open_source(path)
 
 
@@ -155,7 +155,7 @@ def test_an_index_that_is_cut_short_is_refused(form, lost, by_key):
     if by_key:
         lines.sort(key=lambda line: int(line.split()[0]))
     write(index, lines[:-lost])
-    with pytest.raises(InputError, match=r"train\.idx is cut short"):
+    with pytest.raises(InputError, match=r"train\.idx is truncated"):
         open_source(Path("set"))
 
 

@@ -65,7 +65,7 @@ def test_a_gallery_knows_its_people(cli, trained, way):
 
 def test_lines_of_a_people_list_that_match_nobody_are_counted(cli, crops):
     message = cli(*tiny_run(crops, f"data.exclude={write('out.txt', ['3', 'p1 6', 'p 2', 'q3 6'])}")).err
-    assert "2 of 3 lines match nobody here, such as 'p 2', 'q3 6'" in message
+    assert "2 of 3 lines match no identity in the data, such as 'p 2', 'q3 6'" in message
 
 
 NAMES = [f"p{person}/{number}.jpg" for person in range(4) for number in range(4)]

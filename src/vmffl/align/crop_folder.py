@@ -1,4 +1,4 @@
-"""The work of `vmffl align`: keeping a folder of crops up to date with a folder of photographs."""
+"""The work of `vmffl align`: keeping a folder of crops up to date with a folder of images."""
 
 import hashlib
 import logging
@@ -42,7 +42,7 @@ _LONGEST_STEM = 255 - len(".png")  # In bytes. Common file systems allow 255 in 
 class _Stamp(Settings):
     """The contents of the settings file, which says how a folder's crops were made."""
 
-    # Raise the version with any change to the search for faces, so that older folders are searched again.
+    # Increase the version with any change to the search for faces, so that older folders are searched again.
     version: int = 3
     crop: CropSettings
     detector_checksum: str | None = None
@@ -56,12 +56,12 @@ def align_folder(
     aligned: bool | None = None,
     team: Team = ALONE,
 ) -> Counter[str]:
-    """Crop every photograph that has no current crop, and return the whole manifest's counts by status.
+    """Crop every image that has no up-to-date crop, and return the whole manifest's counts by status.
 
-    The other processes of a `team` must `serve` `crop_block`.
+    The other processes of a `team` must pass `crop_block` to `team.serve`.
     """
     if target.resolve().is_relative_to(source.resolve()):
-        raise InputError(f"{target} lies inside {source}: write the crops elsewhere")
+        raise InputError(f"{target} lies inside {source}. Choose an output folder outside the input folder.")
     aligned_as = Status.ALIGNED if aligned else None
     faces = [Face(name, source / name, aligned_as=aligned_as) for name in list_images(source)]
     if aligned is None:
@@ -79,12 +79,14 @@ def align_folder(
             # With aligned crops nothing was detected, so the stamp of the earlier search still holds.
             write_text(target / _SETTINGS_FILE, (found if aligned else wanted).model_dump_json())
     except Timeout:
-        raise InputError(f"{target}: another `vmffl align` is writing to this folder") from None
+        raise InputError(
+            f"{target}: another `vmffl align` is writing to this folder. Wait for it, or use another folder."
+        ) from None
     return folder.status_counts()
 
 
 def crop_block(aligner: Aligner, faces: list[Face]) -> list[Crop]:
-    """Return the crops of one process's block of photographs."""
+    """Return the crops of one process's block of images."""
     return list(aligner.crops(faces))
 
 
@@ -113,16 +115,19 @@ def _claim(target: Path, wanted: _Stamp) -> _Stamp:
     if path.exists():
         found = _Stamp.parse(read_yaml(path), path)
         if found.crop != wanted.crop or found.version > wanted.version:
-            raise InputError(f"{target} holds crops made with {found}, not {wanted}: use another folder")
+            raise InputError(
+                f"{target}: its crops were made with other settings or by a newer vmffl, so use another "
+                f"folder. The folder has {found}. This command needs {wanted}."
+            )
         return found
     if target.exists() and (any(walk_images(target)) or (target / MANIFEST).exists()):
-        raise InputError(f"{target} holds files that `vmffl align` did not write: use another folder")
+        raise InputError(f"{target} contains files that `vmffl align` did not write. Use another folder.")
     write_text(path, wanted.model_dump_json())
     return wanted
 
 
 class _CropFolder:
-    """The crops and manifest in `target`, and the photographs that are now in `source`."""
+    """The crops and manifest in `target`, and the images that are currently in `source`."""
 
     def __init__(self, source: Path, target: Path, faces: list[Face]) -> None:
         self._source = source
@@ -142,7 +147,9 @@ class _CropFolder:
         for face in outdated:
             self._remove(face.name)
         if gone:
-            logger.info(f"Removed the crops of {len(gone):,} photographs that are gone, such as {gone[0]}")
+            logger.info(
+                f"Removed the crops of {len(gone):,} images that were deleted or moved, such as {gone[0]}"
+            )
         write_manifest(self._manifest, self._rows.values())
         pending = [face for face in self._faces if self._is_pending(face.name, search_again)]
         self._add(pending, aligner, team)
@@ -157,12 +164,12 @@ class _CropFolder:
         gone = [name for name in unlisted if _is_gone(self._source / name)]
         if gone and not self._shares_a_photograph():
             raise InputError(
-                f"{self._target} holds the crops of other photographs, such as {gone[0]}: use another folder"
+                f"{self._target} contains the crops of other images, such as {gone[0]}. Use another folder."
             )
         return gone
 
     def _shares_a_photograph(self) -> bool:
-        """Return whether any photograph of the manifest is in the source, under its own name or another."""
+        """Return whether any image of the manifest is in the source, under its own name or another."""
         if any(name in self._source_stamps for name in self._rows):
             return True
         recorded_stamps = {row["source"] for row in self._rows.values()}
@@ -174,7 +181,7 @@ class _CropFolder:
         return search_again and self._rows[name]["status"] in (Status.DETECTED, Status.NO_FACE)
 
     def _is_current(self, name: str) -> bool:
-        """Return whether an unchanged photograph has its crop. An unreadable one never has."""
+        """Return whether an image is unchanged and has its crop. It is false for an unreadable image."""
         row = self._rows.get(name)
         if row is None or row["source"] != self._source_stamps[name]:
             return False
@@ -183,7 +190,7 @@ class _CropFolder:
         return has_right_name and (self._target / crop_name).is_file()
 
     def _crop_name(self, name: str) -> str:
-        """Return a.png for a.jpg, or a.jpg.png if another photograph differs only by extension or case."""
+        """Return a.png for a.jpg, or a.jpg.png if another image differs only by extension or case."""
         if self._key_counts[image_key(name)] <= 1:
             name = name.rpartition(".")[0]
         folder, slash, stem = name.rpartition("/")
@@ -193,7 +200,7 @@ class _CropFolder:
         return f"{folder}{slash}{stem}.png"
 
     def _remove(self, name: str) -> None:
-        """Remove a photograph's row and its crop, if it has them."""
+        """Remove an image's row and its crop, if it has them."""
         row = self._rows.pop(name, None)
         if row is None:
             return
@@ -212,7 +219,7 @@ class _CropFolder:
         crops = aligner.noted(chain.from_iterable(blocks))
         with appending_to_manifest(self._manifest) as append:
             for crop in tqdm(
-                crops, "Aligning", total, initial=total - len(faces), unit="photo", disable=None
+                crops, "Aligning", total, initial=total - len(faces), unit="image", disable=None
             ):
                 name = crop.face.name
                 if name in self._rows and self._rows[name]["status"] != crop.status:
@@ -231,14 +238,14 @@ class _CropFolder:
         path = self._target / name
         encoded = encode_png(crop.pixels)
         if path.is_file() and path.read_bytes() == encoded:
-            return name  # A new date would make the caches forget this crop.
+            return name  # A new modification time would invalidate this crop's cache entries.
         with replacing(path, durable=False) as unfinished:
             unfinished.write_bytes(encoded)
         return name
 
 
 def _is_gone(path: Path) -> bool:
-    """Return whether a file was removed. One behind a closed folder or a link to a missing disk was not."""
+    """Return whether a file was removed, and is not just behind an unreadable folder or a broken link."""
     nearest = next(part for part in (path, *path.parents) if os.path.lexists(part))
     if nearest == path:
         return False

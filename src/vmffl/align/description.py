@@ -13,6 +13,7 @@ from vmffl.images.reading import ImageSource, content_stamp
 from vmffl.settings import Settings
 
 FaceChoice = Literal["central", "largest", "confident"]
+"""Which of an image's faces to use: the one nearest to the centre, the largest, or the most confident."""
 Faces = FaceChoice | Literal["all"]
 DetectorName = Literal["mtcnn", "yunet"]
 Box = tuple[float, float, float, float]  # Left, top, right and bottom.
@@ -54,13 +55,13 @@ class CropSettings(Settings):
     def _check_size(self) -> Self:
         if self.size is not None and self.size != self.shape[:2]:
             raise ValueError(
-                f"the template {self.template} has a size of its own: size is for template: resize"
+                f"the template {self.template} has a fixed size. Remove `size`, or set `template: resize`."
             )
         return self
 
     @property
     def has_faces(self) -> bool:
-        """Whether the crops are aligned faces, rather than whole images resized."""
+        """Whether the crops are aligned faces. It is false for the template `resize`."""
         return self.template != "resize"
 
     @property
@@ -75,8 +76,19 @@ class CropSettings(Settings):
 
 
 class Status(StrEnum):
-    """How a crop was made. The crop cache stores positions in this list, so add only at its end."""
+    """How a crop was made, or why there is none. The values are the strings that CSV files contain.
 
+    Attributes:
+        DETECTED: `"ok"`. A face was detected, and aligned by the detector's landmarks.
+        ALIGNED: `"already_aligned"`. The image was already an aligned crop.
+        LANDMARKS: `"given_landmarks"`. The face was aligned by the landmarks in `Face.landmarks`.
+        BOX: `"given_box"`. No face was detected in `Face.box`, so the crop was taken from the box itself.
+        NO_FACE: `"no_face"`. No face was found. The crop shows the centre of the image.
+        UNREADABLE: `"unreadable"`. The image could not be read. The crop has no pixels.
+        RESIZED: `"resized"`. The whole image was scaled to the size of the crop, without face detection.
+    """
+
+    # The crop cache stores positions in this list, so add new members only at its end.
     DETECTED = "ok"
     ALIGNED = "already_aligned"
     LANDMARKS = "given_landmarks"
@@ -88,17 +100,21 @@ class Status(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Face:
-    """A face to crop: an image, and what is already known about it.
+    """The input of `Aligner.crops`: an image, and what is already known about the face in it.
 
     Attributes:
-        name: Identifies the face in results and messages.
-        source: The image, or None if it is missing.
-        box: Left, top, right and bottom, in pixels. The detector searches there.
-        landmarks: (5, 2) x and y of the eyes, nose and mouth corners, with NaN where unknown. Without a box
-            they are trusted, and no detector runs. With a box they are used if it finds nothing.
-        aligned_as: Set if the image is already a crop. It is the status to report. With `RESIZED`, the
-            image may have any size, and is scaled to that of the crop.
-        person: The identity, if the folders give one.
+        name: The name of the face in results and messages.
+        source: The image, or None if it is missing. A file must be given as a `Path`, not as a string.
+        box: The left, top, right and bottom of the face, in pixels. If it is given, the detector searches
+            only in and around this box.
+        landmarks: A (5, 2) array with the x and y of the two eyes, the nose and the two mouth corners, in
+            pixels counted from 0. Each pair is ordered from left to right in the image, and an unknown point
+            is NaN. Without a `box`, the landmarks are used as they are and no detector runs. With a `box`,
+            they are used only if the detector finds no face there.
+        aligned_as: None for an image that has to be aligned. For an image that is already a crop, the status
+            to report, which is usually `Status.ALIGNED`. Such a crop must be 112×96 or 112×112, except that
+            with `Status.RESIZED` the image may have any size and is scaled.
+        person: The identity, or an empty string if it is unknown.
     """
 
     name: str
@@ -109,7 +125,19 @@ class Face:
     person: str = ""
 
     def stamp(self) -> str:
-        """Return text that changes whenever the image, or what is known about it, does."""
+        """Describe the image and what is known about it, for use as a cache key.
+
+        A file is described by its path, inode, size, modification time and change time, without reading its
+        contents. An image in memory is hashed. `name` and `person` are not included.
+
+        Returns:
+            Text that changes when the image, the box or the landmarks change, or when the image is marked as
+            a crop.
+
+        Raises:
+            OSError: If the source is a file that does not exist or cannot be accessed.
+            InputError: If the source is an array or a PIL image that `read_image` rejects.
+        """
         stamp = f"{content_stamp(self.source)}:{bool(self.aligned_as)}"
         if self.aligned_as == Status.RESIZED:
             stamp += ":resized"
@@ -120,12 +148,12 @@ class Face:
 
     @property
     def needs_detector(self) -> bool:
-        """Whether the face has to be detected: the image is not a crop, and has no trusted landmarks."""
+        """Whether the face has to be detected. It is false for a crop, and for landmarks without a box."""
         return not self.aligned_as and (self.box is not None or self.landmarks is None)
 
     @property
     def place(self) -> str:
-        """What to call the face in a message: its file if it has one, or else its name."""
+        """The path of the image's file, or `name` if the source is not a file. Messages use it."""
         return str(self.source) if isinstance(self.source, Path) else self.name
 
 
@@ -134,15 +162,20 @@ class Crop:
     """The result of cropping one face.
 
     Attributes:
-        face: What was cropped.
+        face: The input that this crop was made from.
         status: How the crop was made.
-        pixels: A uint8 array of shape `CropSettings.shape`, or None if the image is unreadable.
-        landmarks: The (5, 2) points in the image that the crop was aligned by, if there were any.
-        problem: Why there is no face, or no crop.
-        faces_seen: The number of faces that the search saw. It may stop before it has seen them all.
-        confidence: The detector's confidence, for a detected face.
+        pixels: A uint8 array of shape (height, width, channels), as given by `CropSettings.shape`. It is None
+            if the image is unreadable.
+        landmarks: The (5, 2) landmarks that the crop was aligned by, as x and y in the source image. It is
+            None if no landmarks were used.
+        problem: Why the image could not be read, or that no face was found. Otherwise it is empty.
+        faces_seen: The number of faces that the detector found: the chosen face, and the others that have a
+            high confidence. The search may stop before it has found them all. It is 0 unless this face was
+            detected.
+        confidence: The detector's confidence from 0 to 1, or None unless this face was detected.
         needed_second_look: Whether a face was found only after the image was padded or rotated.
-        box: Left, top, right and bottom of a detected face.
+        box: The left, top, right and bottom of the face in the source image, in pixels. It is None unless
+            this face was detected.
     """
 
     face: Face

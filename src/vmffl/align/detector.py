@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-# Two boxes show one face if more than this share of the smaller one lies in the larger.
+# Two boxes show one face if more than this fraction of the smaller one lies in the larger.
 DUPLICATE_OVERLAP = 0.7
 
 
@@ -28,7 +28,7 @@ class Detection:
 class Confidences:
     """The levels at which one detector's confidence changes what the search does."""
 
-    unlikely: float  # Below this, the user is warned that it may be no face.
+    unlikely: float  # Below this, the user is warned that it may not be a face.
     sure: float  # From this level up, there is no need to search for smaller faces.
     upright: float  # Upright faces are seldom below this, and rotated ones are seldom above it.
     certain: float  # Rotated faces almost never reach this level.
@@ -42,7 +42,7 @@ class Detector(Protocol):
     confidences: Confidences
 
     def detect(self, images: Sequence[np.ndarray], smallest: float) -> list[list[Detection]]:
-        """Return the faces in each RGB image, down to at least the `smallest` share of its shorter side."""
+        """Return the faces in each RGB image, down to at least `smallest` times its shorter side."""
 
     def confidences_if_rotated(self, images: Sequence[np.ndarray], faces: Sequence[Detection]) -> list[float]:
         """Return the highest confidence of each image's face in the other three rotations.
@@ -52,7 +52,7 @@ class Detector(Protocol):
 
 
 def without_duplicates(faces: Sequence[Detection]) -> list[Detection]:
-    """Sort by falling confidence, and drop each face that mostly overlaps a more confident one."""
+    """Sort by decreasing confidence, and drop each face that mostly overlaps a more confident one."""
     kept: list[Detection] = []
     for face in sorted(faces, key=lambda face: -face.confidence):
         if not any(is_duplicate(face, other) for other in kept):

@@ -1,4 +1,4 @@
-"""The manifest of a folder of crops: a CSV file with one row for each photograph."""
+"""The manifest of a folder of crops: a CSV file with one row for each source image."""
 
 import csv
 import io
@@ -14,11 +14,11 @@ _LANDMARK_COLUMNS = [f"{axis}{number}" for number in range(1, 6) for axis in "xy
 _COLUMNS = ["path", "status", *_LANDMARK_COLUMNS, "crop", "problem", "source"]
 
 Row = dict[str, str]
-"""Cells by column. `path` names the photograph, `crop` its crop, and `source` gives its size and date."""
+"""Cells by column. `path` names the image and `crop` its crop. `source` is the image's size and date."""
 
 
 def manifest_row(crop: Crop, crop_name: str, source_stamp: str) -> Row:
-    """Return the row of one photograph. `crop_name` is empty if no crop was written."""
+    """Return the row of one image. `crop_name` is empty if no crop was written."""
     row = {
         "path": as_cell(crop.face.name),
         "status": crop.status.value,
@@ -33,7 +33,7 @@ def manifest_row(crop: Crop, crop_name: str, source_stamp: str) -> Row:
 
 
 def read_manifest(path: Path) -> dict[str, Row]:
-    """Return the complete rows by photograph name. A killed job may have left half of its last row."""
+    """Return the complete rows by image name. A killed job may have left half of its last row."""
     if not path.exists():
         return {}
     text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")

@@ -35,7 +35,7 @@ _SMALLEST_FACE = 20  # In pixels.
 _PYRAMID_STEP = 0.709  # Each level has about half the area of the one before.
 _REUSABLE_LEVEL_SIDE = 200  # A first level larger than this is the source of the others, which is cheaper.
 _PIXELS_PER_PASS = 2**19  # This keeps a network's activations small.
-# About 1,200 of LFW's photographs. Releasing memory more often would cost time in page faults.
+# About 1,200 of LFW's images. Releasing memory more often would cost time in page faults.
 _PIXELS_BETWEEN_RELEASES = 2**25
 
 
@@ -84,7 +84,7 @@ class MTCNN:
         self._onet = Stage("onet", device)
 
     def detect(self, images: Sequence[np.ndarray], smallest: float) -> list[list[Detection]]:
-        """Return the faces in each RGB image, down to the `smallest` share of its shorter side."""
+        """Return the faces in each RGB image, down to a size of `smallest` times its shorter side."""
         candidates = self._propose(images, smallest)
         candidates = self._refine(images, candidates)
         return self._finish(images, candidates)
@@ -229,13 +229,13 @@ def _non_maximum_suppression(boxes: Tensor, scores: Tensor, image_indices: Tenso
 
 
 def _regressed(boxes: Tensor, offsets: Tensor, extra_pixels: int = 1) -> Tensor:
-    """Move each edge of each box by its offset, which is a share of the box's width or height."""
+    """Move each edge of each box by its offset, which is a fraction of the box's width or height."""
     sides = boxes[:, 2:] - boxes[:, :2] + extra_pixels
     return boxes + offsets * sides.repeat(1, 2)
 
 
 def _landmarks_in_image(points: Tensor, boxes: Tensor) -> Tensor:
-    """Convert O-Net's five x and then five y, as shares of a patch, to (N, 5, 2) pixels."""
+    """Convert O-Net's five x and then five y, as fractions of a patch, to (N, 5, 2) pixels."""
     shares = points.view(-1, 2, 5).transpose(1, 2)
     sides = boxes[:, None, 2:] - boxes[:, None, :2] + 1
     # As in the original MATLAB code, boxes count from 1 and a patch starts one pixel before its box.

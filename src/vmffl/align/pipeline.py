@@ -1,4 +1,4 @@
-"""The one path from a described face to its crop: read, detect and warp."""
+"""Making a crop from a `Face`: reading the image, detecting the face and warping it."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,8 +28,8 @@ logger = logging.getLogger(__name__)
 # A batch ends when it reaches either limit, which bounds the memory in use.
 _BATCH_IMAGES = 64
 _BATCH_PIXELS = 50_000_000
-_MOST_READ_AT_ONCE = 8  # Few, so that a batch of large photographs does not go far past its limit.
-_BOX_MARGIN = 0.3  # How far around a given box to search, as a share of its longer side.
+_MOST_READ_AT_ONCE = 8  # Small, so that a batch of large images does not go far past its limit.
+_BOX_MARGIN = 0.3  # How far around a given box to search, as a fraction of its longer side.
 
 _Loaded = tuple[Face, np.ndarray | UnusableImage]
 """A face with its RGB image, or with the reason why that could not be read."""
@@ -41,7 +41,7 @@ def report_several_faces(count: int, example: str, choice: str) -> None:
 
 
 def _warn_of_images(count: int, example: str, problem: str) -> None:
-    others = f" (likewise in {count - 1:,} more)" if count > 1 else ""
+    others = f" (the same applies to {count - 1:,} more)" if count > 1 else ""
     logger.warning(f"{example}: {problem}{others}")
 
 
@@ -79,11 +79,28 @@ class _Region:
 
 
 class Aligner:
-    """Turns faces into crops. The detector is loaded when it is first needed.
+    """Detects the face in each image, and warps it to an aligned crop.
+
+    The detector is loaded when it is first needed.
 
     Args:
-        settings: The template, colour, detector and choice of face.
-        device: Where MTCNN runs. YuNet always runs on the CPU.
+        settings: The template, the colour mode, the detector, and which face to use if there are several.
+        device: Where MTCNN runs: "auto", "cpu", "cuda" or "cuda:N". "auto" is a GPU if there is one. YuNet
+            always runs on the CPU.
+
+    Raises:
+        InputError: If the device is unknown or not available.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from vmffl.align import Aligner, CropSettings, Face
+        >>> aligner = Aligner(CropSettings(template="arcface", color="rgb"), device="cpu")
+        >>> faces = [Face(name, Path(name)) for name in ("a.jpg", "missing.jpg")]
+        >>> found, missing = aligner.crops(faces)
+        >>> found.status.value, found.pixels.shape, found.landmarks.shape
+        ('ok', (112, 112, 3), (5, 2))
+        >>> missing.status.value, missing.pixels
+        ('unreadable', None)
     """
 
     def __init__(self, settings: CropSettings, device: str | torch.device = "auto") -> None:
@@ -96,10 +113,22 @@ class Aligner:
         return YuNet() if self._settings.detector == "yunet" else MTCNN(self._device)
 
     def crops(self, faces: Iterable[Face], choice: Faces | None = None) -> Iterator[Crop]:
-        """Yield one crop for each of `faces`, in order and in bounded memory.
+        """Crop each face. The images are processed in batches, so memory use does not grow with their number.
 
-        `choice` overrides the settings' choice of face. With "all", an image gives one crop for each face in
-        it, from left to right. An image that is unreadable or has no face says so in its crop's status.
+        An image that is unreadable or has no face raises no error. Its crop has the status
+        `Status.UNREADABLE` or `Status.NO_FACE`, and `Crop.problem` gives the reason.
+
+        Args:
+            faces: The images to crop. The iterable is read as the crops are requested.
+            choice: Which face to use: "central", "largest", "confident" or "all". None means the choice in
+                the settings. With "all", an image gives one crop for each face in it, from left to right.
+
+        Yields:
+            The crops, in the order of `faces`. There is one for each item, unless `choice` is "all".
+
+        Raises:
+            InputError: If an image that is marked as aligned is neither 112×96 nor 112×112, if an image in
+                memory has an unsupported shape or range of values, or if YuNet's file cannot be obtained.
         """
         choice = choice or self._settings.face
         faces = iter(faces)
@@ -115,11 +144,32 @@ class Aligner:
         yield from self._crop_batch(batch, choice)
 
     def undetected_crop(self, face: Face) -> Crop:
-        """Return the crop of an image that needs no detector: it is already aligned, or is only resized."""
+        """Crop one image without running the detector.
+
+        This is meant for an image that is already aligned, or that is only resized. Any other image is
+        cropped by its given landmarks, or else by its given box, or else at its centre.
+
+        Args:
+            face: The image to crop.
+
+        Returns:
+            The crop. If the image cannot be read, its status is `Status.UNREADABLE`.
+
+        Raises:
+            InputError: If an image that is marked as aligned is neither 112×96 nor 112×112, or if an image in
+                memory has an unsupported shape or range of values.
+        """
         return self._crop(face, _read(face), None)
 
     def check_aligned_crops(self, faces: Sequence[Face]) -> None:
-        """Warn, at most once, if the aligned crops among `faces` were made for another model."""
+        """Log a warning if the aligned crops among `faces` seem to have been made for another model.
+
+        That is the case if they are narrower than the template, or if they are grey and the settings ask for
+        RGB. An aligner gives this warning at most once.
+
+        Args:
+            faces: The faces to check. At most 16 are read, and only those with `aligned_as` are considered.
+        """
         if self._has_warned_of_mismatch:
             return
         if warning := mismatch_warning(faces, self._settings):
@@ -127,9 +177,18 @@ class Aligner:
             logger.warning(warning)
 
     def noted(self, crops: Iterable[Crop], choice: Faces | None = None) -> Iterator[Crop]:
-        """Yield the same crops, then warn about several faces, doubtful faces and another model's crops.
+        """Pass crops through, and log warnings about them after the last one.
 
-        `choice` is the one that the crops were made with, if it overrode the settings.
+        There is at most one warning of each kind: for images with several faces, for detections with a low
+        confidence, and for aligned crops that seem to have been made for another model.
+
+        Args:
+            crops: The results of the method `crops`.
+            choice: The `choice` that the crops were made with, which the first warning names. None means the
+                choice in the settings.
+
+        Yields:
+            The same crops, unchanged and in the same order.
         """
         several = _Occurrences()
         doubtful = _Occurrences()
@@ -146,7 +205,9 @@ class Aligner:
         if several.count:
             report_several_faces(several.count, several.example, choice or self._settings.face)
         if doubtful.count:
-            _warn_of_images(doubtful.count, doubtful.example, "what was detected may not be a face")
+            _warn_of_images(
+                doubtful.count, doubtful.example, "the detection confidence is low, so this may not be a face"
+            )
 
     def _crop_batch(self, batch: list[_Loaded], choice: Faces) -> Iterator[Crop]:
         detected: dict[int, Found] = {}
@@ -183,7 +244,7 @@ class Aligner:
                 whole_images[index] = _Region(image, corner=np.zeros(2))
 
         detected = self._search(whole_images, choice, second_look=True)
-        # In a given box the face is the central one, and the box or landmarks stand in for a second look.
+        # In a given box the face is the central one. If none is found, the box or landmarks are used instead.
         for index, found in self._search(around_boxes, "central", second_look=False).items():
             if _is_inside(found.face.landmarks.mean(axis=0), boxes[index]):
                 detected[index] = replace(found, others=())
@@ -214,7 +275,7 @@ class Aligner:
         return self._warped_crop(face, image, found, geometry)
 
     def _warped_crop(self, face: Face, image: np.ndarray, found: Found | None, geometry: Geometry) -> Crop:
-        """Align by the first that is usable: detected landmarks, given ones, a given box, or the centre."""
+        """Align by the detected landmarks, or else by given landmarks, a given box or the centre."""
 
         def warped(matrix: np.ndarray) -> np.ndarray:
             return self._in_color(geometry.warp(image, matrix))
@@ -271,8 +332,8 @@ def _geometry_of_crop(face: Face, crop: np.ndarray) -> Geometry:
     height, width = crop.shape[:2]
     if (height, width) not in GEOMETRY_OF_SIZE:
         raise InputError(
-            f"{face.name} is {height}×{width}, but an aligned crop is 112×96 or 112×112: "
-            "pass raw photographs without --aligned (in a config or in Python, leave `aligned` out)"
+            f"{face.name} is {height}×{width}, but an aligned crop is 112×96 or 112×112. "
+            "If the images are not aligned yet, leave out --aligned (`aligned` in a config or in Python)."
         )
     return GEOMETRY_OF_SIZE[height, width]
 

@@ -15,8 +15,8 @@ from vmffl.align.tiles import detect_in_tiles
 LONGEST_SIDE = 1600  # A larger image is first searched at this size or less, which is much faster.
 # The reductions at which tiles are searched. Each finds the faces that are too large for the one before.
 _TILED_STEPS = (1, 5, 25)
-PASSES = (0.28, 0.14, 0.0)  # The smallest face of each pass, as a share of the image's shorter side.
-PADDING = 0.25  # The border that lets a close-up be detected, as a share of the shorter side.
+PASSES = (0.28, 0.14, 0.0)  # The smallest face of each pass, as a fraction of the image's shorter side.
+PADDING = 0.25  # The border that lets a close-up be detected, as a fraction of the shorter side.
 
 PointMap = Callable[[np.ndarray], np.ndarray]
 """Maps (N, 2) points from one image's coordinates to another's."""
@@ -145,7 +145,7 @@ def _distance_from_centre(face: Detection, image: np.ndarray) -> float:
 def _checked_for_rotation(
     detector: Detector, images: Sequence[np.ndarray], choice: FaceChoice, first: Sequence[Found | None]
 ) -> list[Found | None]:
-    """Return each image's `first` result, or that of a second look if there is reason to doubt it."""
+    """Return each image's `first` result or, if that is doubtful, the result of a second search."""
     levels = detector.confidences
     results = list(first)
     uncertain: dict[int, Detection] = {}
@@ -158,7 +158,7 @@ def _checked_for_rotation(
         elif found.face.confidence < levels.certain:
             uncertain[index] = found.face
 
-    # A rotated face can pass for an upright one. Scoring its patch costs far less than three more searches.
+    # A rotated face can be detected as upright. Scoring its patch costs far less than three more searches.
     scores = detector.confidences_if_rotated([images[index] for index in uncertain], list(uncertain.values()))
     for (index, face), if_rotated in zip(uncertain.items(), scores, strict=True):
         if if_rotated >= levels.certain:
@@ -181,7 +181,7 @@ def _certain_rotated_face(detector: Detector, image: np.ndarray, choice: FaceCho
 def _second_look(
     detector: Detector, image: np.ndarray, choice: FaceChoice, first: Found | None, doubt_ratio: float
 ) -> Found | None:
-    """Search the image's rotations. If the `first` look found nothing, also pad it, to find a close-up."""
+    """Search the image's rotations. If the `first` search found nothing, also pad it to find a close-up."""
     if first is None:
         margin = int(PADDING * min(image.shape[:2]))
         quarter_turns = [0, 1, 2, 3]
@@ -203,7 +203,7 @@ def _second_look(
 
 
 def _best_rotation(detector: Detector, found_at: dict[int, Found | None], doubt_ratio: float) -> int:
-    """Return a number of quarter turns: 0, unless a rotated face has `doubt_ratio` times less doubt."""
+    """Return the quarter turns: 0, unless a rotation makes 1 − confidence `doubt_ratio` times lower."""
     upright = found_at[0]
     doubt = 1 if upright is None else 1 - upright.face.confidence
     needed = max(detector.confidences.rotated, 1 - doubt / doubt_ratio)

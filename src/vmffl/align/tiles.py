@@ -9,12 +9,12 @@ import numpy as np
 from vmffl.align.detector import Detection, Detector
 
 _TILE_SIDE = 1600
-_OVERLAP = 200  # Neighbouring tiles share this many pixels, so a smaller face lies whole in one of them.
+_OVERLAP = 200  # Neighbouring tiles share this many pixels, so a smaller face fits in one of them.
 _EDGE = 4  # A box that comes this near to a cut may show only part of a face.
 
 
 def detect_in_tiles(detector: Detector, image: np.ndarray) -> Iterator[Detection]:
-    """Yield the faces that lie whole in a tile. A face in an overlap is yielded more than once."""
+    """Yield the faces that lie entirely in a tile. A face in an overlap is yielded more than once."""
     height, width = image.shape[:2]
     for rows, columns in product(_spans(height), _spans(width)):
         corner = np.array([columns.start, rows.start])

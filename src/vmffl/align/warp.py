@@ -13,9 +13,9 @@ TemplateName = Literal["112x96", "arcface"]
 _PUBLISHED = np.array(
     [[30.2946, 51.6963], [65.5318, 51.5014], [48.0252, 71.7366], [33.5493, 92.3655], [62.7299, 92.2041]]
 )
-# The mean position of the same points in a detector's box, as shares of its width and height.
+# The mean position of the same points in a detector's box, as fractions of its width and height.
 _POINTS_IN_BOX = np.array([[0.29, 0.39], [0.72, 0.39], [0.51, 0.59], [0.31, 0.75], [0.70, 0.75]])
-# LFW has its faces in this central share of each image.
+# LFW has its faces in this central fraction of each image.
 _CENTRE_SHARE = 0.55
 
 
@@ -32,7 +32,7 @@ def _fit_similarity(source: np.ndarray, target: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Geometry:
-    """The size of a crop, and where it has the five landmarks.
+    """The size of a crop, and the positions of the five landmarks in it.
 
     `from_landmarks`, `from_box` and `from_centre` each return the 2×3 matrix from image coordinates to crop
     coordinates, which `warp` applies.
@@ -40,7 +40,7 @@ class Geometry:
 
     height: int
     width: int
-    offset: tuple[int, int]  # From the published points.
+    offset: tuple[int, int]  # The x and y that are added to the published points.
     fits_backwards: bool  # MATLAB's cp2tform fits template → landmarks and inverts; ArcFace fits forwards.
 
     @property
@@ -49,7 +49,7 @@ class Geometry:
         return _PUBLISHED + self.offset
 
     def from_landmarks(self, landmarks: np.ndarray) -> np.ndarray | None:
-        """Fit (5, 2) landmarks, with NaN where unknown. Return None without two that are a pixel apart."""
+        """Fit (5, 2) landmarks, with NaN where unknown. Return None unless two are a pixel or more apart."""
         is_known = np.isfinite(landmarks).all(axis=1)
         found = landmarks[is_known].astype(np.float64)
         wanted = self.points[is_known]

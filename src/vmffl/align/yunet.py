@@ -36,7 +36,7 @@ class YuNet:
         self._path = str(published_file("yunet"))
 
     def detect(self, images: Sequence[np.ndarray], smallest: float) -> list[list[Detection]]:
-        """Return the faces in each RGB image, down to at least the `smallest` share of its shorter side."""
+        """Return the faces in each RGB image, down to at least `smallest` times its shorter side."""
         return in_threads(partial(self._detect_at_all_scales, smallest=smallest), images)
 
     def confidences_if_rotated(self, images: Sequence[np.ndarray], faces: Sequence[Detection]) -> list[float]:

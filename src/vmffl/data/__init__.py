@@ -1,1 +1,1 @@
-"""Labelled faces from folders, lists and RecordIO files, and their path into training batches."""
+"""Labelled faces from folders, lists and RecordIO files, and loading them as training batches."""

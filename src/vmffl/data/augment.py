@@ -1,7 +1,7 @@
 """Augmentation of whole batches on the training device.
 
 It is a pure function of the images and one row of uniform random numbers for each, so an image is changed in
-the same way whichever process or micro-batch it lands in.
+the same way whichever process or micro-batch it is in.
 """
 
 import math

@@ -25,7 +25,7 @@ from vmffl.files.cache import writable_cache
 logger = logging.getLogger(__name__)
 
 PASSING = 128
-"""Tags from this value up mark a result that may differ next time. It is not stored, and reads as zeros."""
+"""Tags from this value up mark a temporary result, such as an error. It is not stored, and reads as zeros."""
 # Tags are used without reading their records, so each has a check of its own: its bitwise complement.
 _ENTRY = np.dtype([("key", "S16"), ("tag", "u1"), ("tag_check", "u1"), ("checksum", "<u4")])
 _SEGMENT_BYTES = 2**28  # A writer starts another segment when its current one reaches this size.
@@ -91,7 +91,7 @@ class RecordCache:
         self._read_all_segments()
         evict(self._root)
         missing = np.flatnonzero(self._segment_of[self._slot_of] == _NOT_STORED)
-        with tqdm(desc=doing, total=len(missing), unit="photo", disable=None, leave=False, delay=1) as bar:
+        with tqdm(desc=doing, total=len(missing), unit="image", disable=None, leave=False, delay=1) as bar:
             claimed_by_others = []
             for positions in _split_by_block(missing, block):
                 if self._fill_block(positions, block, wait=False):
@@ -112,7 +112,7 @@ class RecordCache:
             if not self._read_into(records[index].data, position):
                 damaged.append(index)
         if damaged:
-            logger.warning(f"the cache in {self._folder} was damaged: making {len(damaged)} records again")
+            logger.warning(f"{self._folder}: {len(damaged)} damaged cache entries are being computed again")
             records[damaged] = [np.frombuffer(record, np.uint8) for record in self._make(positions[damaged])]
         return records
 
@@ -132,7 +132,7 @@ class RecordCache:
         return is_claimed
 
     def _make(self, positions: np.ndarray) -> list[bytes]:
-        """Produce these records, store those that are not passing results, and return them all."""
+        """Produce these records, store those that are not temporary results, and return them all."""
         if len(positions) == 0:
             return []
         made = list(self._produce(positions))
@@ -179,7 +179,7 @@ class RecordCache:
     def _read_growing_segments(self) -> None:
         """Read what running jobs have appended. Looking at every segment each time would be quadratic."""
         started, has_job_ended = self._leases.news()
-        if has_job_ended:  # Its last segments went unannounced with its lease.
+        if has_job_ended:  # Its lease is gone, and may have listed segments that were not read yet.
             self._read_all_segments()
         self._growing.update(segment for segment in started if segment.startswith(self._prefix))
         for segment in sorted(self._growing):
@@ -225,7 +225,7 @@ class RecordCache:
         slot = self._slot_of[position]
         segment = self._segment_of.item(slot)
         if segment == _NOT_STORED:
-            return True  # This is a passing result, which stays blank.
+            return True  # This is a temporary result, which stays blank.
         try:
             file = kept_open(f"{self._folder}/{self._segments[segment]}.records")
             file.seek(self._row_of.item(slot) * self._size)
@@ -256,7 +256,7 @@ def _split_by_block(positions: np.ndarray, block: int) -> list[np.ndarray]:
 
 @contextmanager
 def _claim(path: Path, wait: bool) -> Iterator[bool]:
-    """Yield whether the lock was taken. With `wait`, it always is in the end."""
+    """Yield whether the lock was acquired. With `wait`, block until it is."""
     lock = FileLock(path, timeout=-1 if wait else 0, mode=0o666)
     try:
         lock.acquire()

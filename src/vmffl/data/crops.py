@@ -1,4 +1,4 @@
-"""Crops by number: from the cache, or decoded when they are asked for."""
+"""Crops by index: from the cache, or decoded on demand."""
 
 import logging
 import math
@@ -15,7 +15,7 @@ from vmffl.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-# Every cached crop depends on this. Raise it with any change to the results of reading, detection or warping.
+# Every cached crop depends on this. Increase it when the results of reading, detection or warping change.
 _CACHE_VERSION = 3
 STATUSES = list(Status)
 # A record's tag has its position in STATUSES in the low bits, and two flags above them.

@@ -70,7 +70,7 @@ class _Images:
     def _image(self, row: int) -> object:
         if not self._is_cached:
             return _image_and_label(self._dataset, row)[0]
-        # The cache reads an image for its key and again for its crop, so both must get the same draws.
+        # The cache reads an image for its key and again for its crop, so both need the same random state.
         with keeping_random_state():
             seed_host(row)
             return _image_and_label(self._dataset, row)[0]
@@ -96,7 +96,7 @@ class _Labels(Dataset[int | str]):
         if isinstance(plain, list) and len(plain) == 1:
             plain = plain[0]
         if not isinstance(plain, int | str):
-            raise InputError(f"dataset[{row}]: its label must be a whole number or a name, not {label!r:.80}")
+            raise InputError(f"dataset[{row}]: its label must be an integer or a string, not {label!r:.80}")
         return plain
 
 
@@ -109,11 +109,14 @@ def open_dataset(
 ) -> LabelledFaces:
     """Index a dataset. Identities are named by its `classes`, as in torchvision, or else by their labels.
 
-    With `is_cached`, random transforms give a row the same image at every reading. Without
+    With `is_cached`, random transforms give a row the same image each time it is read. Without
     `needs_labels`, the items may be bare images.
     """
     if not _is_map_style(dataset):
-        raise InputError(f"dataset: a {type(dataset).__name__} is not map-style; it needs len() and indexing")
+        raise InputError(
+            f"dataset: the type {type(dataset).__name__} is not map-style. "
+            "Pass a dataset that supports len() and indexing, and is not an IterableDataset."
+        )
     if len(dataset) == 0:
         raise InputError("dataset: it is empty")
     if not needs_labels and not isinstance(dataset[0], tuple | list):

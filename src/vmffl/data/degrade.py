@@ -7,7 +7,7 @@ KINDS = ("blur", "low_resolution", "occlusion")
 # What a severity of 1 means for each kind.
 _WIDEST_BLUR = 6.0  # The Gaussian's standard deviation, in pixels of the crop.
 _COARSEST_PIXEL = 12.0  # The side of a low-resolution pixel, in pixels of the crop.
-_LARGEST_OCCLUSION = 0.75  # As a share of each side.
+_LARGEST_OCCLUSION = 0.75  # As a fraction of each side.
 
 _NARROWEST_BLUR = 0.01  # This avoids dividing by zero.
 _LOWEST_LOG_WEIGHT = -30  # A floor for the tails, so that their weights do not underflow.
@@ -41,8 +41,8 @@ def cover(images: Tensor, sides: Tensor, position: Tensor) -> Tensor:
 
     Args:
         images: (N, C, H, W) in [-1, 1].
-        sides: (N, 2): the rectangle's height and width, as shares of the image's.
-        position: (N, 3) in [0, 1): how far down it is, how far across, and how light.
+        sides: (N, 2): the rectangle's height and width, as fractions of the image's.
+        position: (N, 3) in [0, 1): the rectangle's vertical position, horizontal position and brightness.
     """
     height, width = images.shape[-2:]
     rows = _span(height, sides[:, 0], position[:, 0]).to(images.dtype)

@@ -54,7 +54,7 @@ FILES = {
 
 
 def download_lfw(folder: Path, mirror: str | None = None) -> Path:
-    """Put the lists in `folder` and the photographs in its subfolder `lfw`, and return that subfolder.
+    """Put the lists in `folder` and the images in its subfolder `lfw`, and return that subfolder.
 
     Files that are already complete are kept. `mirror` is a URL that serves the same files under their names.
     """
@@ -73,7 +73,10 @@ def _refuse_to_replace(path: Path, remote: Remote) -> None:
     """Pooch would overwrite a file that has another checksum, but it may be the user's own."""
     algorithm, _, digest = remote.checksum.rpartition(":")
     if path.exists() and pooch.file_hash(str(path), algorithm or "sha256") != digest:
-        raise InputError(f"{path} exists but is not LFW's own {path.name}: move it away to download that")
+        raise InputError(
+            f"{path} already exists, but its checksum is not that of LFW's {path.name}. "
+            "Move it elsewhere, and run the command again."
+        )
 
 
 def _fetch(url: str, remote: Remote, folder: Path, name: str) -> None:
@@ -85,7 +88,8 @@ def _fetch(url: str, remote: Remote, folder: Path, name: str) -> None:
         if remote.required:
             raise OSError(problem) from None
         logger.warning(
-            f"{problem}. Evaluation does not need it; to train on those people, put a copy in {folder}"
+            f"{problem}. Evaluation does not need this file. "
+            f"To train on the identities that it lists, put a copy in {folder}."
         )
 
 

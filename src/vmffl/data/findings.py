@@ -20,7 +20,7 @@ _KINDS_OF_IMAGES = ("wrong_label", "duplicate")
 
 
 class _Match(NamedTuple):
-    """What a row's `name` and `other` stand for: labels of identities, or indices of faces."""
+    """What a row's `name` and `other` refer to: labels of identities, or indices of faces."""
 
     kind: str
     names: list[int]
@@ -28,17 +28,17 @@ class _Match(NamedTuple):
 
 
 def without_findings(faces: LabelledFaces, path: Path) -> LabelledFaces:
-    """Return the faces without each row's `name`.
+    """Return the faces without the image or identity that each row gives as its `name`.
 
-    One copy of a duplicated image or identity always stays, unless it is of a test set's identity.
+    One copy of a duplicated image or identity is always kept, unless the identity is also in a test set.
     """
     rows = read_findings(path)
     matches = _match_rows(rows, faces, path)
     unmatched = [row.name for row, match in zip(rows, matches, strict=True) if not match.names]
     if unmatched:
         logger.warning(
-            f"{path}: {len(unmatched):,} of {len(rows):,} rows match nothing here, such as "
-            f"{', '.join(map(repr, unmatched[:3]))}"
+            f"{path}: {len(unmatched):,} of {len(rows):,} rows match no image or identity in the data, "
+            f"such as {', '.join(map(repr, unmatched[:3]))}"
         )
 
     of_kind = {kind: [match for match in matches if match.kind == kind] for kind in KINDS}
@@ -46,7 +46,7 @@ def without_findings(faces: LabelledFaces, path: Path) -> LabelledFaces:
     one_person = _Copies(of_kind["same_person"], len(faces.people))
     is_dropped_identity = is_leaked | one_person.spare(is_dropped=is_leaked, is_leaked=is_leaked)
 
-    # An image that is nearer to another folder of the same person has the right label.
+    # An image that is nearer to another folder of the same identity has the right label.
     wrong_labels = [
         match
         for match in of_kind["wrong_label"]
@@ -137,7 +137,7 @@ class _Identities:
 def _faces_of_images(faces: LabelledFaces, names: list[str], path: Path) -> dict[str, list[int]]:
     """Return the indices of each name's faces. A list may have one image on several lines.
 
-    The audit may have started in a wrapping folder, or have read the photographs of these crops.
+    The audit may have started in a wrapping folder, or have read the source images of these crops.
     """
     if not names:
         return {}

@@ -16,7 +16,7 @@ from vmffl.data.sampler import BatchSampler
 from vmffl.data.workers import start_worker, starting_workers
 from vmffl.errors import InputError
 
-_NETWORK_STREAM = -1  # This keeps the draws of a network and a loss independent of those of a dataset.
+_NETWORK_STREAM = -1  # This keeps a network's and a loss's random numbers independent of a dataset's.
 
 
 @contextmanager

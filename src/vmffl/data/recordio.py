@@ -64,7 +64,7 @@ class RecordFile:
             self._keys = self._keys[1:end]
             self._offsets = self._offsets[1:end]
         if len(self._keys) == 0:
-            raise InputError(f"{path}: holds no images")
+            raise InputError(f"{path}: the file contains no images")
         self.labels = self._read_labels(key_ranges)
 
     def record(self, row: int) -> Record:
@@ -105,8 +105,8 @@ class RecordFile:
         lacks_last_keys = has_summary and np.float32(self._keys[-1] + 1) < first.labels[1]
         if lacks_last_offsets or lacks_last_keys:
             raise InputError(
-                f"{self._path.with_suffix('.idx')} is cut short: "
-                f"it does not list all the records of {self._path.name}"
+                f"{self._path.with_suffix('.idx')} is truncated. "
+                f"It does not list all the records of {self._path.name}. Copy or download it again."
             )
         return first.labels if has_summary else None
 
@@ -191,6 +191,6 @@ class RecordFile:
 
     def _damaged(self, row: int) -> InputError:
         return InputError(
-            f"{self._path}: no whole record at byte {self._offsets[row]} (key {self._keys[row]}): "
-            "the file is truncated or damaged, or the .idx is another file's"
+            f"{self._path}: no complete record at byte {self._offsets[row]} (key {self._keys[row]}). "
+            "The file is truncated or damaged, or the .idx file belongs to another .rec file."
         )

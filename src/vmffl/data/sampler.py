@@ -6,13 +6,13 @@ _RANDOM_STREAM = 0  # This keeps the order independent of the augmentation, whic
 
 
 class BatchSampler:
-    """Gives any step's batch from the seed and the step alone, so resuming and splitting need no state.
+    """Computes a step's batch from the seed and the step alone, so resuming and splitting need no state.
 
     An epoch is a shuffle of all the images, without the last incomplete batch.
 
     Args:
         labels: Each image's identity, as a number.
-        batch_size: The number of images in a batch, if there are that many.
+        batch_size: The number of images in a batch, or all the images if there are fewer.
         seed: The seed of the order.
         balance: Above 0, images are drawn with weight n^-balance instead, where n is the number of images
             of their identity. At 1, all identities are drawn equally often.

@@ -169,7 +169,8 @@ def _from_folders(root: Path, aligned: bool | None) -> LabelledFaces:
         raise InputError(f"{root}: expected one subfolder per identity, as in {root / 'person' / '1.jpg'}")
     if strays:
         logger.warning(
-            f"{root}: left out {len(strays):,} images that are in no identity's folder, such as {strays[0]}"
+            f"{root}: left out {len(strays):,} images that are not in an identity's subfolder, "
+            f"such as {strays[0]}"
         )
     return indexed(files, labels, list(numbers))
 
@@ -202,7 +203,7 @@ def _from_list(root: Path, list_file: Path, aligned: bool | None, needs_labels: 
     if 0 < len(words) < len(numbers) / 2:
         logger.warning(
             f"{list_file}: most labels are numbers, but {len(words):,} are not, such as {words[0]!r:.60}. "
-            "Each of those is taken as an identity of its own"
+            "Each of these labels is treated as a separate identity."
         )
     return indexed(files, labels, _identity_names(first_folders))
 

@@ -1,4 +1,4 @@
-"""Where the cache is."""
+"""The location of the cache."""
 
 import logging
 import os
@@ -29,8 +29,8 @@ def writable_cache(user: object, kinds: Sequence[str]) -> Path:
     except OSError as error:
         root = _temporary_cache(user, kinds)
         logger.warning(
-            f"the cache cannot be written ({error}), so this work goes to {root} and is not kept: "
-            "set VMFFL_CACHE to a writable folder"
+            f"the cache is not writable ({error}), so the temporary folder {root} is used instead and "
+            "removed afterwards. To keep the results, set VMFFL_CACHE to a writable folder."
         )
         return root
     return _root()

@@ -1,11 +1,11 @@
-"""Checking, before any work is done, that a command's outputs will destroy nothing."""
+"""Checking, before any work is done, that a command's outputs will not overwrite anything important."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from vmffl.errors import InputError
 
-# The first bytes of the files that vmffl writes, by which it knows them under any name.
+# The first bytes of the files that vmffl writes, by which it recognises them under any name.
 _STARTS = {
     ".json": (b"{",),
     ".csv": (b"name,group", b"kind,name", b"first,second"),
@@ -23,14 +23,18 @@ def check_outputs(outputs: Mapping[str, Path | None], inputs: Iterable[Path | No
         if path is None:
             continue
         if path.is_dir():
-            raise InputError(f"{path} is a folder: name a file to write")
+            raise InputError(f"{path} is a folder. Give the path of a file to write.")
         if path.exists() and not path.is_file():  # A device, such as /dev/stdout.
             continue
         if path.resolve() in taken:
-            raise InputError(f"{path} is {taken[path.resolve()]} too, and would be lost: name another file")
+            raise InputError(
+                f"{path} is also {taken[path.resolve()]}, and would be overwritten. Choose another file."
+            )
         taken[path.resolve()] = "another output"
         if path.exists() and _is_another_kind(path, suffix):
-            raise InputError(f"{path} is not a {suffix} file, so it is not overwritten: name another file")
+            raise InputError(
+                f"{path} exists and is not a {suffix} file, so it is not overwritten. Choose another file."
+            )
 
 
 def _is_another_kind(path: Path, suffix: str) -> bool:

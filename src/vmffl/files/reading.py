@@ -13,7 +13,7 @@ def existing_file(path: Path) -> Path:
     """Return the path, or raise an `InputError` if it is not a file."""
     # Path's own methods raise an error for a name that is too long.
     if os.path.isdir(path):  # noqa: PTH112
-        raise InputError(f"{path}: a folder, not a file")
+        raise InputError(f"{path}: expected a file, but this is a folder")
     if not os.path.isfile(path):  # noqa: PTH113
         raise InputError(f"{path}: no such file")
     return path
@@ -24,12 +24,12 @@ def existing_folder(path: Path) -> Path:
     if not path.exists():
         raise InputError(f"{path}: no such folder")
     if not path.is_dir():
-        raise InputError(f"{path}: a file, not a folder")
+        raise InputError(f"{path}: expected a folder, but this is a file")
     return path
 
 
 def file_stamp(path: Path | str) -> str:
-    """Return text that changes whenever the file does, even if its modification time is restored."""
+    """Return the inode, size, modification time and change time. The last one cannot be set back."""
     status = os.stat(path)  # noqa: PTH116 - building a Path would take longer than the call
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 

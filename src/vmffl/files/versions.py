@@ -11,6 +11,6 @@ def check_version(path: Path, kind: str, version: object) -> None:
     """Refuse a file whose format is newer than this release."""
     if version not in range(1, VERSIONS[kind] + 1):
         raise InputError(
-            f"{path}: {kind} format {version} is newer than this vmffl, which reads up to "
-            f"{VERSIONS[kind]}: upgrade vmffl"
+            f"{path}: {kind} format {version} is newer than this vmffl, which reads formats up to "
+            f"{VERSIONS[kind]}. Upgrade vmffl."
         )

@@ -17,7 +17,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
     A link keeps pointing at the file, and the file keeps its permissions and, where allowed, its owner.
     """
     if path.is_dir():
-        raise InputError(f"{path} is a folder: name a file to write")
+        raise InputError(f"{path} is a folder. Give the path of a file to write.")
     if path.exists() and not path.is_file():  # A device, such as /dev/stdout.
         yield path
         return

@@ -1,1 +1,1 @@
-"""Reading images, finding them in folders and by name, and telling their identities from their paths."""
+"""Reading images, finding them in folders and by name, and deriving their identities from their paths."""

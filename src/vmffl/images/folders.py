@@ -1,4 +1,4 @@
-"""Finding the images in a folder, and the file that a listed name stands for."""
+"""Finding the images in a folder, and the file that a listed name refers to."""
 
 import logging
 import os
@@ -111,7 +111,7 @@ def _walk(
                 entry.stat()
             inside = _entries(Path(entry.path)) if entry.is_dir() else None
         except OSError as error:
-            cause = "a link to nothing" if isinstance(error, FileNotFoundError) else error.strerror
+            cause = "a broken symbolic link" if isinstance(error, FileNotFoundError) else error.strerror
             report(f"skipped {entry.path}: {cause}")
             continue
         if inside is not None:
@@ -119,7 +119,7 @@ def _walk(
         elif is_image_name(entry.name) and entry.is_file():
             yield prefix + entry.name
         elif is_image_name(entry.name):
-            report(f"skipped {entry.path}: not an ordinary file")
+            report(f"skipped {entry.path}: not a regular file")
 
 
 def _wrapper_in(folder: Path) -> Path | None:

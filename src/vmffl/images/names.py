@@ -1,4 +1,4 @@
-"""The one rule by which a name in a list, an embeddings file or a folder is matched to an image.
+"""The rule by which a name in a list, an embeddings file or a folder is matched to an image.
 
 Two names match if they differ only in what copying and converting change: the extension, the letter case,
 the encoding of accents and the kind of slash. The closest match wins, and a tie is an error.
@@ -57,7 +57,7 @@ class NameIndex:
         self._names = dict.fromkeys(names)  # An ordered set.
 
     def find(self, name: str, origin: object, any_start: bool = False) -> str | None:
-        """Return the one name that `name` stands for, or None. An error about a tie starts with `origin`."""
+        """Return the one name that `name` refers to, or None. An error about a tie starts with `origin`."""
         matches = self.matches(name, any_start)
         return _only_one(matches, name, origin) if matches else None
 
@@ -101,7 +101,8 @@ class NameIndex:
 
 def _only_one(matches: list[str], name: str, origin: object) -> str:
     if len(matches) > 1:
-        raise InputError(f"{origin}: '{name}' could be {' or '.join(matches[:_EXAMPLES_OF_A_TIE])}")
+        candidates = " or ".join(matches[:_EXAMPLES_OF_A_TIE])
+        raise InputError(f"{origin}: '{name}' could be {candidates}. Use a name that matches only one image.")
     return matches[0]
 
 

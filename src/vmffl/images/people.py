@@ -19,7 +19,7 @@ _DRAW_BYTES = 6  # Few enough for a float to hold their value exactly.
 
 
 def is_wrapper(folder_count: int, image_count: int) -> bool:
-    """Return whether a lone folder with so many subfolders and images holds identities, and is not one."""
+    """Return whether a lone folder with these contents holds the identities, instead of being one."""
     return folder_count > image_count or image_count == 0
 
 
@@ -81,7 +81,9 @@ class IdentityIndex:
                 return key
         matches = self._keys_by_number.get(plain_number(person_key(name)), [])
         if len(matches) > 1:
-            raise InputError(f"{origin}: '{name}' could be {' or '.join(matches)}; keep its leading zeros")
+            raise InputError(
+                f"{origin}: '{name}' could be {' or '.join(matches)}. Write it with its leading zeros."
+            )
         return matches[0] if matches else None
 
 
@@ -93,7 +95,7 @@ def read_people(path: Path, known: Iterable[str]) -> set[str]:
     index = IdentityIndex(known)
     lines = [line.strip(' \t,;"') for _, line in read_lines(path)]
     if not lines:
-        raise InputError(f"{path}: names nobody")
+        raise InputError(f"{path}: the file is empty. List one identity on each line.")
     keys_before_counts = _keys_before_counts(lines, index, path)
     if keys_before_counts:
         # In LFW's files, a number by itself is the size of a fold, and not a name.
@@ -104,8 +106,8 @@ def read_people(path: Path, known: Iterable[str]) -> set[str]:
     if unmatched:
         examples = ", ".join(f"{line!r:.60}" for line in unmatched[:3])
         logger.warning(
-            f"{path}: {len(unmatched):,} of {len(lines):,} lines match nobody here, such as "
-            f"{examples}; people are spelled like {min(index.keys, default='')!r}"
+            f"{path}: {len(unmatched):,} of {len(lines):,} lines match no identity in the data, such as "
+            f"{examples}. The identities have names such as {min(index.keys, default='')!r}."
         )
     return {key for key in key_of_line.values() if key is not None}
 
@@ -131,7 +133,7 @@ def shared_people(first: Iterable[str], second: Iterable[str]) -> list[str]:
 def draw_for(name: str) -> float:
     """Return a number in [0, 1) that depends only on the name.
 
-    With it, every seed and recipe holds out the same identities.
+    Choosing by this number makes every seed and recipe hold out the same identities.
     """
     digest = hashlib.sha256(person_key(name).encode(errors="surrogateescape")).digest()
     return int.from_bytes(digest[:_DRAW_BYTES]) / 256**_DRAW_BYTES

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_PIXELS = 80_000_000
-"""The largest image that is read. A larger file is refused from its header."""
+"""The maximum number of pixels in an image. A larger file is rejected before it is decoded."""
 ImageSource = Path | bytes | np.ndarray | Image.Image
 """An image file, its encoded bytes, an array of pixels, or a PIL image."""
 
@@ -38,13 +38,17 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _CHANNEL_COUNTS = (1, 3, 4)  # Grey, RGB and RGBA.
-# An array that stays below a sixteenth of its supposed range may well have another range, and is refused.
+# An array whose values stay below a sixteenth of the assumed range may have another range, and is rejected.
 _LOWEST_8_BIT_PEAK = 2**8 // 16
 _LOWEST_16_BIT_PEAK = 2**16 // 16
 
 
 class UnusableImage(InputError):
-    """A file is not a whole image, or is too large. A job over many files records this and continues."""
+    """An image cannot be used: its file is missing, unreadable, damaged or not an image, or it is too large.
+
+    The message gives the reason, but not the file's name. `read_image` raises this error. `Aligner.crops`
+    catches it, reports it in `Crop.problem`, and continues with the next image.
+    """
 
 
 def as_source(image: object, name: str) -> ImageSource:
@@ -58,7 +62,9 @@ def as_source(image: object, name: str) -> ImageSource:
     if isinstance(image, bytearray | memoryview):
         return bytes(image)
     if not isinstance(image, np.ndarray | bytes | Image.Image):
-        raise InputError(f"{name} is a {type(image).__name__}, not a path, binary file, PIL image or array")
+        raise InputError(
+            f"{name} has the type {type(image).__name__}. Pass a path, binary file, PIL image or array."
+        )
     return image
 
 
@@ -115,14 +121,35 @@ def image_size(source: ImageSource) -> tuple[int, int]:
 
 
 def read_image(source: ImageSource) -> np.ndarray:
-    """Return an upright (height, width, 3) RGB array of uint8.
+    """Read an image as 8-bit RGB, turned upright according to its EXIF orientation.
 
-    An array may be (height, width), or have 1, 3 or 4 channels on its last or first axis. Its values may run
-    from 0 to 255, from 0 to 1 as floats, or over the whole range of uint16.
+    The supported formats are JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP, GIF, JPEG 2000, and PGM and PPM. Grey,
+    palette, CMYK and 16-bit images are converted, and an alpha channel is dropped.
+
+    An array is grey, RGB or RGBA. Its shape is (height, width), or it has 1, 3 or 4 channels on its last or
+    first axis. A uint8 array is used as it is. For other types, the range is inferred from the values:
+
+    - Floats from 0 to 1 are multiplied by 255.
+    - uint16 values are taken to run from 0 to 65,535. The largest must be at least 4,096.
+    - Other floats and integers are taken to run from 0 to 255. The largest must be at least 16.
+
+    Args:
+        source: The `Path` of an image file, the bytes of such a file, a NumPy array, or a PIL image.
+
+    Returns:
+        A uint8 array of shape (height, width, 3). It may be read-only, or share its memory with `source`.
 
     Raises:
-        UnusableImage: The file cannot be read, or the image has more than `MAX_PIXELS` pixels.
-        InputError: An array has another shape or range.
+        UnusableImage: If the file is missing, unreadable, damaged or not an image, or if the image has more
+            than `MAX_PIXELS` pixels.
+        InputError: If an array has an unsupported shape, type or range of values.
+
+    Example:
+        >>> import numpy as np
+        >>> from vmffl.align import read_image
+        >>> pixels = read_image(np.ones((4, 6), np.float32))
+        >>> pixels.shape, pixels.dtype.name, int(pixels.max())
+        ((4, 6, 3), 'uint8', 255)
     """
     if isinstance(source, np.ndarray):
         pixels = _from_array(source)
@@ -173,7 +200,7 @@ def encode_png(pixels: np.ndarray) -> bytes:
 
 
 def content_stamp(source: ImageSource | None) -> str:
-    """Return text that changes whenever the image does. A file's contents are not read."""
+    """Return a cache key for an image: a file's path and `file_stamp`, or a hash of an image in memory."""
     if source is None:
         return ""
     if isinstance(source, Path):
@@ -201,7 +228,7 @@ def _channels_last(array: np.ndarray) -> np.ndarray:
     elif array.ndim == 3 and shape[2] not in _CHANNEL_COUNTS and shape[0] in _CHANNEL_COUNTS:
         array = array.transpose(1, 2, 0)
     if array.ndim != 3 or array.shape[2] not in _CHANNEL_COUNTS or array.size == 0:
-        raise InputError(f"an array of shape {shape} is not an image: expected (height, width, 3), RGB")
+        raise InputError(f"an array of shape {shape} is not an image. Pass RGB of shape (height, width, 3).")
     return array
 
 
@@ -210,7 +237,7 @@ def _to_eight_bits(array: np.ndarray) -> np.ndarray:
     if array.dtype == np.uint8:
         return array
     if array.dtype.kind not in ("u", "i", "f"):
-        raise InputError(f"an array of {array.dtype} is not an image: expected uint8, uint16 or floats")
+        raise InputError(f"an array of {array.dtype} is not an image. Pass uint8, uint16 or floats.")
     low = array.min()
     high = array.max()
     is_uint16 = array.dtype.kind == "u" and array.itemsize == 2  # In either byte order.
@@ -222,6 +249,6 @@ def _to_eight_bits(array: np.ndarray) -> np.ndarray:
     if not is_uint16 and low >= 0 and _LOWEST_8_BIT_PEAK <= high <= 255:
         return np.rint(array).astype(np.uint8)
     raise InputError(
-        f"cannot tell white in an array of {array.dtype} that runs from {low:.4g} to {high:.4g}: "
-        "pass uint8, uint16 over its whole range, or floats from 0 to 1"
+        f"cannot tell which value is white in an array of {array.dtype} with values from {low:.4g} to "
+        f"{high:.4g}. Pass uint8, uint16 from 0 to 65,535, or floats from 0 to 1."
     )
