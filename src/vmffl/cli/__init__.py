@@ -25,33 +25,36 @@ from vmffl.cli import (
     train,
     verify,
 )
+from vmffl.cli.shared import PlainCommand
 from vmffl.errors import InputError, RunStopped
 from vmffl.plugins import load_plugins
 
-# A wrong path is bad input too. Other errors of the system, such as a full disk, are not.
+# A wrong path is bad input too. Other operating-system errors, such as a full disk, are not.
 _BAD_INPUT = (InputError, FileNotFoundError, FileExistsError, NotADirectoryError, PermissionError)
 
 app = typer.Typer(
-    help="Train, evaluate and use face verification models with the von Mises-Fisher mixture loss.",
+    help="Train, evaluate and use face verification models with the von Mises-Fisher mixture loss.\n\n"
+    "Run `vmffl COMMAND --help` for the options of a command. The exit code is 0 on success, 2 on invalid "
+    "input and 1 on any other failure.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.command("train")(train.train)
-app.command("align")(align.align)
+app.command("train", cls=PlainCommand)(train.train)
+app.command("align", cls=PlainCommand)(align.align)
 app.command("eval", cls=evaluate.Command)(evaluate.evaluate)
-app.command("embed")(embed.embed)
-app.command("verify")(verify.verify)
-app.command("identify")(identify.identify)
-app.command("cluster")(cluster.cluster)
-app.command("audit")(audit.audit)
-app.command("export")(export.export)
-app.command("import")(import_.import_)
-app.command("calibrate")(calibrate.calibrate)
-app.command("download")(download.download)
-app.command("study")(study.study)
-app.command("mnist")(mnist.mnist)
+app.command("embed", cls=PlainCommand)(embed.embed)
+app.command("verify", cls=PlainCommand)(verify.verify)
+app.command("identify", cls=PlainCommand)(identify.identify)
+app.command("cluster", cls=PlainCommand)(cluster.cluster)
+app.command("audit", cls=PlainCommand)(audit.audit)
+app.command("export", cls=PlainCommand)(export.export)
+app.command("import", cls=PlainCommand)(import_.import_)
+app.command("calibrate", cls=PlainCommand)(calibrate.calibrate)
+app.command("download", cls=PlainCommand)(download.download)
+app.command("study", cls=PlainCommand)(study.study)
+app.command("mnist", cls=PlainCommand)(mnist.mnist)
 
 
 def _print_version(wanted: bool) -> None:
@@ -63,12 +66,14 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
     plugin: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="FILE_OR_MODULE", help="Code that registers parts of your own. May be repeated."
+            metavar="FILE_OR_MODULE",
+            help="Load a Python file or module that registers your own backbones, losses, margins or "
+            "benchmarks. Give this option before the command. It may be repeated.",
         ),
     ] = None,
 ) -> None:

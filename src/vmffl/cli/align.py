@@ -11,28 +11,71 @@ from vmffl.cli.shared import Aligned, Device, Preprocessing, load_model
 
 
 def align(
-    source: Annotated[Path, typer.Argument(metavar="SRC", help="A folder of photographs.")],
-    target: Annotated[Path, typer.Argument(metavar="DST", help="Where the crops and manifest.csv go.")],
-    model: Annotated[Path | None, typer.Option(help="Make the crops that this model takes.")] = None,
+    source: Annotated[
+        Path,
+        typer.Argument(
+            metavar="SRC", help="This folder holds the images to align. Its subfolders are included."
+        ),
+    ],
+    target: Annotated[
+        Path,
+        typer.Argument(
+            metavar="DST",
+            help="The crops and `manifest.csv` are written to this folder, which must not be inside `SRC`.",
+        ),
+    ],
+    model: Annotated[
+        Path | None,
+        typer.Option(
+            "--model",
+            metavar="MODEL",
+            help="Make the crops that this model takes as input. The model is `sface`, a `.safetensors` or "
+            "`.onnx` file, or a training run's folder.",
+        ),
+    ] = None,
     face: Annotated[
         Literal["central", "largest", "confident"] | None,
-        typer.Option(help="Which face of several. Without a model, the default is central."),
+        typer.Option(
+            metavar="central|largest|confident",
+            help="If an image shows several faces, use the most central one, the largest one, or the one "
+            "that the detector is most confident of. The default is the model's setting, or `central` "
+            "without `--model`.",
+        ),
     ] = None,
     template: Annotated[
         Literal["112x96", "arcface"] | None,
-        typer.Option(help="arcface is 112×112. Without a model, the default is 112x96."),
+        typer.Option(
+            metavar="112x96|arcface",
+            help="Align the landmarks to this template. `112x96`, the default, is 112 pixels high and 96 "
+            "wide, and `arcface` is 112×112. This option cannot be used with `--model`.",
+        ),
     ] = None,
     color: Annotated[
-        Literal["grey", "rgb"] | None, typer.Option(help="Without a model, the default is grey.")
+        Literal["grey", "rgb"] | None,
+        typer.Option(
+            metavar="grey|rgb",
+            help="Write the crops in this colour mode. The default is `grey`. This option cannot be used "
+            "with `--model`.",
+        ),
     ] = None,
     aligned: Aligned = None,
     device: Device = "auto",
     detector: Annotated[
-        Literal["mtcnn", "yunet"] | None, typer.Option(help="Without a model, the default is mtcnn.")
+        Literal["mtcnn", "yunet"] | None,
+        typer.Option(
+            metavar="mtcnn|yunet",
+            help="Use this face detector. The default is the model's detector, or `mtcnn` without `--model`.",
+        ),
     ] = None,
     preprocessing: Preprocessing = None,
 ) -> None:
-    """Write an aligned crop of each photograph in a folder. Run it again to go on where it stopped."""
+    """Detect and align the faces in a folder of images.
+
+    Each image gives one PNG crop, and `DST` gets the same subfolders as `SRC`. The file `manifest.csv` in
+    `DST` records the status and the landmarks of every image.
+
+    After an interruption, run the same command again to resume.
+    """
     from vmffl.align import Aligner, CropSettings
     from vmffl.align.crop_folder import MANIFEST, align_folder, crop_block
     from vmffl.devices import reuse_freed_memory
@@ -41,7 +84,7 @@ def align(
     if model is None and preprocessing is not None:
         raise InputError("--preprocessing describes a model, so it needs --model")
     if model is not None and (template or color):
-        raise InputError("--model sets the template and the colour: leave out --template and --color")
+        raise InputError("--model sets the template and the colour. Omit --template and --color")
     reuse_freed_memory()
     defaults = CropSettings() if model is None else load_model(model, "cpu", preprocessing).card.model.crop
     flags = {"template": template, "color": color, "face": face, "detector": detector}

@@ -24,14 +24,24 @@ _LOOSEST_PRINTED = 5
 
 
 def audit(
-    output: Annotated[Path, typer.Option(help="The CSV file of findings to write.")],
+    output: Annotated[Path, typer.Option(metavar="FILE", help="Write the findings to this CSV file.")],
     source: Annotated[
-        Path | None, typer.Argument(metavar="ROOT", help="A folder with a folder a person.")
+        Path | None,
+        typer.Argument(
+            metavar="DIR",
+            help="This folder holds the images, with one subfolder per identity. Give either it or "
+            "`--embeddings`.",
+        ),
     ] = None,
     model: Model = None,
     embeddings: Stored = None,
     against: Annotated[
-        Path | None, typer.Option(help="A test set's folder or .npz, to find its people.")
+        Path | None,
+        typer.Option(
+            metavar="PATH",
+            help="Also look for identities that occur in this second dataset, such as a test set. It is a "
+            "folder with one subfolder per identity, or an `.npz` embeddings file.",
+        ),
     ] = None,
     threshold: Threshold = None,
     root: Root = None,
@@ -42,9 +52,14 @@ def audit(
     device: Device = "auto",
     batch_size: BatchSize = None,
 ) -> None:
-    """Find wrong labels, duplicates, split people and test people in a labelled set.
+    """Find label noise, duplicates and leaks in a dataset.
 
-    No photograph is touched.
+    The audit finds images with a wrong label (`wrong_label`), duplicate images (`duplicate`), and people who
+    appear under two identities (`same_person`). With `--against`, it also finds identities that are in a
+    second dataset (`leak`). No image is changed, moved or deleted.
+
+    Review the findings and delete the rows that are wrong. Then train with `data.exclude=FILE` to leave out
+    the images and identities in the remaining rows.
     """
     from vmffl import curation
     from vmffl.embeddings.audit import People, kinds_sought
@@ -65,7 +80,7 @@ def audit(
         other_root = against if against is not None and against.is_dir() else None
         write_audit_report(report, findings, people, source or root, other_people, other_root)
     _print_summary(people, threshold, findings, kinds_sought(has_second_set=against is not None))
-    print(f"Delete the rows of {output} that are wrong, and train with data.exclude={output}")
+    print(f"Review {output} and delete the findings that are wrong. Then train with data.exclude={output}")
 
 
 def _print_summary(
@@ -73,9 +88,9 @@ def _print_summary(
 ) -> None:
     count_of_kind = Counter(finding.kind for finding in findings)
     counts = ", ".join(f"{count_of_kind[kind]:,} {kind}" for kind in kinds)
-    size = f"{len(people.faces):,} faces of {len(people.names):,} people"
+    size = f"{len(people.faces):,} faces of {len(people.names):,} identities"
     print(f"{size} at the threshold {threshold:.4g}: {counts}")
     loosest = people.loosest(_LOOSEST_PRINTED)
     if loosest:
         listed = ", ".join(f"{name} ({kappa:.0f})" for name, kappa in loosest.items())
-        print(f"lowest κ, which may be two people: {listed}")
+        print(f"identities with the lowest κ, each of which may mix two people: {listed}")

@@ -14,20 +14,38 @@ def calibrate(
     root: Annotated[
         Path | None,
         typer.Argument(
-            metavar="DIR", help="One subfolder per identity, of people whom the model has not seen."
+            metavar="DIR",
+            help="This folder holds the images, with one subfolder per identity. Give either it or "
+            "`--embeddings`.",
         ),
     ] = None,
     embeddings: Annotated[
-        Path | None, typer.Option(help="The model's .npz of such a folder, to fit only the ratio on.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Use this `.npz` embeddings file, made by the same model, instead of a folder of images. "
+            "Only the likelihood ratio is then fitted.",
+        ),
     ] = None,
-    protocol: Annotated[Path | None, typer.Option(help="A list of the identities to use.")] = None,
+    protocol: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Use only the identities that this file lists, one on each line."),
+    ] = None,
     aligned: Aligned = None,
     detector: Detector = None,
     preprocessing: Preprocessing = None,
     device: Device = "auto",
     batch_size: BatchSize = None,
 ) -> None:
-    """Fit a likelihood ratio, and a κ if the model has no κ head. Both are stored with the model."""
+    """Calibrate a model's likelihood ratio and confidence κ.
+
+    The likelihood ratio says how strong the evidence of a comparison is. The confidence κ measures the
+    quality of a face, and is fitted only if the model has no confidence head. Both are stored in the model's
+    file, or beside it for an ONNX file. To calibrate `sface`, first make a copy with `vmffl import`.
+
+    Use identities that the model was not trained on. The likelihood ratio needs at least 20 identities with
+    two or more faces each, and a few hundred are better.
+    """
     from vmffl.confidence.calibrating import calibrate_on_embeddings, calibrate_on_folder
     from vmffl.confidence.ratio import FOLDS, CrossValidation
     from vmffl.evaluation import BenchmarkSettings
@@ -36,7 +54,7 @@ def calibrate(
     if (root is None) == (embeddings is None):
         raise InputError("give either a folder of images or --embeddings")
     if embeddings is not None and aligned is not None:
-        raise InputError("--aligned describes images, so it does not go with --embeddings")
+        raise InputError("--aligned describes images, so it cannot be used with --embeddings")
     file = card_file(model)
     loaded = load_model(model, device, preprocessing, detector, batch_size)
     validation: CrossValidation | None
@@ -46,7 +64,7 @@ def calibrate(
         faces = "half of the faces degraded"
     else:
         validation = calibrate_on_embeddings(loaded, embeddings, protocol)
-        faces = "the faces as they are"
+        faces = "none of the faces degraded"
     loaded.store_card(model)
     if validation is not None:
         print(

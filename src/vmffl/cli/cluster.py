@@ -18,8 +18,14 @@ from vmffl.cli.shared import Aligned, BatchSize, Detector, Device, Faces, Prepro
 
 
 def cluster(
-    output: Annotated[Path, typer.Option(help="The CSV file of names and groups to write.")],
-    source: Annotated[Path | None, typer.Argument(metavar="SRC", help="A folder of photographs.")] = None,
+    output: Annotated[
+        Path,
+        typer.Option(metavar="FILE", help="Write the `name` and the `group` of each face to this CSV file."),
+    ],
+    source: Annotated[
+        Path | None,
+        typer.Argument(metavar="DIR", help="This folder holds the images. Give either it or `--embeddings`."),
+    ] = None,
     model: Model = None,
     embeddings: Stored = None,
     threshold: Threshold = None,
@@ -32,7 +38,12 @@ def cluster(
     device: Device = "auto",
     batch_size: BatchSize = None,
 ) -> None:
-    """Group unlabelled faces by person."""
+    """Cluster unlabelled faces by identity.
+
+    The method is agglomerative clustering with average linkage on cosine similarities. The clusters are
+    numbered from 1, with the largest first. With `--model`, a face whose confidence κ is below the model's
+    limit stays alone, in a cluster of its own.
+    """
     import numpy as np
 
     from vmffl import curation
@@ -46,8 +57,8 @@ def cluster(
 
     sizes = np.bincount(labels)
     summary = (
-        f"{len(faces):,} faces at the threshold {threshold:.4g}: {np.count_nonzero(sizes > 1):,} groups, "
-        f"and {np.count_nonzero(sizes == 1):,} alone"
+        f"{len(faces):,} faces at the threshold {threshold:.4g}: {np.count_nonzero(sizes > 1):,} clusters, "
+        f"and {np.count_nonzero(sizes == 1):,} faces that are alone"
     )
     unsure_count = np.count_nonzero(curation.unsure_faces(faces, face_model))
     if unsure_count:

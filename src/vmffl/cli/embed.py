@@ -24,9 +24,14 @@ logger = logging.getLogger(__name__)
 
 
 def embed(
-    source: Annotated[Path, typer.Argument(metavar="SRC", help="A folder of photographs, or one.")],
+    source: Annotated[
+        Path,
+        typer.Argument(
+            metavar="SRC", help="This is a folder of images, including its subfolders, or a single image."
+        ),
+    ],
     model: Model,
-    output: Annotated[Path, typer.Option(help="The .npz file to write.")],
+    output: Annotated[Path, typer.Option(metavar="FILE", help="Write the embeddings to this `.npz` file.")],
     aligned: Aligned = None,
     preprocessing: Preprocessing = None,
     device: Device = "auto",
@@ -35,9 +40,13 @@ def embed(
     face: Faces = None,
     batch_size: BatchSize = None,
 ) -> None:
-    """Embed every photograph in a folder. Those that cannot be used are listed beside the output.
+    """Compute face embeddings for a folder of images.
 
-    After an interruption, run it again to go on where it stopped.
+    The output can be used as a gallery for `vmffl identify`, or as the `--embeddings` of other commands.
+    Images that cannot be read or that show no face are skipped. For the output `NAME.npz`, they are listed in
+    `NAME.skipped.csv`.
+
+    After an interruption, run the same command again to resume.
     """
     from vmffl.model.folder_embedding import embed_block, embed_folder
 
@@ -49,5 +58,5 @@ def embed(
             return
         count, skipped, listing = embed_folder(loaded, source, output, aligned, face, team)
     if skipped:
-        logger.warning(f"{skipped:,} photographs could not be used: see {listing}")
+        logger.warning(f"{skipped:,} images could not be used: see {listing}")
     print(f"{count:,} embeddings in {output}")

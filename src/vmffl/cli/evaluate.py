@@ -4,27 +4,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
-from typer.core import TyperCommand
 
 from vmffl.cli.launched import as_team
-from vmffl.cli.shared import Aligned, BatchSize, Detector, Precision, Preprocessing, Score, print_table
+from vmffl.cli.shared import Aligned, BatchSize, Detector, PlainCommand, Precision, Preprocessing, print_table
 from vmffl.errors import InputError
 
 if TYPE_CHECKING:
     from vmffl.evaluation import EvaluationSettings, Result
     from vmffl.evaluation.models import Models
 
-_NAMES = (
-    "lfw, blufr, ytf, cacd, calfw, cplfw, ijba, ijbb, ijbc, cfp, tinyface, rfw, bin, pairs, folder or "
-    "retrieval."
-)
-_SUBSETS = (
-    "lfw: view2, view1, corrected. cfp: fp, ff. ytf: original, corrected. "
-    "ijb*: verification, identification. rfw: one group, such as asian."
-)
 
-
-class Command(TyperCommand):
+class Command(PlainCommand):
     """Remembers the order of --model and --embeddings, which Typer parses into one list each."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -35,52 +25,166 @@ class Command(TyperCommand):
 
 def evaluate(
     context: typer.Context,
-    benchmark: Annotated[str | None, typer.Argument(help=_NAMES)] = None,
+    benchmark: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="BENCHMARK",
+            help="The benchmark is `lfw`, `blufr`, `ytf`, `cacd`, `calfw`, `cplfw`, `ijba`, `ijbb`, `ijbc`, "
+            "`cfp`, `tinyface`, `rfw`, or one that a plugin registers. For other data, use `bin` (an "
+            "InsightFace pack), `pairs` (a CSV file of pairs), `folder` (all pairs of a folder with "
+            "one subfolder per identity) or `retrieval` (each image of such a folder as a query). It "
+            "may be omitted with `--config`.",
+        ),
+    ] = None,
     options: Annotated[
-        list[str] | None, typer.Argument(metavar="[OPTION=VALUE]...", help="Of a benchmark of your own.")
+        list[str] | None,
+        typer.Argument(metavar="OPTION=VALUE", help="Set an option of a benchmark that a plugin registers."),
     ] = None,
     config: Annotated[
-        Path | None, typer.Option(help="YAML with these options, or several benchmarks.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Read the options from this YAML file, which may list several benchmarks and models. "
+            "Options on the command line override it.",
+        ),
     ] = None,
-    root: Annotated[Path | None, typer.Option(help="The benchmark's images.")] = None,
+    root: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="This folder holds the benchmark's images.")
+    ] = None,
     protocol: Annotated[
-        Path | None, typer.Option(help="Its list file or folder, if not by the images.")
+        Path | None,
+        typer.Option(
+            metavar="PATH",
+            help="Read the benchmark's lists from this file or folder. By default, they are looked for in "
+            "and beside `--root`. For `bin`, this is the pack. For `folder` and `retrieval`, it is an "
+            "optional list of the identities to use.",
+        ),
     ] = None,
-    subset: Annotated[str | None, typer.Option(help=_SUBSETS)] = None,
+    subset: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Use this subset of the benchmark. `lfw` has `view2` (the default), `view1` and "
+            "`corrected`. `cfp` has `fp` (the default) and `ff`. `ytf` has `original` (the default) "
+            "and `corrected`. `ijba`, `ijbb` and `ijbc` have `verification` and `identification`, and "
+            "run both by default. `rfw` has `african`, `asian`, `caucasian` and `indian`, and runs all "
+            "four by default.",
+        ),
+    ] = None,
     model: Annotated[
-        list[Path] | None, typer.Option(help="sface, or a model's file. Repeat it to compare.")
+        list[Path] | None,
+        typer.Option(
+            "--model",
+            metavar="MODEL",
+            help="Evaluate this model, which is `sface`, a `.safetensors` or `.onnx` file, or a training "
+            "run's folder. Repeat the option to compare models.",
+        ),
     ] = None,
     embeddings: Annotated[
-        list[Path] | None, typer.Option(help="An .npz of names and embeddings; likewise.")
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="Evaluate this `.npz` embeddings file, which needs no images. The option may be repeated, "
+            "and combined with `--model`.",
+        ),
     ] = None,
     aligned: Aligned = None,
-    score: Score = None,
-    pool: Annotated[Literal["mean", "media", "kappa"] | None, typer.Option(help="For templates.")] = None,
-    frames: Annotated[
-        int | None, typer.Option(help="Use at most this many frames of each YTF video.")
+    score: Annotated[
+        Literal["cosine", "mls"] | None,
+        typer.Option(
+            metavar="cosine|mls",
+            help="Compare faces with this score. `mls` is the mutual likelihood score, which needs each "
+            "face's confidence κ. The default is `cosine`.",
+        ),
     ] = None,
-    groups: Annotated[Path | None, typer.Option(help="A CSV of people or images, and their groups.")] = None,
+    pool: Annotated[
+        Literal["mean", "media", "kappa"] | None,
+        typer.Option(
+            metavar="mean|media|kappa",
+            help="Choose how the faces of a template are combined. `mean` averages them, `media` first "
+            "averages within each video or image, and `kappa` weights them by κ. The default is "
+            "`kappa` with `--score mls`. Otherwise it is `media` for IJB-B and IJB-C, and `mean` for "
+            "the others.",
+        ),
+    ] = None,
+    frames: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Use at most this many evenly spaced frames of each YTF video. By default, all frames are "
+            "used.",
+        ),
+    ] = None,
+    groups: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Report the FMR and FNMR of each group, as for a fairness analysis. This CSV file assigns "
+            "identities or images to groups.",
+        ),
+    ] = None,
     quality: Annotated[
         Path | None,
         typer.Option(
-            help="A CSV with a 'name' column and a column for each image quality method to compare."
+            metavar="FILE",
+            help="Compare image quality methods by their error-versus-discard curves. This CSV file has a "
+            "`name` column, and one column for each method, in which higher is better.",
         ),
     ] = None,
-    json_file: Annotated[Path | None, typer.Option("--json", help="Write all the figures here.")] = None,
-    report: Annotated[Path | None, typer.Option(help="Write an HTML report here.")] = None,
-    table: Annotated[Path | None, typer.Option(help="Write the table here: .csv, .md or .tex.")] = None,
-    scores: Annotated[Path | None, typer.Option(help="Write each listed pair's score here, as CSV.")] = None,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", metavar="FILE", help="Write all the metrics to this JSON file.")
+    ] = None,
+    report: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Write an HTML report to this file. It has plots, and shows the faces of the worst errors.",
+        ),
+    ] = None,
+    table: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Write the table of results to this file. Its extension chooses the format: `.csv`, `.md` "
+            "or `.tex`.",
+        ),
+    ] = None,
+    scores: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Write the score of each listed pair to this CSV file. This needs a single benchmark.",
+        ),
+    ] = None,
     store_threshold: Annotated[
         str | None,
-        typer.Option(metavar="accuracy|far=FAR", help="Write a threshold into the model, for verify."),
+        typer.Option(
+            metavar="accuracy|far=FAR",
+            help="Fit a threshold on the benchmark and store it with the model, for `vmffl verify` and "
+            "other commands. `accuracy` chooses the most accurate threshold, and `far=0.001` the one "
+            "with that false accept rate. This needs a single model and a single benchmark.",
+        ),
     ] = None,
     preprocessing: Preprocessing = None,
-    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    device: Annotated[
+        str | None,
+        typer.Option(
+            "--device",
+            metavar="DEVICE",
+            help="The device to compute on is `auto`, `cpu`, `cuda` or `cuda:N`. `auto`, the default, uses "
+            "a GPU if there is one.",
+        ),
+    ] = None,
     detector: Detector = None,
     precision: Precision = None,
     batch_size: BatchSize = None,
 ) -> None:
-    """Evaluate models or embeddings files on a benchmark."""
+    """Evaluate models or embeddings files on a benchmark.
+
+    The command prints a table of the benchmark's main metrics for 1:1 verification or 1:N identification.
+    Accuracy and TAR at FAR have 95% confidence intervals. With several models, the table also shows how each
+    differs from the first.
+    """
     from vmffl.devices import reuse_freed_memory
     from vmffl.evaluation import load_settings
     from vmffl.evaluation.models import Models
@@ -127,9 +231,12 @@ def _run(
 
     grid = settings.comparisons()
     if settings.scores and len(grid) > 1:
-        raise InputError("--scores needs one benchmark: name it after `eval`")
+        raise InputError("--scores needs one benchmark. Choose it with `vmffl eval BENCHMARK`")
     if store_threshold is not None and len(settings.benchmarks) > 1:
-        raise InputError("--store-threshold needs one model and one benchmark: name that after `eval`")
+        raise InputError(
+            "--store-threshold needs one model and one benchmark. Choose them with "
+            "`vmffl eval BENCHMARK --model MODEL`"
+        )
     check_paths(settings, [config, *input_files(settings.benchmarks)])
     if any(job.model for job in settings.benchmarks):
         reuse_freed_memory()

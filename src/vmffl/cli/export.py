@@ -5,25 +5,40 @@ from typing import Annotated
 
 import typer
 
-from vmffl.cli.shared import Model, load_model
+from vmffl.cli.shared import load_model
 
 
 def export(
-    model: Model,
-    output: Annotated[Path, typer.Option(help="The .onnx file to write.")],
+    model: Annotated[
+        Path,
+        typer.Option(
+            "--model",
+            metavar="MODEL",
+            help="The model is `sface`, a `.safetensors` file, or a training run's folder.",
+        ),
+    ],
+    output: Annotated[Path, typer.Option(metavar="FILE", help="Write the model to this `.onnx` file.")],
     with_detector: Annotated[
         bool,
         typer.Option(
             "--with-detector",
-            help="Include YuNet and the alignment, so that the graph takes whole photographs.",
+            help="Include the YuNet face detector and the alignment, so that the graph takes whole images "
+            "instead of aligned crops.",
         ),
     ] = False,
 ) -> None:
-    """Write a model as ONNX, with any κ, and check that it gives vmffl's embeddings."""
+    """Export a model to ONNX.
+
+    The file includes the model's confidence κ, if it has one. The command checks that the exported graph
+    gives the same embeddings as the original model. It needs the `onnx` extra.
+    """
     loaded = load_model(model, device="cpu", preprocessing=None)
     if with_detector:
         cosine = loaded.export_with_detector(output)
-        print(f"wrote {output}; on test images its embeddings have a cosine of {cosine:.4f} with vmffl's")
+        print(
+            f"wrote {output}; on test images, its embeddings have a cosine similarity of at least "
+            f"{cosine:.4f} with vmffl's"
+        )
     else:
         difference = loaded.export(output)
         print(f"wrote {output}; in onnxruntime its embeddings are within {difference:.1e} of torch's")

@@ -29,13 +29,20 @@ if TYPE_CHECKING:
 
 def identify(
     photos: Annotated[
-        list[Path], typer.Argument(metavar="PHOTO...", help="Photographs, or folders of them.")
+        list[Path], typer.Argument(metavar="IMAGE", help="These are the probe images, or folders of them.")
     ],
     model: Model,
     gallery: Annotated[
-        Path, typer.Option(help="A folder with a folder a person, or `vmffl embed`'s .npz of one.")
+        Path,
+        typer.Option(
+            metavar="PATH",
+            help="The gallery is a folder with one subfolder per identity, or the `.npz` file that `vmffl "
+            "embed` made from such a folder.",
+        ),
     ],
-    top: Annotated[int, typer.Option(min=1, help="How many matches to show.")] = 3,
+    top: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Show this many of the best matches for each probe.")
+    ] = 3,
     aligned: Aligned = None,
     score: Score = None,
     threshold: Threshold = None,
@@ -45,14 +52,24 @@ def identify(
     detector: Detector = None,
     fpir: Annotated[
         float | None,
-        typer.Option(help="The share of strangers who may be accepted; 0.01 from 500 people on."),
+        typer.Option(
+            metavar="RATE",
+            help="Set the threshold for this false-positive identification rate (FPIR), which is the "
+            "fraction of non-mated probes that are wrongly accepted. It cannot be used with "
+            "`--threshold`. Without either option, it is 0.01 for a gallery of 500 or more identities, "
+            "and a smaller gallery uses the model's 1:1 threshold.",
+        ),
     ] = None,
     face: Faces = None,
     batch_size: BatchSize = None,
 ) -> None:
-    """Find each photograph's best matches in a gallery.
+    """Search a gallery for faces (1:N identification).
 
-    Without --detector, the faces are found by the detector that the gallery's file records, if any.
+    For each probe, the command prints the best matches and an open-set decision: the name of an enrolled
+    identity, `unknown`, or `unsure` if the quality of the face is too low. A calibrated model also gives the
+    likelihood ratio of each match.
+
+    Without `--detector`, the command uses the detector that the gallery's file records, if it records one.
     """
     face_model = load_model(model, device, preprocessing, detector or _detector_of(gallery), batch_size)
     results = face_model.identify(

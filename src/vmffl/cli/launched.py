@@ -13,7 +13,7 @@ from vmffl.errors import ProcessLost, RunStopped
 if TYPE_CHECKING:
     from vmffl.devices.team import Team
 
-_RUN_AGAIN = "run the same command again to go on"
+_RUN_AGAIN = "run the same command again to resume"
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def _command() -> str:
 
 @contextmanager
 def _stopping_politely(advice: str) -> Iterator[None]:
-    """Let the first process clean up after a signal and say how to go on, and keep the others quiet."""
+    """Let the first process clean up after a signal and say how to resume, and keep the others quiet."""
     from vmffl.devices.launch import Place
     from vmffl.devices.signals import Interrupted, handling
 

@@ -5,18 +5,46 @@ from typing import Annotated
 
 import typer
 
-from vmffl.cli.shared import Overrides, print_table
+from vmffl.cli.shared import print_table
 
 
 def study(
-    config: Annotated[str, typer.Option(help="A YAML file, or a study such as studies/lfw-losses.")],
-    overrides: Overrides = None,
-    output: Annotated[
-        Path | None, typer.Option(help="The runs' folder; by default runs/<study's name>.")
+    config: Annotated[
+        str,
+        typer.Option(
+            metavar="FILE_OR_NAME",
+            help="The study is a YAML file, or the name of a built-in study such as `studies/lfw-losses`.",
+        ),
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="KEY=VALUE",
+            help="Override a key of the training config in every run, as in `data.root=photos`.",
+        ),
     ] = None,
-    table: Annotated[Path | None, typer.Option(help="Write the table here: .csv, .md or .tex.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Write the runs to this folder. The default is `runs/NAME`, where `NAME` is the study's "
+            "file name without its extension.",
+        ),
+    ] = None,
+    table: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Write the table of results to this file. Its extension chooses the format: `.csv`, `.md` "
+            "or `.tex`.",
+        ),
+    ] = None,
 ) -> None:
-    """Train variants of a recipe over seeds, and compare them. Finished runs are skipped."""
+    """Train and compare variants of a config over several seeds.
+
+    The command prints a table of each variant's validation metrics, and of its differences from the first
+    variant. Finished runs are skipped, so you can run the same command again after an interruption.
+    """
     from vmffl.devices import reuse_freed_memory
     from vmffl.experiments.study import load_study, run_study
     from vmffl.experiments.study_table import study_table
@@ -31,7 +59,8 @@ def study(
     header, rows = study_table(runs)
     print_table(header, rows)
     print(
-        "Figures are in %: mean ± sample deviation over the seeds, and [95% interval] from resampling people."
+        "Results are in %, as the mean ± the sample standard deviation over the seeds. "
+        "Brackets hold a 95% confidence interval, from bootstrap samples of the identities."
     )
     if table:
         write_table(table, header, rows)

@@ -6,19 +6,53 @@ from typing import Annotated
 import typer
 
 from vmffl.cli.launched import as_training_process
-from vmffl.cli.shared import Overrides, print_table
+from vmffl.cli.shared import print_table
 
 
 def train(
-    config: Annotated[str, typer.Option(help="A YAML file, or a recipe such as quickstart or small-data.")],
-    overrides: Overrides = None,
-    output: Annotated[
-        Path | None, typer.Option(help="The run's folder; by default runs/<config's name>.")
+    config: Annotated[
+        str,
+        typer.Option(
+            metavar="FILE_OR_NAME",
+            help="The config is a YAML file, or the name of a built-in recipe such as `quickstart`, "
+            "`finetune` or `small-data`.",
+        ),
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="KEY=VALUE",
+            help="Override a key of the config, as in `data.root=photos` or `optim.lr=0.05`.",
+        ),
     ] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on from the folder's checkpoint.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in the folder.")] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Write the run to this folder. The default is the config's `output` key, or else "
+            "`runs/NAME`, where `NAME` is the config's file name without its extension.",
+        ),
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Resume training from the checkpoint in the output folder.")
+    ] = False,
+    overwrite: Annotated[
+        bool,
+        typer.Option(
+            "--overwrite",
+            help="Replace the run in the output folder. Its models are kept as `previous-*.safetensors` "
+            "until a run finishes.",
+        ),
+    ] = False,
 ) -> None:
-    """Train a model, or a confidence head for one."""
+    """Train or fine-tune a model.
+
+    The config says what to do: train from scratch, fine-tune a model, distil a teacher model, or add a
+    confidence head to a trained model. The output folder gets the model (`model.safetensors`), a checkpoint,
+    the metrics and an HTML report.
+
+    For multi-GPU or distributed training, start the command with `torchrun` or Slurm's `srun`.
+    """
     from vmffl import training
     from vmffl.devices import reuse_freed_memory
     from vmffl.training.report import results_table

@@ -23,7 +23,7 @@ from vmffl.cli.shared import (
 if TYPE_CHECKING:
     from vmffl.model import Verification
 
-_SIDE = "A photograph, or a folder of one person's."
+_SIDE = "This is an image, or a folder of images of one person."
 _SMALLEST_SHOWN = 0.0001  # A probability nearer to 0 or 1 would be rounded to a certainty.
 
 
@@ -35,14 +35,27 @@ def verify(
     score: Score = None,
     threshold: Threshold = None,
     prior: Annotated[
-        float, typer.Option(help="The probability of one identity before the images are seen.")
+        float,
+        typer.Option(
+            metavar="PROBABILITY",
+            help="This is the prior probability that both sides show the same person. A calibrated model "
+            "combines it with the likelihood ratio. It does not affect the decision.",
+        ),
     ] = 0.5,
     as_json: Json = False,
     preprocessing: Preprocessing = None,
     device: Device = "auto",
     detector: Detector = None,
 ) -> None:
-    """Say whether A and B show the same person, and how strong the evidence is."""
+    """Compare two faces (1:1 verification).
+
+    The command prints the score of `A` and `B`, and the decision: `same`, `different`, or `unsure` if the
+    quality of a face is too low. Without a threshold, there is no decision. The faces in a folder are
+    combined into one template.
+
+    A calibrated model also gives the likelihood ratio, which says how strong the evidence is, and the
+    probability that `A` and `B` show the same person.
+    """
     loaded = load_model(model, device, preprocessing, detector)
     result = loaded.verify(first, second, aligned, score, threshold, prior)
     if as_json:
