@@ -102,7 +102,8 @@ def published_file(name: str) -> Path:
     path = _from_models_folder(name) or _from_the_hub(name)
     if recognise(path) != name:
         raise InputError(
-            f"{path}: its checksum is not that of the published {name}; remove it, and get it again"
+            f"{path}: its checksum does not match the published {name} model. Delete the file and download "
+            "it again"
         )
     return path
 
@@ -150,6 +151,7 @@ def _download(name: str, files: Iterable[str], **options: Any) -> Path:
         except Exception as error:  # The hub's client and the network each have errors of their own.
             cause = str(error).partition("\n")[0]
     raise InputError(
-        f"could not download {name} from Hugging Face's {published.repository} ({cause}). "
-        f"Or put {' or '.join(published.files)} in a folder, and name that in VMFFL_MODELS"
+        f"could not download {name} from the Hugging Face repository {published.repository} ({cause}). To "
+        f"work offline, put {' or '.join(published.files)} in a folder, and set the environment variable "
+        "VMFFL_MODELS to that folder"
     )

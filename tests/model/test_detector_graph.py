@@ -167,7 +167,7 @@ def test_a_graph_that_differs_from_vmffl_is_not_written(blob_yunet, monkeypatch)
 
 
 def test_a_model_of_whole_images_is_refused():
-    with pytest.raises(InputError, match="no use for a face detector"):
+    with pytest.raises(InputError, match="does not use a face detector"):
         small_model({"template": "resize"}).export_with_detector("faces.onnx")
 
 

@@ -23,9 +23,9 @@ def with_header(source, **changes):
 BAD = {
     "truncated, or not": lambda good: Path("bad.safetensors").write_bytes(good.read_bytes()[:-10]),
     "not a vmffl model": lambda _: torch.save({"weight": torch.ones(3)}, "bad.safetensors"),
-    "not one that vmffl wrote": lambda _: save_file({"weight": torch.ones(3)}, "bad.safetensors"),
+    "was not written by vmffl": lambda _: save_file({"weight": torch.ones(3)}, "bad.safetensors"),
     "format 99 is newer": lambda good: with_header(good, version=99),
-    "a vmffl checkpoint, where a model": lambda good: with_header(good, kind="checkpoint"),
+    "a vmffl checkpoint, but a model": lambda good: with_header(good, kind="checkpoint"),
     "do not fit": lambda good: with_header(good, contents={"model": {"backbone": {"width": 4000}}}),
     "no such file": lambda _: None,
 }

@@ -23,7 +23,7 @@ def export(network, example=IMAGES, **options):
 def test_an_imported_graph_trains_takes_a_head_and_exports(cli, crops):
     export(network := as_if_trained(Assorted()), input_names=["data"], dynamic_axes={"data": {0: "n"}})
     assert (
-        "of onnxruntime"
+        "relative difference from onnxruntime"
         in cli("import", "theirs.onnx", "--output", "mine.safetensors", "--preprocessing", "arcface").out
     )
     model = FaceModel.load("mine.safetensors", "cpu")
@@ -79,10 +79,10 @@ def test_odd_graphs_run_and_import(cli, name):
     [
         (
             "(float[N,3,112,112] raw) => (float[N,3] out) { x = Sub(raw, c) " + MEANS + "}",
-            "would do it twice",
+            "would normalise them twice",
         ),
-        (ODD["NHWC bytes"], "would do it twice"),
-        ("(float[1,3,64,64] x) => (float[1,3,64,64] out) { out = Relu(x) }", "is it a detector?"),
+        (ODD["NHWC bytes"], "would normalise them twice"),
+        ("(float[1,3,64,64] x) => (float[1,3,64,64] out) { out = Relu(x) }", "not a detector"),
         (
             "(float[1,3,112,112] y, float[1] points) => (float[1,3] out) { x = Add(y, points) " + MEANS + "}",
             "needs the input 'points'",
@@ -127,5 +127,5 @@ def test_an_onnx_file_keeps_a_threshold_and_a_kappa_beside_it(cli, crops):
     assert read_json("mls")["auc"] >= read_json("cosine")["auc"] - 1e-3
     assert FaceModel.load("theirs.onnx", "cpu", "{color: bgr}").card.threshold is None
     export(nn.Sequential(nn.AvgPool2d(8), nn.Flatten()))
-    with pytest.raises(InputError, match="state its preprocessing"):
+    with pytest.raises(InputError, match="specify its preprocessing"):
         FaceModel.load("theirs.onnx", "cpu")

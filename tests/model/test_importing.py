@@ -26,7 +26,7 @@ class Sum(nn.Module):
     def __init__(self, count, **layers):
         super().__init__()
         self.count = count
-        for name in sorted(layers):  # stored in another order than they run
+        for name in sorted(layers):  # They are stored in a different order from that in which they run.
             self.add_module(name, layers[name])
         self.order = list(layers.values())
 
@@ -186,8 +186,8 @@ def test_magface_takes_bgr_from_0_to_1_and_has_its_own_epsilon(cli, prefix, opti
 def test_an_unknown_publishers_preprocessing_must_be_stated(cli, adaface, prefix):
     save_under(prefix, iresnet(adaface, (1, 1, 1, 1)), section="model")
     command = "import", "a.pt", "--output", "a.safetensors"
-    assert "state its preprocessing" in cli(*command, code=2).err
-    assert "RGB input (as you stated)" in cli(*command, "--preprocessing", "arcface").out
+    assert "specify its preprocessing" in cli(*command, code=2).err
+    assert "RGB input (as you specified)" in cli(*command, "--preprocessing", "arcface").out
 
 
 @pytest.mark.parametrize(
@@ -209,8 +209,8 @@ class MakesAFolder:
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        (lambda: {"weights": MakesAFolder()}, "runs no code"),
-        (lambda: nn.Linear(2, 2), "not a file of weights alone"),
+        (lambda: {"weights": MakesAFolder()}, "never runs code"),
+        (lambda: nn.Linear(2, 2), "contains more than weights"),
         (lambda: nn.Linear(2, 2).state_dict(), "an unknown layout, with tensors such as weight, bias"),
         (
             lambda: iresnet(True).state_dict() | {"body.0.res_layer.se.weight": torch.ones(1)},

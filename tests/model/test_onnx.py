@@ -49,7 +49,7 @@ def test_another_projects_model_gets_the_stated_preprocessing(batch):
         faces = FaceModel.load("means.onnx", preprocessing=preprocessing).embed(red, aligned=True)
         np.testing.assert_allclose(faces.embeddings * faces.norms[:, None], [wanted] * 3, atol=1e-3)
     for preprocessing, message in (
-        (None, "state its preprocessing"),
+        (None, "specify its preprocessing"),
         ("{template: 112x96}", "takes input of shape"),
     ):
         with pytest.raises(InputError, match=message):
@@ -61,7 +61,7 @@ def test_cuda_without_onnxruntime_gpu_is_refused_unless_it_was_auto(monkeypatch,
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
-    with pytest.raises(InputError, match="install onnxruntime-gpu"):
+    with pytest.raises(InputError, match="Replace it with onnxruntime-gpu"):
         FaceModel.load(path, "cuda")
     assert FaceModel.load(path).device.type == "cpu"
     assert "runs on the CPU" in caplog.text

@@ -51,7 +51,7 @@ def test_a_gallery_from_before_the_calibration_gets_the_present_kappa(model, kap
     [
         (lambda faces: faces.take([0]), "row by row"),
         (lambda faces: faces.embeddings, "must be an Embeddings"),
-        (lambda faces: replace(faces, signature=-faces.signature), "not this model's"),
+        (lambda faces: replace(faces, signature=-faces.signature), "were made by another model"),
         (lambda faces: Embeddings(faces.names, faces.embeddings), "needs a κ"),
         (lambda faces: replace(faces, kappa=np.array([1, np.nan, 1])), "κ of row 1"),
         (lambda faces: replace(faces, embeddings=np.nan * faces.embeddings), "row 0 holds NaN"),

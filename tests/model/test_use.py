@@ -116,7 +116,7 @@ def test_verify_makes_the_decisions_that_the_evaluation_counted(cli, confident, 
     outcomes = [(a.parent == b.parent, model.verify(a, b).same) for a, b in itertools.combinations(people, 2)]
     assert outcomes.count((False, True)) == counted["false_accepts"]
     assert outcomes.count((True, False)) == counted["false_rejects"]
-    assert target == "accuracy" or counted["false_accepts"] == 5  # of 54 different-person pairs
+    assert target == "accuracy" or counted["false_accepts"] == 5  # Of 54 non-mated pairs.
     out = cli("verify", "--model", "model.safetensors", people[0], people[1]).out
     assert all(text in out for text in ("decision:", f"({score})", "66 pairs of folder people", "κ:"))
 

@@ -34,10 +34,10 @@ def embed_collection(model: Embedder, source: Path, aligned: bool | None, face: 
         batches = [every_image.take(crops.usable)]
         unusable = [faces[row] for row in np.flatnonzero(~crops.usable)]
     else:  # The cache holds one crop of each image, chosen as the model chooses.
-        progress = tqdm(faces, "Embedding", unit="photo", disable=None)
+        progress = tqdm(faces, "Embedding", unit="image", disable=None)
         batches = list(model.embed_faces(progress, lambda crop: unusable.append(crop.face), face))
     if len(unusable) == len(faces):
-        raise InputError(f"{source}: no usable face in any of {len(faces):,} images")
+        raise InputError(f"{source}: no usable face in any of the {len(faces):,} images")
     if unusable:
         logger.warning(
             f"left out {len(unusable):,} images that show no face or cannot be read, such as "

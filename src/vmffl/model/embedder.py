@@ -37,9 +37,9 @@ class Embedder:
     """A network with its face detector and its preprocessing.
 
     Attributes:
-        aligner: Makes the crops that the network takes.
-        dtype: The type that the network computes in.
-        block_size: How many images a process takes at a time when work is divided or stored.
+        aligner: Detects faces and makes the crops that the network takes.
+        dtype: The floating-point type that the network computes in.
+        block_size: The number of images in one block, when work is divided between processes or stored.
     """
 
     def __init__(self, card: ModelCard, runner: Runner, device: str | torch.device = "cpu") -> None:
@@ -54,7 +54,16 @@ class Embedder:
         self.block_size = _BATCHES_IN_A_BLOCK * self._batch_size
 
     def use_batch_size(self, batch_size: int) -> None:
-        """Embed this many images at a time. A batch that does not fit in memory is halved until it does."""
+        """Set the number of images that are embedded at a time.
+
+        If a batch does not fit in memory, the batch size is halved until it does, with a warning.
+
+        Args:
+            batch_size: The number of images in a batch.
+
+        Raises:
+            InputError: `batch_size` is not an integer of at least 1.
+        """
         if not isinstance(batch_size, Integral) or batch_size < 1:
             raise InputError(f"batch_size must be a whole number of at least 1, not {batch_size!r}")
         self._batch_size = int(batch_size)
@@ -62,35 +71,72 @@ class Embedder:
         self.block_size = max(self.block_size, self._batch_size)
 
     def use_precision(self, precision: Precision) -> None:
-        """Compute in this precision.
+        """Set the floating-point precision that the network computes in.
 
-        16 bits are faster on a GPU, and move a cosine by about 0.001 (fp16) to 0.01 (bf16).
+        The 16-bit types are faster on a GPU. They change a cosine by about 0.001 (fp16) or 0.01 (bf16). The
+        embeddings are always returned as float32.
+
+        Args:
+            precision: "fp32", "fp16", "bf16" or "auto". "auto" chooses a 16-bit type if the hardware supports
+                one, and otherwise fp32.
+
+        Raises:
+            InputError: The precision is unknown, or a 16-bit type is chosen for a model that runs in
+                onnxruntime.
         """
         dtype = choose_dtype(precision, self.device)
         if dtype != torch.float32 and not isinstance(self.runner, TorchRunner):
             raise InputError(
-                "an ONNX file runs in its own precision: convert it with `vmffl import` to choose one"
+                "the precision of an ONNX file cannot be changed. Use fp32, or convert the file with `vmffl "
+                "import`"
             )
         self.dtype = dtype
 
     def signature(self) -> np.ndarray:
-        """Return the embedding of a fixed image, which tells models apart on any device and in ONNX."""
+        """Return the model's signature, which is its embedding of a fixed image of noise.
+
+        Embeddings carry this signature, so that those of different models are not mixed by mistake. Apart
+        from rounding, it is the same on every device and after an export to ONNX.
+
+        Returns:
+            A (dim,) array of unit length.
+        """
         if self._signature is None or not self.runner.is_fixed:
             self._signature = self.runner(noise_pixels(1, self.card.model.crop)).embeddings[0]
         return self._signature
 
     def teacher_signature(self) -> np.ndarray | None:
-        """Return the signature of the model that this one was distilled from, if there is one."""
+        """Return the signature of the teacher that this model was distilled from.
+
+        Returns:
+            The teacher's (dim,) signature, or None if the model was not distilled.
+        """
         teacher = self.card.teacher
         return None if teacher is None else np.array(teacher.signature, np.float32)
 
     def has_made(self, faces: Embeddings) -> bool:
-        """Return whether this model made the embeddings, as far as their dimension and signature tell."""
+        """Check whether this model made the given embeddings.
+
+        Args:
+            faces: The embeddings to check.
+
+        Returns:
+            True if their dimension and their signature match the model's. For embeddings without a signature,
+            only the dimension is compared.
+        """
         signature = self.signature()
         return faces.is_comparable_with(Embeddings([""], signature[None], signature=signature))
 
     def cropping_of(self, example: Face, face: Faces | None = None) -> Cropping:
-        """Return how this model crops images like the example. `face` chooses among an image's faces."""
+        """Describe how this model crops an image.
+
+        Args:
+            example: One of the images. It shows whether they need a detector or are already aligned.
+            face: Which face is used in an image that has several. None means the model's own setting.
+
+        Returns:
+            The crop settings and the detector, as `Embeddings.cropping` records them.
+        """
         crop = self.card.model.crop
         return Cropping(
             template=crop.template,
@@ -103,9 +149,22 @@ class Embedder:
     def embed_faces(
         self, faces: Iterable[Face], unusable: Callable[[Crop], None], face: Faces | None = None
     ) -> Iterator[Embeddings]:
-        """Detect, align and embed faces in batches, in bounded memory.
+        """Detect, align and embed a stream of images, one batch at a time.
 
-        Each image without a usable face is passed to `unusable`. `face` chooses among an image's faces.
+        Unlike `embed`, this method can skip unusable images, and needs only a fixed amount of memory.
+
+        Args:
+            faces: The images, as `vmffl.align.Face` objects. They are read only when they are needed.
+            unusable: A function that is called with the `Crop` of each image that cannot be read or shows no
+                face. Unless it raises an error, that image is skipped.
+            face: Which face to use in an image that has several: "central", "largest", "confident" or "all".
+                None uses the model's own setting.
+
+        Yields:
+            The embeddings of one batch, without the model's signature.
+
+        Raises:
+            InputError: `face` is invalid.
         """
         if face not in (None, "all", *get_args(FaceChoice)):
             raise InputError(f"face '{face}': expected all, {', '.join(get_args(FaceChoice))}")
@@ -119,22 +178,48 @@ class Embedder:
     def embed_new_crops(
         self, crops: Iterator[Crop], cropping: Cropping, unusable: Callable[[Crop], None] = lambda crop: None
     ) -> Iterator[Embeddings]:
-        """Embed the aligner's crops in batches. `cropping` says how they were made."""
+        """Embed the crops that an `Aligner` produces, one batch at a time.
+
+        Args:
+            crops: The crops, as `Aligner.crops` yields them.
+            cropping: How the crops were made, as `cropping_of` returns it. It is recorded in each batch.
+            unusable: A function that is called with each crop whose image cannot be read or shows no face.
+                Those crops are skipped.
+
+        Yields:
+            The embeddings of one batch, without the model's signature.
+        """
         batches = batches_of_new_crops(crops, self._batch_size, with_boxes=cropping.face == "all")
         for batch in self._stream(batches, unusable):
             yield replace(batch, cropping=cropping)
 
     def embed_stored(self, crops: Crops, indices: np.ndarray) -> Iterator[Embeddings]:
-        """Embed the stored crops with these indices, in batches."""
+        """Embed selected crops of a data set, one batch at a time.
+
+        Args:
+            crops: The stored crops of the data set.
+            indices: The (N,) positions of the crops to embed.
+
+        Yields:
+            The embeddings of one batch, in the order of `indices`. They have empty names and no signature.
+        """
         stream = self._stream(batches_of_stored_crops(crops, indices, self._batch_size))
         count = math.ceil(len(indices) / self._batch_size)
         yield from tqdm(stream, "Embedding", count, unit="batch", disable=None, leave=False, delay=2)
 
     def embed_cached(self, crops: Crops) -> Embeddings:
-        """Return the embeddings of all these crops. The row of an unreadable image has no meaning.
+        """Embed all the crops of a data set, using the embedding cache where possible.
 
-        The embeddings of cached crops are computed once and cached too, unless the weights may change
-        between calls, when they would only fill the cache.
+        If the crops are in the cache, their embeddings are computed once and then cached too. Embeddings are
+        not cached if the weights can change between calls, as they can after `from_module` or a read of
+        `encoder`.
+
+        Args:
+            crops: The stored crops of the data set.
+
+        Returns:
+            One row per crop, with empty names and no signature. The row of an unreadable image has no
+            meaning.
         """
         if not (self.runner.is_fixed and isinstance(crops, CachedCrops)):
             return Embeddings.join(self.embed_stored(crops, np.arange(len(crops.statuses))))
@@ -149,14 +234,36 @@ class Embedder:
         return self._as_embeddings(results)
 
     def embed_crops(self, pixels: np.ndarray, names: Sequence[str] | None = None) -> Embeddings:
-        """Embed one batch of (N, height, width, channels) uint8 crops."""
+        """Embed one batch of aligned crops, with no detection or alignment.
+
+        Args:
+            pixels: A uint8 array (N, height, width, channels), in RGB or grey. Each crop must have the shape
+                `card.model.crop.shape`. N may be 0.
+            names: A name for each crop. None gives empty names.
+
+        Returns:
+            One row per crop, without the model's signature.
+
+        Raises:
+            InputError: The network gives NaN or infinity.
+            RunStopped: The device does not have enough free memory for even one image.
+
+        Example:
+            >>> import numpy as np
+            >>> from vmffl import FaceModel
+            >>> model = FaceModel.load("model.safetensors")
+            >>> pixels = np.zeros((5, *model.card.model.crop.shape), np.uint8)
+            >>> model.embed_crops(pixels).embeddings.shape
+            (5, 16)
+        """
         if not len(pixels):  # Not every network takes an empty batch.
             one_face = self.embed_crops(noise_pixels(1, self.card.model.crop))
             return one_face.take(np.arange(0))
         results = self._run_within_memory(pixels)
         if not np.isfinite(results.embeddings).all():
             raise InputError(
-                "the model gives embeddings that are not finite: its weights are damaged or diverged"
+                "the model gives embeddings that are not finite. Its weights are damaged, or its training "
+                "diverged"
             )
         return self._as_embeddings(results, names)
 
@@ -173,7 +280,9 @@ class Embedder:
             if size == 1:
                 raise RunStopped(f"{self.device} has too little free memory to embed even one image")
             self._largest_batch = size // 2
-            logger.warning(f"a batch of {size} images ran out of memory, so {size // 2} are taken at a time")
+            logger.warning(
+                f"a batch of {size} images ran out of memory, so the batch size is reduced to {size // 2}"
+            )
 
     def _stream(
         self, batches: Iterator[Batch], unusable: Callable[[Crop], None] = lambda crop: None

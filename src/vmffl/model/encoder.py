@@ -62,7 +62,7 @@ class ConfidenceHead(nn.Module):
             last,
         )
         nn.init.zeros_(last.weight)
-        # Every face starts at κ = d, which means a cosine of 0.62 with its class.
+        # Every face starts at κ = dim, which means a cosine of 0.62 with its class.
         nn.init.constant_(last.bias, math.log(traits.dim))
         self.register_buffer("ceiling", torch.tensor(_NO_CEILING))
         self.register_buffer("offset", torch.tensor(0.0))
@@ -79,7 +79,7 @@ def is_described(settings: ModelSettings) -> bool:
 
 
 def _check_size(settings: ModelSettings, pretrained: bool) -> None:
-    """Count a built-in network's parameters without allocating them, and refuse too many."""
+    """Count a built-in network's parameters without allocating them, and reject too large a network."""
     with torch.device("meta"):
         member = create_backbone(settings.backbone, settings.input_shape, pretrained)
     count = settings.members * sum(parameter.numel() for parameter in member.parameters())

@@ -36,14 +36,49 @@ from vmffl.model.spec import EXTERNAL, ModelCard, ModelSettings
 logger = logging.getLogger(__name__)
 # `traits_of` swaps a module's weights for a moment, so two threads must not inspect one module at once.
 _INSPECTION_LOCK = fork_safe_lock()
-_NO_RATIO = "the model has no likelihood ratio; `vmffl calibrate` fits one"
+_NO_RATIO = "the model has no likelihood ratio. Fit one with `vmffl calibrate`"
 
 
 class FaceModel(Embedder):
-    """A trained model that embeds, verifies and identifies the faces in images.
+    """A trained face model that embeds, verifies and identifies the faces in images.
 
-    An image may be a path, a PIL image, encoded bytes or an RGB array. Several images may be a list of those,
-    or a folder. `aligned=True` says that the images are aligned crops already.
+    Create one with `FaceModel.load`, or wrap your own network with `FaceModel.from_module`. The model detects
+    and aligns each face, and then runs its network on the crop. It can be shared by threads, and pickled.
+
+    Wherever a method takes images, you can give one image, a folder, a list of images and folders, or a
+    four-dimensional array that holds a batch of images. A folder includes its subfolders. An image is one of:
+
+    - the path of an image file;
+    - an open binary file, or the bytes of an encoded image;
+    - a PIL image;
+    - a NumPy array or a torch tensor. It is (height, width), or has 1, 3 or 4 channels on its first or last
+      axis. The channel order is RGB, not OpenCV's BGR. The values run from 0 to 255, from 0 to 1 as floats,
+      or over the whole range of uint16.
+
+    Some models also give each face a confidence κ (kappa), which is higher for a face that is easier to
+    recognise. A model gets κ from `vmffl calibrate`, or from a trained confidence head.
+
+    Args:
+        card: The model card, which holds the settings and the calibration. `load` and `from_module` supply it
+            and the other arguments, so you rarely call the constructor yourself.
+        runner: The object that runs the network, in torch, OpenCV or onnxruntime.
+        trained_on: The names of the identities that the model was trained on.
+        device: The device for face detection and gallery search. The network is not moved to it.
+
+    Attributes:
+        card: The model card. `card.model` is the `ModelSettings`, `card.threshold` is the stored `Threshold`
+            or None, and `card.has_kappa` says whether the model gives κ.
+        device: The torch device that the model runs on.
+        trained_on: The names of the training identities, if they are known. Evaluation uses them to warn
+            about identities that are also in the benchmark.
+
+    Example:
+        >>> from vmffl import FaceModel
+        >>> model = FaceModel.load("model.safetensors")
+        >>> model.embed(["a.jpg", "b.jpg"]).embeddings.shape
+        (2, 16)
+        >>> model.verify("a.jpg", "b.jpg", threshold=0.3).decision
+        'same'
     """
 
     def __init__(
@@ -56,7 +91,7 @@ class FaceModel(Embedder):
         super().__init__(card, runner, device)
         self.trained_on = list(trained_on)
         self._ratio_guard: RatioGuard | None = None
-        self._distilled_signature: np.ndarray | None = None  # That of the weights that the teacher is for.
+        self._distilled_signature: np.ndarray | None = None  # The signature of the distilled weights.
         self._check_weights()
 
     @classmethod
@@ -69,11 +104,47 @@ class FaceModel(Embedder):
         precision: Precision = "fp32",
         batch_size: int | None = None,
     ) -> "FaceModel":
-        """Open `sface`, a `.safetensors` model, a run's folder or an `.onnx` file.
+        """Load a published model, a model file, or the model of a training run.
 
-        Another project's ONNX file needs its `preprocessing`: "arcface", or YAML as text or a file.
-        `detector` replaces the model's own face detector. `batch_size` is 8 on a CPU and 256 on a GPU by
-        default.
+        Loading runs no code from the file.
+
+        Args:
+            path: A `.safetensors` file that vmffl wrote, an `.onnx` file, the folder of a training run, or
+                the name "sface". A run's folder stands for its last model, `model.safetensors`. "sface" is
+                the published SFace model. It is read from the folder in the environment variable
+                `VMFFL_MODELS`, or else downloaded once from Hugging Face. ONNX files and "sface" need the
+                `onnx` extra.
+            device: "cpu", "cuda", "cuda:N", or "auto" for a CUDA GPU if there is one. An ONNX file needs
+                onnxruntime-gpu to run on a GPU. Without it, "auto" uses the CPU and logs a warning.
+            preprocessing: The input that another project's ONNX file expects. "arcface" means the 112×112
+                ArcFace crop as RGB in [-1, 1], with the features of the image and of its horizontal flip
+                averaged. For any other input, give the keys that differ, as YAML text such as
+                `"{color: bgr, mean: 0, std: 1}"` or as the path of a YAML file. The keys are `template`,
+                `size`, `face`, `detector`, `color` ("rgb", "bgr" or "grey"), `channel_order`, `mean`, `std`,
+                `mirror` and `output`: see `Preprocessing`. None uses the preprocessing that is stored in the
+                model or beside the ONNX file.
+            detector: The face detector, "mtcnn" or "yunet". None uses the model's own. Use the same detector
+                for a gallery and its probes, because mixing detectors lowers the accuracy.
+            precision: The precision that the network computes in: "fp32", "fp16", "bf16" or "auto". See
+                `use_precision`.
+            batch_size: The number of images that are embedded at a time. None means 8 on a CPU and 256 on a
+                GPU.
+
+        Returns:
+            The model, ready to use.
+
+        Raises:
+            InputError: The file is missing, damaged or not a face model, or the download failed. It is also
+                raised if the device is not available, if `preprocessing` is missing for another project's
+                ONNX file or is given for any other model, or if another argument is invalid.
+
+        Example:
+            >>> from vmffl import FaceModel
+            >>> model = FaceModel.load("model.safetensors", device="cpu", batch_size=4)
+            >>> model.device.type
+            'cpu'
+            >>> model.card.has_kappa
+            False
         """
         opened = open_model(Path(path), device, preprocessing)
         card = opened.card if detector is None else opened.card.with_detector(detector)
@@ -90,10 +161,35 @@ class FaceModel(Embedder):
         preprocessing: str | dict[str, Any] | Preprocessing = "arcface",
         backbone: str | dict[str, Any] | None = None,
     ) -> "FaceModel":
-        """Wrap a module from (N, C, H, W) to (N, dim). It is not copied or moved, and it keeps its mode.
+        """Wrap your own PyTorch network as a face model.
 
-        To `save` the model later, give the name or the config section of a registered `backbone` that
-        builds the module.
+        The module is not copied or moved, and it keeps its training or evaluation mode between calls. The
+        model runs on the module's device, and always uses its current weights. It has no threshold and no κ.
+
+        Args:
+            module: A network that maps images (N, channels, height, width) to features (N, dim). The features
+                do not need to have unit length.
+            preprocessing: The input that the module expects: a `Preprocessing`, a string as in `load`, or a
+                dictionary of the keys that differ from "arcface". "arcface" means the 112×112 ArcFace crop as
+                RGB in [-1, 1], with the features of the image and of its horizontal flip averaged.
+            backbone: The registered backbone that builds this module: its name, or a dictionary with its
+                `name` and its options, like the `model.backbone` section of a config. Only `save` needs it.
+                With None, the model cannot be saved, but it can be exported to ONNX.
+
+        Returns:
+            A model that runs the module.
+
+        Raises:
+            InputError: `preprocessing` or `backbone` is invalid, or the module does not map such images to
+                (N, dim) features.
+
+        Example:
+            >>> import torch
+            >>> from vmffl import FaceModel
+            >>> module = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 56, stride=56), torch.nn.Flatten())
+            >>> model = FaceModel.from_module(module, preprocessing={"color": "bgr", "mean": 0, "std": 255})
+            >>> model.embed("a.jpg").embeddings.shape
+            (1, 32)
         """
         preprocessing = stated(preprocessing)
         if backbone is None:
@@ -111,11 +207,16 @@ class FaceModel(Embedder):
 
     @property
     def encoder(self) -> Encoder:
-        """The torch module, from (N, C, H, W) in [-1, 1] to embeddings, norms and, with a κ head, κ.
+        """The network as a torch module, for use in your own training or inference code.
 
-        You may change its weights at any time, and the model uses them at once. So after this property has
-        been read, the model always runs in torch and caches no embeddings. Changing the weights drops any
-        likelihood ratio, and any link to a teacher, with a warning.
+        It takes aligned crops (N, channels, height, width), as RGB or grey in [-1, 1]. It returns a tuple of
+        the unit-length embeddings (N, dim), the feature norms (N,) and, if it has a confidence head, κ (N,).
+
+        You can change its weights at any time, and the model uses the new weights at once. For this reason,
+        once this property has been read, the model always runs in torch and does not cache embeddings. If the
+        weights do change, the model drops its likelihood ratio and its link to a teacher, and logs a warning.
+
+        A model that runs in onnxruntime has no torch module, and raises an `InputError`.
         """
         encoder = self._torch_runner().hand_over()
         # The weights are recorded before the caller can change them.
@@ -126,49 +227,138 @@ class FaceModel(Embedder):
         return encoder
 
     def rule(self, score: Score | None = None, threshold: float | None = None) -> Rule:
-        """Return how the model decides, for `Gallery.search`. `score` and `threshold` replace its own."""
+        """Return the model's decision rule, to pass to `Gallery.search`.
+
+        Args:
+            score: The kind of score, "cosine" or "mls". None uses the score of the stored threshold, or the
+                cosine if there is none. The stored threshold applies only to the score that it was chosen
+                for.
+            threshold: The lowest score that counts as a match. None uses the stored threshold, if there is
+                one.
+
+        Returns:
+            The score, the pooling, the threshold, the κ below which the model is unsure, and the likelihood
+            ratio.
+
+        Raises:
+            InputError: `threshold` is not a finite number.
+        """
         self._check_weights()
         return self.card.rule(score, threshold)
 
     def teacher_signature(self) -> np.ndarray | None:
-        """Return the signature of the model that these weights were distilled from, if there is one."""
+        """Return the signature of the teacher that this model was distilled from.
+
+        Returns:
+            The teacher's (dim,) signature. It is None if the model was not distilled, or if its weights have
+            changed since then.
+        """
         self._check_teacher()
         return super().teacher_signature()
 
     def use_ratio(self, ratio: LikelihoodRatio | None) -> None:
-        """Replace the likelihood ratio by one that was fitted for the present weights, or by none."""
+        """Replace the model's likelihood ratio.
+
+        No file changes until you call `save` or `store_card`.
+
+        Args:
+            ratio: A likelihood ratio that was fitted for the current weights. None removes the ratio.
+        """
         self.card = self.card.model_copy(update={"likelihood_ratio": ratio})
         self._ratio_guard = None
         self._check_ratio()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model as a `.safetensors` file."""
+        """Write the model to a `.safetensors` file, which `load` reads.
+
+        The file holds the weights, the model card and the names of the training identities.
+
+        Args:
+            path: The file to write. An existing file is replaced.
+
+        Raises:
+            InputError: The model runs in onnxruntime, or it came from `from_module` without a `backbone`.
+            OSError: The file cannot be written.
+
+        Example:
+            >>> from vmffl import FaceModel
+            >>> model = FaceModel.load("model.safetensors")
+            >>> model.save("copy.safetensors")
+            >>> FaceModel.load("copy.safetensors").card == model.card
+            True
+        """
         encoder = self._torch_runner().read_only_encoder
         if self.card.model.backbone.name == EXTERNAL:
             raise InputError(
-                "saving needs a registered backbone, to build the network again: use "
-                "`vmffl.register_backbone`, and name it in `from_module(..., backbone=NAME)`. "
-                "Or `export` to ONNX, which needs none"
+                "saving needs a registered backbone, so that the network can be built again when it is "
+                "loaded. Register it with `vmffl.register_backbone`, and pass its name to `from_module(..., "
+                "backbone=NAME)`. Or use `export` to write an ONNX file, which needs no registered backbone"
             )
         self._check_weights()
         write_model(Path(path), self.card, encoder, self.trained_on)
 
     def store_card(self, path: str | os.PathLike[str]) -> None:
-        """Store a new threshold or calibration with the model that was loaded from `path`."""
+        """Store the current model card, with its threshold and calibration, where the model was loaded from.
+
+        A `.safetensors` file is written again. An ONNX file is not changed: the model card is written beside
+        it, to `FILE.onnx.vmffl.json`, where `load` finds it.
+
+        Args:
+            path: The path that was given to `load`.
+
+        Raises:
+            InputError: `path` is the name of a published model, such as "sface". Make your own copy of it
+                first, with `save` or `vmffl import`.
+        """
         if is_onnx(Path(path)):
             write_sidecar(Path(path), self.card)
         else:
             self.save(card_file(Path(path)))
 
     def export(self, path: str | os.PathLike[str]) -> float:
-        """Write the model as ONNX. Return the largest difference from torch's embeddings of test images."""
+        """Export the network to an ONNX file that takes aligned crops.
+
+        The graph's input `images` is float32 (N, channels, height, width), as RGB or grey in [-1, 1]. Its
+        outputs are `embedding` (N, dim), `norm` (N,) and, if the model has a confidence head, `kappa` (N,).
+        The graph includes the normalisation and the horizontal flip. The file also holds the model card, so
+        `load` can read it. Exporting needs the `onnx` extra.
+
+        Args:
+            path: The file to write. Its name must end in `.onnx`.
+
+        Returns:
+            The largest absolute difference between the embeddings of the ONNX file and of torch, on test
+            images.
+
+        Raises:
+            InputError: The `onnx` extra is missing, `path` cannot be used, the model already runs in
+                onnxruntime, torch cannot export the network, or the difference is 0.001 or more. No file is
+                written.
+        """
         self._check_weights()
         return export_onnx(self._torch_runner().read_only_encoder, self.card, Path(path))
 
     def export_with_detector(self, path: str | os.PathLike[str]) -> float:
-        """Write one ONNX graph from a photograph to its faces' embeddings, with YuNet as the detector.
+        """Export one ONNX file that detects, aligns and embeds all the faces in a photograph.
 
-        Return the lowest cosine between its embeddings of test images and those of vmffl with YuNet.
+        The graph's input `image` is uint8 RGB (height, width, 3). Its optional input `max_faces` limits the
+        number of faces. Its outputs have one row per face: `embedding`, `norm`, `kappa` if the model gives κ,
+        `box`, `landmarks` and `confidence`. The detector is always YuNet, which is downloaded if necessary.
+
+        The file is for other programs that use onnxruntime. `load` cannot read it, so keep the original
+        model. Exporting needs the `onnx` extra.
+
+        Args:
+            path: The file to write. Its name must end in `.onnx`.
+
+        Returns:
+            The lowest cosine between the embeddings of the ONNX file and of this model with YuNet, on test
+            images.
+
+        Raises:
+            InputError: The `onnx` extra or YuNet is not available, `path` cannot be used, the model already
+                runs in onnxruntime, its crop template is "resize", torch cannot export the network, or the
+                cosine is below 0.99. No file is written.
         """
         check_export(Path(path))
         from vmffl.model.detector_graph.export import export_with_detector  # It needs the `onnx` extra.
@@ -177,9 +367,40 @@ class FaceModel(Embedder):
         return export_with_detector(self._torch_runner().read_only_encoder, self.card, Path(path))
 
     def embed(self, pictures: Images, aligned: bool | None = None, face: Faces | None = None) -> Embeddings:
-        """Return one row for each image, in order. With `face="all"`, each face has a row and a box.
+        """Detect, align and embed the face in each image.
 
-        An image with no usable face raises an `InputError` that names it.
+        Args:
+            pictures: One image, a folder, or a list of images and folders. `FaceModel` lists the accepted
+                forms.
+            aligned: True if the images are already aligned face crops, so that no detector runs. False
+                detects and aligns the faces. None does the same as False, but raises an error if all the
+                images have the size of an aligned crop.
+            face: Which face to use in an image that has several: "central", "largest", or "confident" for the
+                one that the detector is most confident of. "all" uses every face, from left to right. None
+                uses the model's own setting.
+
+        Returns:
+            One row per image, in the order of the images. With `face="all"`, there is one row per face, and
+            `boxes` gives each face's position. The embeddings are (N, dim) and have unit length. `kappa` is
+            None if the model gives no κ. An image in memory is named by its position: "picture 0", "picture
+            1", etc.
+
+        Raises:
+            InputError: No images were given, or an image is missing, cannot be read or shows no face. The
+                message names the image.
+
+        Example:
+            >>> from vmffl import FaceModel
+            >>> model = FaceModel.load("model.safetensors")
+            >>> faces = model.embed(["a.jpg", "b.jpg"])
+            >>> list(faces.names), faces.embeddings.shape
+            (['a.jpg', 'b.jpg'], (2, 16))
+
+            In a folder with one subfolder per identity, each face also gets its identity:
+
+            >>> faces = model.embed("photos")
+            >>> len(faces), faces.names[0], faces.people[0]
+            (12, 's31/1.jpg', 's31')
         """
         faces = as_faces(pictures, aligned, self.card.model.crop)
         return self._embed(faces, _refuse, face)
@@ -193,10 +414,43 @@ class FaceModel(Embedder):
         threshold: float | None = None,
         prior: float = DEFAULT_PRIOR,
     ) -> decisions.Verification:
-        """Decide whether two images, or two sets of images of one person each, show the same identity.
+        """Decide whether two images show the same person (1:1 verification).
 
-        `score` and `threshold` replace the model's own. A calibrated model also gives the likelihood ratio,
-        and the probability of one identity if that probability was `prior` before the images were seen.
+        Each side can also be several images of one person, whose embeddings are pooled into one template.
+        Among several images, an image without a usable face is left out with a warning.
+
+        Args:
+            first: One image, or a folder or a list of images of one person.
+            second: The image or images to compare with `first`.
+            aligned: Whether the images are already aligned face crops, as in `embed`.
+            score: "cosine", or "mls" for the mutual likelihood score, which needs κ. None uses the score of
+                the stored threshold, or the cosine if there is none.
+            threshold: The lowest score that counts as the same person. None uses the model's stored
+                threshold, if it has one for this kind of score.
+            prior: The probability that the two sides are the same person, before the images are seen. It must
+                be above 0 and below 1. It changes only the result's `probability`, not the decision.
+
+        Returns:
+            The score and the decision. The decision is "same", "different", or "unsure" if a side's κ is too
+            low and no strong likelihood ratio supports the answer. It is None if there is no threshold. A
+            model with a likelihood ratio also gives `log10_lr`, and the `probability` that the two sides are
+            the same person.
+
+        Raises:
+            InputError: A file is missing, a side has no usable face, "mls" is used with a model that gives no
+                κ, or `prior` or `threshold` is invalid.
+
+        Example:
+            >>> from vmffl import FaceModel
+            >>> model = FaceModel.load("model.safetensors")
+            >>> result = model.verify("a.jpg", "b.jpg", threshold=0.3)
+            >>> result.decision, result.score_kind, result.score >= 0.3
+            ('same', 'cosine', True)
+
+            This model has no stored threshold, so by default it gives a score but no decision:
+
+            >>> print(model.verify("a.jpg", "photos/s32").decision)
+            None
         """
         require_kappa(self.card.has_kappa, score or "cosine")
         check_prior(prior)
@@ -208,9 +462,23 @@ class FaceModel(Embedder):
         return decisions.verify(first_faces, second_faces, rule, prior)
 
     def log10_lr(self, first: Embeddings, second: Embeddings) -> np.ndarray:
-        """Return the (N,) log₁₀ likelihood ratios of two sets of N of this model's embeddings, row by row.
+        """Return the log₁₀ likelihood ratios of pairs of embeddings.
 
-        A model that is not calibrated raises an `InputError`.
+        Row i of `first` is compared with row i of `second`. The model needs a likelihood ratio, which
+        `vmffl calibrate` fits. The published SFace model has one already.
+
+        Args:
+            first: N embeddings from this model, as `embed` returns them.
+            second: N more embeddings from this model.
+
+        Returns:
+            An (N,) array. A positive value is evidence for the same person, and a negative value is evidence
+            for different people. For example, 2 means that the pair's score is 100 times more likely for the
+            same person than for different people.
+
+        Raises:
+            InputError: The model has no likelihood ratio. It is also raised if the two sets differ in length,
+                come from another model, contain NaN or infinity, or lack the κ that the ratio needs.
         """
         self._check_weights()
         if self.card.likelihood_ratio is None:
@@ -228,11 +496,48 @@ class FaceModel(Embedder):
         fpir: float | None = None,
         face: Faces | None = None,
     ) -> list[decisions.Identification]:
-        """Return each image's `top` matches in a gallery, and a decision.
+        """Search a gallery of enrolled identities for the face in each image (1:N identification).
 
-        The gallery is a folder with one subfolder per identity, or embeddings of one by this model, its
-        teacher or its student. `fpir` is the share of non-mated probes that may be accepted. It is 1% by
-        default from 500 identities on.
+        Among several images, an image without a usable face is left out with a warning. So use each result's
+        `photo`, not its position, to find its image.
+
+        Args:
+            pictures: The probes: one image, a folder, or a list of images and folders.
+            gallery: A folder with one subfolder per identity, the path of an embeddings file, an `Embeddings`
+                or a `Gallery`. Embeddings must come from this model, its teacher or its student. A folder is
+                embedded again on every call, so pass a `Gallery` if you search more than once.
+            top: The number of best matches to return for each probe.
+            aligned: Whether the probes, and the images of a gallery folder, are already aligned face crops,
+                as in `embed`.
+            score: "cosine", or "mls" for the mutual likelihood score, which needs κ. None uses the score of
+                the stored threshold, or the cosine if there is none.
+            threshold: The lowest score that counts as a match. Give at most one of `threshold` and `fpir`.
+                With neither, a gallery of 500 or more identities uses an `fpir` of 0.01, and a smaller
+                gallery uses the model's stored threshold, if there is one.
+            fpir: The target false positive identification rate, such as 0.01. This is the fraction of
+                non-mated probes (people who are not enrolled) that are wrongly accepted. The gallery
+                estimates the threshold for it from the scores between its own identities.
+            face: Which face to use in a probe image that has several, as in `embed`. "all" searches for each
+                one.
+
+        Returns:
+            One result per probe face, with its best matches and a decision. The decision is "known",
+            "unknown", or "unsure" if the probe's κ is too low and no strong likelihood ratio supports the
+            answer. It is None if there is no threshold.
+
+        Raises:
+            InputError: A file is missing, no probe has a usable face, the gallery is empty or comes from an
+                unrelated model, "mls" is used without κ, both `threshold` and `fpir` are given, or `top`,
+                `threshold` or `fpir` is invalid.
+
+        Example:
+            >>> from vmffl import FaceModel
+            >>> model = FaceModel.load("model.safetensors")
+            >>> (result,) = model.identify("a.jpg", "photos", top=2, threshold=0.3)
+            >>> result.photo, result.decision, result.person
+            ('a.jpg', 'known', 's31')
+            >>> len(result.matches)
+            2
         """
         require_kappa(self.card.has_kappa, score or "cosine")
         probes = self._embed_usable(pictures, aligned, face)
@@ -240,12 +545,12 @@ class FaceModel(Embedder):
         return gallery.search(probes, top, fpir, rule=self.rule(score, threshold))
 
     def _check_weights(self) -> None:
-        """Drop whatever the model card says of earlier weights."""
+        """Drop the parts of the model card that were valid only for earlier weights."""
         self._check_ratio()
         self._check_teacher()
 
     def _check_teacher(self) -> None:
-        """Once the weights may change, record them, and drop the link to the teacher if they do."""
+        """If the weights can change, record them, and drop the link to the teacher when they do."""
         if self.card.teacher is None or self.runner.is_fixed:
             return
         signature = self.signature()
@@ -258,7 +563,7 @@ class FaceModel(Embedder):
             self.card = self.card.model_copy(update={"teacher": None})
 
     def _check_ratio(self) -> None:
-        """Once the weights may change, record them when a ratio is first seen, and drop it if they do."""
+        """If the weights can change, record them for each new ratio, and drop the ratio when they do."""
         ratio = self.card.likelihood_ratio
         if ratio is None or self.runner.is_fixed:
             return
@@ -266,12 +571,16 @@ class FaceModel(Embedder):
         if self._ratio_guard is None or self._ratio_guard.ratio != ratio:
             self._ratio_guard = RatioGuard.of(ratio, self.runner, crop)
         elif not self._ratio_guard.still_holds(self.runner, crop):
-            logger.warning("the weights have changed, so the likelihood ratio is dropped: calibrate again")
+            logger.warning(
+                "the weights have changed, so the likelihood ratio is dropped. Run `vmffl calibrate` again"
+            )
             self.use_ratio(None)
 
     def _torch_runner(self) -> TorchRunner:
         if not isinstance(self.runner, TorchRunner):
-            raise InputError("this needs a .safetensors model: make one of the ONNX file with `vmffl import`")
+            raise InputError(
+                "this needs a .safetensors model, not an ONNX file. Convert the ONNX file with `vmffl import`"
+            )
         return self.runner
 
     def _as_gallery(
@@ -293,7 +602,7 @@ class FaceModel(Embedder):
     def _embed(self, faces: list[Face], unusable: Callable[[Crop], None], face: Faces | None) -> Embeddings:
         batches = list(self.embed_faces(faces, unusable, face))
         if not batches:
-            raise InputError(f"no usable face in any of {len(faces)} images, such as {faces[0].place}")
+            raise InputError(f"no usable face in any of the {len(faces)} images, such as {faces[0].place}")
         return collect(batches, self)
 
 

@@ -30,7 +30,10 @@ def warn_if_not_the_best(run: Path) -> None:
     best = run / "best.safetensors"
     with suppress(InputError):  # A missing or unreadable best model is no alternative.
         if not _have_equal_weights(best, last):
-            logger.warning(f"{run} stands for its last model, {last.name}, but {best} did best in validation")
+            logger.warning(
+                f"{run}: using the run's last model, {last.name}. To use the model with the best validation "
+                f"result, give {best}"
+            )
 
 
 def _have_equal_weights(first: Path, second: Path) -> bool:
@@ -50,8 +53,8 @@ def read_model(path: Path) -> tuple[ModelCard, Encoder, list[str]]:
     tensors, contents = read_tensors(path, "model")
     card = ModelCard.parse(contents, path)
     is_built_in = is_described(card.model)
-    # A built-in network is built without weights, so that a false header cannot make it allocate memory.
-    # Any other draws its first weights at random, which must not advance the caller's generator.
+    # A built-in network is built without weights, so that a forged header cannot make it allocate memory.
+    # Any other network is initialised at random, which must not advance the caller's generator.
     with torch.device("meta") if is_built_in else torch.random.fork_rng([]):
         encoder = Encoder(card.model, card.has_head, pretrained=False)
     try:
@@ -59,8 +62,12 @@ def read_model(path: Path) -> tuple[ModelCard, Encoder, list[str]]:
         weights = {name: tensor.clone() for name, tensor in tensors.items()}
         encoder.load_state_dict(weights, assign=is_built_in)
     except (KeyError, ValueError, RuntimeError):
-        cause = "damaged" if is_built_in else f"damaged, or '{card.model.backbone.name}' has changed"
-        raise InputError(f"{path}: {cause}; its weights do not fit the network that it describes") from None
+        cause = "damaged"
+        if not is_built_in:
+            cause += f", or the backbone '{card.model.backbone.name}' has changed"
+        raise InputError(
+            f"{path}: the file is {cause}. Its weights do not fit the network that it describes"
+        ) from None
     return card, encoder.float().eval(), trained_on
 
 

@@ -32,7 +32,7 @@ _INSPECTED_FIRST = 1000  # Only these images are checked for being crops, so tha
 
 
 class Block(NamedTuple):
-    """Some images for one process. The key changes whenever they or the settings do."""
+    """A block of images for one process. The key changes whenever they or the settings do."""
 
     key: str
     images: list[Face]
@@ -49,7 +49,7 @@ class EmbeddedBlock(NamedTuple):
 
 
 def embed_block(model: Embedder, block: Block) -> EmbeddedBlock:
-    """Embed one block. Every process of a team runs this, and only the first warns of what the crops show."""
+    """Embed one block. Every process of a team runs this, but only the first logs warnings about crops."""
     crops = []
 
     def recorded(new_crops: Iterator[Crop]) -> Iterator[Crop]:
@@ -71,7 +71,7 @@ def embed_folder(
     face: Faces | None = None,
     team: Team = ALONE,
 ) -> tuple[int, int, Path]:
-    """Embed a folder or one image into an `.npz` file, in bounded memory. An interrupted call is continued.
+    """Embed a folder or one image into an `.npz` file, in bounded memory. An interrupted call is resumed.
 
     Return how many faces were embedded, how many images were skipped, and the CSV file that lists those.
     """
@@ -158,13 +158,13 @@ def _embed_missing(
             progress.update(result.image_count)
             yield from result.crops
 
-    with tqdm(desc="Embedding", unit="photo", disable=None) as progress:
+    with tqdm(desc="Embedding", unit="image", disable=None) as progress:
         unusable = (crop for crop in model.aligner.noted(stored_crops(), face) if crop.problem)
         for number, crop in enumerate(unusable):
             if number < _NAMED_ON_SCREEN:
                 logger.warning(f"skipped {crop.face.name}: {crop.problem}")
     if kept_images:
-        logger.info(f"{kept_images:,} images had been embedded before an interruption")
+        logger.info(f"Resumed an interrupted job: {kept_images:,} images had been embedded already")
     return keys
 
 

@@ -26,10 +26,10 @@ def import_model(
     path = find_model(name)
     if backbone is not None:
         if is_onnx(path):
-            raise InputError(f"{name} is an ONNX file, which describes its own network: give no --backbone")
+            raise InputError(f"{name} is an ONNX file, which describes its own network. Remove --backbone")
         return import_state_dict(path, backbone, preprocessing, prefix)
     if prefix is not None:
-        raise InputError("--prefix is for a checkpoint whose network --backbone names")
+        raise InputError("--prefix needs --backbone too, which names the checkpoint's network")
     if not is_onnx(path):
         return import_weights(path, preprocessing)
     given = None if preprocessing is None else stated(preprocessing)
@@ -47,6 +47,6 @@ def _import_graph(path: Path, preprocessing: Preprocessing | None) -> tuple[Mode
     card, encoder, difference = import_onnx(path, preprocessing)
     description = (
         f"ONNX graph: {encoder.traits.dim} dimensions; {card.model.channel_order.upper()} input; "
-        f"within {difference:.1e} of onnxruntime"
+        f"relative difference from onnxruntime {difference:.1e}"
     )
     return card, encoder, description

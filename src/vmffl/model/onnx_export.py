@@ -47,9 +47,10 @@ def export_onnx(encoder: Encoder, card: ModelCard, path: Path) -> float:
         by_onnx = OnnxRunner(partial, torch.device("cpu"), None)(pixels).embeddings
         by_torch = TorchRunner(encoder)(pixels).embeddings
         difference = float(np.abs(by_onnx - by_torch).max())
-        if not difference < _TOLERANCE:  # This refuses NaN too.
+        if not difference < _TOLERANCE:  # This rejects NaN too.
             raise InputError(
-                f"{path} was not written: in ONNX this network differs from torch by {difference:.2g}"
+                f"{path} was not written: the exported network's embeddings differ from torch's by "
+                f"{difference:.2g}, which is too large"
             )
     return difference
 

@@ -26,7 +26,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 logger = logging.getLogger(__name__)
 
-NO_CUDA = "this onnxruntime cannot use CUDA: install onnxruntime-gpu in its place, or give --device cpu"
+NO_CUDA = "the installed onnxruntime cannot use CUDA. Replace it with onnxruntime-gpu, or pass --device cpu"
 
 _LOG_ONLY_FATAL_ERRORS = 4
 _NUMPY_TYPE_NAMES = {"float": "float32", "double": "float64"}  # ONNX's other names are NumPy's.
@@ -52,8 +52,8 @@ def read_graph(path: Path) -> "ModelProto":
     model = load_onnx(path)
     if any(entry.key == DETECTOR_KEY for entry in model.metadata_props):
         raise InputError(
-            f"{path} is from `vmffl export --with-detector`. It takes whole photographs, and is for other "
-            "programs: give vmffl the model that it was exported from, with --detector yunet"
+            f"{path} is from `vmffl export --with-detector`. It takes whole photographs, and only other "
+            "programs can use it. In vmffl, use the model that it was exported from, with --detector yunet"
         )
     try:
         standardise(model)
@@ -160,13 +160,13 @@ def find_ports(
     needed = sorted(needed_for(model, [embedding]) & ports.unused_inputs.keys())
     if needed:
         raise InputError(
-            f"{path}: its embedding also needs the input '{needed[0]}', and vmffl can give only an image"
+            f"{path}: its embedding also needs the input '{needed[0]}', but vmffl can supply only an image"
         )
     if preprocessing is None:
         raise InputError(
-            f"{path} was not exported by vmffl, so state its preprocessing: --preprocessing arcface for "
-            "InsightFace's (112×112 RGB in [-1, 1]), or what differs from that, as in "
-            "'{color: bgr, mean: 0, std: 1}'. For a teacher, the key is teacher.preprocessing"
+            f"{path} was not exported by vmffl, so specify its preprocessing. Pass --preprocessing arcface "
+            "for InsightFace models (112×112 RGB in [-1, 1]), or list the keys that differ from that, as in "
+            "'{color: bgr, mean: 0, std: 1}'. For a teacher, set teacher.preprocessing"
         )
     if image_shape != stated_shape:
         raise InputError(
@@ -176,8 +176,8 @@ def find_ports(
     takes_pixels = _is_integer(ports.dtype) or _normalises_pixels(model, ports.image)
     if takes_pixels and np.min(preprocessing.std) > _PIXEL_SCALE:
         raise InputError(
-            f"{path} takes pixels from 0 to 255 and normalises them itself, so this preprocessing would "
-            "do it twice: state --preprocessing '{mean: 0, std: 1}'"
+            f"{path} takes pixel values from 0 to 255 and normalises them itself, so this preprocessing "
+            "would normalise them twice. Pass --preprocessing '{mean: 0, std: 1}'"
         )
     return replace(ports, embedding=embedding)
 
@@ -271,7 +271,10 @@ def _run_on_zeros(
         outputs = session.run(None, feed)
         return {name: np.asarray(output) for name, output in zip(names, outputs, strict=True)}
     except Exception as error:
-        raise InputError(f"{path} cannot run on a face crop; is it a detector? ({error})") from None
+        raise InputError(
+            f"{path} cannot run on a face crop ({error}). Check that it is a face recognition model, not a "
+            "detector"
+        ) from None
 
 
 def _is_one_vector_per_image(output: np.ndarray, batch_size: int) -> bool:
@@ -283,7 +286,7 @@ def _is_one_vector_per_image(output: np.ndarray, batch_size: int) -> bool:
 
 
 def _choose_embedding(path: Path, outputs: dict[str, np.ndarray], batch_size: int, stated: str | None) -> str:
-    """Return the name of the output that is the embedding: the stated one, or else the most likely."""
+    """Return the name of the output that is the embedding: the given one, or else the most likely."""
     sizes = {
         name: output[0].size
         for name, output in outputs.items()
@@ -291,13 +294,15 @@ def _choose_embedding(path: Path, outputs: dict[str, np.ndarray], batch_size: in
     }
     if stated is not None:
         if stated not in sizes:
-            raise InputError(f"{path} has no embedding called '{stated}'. Choose from: {', '.join(sizes)}")
+            raise InputError(
+                f"{path} has no embedding output named '{stated}'. Choose from: {', '.join(sizes)}"
+            )
         return stated
     if not sizes:
         shapes = [f"{name} {output.shape}" for name, output in outputs.items()]
         raise InputError(
-            f"{path} gives no embedding (one vector for each image); is it a detector? Its outputs: "
-            f"{', '.join(shapes[:4])}"
+            f"{path} gives no embedding (one vector per image). Check that it is a face recognition model, "
+            f"not a detector. Its outputs include: {', '.join(shapes[:4])}"
         )
     candidates = _most_likely_names(list(sizes))
     of_usual_size = [name for name in candidates if sizes[name] in _USUAL_EMBEDDING_SIZES]
@@ -305,8 +310,8 @@ def _choose_embedding(path: Path, outputs: dict[str, np.ndarray], batch_size: in
     chosen = of_usual_size[0] if of_usual_size else largest
     if len(candidates) > 1:
         logger.warning(
-            f"{path}: the output '{chosen}' is taken as the embedding, of {', '.join(candidates)}; the "
-            "preprocessing key `output` chooses"
+            f"{path}: several outputs could be the embedding ({', '.join(candidates)}), and '{chosen}' is "
+            "used. To choose another, set the preprocessing key `output`"
         )
     return chosen
 

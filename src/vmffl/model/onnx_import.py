@@ -1,4 +1,4 @@
-"""Turning another project's ONNX graph into a network that trains, checked against onnxruntime."""
+"""Turning another project's ONNX graph into a trainable network, checked against onnxruntime."""
 
 import math
 from pathlib import Path
@@ -49,7 +49,7 @@ _TOLERANCE = 1e-3
 _FLOAT16_TOLERANCE = 2e-2
 
 _TRANSLATION_ERRORS = (ValueError, RuntimeError, LookupError, TypeError)
-_STILL_RUNS = "It can still be run as it is, with --model"
+_STILL_RUNS = "You can still run the ONNX file without importing it: pass it as --model"
 
 
 class ImportedGraph(NamedTuple):
@@ -64,7 +64,9 @@ def import_onnx(path: Path, preprocessing: Preprocessing | None) -> ImportedGrap
     """Translate an ONNX file to torch, and check that the two give the same features."""
     model = read_graph(path)
     if own_card(path, model) is not None:
-        raise InputError(f"{path} was exported by vmffl: use the .safetensors model that it came from")
+        raise InputError(
+            f"{path} was exported by vmffl. Use the .safetensors model that it was exported from"
+        )
     session = open_session(path, model, _CPU)
     ports = find_ports(path, model, session, preprocessing)
     assert preprocessing is not None  # `find_ports` has raised an error otherwise.
@@ -88,7 +90,10 @@ def import_onnx(path: Path, preprocessing: Preprocessing | None) -> ImportedGrap
         raise InputError(f"{path}: vmffl cannot import this graph: {error}. {_STILL_RUNS}") from error
 
     if math.isnan(difference) or difference >= tolerance:
-        raise InputError(f"{path}: imported, it differs from onnxruntime by {difference:.2g}. {_STILL_RUNS}")
+        raise InputError(
+            f"{path}: the imported network differs from onnxruntime by a relative error of {difference:.2g}, "
+            f"which is too large. {_STILL_RUNS}"
+        )
     return ImportedGraph(card, encoder, difference)
 
 
@@ -153,7 +158,7 @@ class _Translation:
                 self._translate(node)
             except _TRANSLATION_ERRORS as error:
                 raise ValueError(
-                    f"its {node.op_type} node {node.name} is of an unusual form ({error!r:.200})"
+                    f"its {node.op_type} node {node.name} has an unsupported form ({error!r:.200})"
                 ) from error
             self._value_numbers[node.output[0]] = self._last_value()
         self._append("Reshape", [self._last_value()], {"shape": (-1,)})
@@ -233,7 +238,7 @@ class _Translation:
         self._append(_RENAMED.get(node.op_type, node.op_type), inputs, options)
 
     def _store_tensor(self, key: str, array: np.ndarray, operator: str) -> None:
-        """Store an initializer as a weight, which trains, or as a constant."""
+        """Store an initializer as a trainable weight, or as a constant."""
         self._tensors[key] = torch.tensor(array, dtype=torch.float32)
         # A smaller addend is a scalar, or shifts the image's channels.
         is_bias = operator == "Add" and array.size > _IMAGE_CHANNELS

@@ -1,4 +1,4 @@
-"""Rewriting an ONNX graph in memory, so that it has the standard form of what its exporter meant."""
+"""Rewriting an ONNX graph in memory, so that it expresses what its exporter meant in standard form."""
 
 from typing import TYPE_CHECKING
 

@@ -80,7 +80,7 @@ def card_from_json(path: Path, text: str | bytes) -> ModelCard:
         version = header["version"]
         contents = header["contents"]
     except (ValueError, LookupError, TypeError):
-        raise InputError(f"{path}: its description is damaged") from None
+        raise InputError(f"{path}: the model card in this file is damaged") from None
     check_version(path, "onnx", version)
     return ModelCard.parse_for_onnx(contents, path)
 

@@ -40,7 +40,8 @@ def open_model(name: Path, device_name: str | torch.device, preprocessing: str |
     is_published = name_in(name) is not None
     if preprocessing is not None and (is_published or not is_onnx(path)):
         raise InputError(
-            f"{path} carries its own preprocessing: state one only for another project's ONNX file"
+            f"{path} carries its own preprocessing. Specify the preprocessing only for another project's "
+            "ONNX file"
         )
     if is_published:
         return _open_sface(path, device)
@@ -55,7 +56,9 @@ def open_model(name: Path, device_name: str | torch.device, preprocessing: str |
     else:
         opened = _open_onnx(path, device, wanted, may_use_cpu=device_name == "auto")
     if given is not None and isinstance(opened.runner, OnnxRunner) and opened.runner.has_own_card:
-        raise InputError(f"{path} carries its own preprocessing: state none")
+        raise InputError(
+            f"{path} carries its own preprocessing, because vmffl exported it. Do not specify one"
+        )
     if sidecar is None:
         return opened
     return opened._replace(card=with_sidecar(opened.card, sidecar, path, given))
@@ -66,7 +69,10 @@ def find_model(name: Path) -> Path:
     published_name = name_in(name)
     recognised = published_name or recognise(existing_file(model_file(name)))
     if recognised == "yunet":
-        raise InputError(f"{name} is a face detector, not a model of faces: choose it with --detector yunet")
+        raise InputError(
+            f"{name} is a face detector, not a face recognition model. To use it as the detector, pass "
+            "--detector yunet"
+        )
     if name.is_dir():
         warn_if_not_the_best(name)
     return published_file(published_name) if published_name else model_file(name)
@@ -76,14 +82,14 @@ def card_file(path: Path) -> Path:
     """Return the file in which a model keeps its threshold and its calibration."""
     if name := name_in(path):
         raise InputError(
-            f"nothing can be stored in the published {name}: make a copy of your own with "
-            f"`vmffl import {name} --output {name}.safetensors`, and give that as --model"
+            f"the published model {name} is read-only. Make your own copy with `vmffl import {name} --output "
+            f"{name}.safetensors`, and pass that file as --model"
         )
     return sidecar_file(path) if is_onnx(path) else model_file(path)
 
 
 def wanted_preprocessing(given: Preprocessing | None, sidecar: ModelCard | None) -> Preprocessing | None:
-    """Return the preprocessing that the user states now, or stated when the sidecar was written."""
+    """Return the preprocessing that the user gave, or else the one that the sidecar stores."""
     if given is not None:
         return given
     if sidecar is not None and sidecar.model.backbone.name == EXTERNAL:
@@ -111,7 +117,7 @@ def _open_onnx(
         if not may_use_cpu:
             raise InputError(f"{path}: {NO_CUDA}")
         logger.warning(
-            f"{path} runs on the CPU: for the GPU, install onnxruntime-gpu in place of onnxruntime"
+            f"{path} runs on the CPU. To use the GPU, install onnxruntime-gpu instead of onnxruntime"
         )
         device = torch.device("cpu")
     runner = OnnxRunner(path, device, preprocessing)

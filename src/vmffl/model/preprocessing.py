@@ -20,37 +20,83 @@ HALF_WHITE = 127.5  # Half of the largest pixel value. As mean and std, it maps 
 class Preprocessing(Settings):
     """How an image becomes a network's input.
 
-    The network gets (pixel − mean) / std, with pixels from 0 to 255, as (N, channels, height, width).
+    The face is cropped first. The network then receives (pixel − mean) / std, where pixel values run from 0
+    to 255, as a tensor of shape (N, channels, height, width).
+
+    Attributes:
+        crop: How a face is detected, aligned and cropped. In a config, MobileFaceNet and timm backbones
+            change the defaults to `template: arcface` and `color: rgb`. IResNets do the same, but only if the
+            config has no `model.crop` section.
+        channel_order: The order in which the network receives the colour channels: `rgb` (red first) or `bgr`
+            (blue first). It has no effect on grey crops.
+        mean: The value that is subtracted from each pixel, on the scale from 0 to 255. Give one number, or a
+            list of three in the network's channel order; a grey crop uses their average. In a config, a timm
+            backbone defaults to its own mean.
+        std: The standard deviation that each pixel is divided by after the mean is subtracted, on the scale
+            from 0 to 255. Give one number, or a list of three in the network's channel order; a grey crop
+            uses their average. In a config, a timm backbone defaults to its own standard deviation.
+        mirror: How the unit-length features of a crop and of its horizontal flip are merged into one
+            embedding. `max` takes their element-wise maximum, and `mean` takes their average. `none` does not
+            embed the flipped crop, which halves the network's work.
+        output: The name of the output that holds the embedding, in another project's ONNX file with several
+            outputs. With `null`, the output is chosen by its name and shape. In a model that was imported
+            from ONNX it is only a record, and it has no effect on training.
+
+    Example:
+        >>> from vmffl.model import Preprocessing
+        >>> preprocessing = Preprocessing(crop={"template": "arcface", "color": "rgb"}, mean=0, std=255)
+        >>> preprocessing.input_shape
+        (3, 112, 112)
+        >>> preprocessing.with_crop(template="112x96", color="grey").input_shape
+        (1, 112, 96)
     """
 
     crop: CropSettings = CropSettings()
     channel_order: Literal["rgb", "bgr"] = "rgb"
-    # One number, or one for each channel in the network's order. A grey crop takes their average.
     mean: float | tuple[float, float, float] = HALF_WHITE
     std: PositiveFloat | tuple[PositiveFloat, PositiveFloat, PositiveFloat] = HALF_WHITE
-    mirror: MirrorMerge = "max"  # How the features of an image and of its horizontal flip are merged.
-    output: str | None = None  # The output that is the embedding, in an ONNX file with several.
+    mirror: MirrorMerge = "max"
+    output: str | None = None
 
     @model_validator(mode="after")
     def _warn_if_not_in_pixels(self) -> Self:
         largest_std = max(self.std) if isinstance(self.std, tuple) else self.std
         if largest_std < 1:
-            logger.warning(f"std is {self.std}, but pixels run from 0 to 255: multiply mean and std by 255")
+            logger.warning(
+                f"std is {self.std}, but pixel values run from 0 to 255. If mean and std are meant for "
+                "values from 0 to 1, multiply both by 255"
+            )
         return self
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
-        """The channels, height and width of one input."""
+        """The shape of one input to the network: (channels, height, width)."""
         height, width, channels = self.crop.shape
         return channels, height, width
 
     def with_crop(self, **changes: object) -> Self:
-        """Return a copy in which these keys of `crop` are changed."""
+        """Return a copy with different crop settings.
+
+        Args:
+            **changes: New values for keys of `crop`, such as `detector="yunet"`.
+
+        Returns:
+            The changed copy.
+
+        Raises:
+            InputError: A key is unknown, or a value is invalid.
+        """
         crop = CropSettings.parse({**dict(self.crop), **changes}, "crop")
         return self.model_copy(update={"crop": crop})
 
     def as_stated(self) -> dict[str, Any]:
-        """Return the flat form that `stated` reads."""
+        """Return the preprocessing in the flat form that `FaceModel.from_module` and `--preprocessing` take.
+
+        Returns:
+            A dictionary with `template`, `color`, `mean`, `std` and `mirror`, and with `size` and `output` if
+            they are set. `color` is "bgr" for colour crops in BGR order. The detector and the choice of face
+            are not included.
+        """
         values = self.crop.model_dump(include={"template", "size", "color"}, exclude_none=True)
         if self.channel_order == "bgr" and self.crop.color == "rgb":
             values["color"] = "bgr"
@@ -63,11 +109,11 @@ _ARCFACE = {"template": "arcface", "color": "rgb", "mean": HALF_WHITE, "std": HA
 def stated(
     preprocessing: str | dict[str, Any] | Preprocessing, defaults: dict[str, Any] | None = None
 ) -> Preprocessing:
-    """Parse the preprocessing that a user states for another project's model.
+    """Parse the preprocessing that a user gives for another project's model.
 
     It is the word `arcface`, or the keys that differ from ArcFace's, as YAML text, a YAML file or a dict.
-    The form is flat: the keys of `crop` stand beside the others, and `color` may also be `bgr`.
-    `defaults`, in the same form, replaces ArcFace's values for the keys that are not stated.
+    The form is flat: the keys of `crop` are on the same level as the others, and `color` may also be `bgr`.
+    `defaults`, in the same form, replaces ArcFace's values for the keys that are not given.
     """
     if isinstance(preprocessing, Preprocessing):
         return preprocessing
@@ -83,14 +129,17 @@ def stated(
 
 
 def _read_changes(text: str) -> dict[str, Any]:
-    """Return the keys that the text states."""
+    """Return the keys and values that the text sets."""
     if text.lower() == "arcface":
         return _ARCFACE
     if text.lstrip().startswith("{"):
         return parse_yaml(text, "preprocessing")
     if Path(text).exists():
         return read_yaml(Path(text))
-    raise InputError(f"preprocessing '{text}' is not arcface, a file, or text such as '{{color: bgr}}'")
+    raise InputError(
+        f"preprocessing '{text}': expected arcface, the path of a YAML file, or YAML text such as '{{color: "
+        "bgr}'"
+    )
 
 
 def to_input(pixels: Tensor) -> Tensor:

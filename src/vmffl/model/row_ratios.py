@@ -18,7 +18,8 @@ def log10_lr_by_row(
     _check_faces(model, second, "second")
     if len(first) != len(second):
         raise InputError(
-            f"the faces are compared row by row, but `first` has {len(first):,} and `second` {len(second):,}"
+            f"the faces are compared row by row, but `first` has {len(first):,} rows and `second` has "
+            f"{len(second):,}"
         )
     cosines = np.einsum("nd,nd->n", unit_rows(first.embeddings), unit_rows(second.embeddings), dtype=float)
     if not ratio.uses_kappa:
@@ -29,10 +30,12 @@ def log10_lr_by_row(
 def _check_faces(model: Embedder, faces: Embeddings, argument: str) -> None:
     if not isinstance(faces, Embeddings):
         raise InputError(
-            f"`{argument}` must be an Embeddings, as `embed` returns, not {type(faces).__name__}"
+            f"`{argument}` must be an Embeddings object, as `embed` returns, not {type(faces).__name__}"
         )
     if not model.has_made(faces):
-        raise InputError(f"`{argument}`: these embeddings are not this model's")
+        raise InputError(
+            f"`{argument}`: these embeddings were made by another model. Embed the images with this model"
+        )
     is_finite = finite_rows(faces.embeddings)
     if not is_finite.all():
         raise InputError(f"`{argument}`: row {is_finite.argmin()} holds NaN or infinity")

@@ -17,7 +17,7 @@ from vmffl.model.preprocessing import to_input
 
 
 def noise_pixels(count: int, crop: CropSettings) -> np.ndarray:
-    """Return crops of noise that never changes. Stored signatures depend on it, and so on RandomState."""
+    """Return crops of fixed noise. Stored signatures depend on these values, so keep RandomState."""
     return np.random.RandomState(0).randint(256, size=(count, *crop.shape), dtype=np.uint8)
 
 

@@ -30,7 +30,7 @@ _CARD = {
     # These two come from `vmffl calibrate` on LFW's peopleDevTrain.
     "length_kappa": LengthKappa(ceiling=256, length=10.773, power=4),
     "unsure_below": 105.2,
-    "cluster_threshold": 0.49,  # This gives the best clusters of peopleDevTrain.
+    "cluster_threshold": 0.49,  # This gives the best clusters on peopleDevTrain.
     # This is what scripts/fit_sface_ratio.py prints.
     "likelihood_ratio": LikelihoodRatio(
         kappa_range=(52.4856, 183.0976),
@@ -55,7 +55,9 @@ def read_sface(path: Path) -> SFace:
     try:
         return _read_conversion(path, cache_folder("models"))
     except OSError as error:
-        logger.info(f"The cache cannot be used ({error}). Set VMFFL_CACHE to load sface faster.")
+        logger.info(
+            f"The cache cannot be used ({error}). To load sface faster, set VMFFL_CACHE to a writable folder."
+        )
     with TemporaryDirectory() as folder:
         return _read_conversion(path, Path(folder))
 

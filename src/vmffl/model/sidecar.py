@@ -38,7 +38,7 @@ def read_sidecar(onnx_file: Path) -> ModelCard | None:
     text = path.read_bytes()
     card = card_from_json(path, text)
     if not _is_for(onnx_file, json.loads(text)):
-        logger.warning(f"{path} is not used: it is for an earlier {onnx_file.name}")
+        logger.warning(f"{path} is ignored, because {onnx_file.name} has changed since it was written")
         return None
     return card
 
@@ -64,7 +64,10 @@ def with_sidecar(
     The face detector is the sidecar's too, unless the preprocessing that the user has `given` names one.
     """
     if sidecar.model.as_stated() != card.model.as_stated():
-        logger.warning(f"{sidecar_file(onnx_file)} is not used: it was made with {sidecar.model.as_stated()}")
+        logger.warning(
+            f"{sidecar_file(onnx_file)} is ignored, because it was made with different preprocessing: "
+            f"{sidecar.model.as_stated()}"
+        )
         return card
     settings = card.model
     if given is None or "detector" not in given.crop.model_fields_set:

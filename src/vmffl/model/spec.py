@@ -1,4 +1,4 @@
-"""What a model file says about its weights."""
+"""The `model` section of a config, and the model card that is stored with a model's weights."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,19 +20,36 @@ from vmffl.settings import Settings, merged
 
 EXTERNAL = "external"  # The backbone's name for a network that vmffl can run but cannot build.
 
-# A feature's length counts as at least this share of `LengthKappa.length`, to avoid dividing by zero.
+# A feature's length counts as at least this fraction of `LengthKappa.length`, to avoid dividing by zero.
 _MIN_RELATIVE_LENGTH = 1e-3
 # The formula tends to zero for a short feature. This floor keeps κ positive in float32.
 _MIN_KAPPA = 1e-3
 # Clusters and audits compare each face with many others, so they need a stricter threshold than one pair
-# does. By default it lies this share of the way from the verification threshold to a cosine of 1.
+# does. By default it lies this fraction of the way from the verification threshold to a cosine of 1.
 _CLUSTER_THRESHOLD_SHARE = 0.15
 
 _Array = TypeVar("_Array", np.ndarray, Tensor)
 
 
 class ModelSettings(Preprocessing):
-    """The `model` section: a backbone and its preprocessing. With several `members`, it is an ensemble."""
+    """The network and the preprocessing of its input: the `model` section of a config.
+
+    It has all the keys of `Preprocessing`. A backbone can be registered with its own defaults for them.
+
+    Attributes:
+        backbone: The network that maps a crop to a feature: its name and its options.
+        members: The number of backbones in an ensemble. They are trained side by side, each with its own
+            loss, and their features are concatenated, so the embedding has `model.members` ×
+            `model.backbone.dim` dimensions. More than one member cannot be combined with `loss.shard` or with
+            a `loss.sample_rate` below 1.
+
+    Example:
+        >>> from vmffl.model import ModelSettings
+        >>> ModelSettings(backbone={"name": "res27"}).input_shape
+        (1, 112, 96)
+        >>> ModelSettings(backbone={"name": "iresnet50"}).input_shape
+        (3, 112, 112)
+    """
 
     backbone: BackboneSettings = BackboneSettings()
     members: Annotated[int, Field(ge=1, le=32)] = 1
@@ -51,18 +68,25 @@ class ModelSettings(Preprocessing):
 
     @property
     def preprocessing(self) -> Preprocessing:
-        """The preprocessing alone."""
+        """The preprocessing settings alone, without `backbone` and `members`."""
         return Preprocessing(**{key: getattr(self, key) for key in Preprocessing.model_fields})
 
     @classmethod
     def without_backbone(cls, preprocessing: Preprocessing) -> "ModelSettings":
-        """Return the settings of a network that vmffl can run but cannot build."""
+        """Create the settings of a network that vmffl can run but cannot build, such as an ONNX graph.
+
+        Args:
+            preprocessing: The input that the network expects.
+
+        Returns:
+            Settings with this preprocessing, whose backbone has the name "external".
+        """
         settings = cls.parse(_without_key(dict(preprocessing), "backbone"), "preprocessing")
         return _with_unchecked_backbone(settings, {"name": EXTERNAL})
 
 
 def _backbone_name(backbone: object) -> str | None:
-    """Return the name in a `backbone` section, parsed or not, or None if it states no valid one."""
+    """Return the name in a `backbone` section, parsed or not, or None if it has no valid one."""
     if isinstance(backbone, BackboneSettings):
         return backbone.name
     if isinstance(backbone, Mapping) and isinstance(backbone.get("name"), str):
@@ -85,10 +109,18 @@ def _without_key(values: Mapping[str, object], unwanted: str) -> dict[str, objec
 
 
 class LengthKappa(Settings):
-    """κ from a feature's length n, for a model without a head: ceiling / (1 + (length / n) ^ power)."""
+    """κ as a function of a feature's norm n, for a model without a confidence head.
 
-    ceiling: PositiveFloat  # The limit of κ for a long feature.
-    length: PositiveFloat  # The length at which κ is half of the ceiling.
+    The formula is κ = ceiling / (1 + (length / n) ^ power).
+
+    Attributes:
+        ceiling: The limit of κ for a large norm.
+        length: The norm at which κ is half of the ceiling.
+        power: How steeply κ rises with the norm.
+    """
+
+    ceiling: PositiveFloat
+    length: PositiveFloat
     power: PositiveFloat
 
     def __call__(self, norms: np.ndarray) -> np.ndarray:
@@ -106,23 +138,35 @@ class LengthKappa(Settings):
 
 
 class ModelCard(Settings):
-    """A model's network, preprocessing, source of κ, thresholds, likelihood ratio and teacher."""
+    """Everything that a model file stores about its network, apart from the weights.
+
+    Attributes:
+        model: The backbone and the preprocessing.
+        has_head: Whether the network has a confidence head, which predicts κ.
+        unsure_below: The model is unsure of a face whose κ is lower than this.
+        threshold: The verification threshold, if one is stored.
+        length_kappa: The formula that gives κ from a feature's norm, if one was fitted.
+        licence: The licence of the published weights that the model contains or was trained from.
+        cluster_threshold: The cosine threshold for clustering and audits. None derives it from `threshold`.
+        likelihood_ratio: The calibration that turns a score into a likelihood ratio, if one was fitted.
+        teacher: The model that this one was distilled from, if any.
+    """
 
     model: ModelSettings
     has_head: bool = False
-    unsure_below: float | None = None  # The model is unsure of a face whose κ is lower.
+    unsure_below: float | None = None
     threshold: Threshold | None = None
     length_kappa: LengthKappa | None = None
-    licence: str | None = None  # That of the published weights which the model has, or has learned from.
-    cluster_threshold: float | None = None  # A cosine.
+    licence: str | None = None
+    cluster_threshold: float | None = None
     likelihood_ratio: LikelihoodRatio | None = None
     teacher: TeacherLink | None = None
 
     @classmethod
     def parse_for_onnx(cls, values: Any, origin: object) -> Self:
-        """Validate the card of an ONNX file, apart from its backbone.
+        """Validate the model card of an ONNX file, apart from its backbone.
 
-        The file's graph is the network. The card only names the backbone, whose plugin may be absent.
+        The file's graph is the network. The model card only names the backbone, whose plugin may be absent.
         """
         backbone = _backbone_section(values)
         if backbone is None:
@@ -133,7 +177,7 @@ class ModelCard(Settings):
         return card.model_copy(update={"model": model})
 
     def group_threshold(self) -> float | None:
-        """Return the cosine threshold for clusters and audits, or None if the card implies none."""
+        """Return the cosine threshold for clusters and audits, or None if the model has none."""
         if self.cluster_threshold is not None:
             return self.cluster_threshold
         if self.threshold is None or self.threshold.score != "cosine":
@@ -150,11 +194,11 @@ class ModelCard(Settings):
         return self.model_copy(update={"model": self.model.with_crop(detector=detector)})
 
     def without_program(self) -> dict[str, Any]:
-        """Return the card as JSON values for an ONNX file, which needs no second copy of its own graph."""
+        """Return the model card as JSON values for an ONNX file, without a second copy of its graph."""
         return self.model_dump(mode="json", exclude={"model": {"backbone": {"program"}}})
 
     def rule(self, score: Score | None = None, threshold: float | None = None) -> Rule:
-        """Return the model's decision rule. A given `score` or `threshold` replaces the card's."""
+        """Return the model's decision rule. A given `score` or `threshold` replaces the stored one."""
         rule = Rule.of(self.threshold, self.unsure_below, score, threshold)
         teacher_threshold = None if self.teacher is None else self.teacher.threshold
         return replace(
@@ -174,7 +218,7 @@ class ModelCard(Settings):
 
 
 def _backbone_section(card: Any) -> dict[str, object] | None:
-    """Return the `model.backbone` section of a card's JSON, or None if it is missing or malformed."""
+    """Return the `model.backbone` section of a model card, or None if it is missing or malformed."""
     try:
         section = card["model"]["backbone"]
     except (KeyError, TypeError):

@@ -25,13 +25,13 @@ def import_state_dict(
     Args:
         path: A PyTorch or safetensors file. The network's tensors may be nested, and share a prefix.
         backbone: A name, or a config's `model.backbone` section as YAML text or a YAML file.
-        preprocessing: As `stated` takes it. It is required, because a state dict does not say.
+        preprocessing: As `stated` takes it. It is required, because a state dict does not record it.
         prefix: What precedes the network's tensor names. By default, it is the one that matches most.
     """
     if preprocessing is None:
         raise InputError(
-            "--backbone needs --preprocessing too: arcface for 112×112 RGB in [-1, 1], or what differs from "
-            "that, as in '{color: bgr, mean: 0, std: 255}'"
+            "--backbone needs --preprocessing too. Pass --preprocessing arcface for 112×112 RGB in [-1, 1], "
+            "or list the keys that differ from that, as in '{color: bgr, mean: 0, std: 255}'"
         )
     tensors = read_weights(path)
     settings = ModelSettings.parse(
@@ -53,7 +53,7 @@ def import_state_dict(
     others = f", and {len(tensors) - len(weights):,} others left out" if len(tensors) > len(weights) else ""
     description = (
         f"{settings.backbone.name}: {len(weights):,} tensors{where}{others}; "
-        f"{encoder.traits.dim} dimensions; {describe_input(settings)} (as you stated)"
+        f"{encoder.traits.dim} dimensions; {describe_input(settings)} (as you specified)"
     )
     return ImportedWeights(ModelCard(model=settings), encoder, description)
 
@@ -85,7 +85,7 @@ def _best_prefix(path: Path, tensors: Weights, wanted: Mapping[str, Tensor]) -> 
     fitting = [prefix for prefix in best if not _mismatches(_under(prefix, tensors), wanted)]
     if len(fitting) > 1:
         choices = " or ".join(f"--prefix '{prefix}'" for prefix in fitting[:_LISTED])
-        raise InputError(f"{path} holds {len(fitting)} copies of this network: choose one with {choices}")
+        raise InputError(f"{path} holds {len(fitting)} copies of this network. Choose one with {choices}")
     return (fitting or best)[0]
 
 
@@ -94,7 +94,7 @@ def _mismatches(weights: Weights, wanted: Mapping[str, Tensor]) -> list[str]:
     by_kind = {
         "Missing": [name for name in wanted if name not in weights and not name.endswith(_BATCH_COUNTER)],
         "Unexpected": [name for name in weights if name not in wanted],
-        "Of the wrong shape or type": [
+        "Wrong shape or type": [
             f"{name} is {_form(tensor)} instead of {_form(wanted[name])}"
             for name, tensor in weights.items()
             if name in wanted and not name.endswith(_BATCH_COUNTER) and _form(tensor) != _form(wanted[name])

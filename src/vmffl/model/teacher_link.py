@@ -12,7 +12,7 @@ class TeacherLink(Settings):
 
     name: str  # The name of the teacher's file, or of a published model.
     signature: tuple[float, ...]  # The teacher's embedding of a fixed image.
-    threshold: Threshold | None = None  # The teacher's, if it is for cosines.
+    threshold: Threshold | None = None  # The teacher's threshold, if it is for the cosine score.
 
     def is_to(self, signature: np.ndarray) -> bool:
         """Return whether the teacher is the model with this signature."""

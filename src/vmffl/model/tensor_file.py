@@ -43,14 +43,15 @@ def read_tensors(path: Path, kind: str, header_only: bool = False) -> tuple[dict
             tensors = {name: file.get_tensor(name) for name in names}
     except SafetensorError:
         raise InputError(
-            f"{path}: truncated, or not a vmffl {kind} (a .safetensors file); `vmffl import` converts "
-            "other projects' weights"
+            f"{path}: truncated, or not a vmffl {kind} (a .safetensors file). To use another project's "
+            "weights, convert them with `vmffl import`"
         ) from None
     except (KeyError, TypeError, json.JSONDecodeError):
         raise InputError(
-            f"{path}: a safetensors file, but not one that vmffl wrote: see `vmffl import`"
+            f"{path}: this safetensors file was not written by vmffl. To use another project's weights, "
+            "convert them with `vmffl import`"
         ) from None
     if found_kind != kind:
-        raise InputError(f"{path}: a vmffl {found_kind}, where a {kind} is needed")
+        raise InputError(f"{path}: this file is a vmffl {found_kind}, but a {kind} is needed")
     check_version(path, kind, version)
     return tensors, contents

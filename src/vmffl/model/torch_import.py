@@ -33,13 +33,15 @@ _MOBILEFACENET_STAGES = 4
 _DEEPEST_PREFIX = 4  # A nested dictionary whose prefix has more parts is not searched for tensors.
 _LIGHTNING_MODULES = ("argparse.", "pytorch_lightning.", "lightning.")
 _KNOWN_NETWORKS = (
-    "vmffl knows the IResNets of arcface_torch, MagFace, AdaFace, TFace and CVLface, and arcface_torch's "
-    "MobileFaceNet. For any other network, name it with --backbone, or export it to ONNX and import that"
+    "vmffl recognises the IResNets of arcface_torch, MagFace, AdaFace, TFace and CVLface, and the "
+    "MobileFaceNet of arcface_torch. For any other network, name it with --backbone, or export it to ONNX "
+    "and import the ONNX file"
 )
 _STATE_PREPROCESSING = (
-    "its tensor names do not show which input the network expects, so state its preprocessing: "
+    "its tensor names do not show which input the network expects, so specify its preprocessing. Pass "
     "--preprocessing arcface for RGB in [-1, 1] (arcface_torch, TFace), '{color: bgr}' for AdaFace, or "
-    "'{color: bgr, mean: 0, std: 255}' for MagFace. For CVLface, put its config.json or model.yaml beside it"
+    "'{color: bgr, mean: 0, std: 255}' for MagFace. For CVLface, put the model's config.json or model.yaml "
+    "in the same folder as the weights"
 )
 
 
@@ -104,7 +106,7 @@ def import_weights(path: Path, given: str | None) -> ImportedWeights:
         ) from None
 
     if given is not None:
-        origin = "as you stated"
+        origin = "as you specified"
     elif publisher is not None:
         origin = publisher.origin
     else:
@@ -162,8 +164,8 @@ def _read(path: Path) -> object:
             return torch.load(path, "cpu", weights_only=True)
     except Exception:  # A damaged pickle can raise nearly anything.
         raise InputError(
-            f"{path}: truncated, or not a file of weights alone. vmffl runs no code from a file: "
-            "save the network's state_dict(), or export it to ONNX"
+            f"{path}: the file is truncated, or contains more than weights. vmffl never runs code from a "
+            "file. Save only the network's state_dict(), or export the network to ONNX"
         ) from None
 
 
@@ -182,7 +184,10 @@ def _recognise(path: Path, tensors: Weights) -> _Recognised:
     found = _find_layout(tensors)
     if found is None:
         examples = ", ".join(list(tensors)[:3]) or "none"
-        raise InputError(f"{path}: an unknown layout, with tensors such as {examples}. {_KNOWN_NETWORKS}")
+        raise InputError(
+            f"{path}: the checkpoint has an unknown layout, with tensors such as {examples}. "
+            f"{_KNOWN_NETWORKS}"
+        )
     return found
 
 

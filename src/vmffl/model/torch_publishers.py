@@ -19,11 +19,11 @@ _CVLFACE_CONFIGS = ("config.json", "model.yaml", "pretrained_model/model.yaml")
 
 
 class Publisher(NamedTuple):
-    """What a project's checkpoints do not say about their network."""
+    """The facts about a project's network that its checkpoints do not record."""
 
     origin: str  # Where the preprocessing comes from, for the user to read.
     preprocessing: dict[str, object]  # The keys that differ from ArcFace's.
-    epsilon: float = TORCH_EPSILON  # That of its batch norms.
+    epsilon: float = TORCH_EPSILON  # The epsilon of its batch norms.
 
 
 _ARCFACE_TORCH = Publisher("as its publisher's", {})

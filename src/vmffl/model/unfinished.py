@@ -29,7 +29,7 @@ class FinishedBlocks:
     @classmethod
     @contextmanager
     def beside(cls, output: Path) -> Iterator["FinishedBlocks"]:
-        """Hold the folder for this output against other jobs. It is removed afterwards if it is empty."""
+        """Lock this output's folder against other jobs. It is removed afterwards if it is empty."""
         folder = output.with_name(f"{output.name}.unfinished")
         folder.mkdir(0o700, parents=True, exist_ok=True)  # The output itself may be private.
         lock = FileLock(folder / _LOCK, timeout=0)

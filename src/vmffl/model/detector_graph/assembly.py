@@ -35,7 +35,7 @@ def _photograph_to_embeddings(
     count = op.Where(max_faces < 0, found, op.Min(max_faces, found))
     faces = op.Gather(every_face, op.Range(0, count, 1))
     box = faces[:, :4]
-    # vmffl aligns by the two decimals that its manifests have.
+    # vmffl rounds landmarks to two decimals before it aligns, as in its manifests.
     landmarks = op.Round(op.Reshape(faces[:, 4:14], [-1, 5, 2]) * 100.0) / 100.0
     confidence = confidences_of(faces)
 

@@ -25,7 +25,7 @@ from vmffl.published import PUBLISHED, checksum, published_file
 
 logger = logging.getLogger(__name__)
 
-_LOWEST_COSINE = 0.99  # Between the graph's embedding of a test image and vmffl's.
+_LOWEST_COSINE = 0.99  # The lowest accepted cosine between the graph's embedding and vmffl's.
 _GREY_WEIGHTS = (0.299, 0.587, 0.114)  # Of red, green and blue, as in OpenCV.
 
 
@@ -33,8 +33,8 @@ def export_with_detector(encoder: Encoder, card: ModelCard, path: Path) -> float
     """Write the graph. Return the lowest cosine between its embeddings of test images and vmffl's."""
     if not card.model.crop.has_faces:
         raise InputError(
-            "this model takes whole images (its template is `resize`), so it has no use for a face detector: "
-            "export it without one"
+            "this model takes whole images (its template is `resize`), so it does not use a face detector. "
+            "Export it without a detector"
         )
     card = card.with_detector("yunet")
     yunet_file = published_file("yunet")
@@ -53,10 +53,10 @@ def export_with_detector(encoder: Encoder, card: ModelCard, path: Path) -> float
     with replacing(path) as partial:
         partial.write_bytes(model.SerializeToString())
         cosine = lowest_cosine(partial, Embedder(card, TorchRunner(encoder)))
-        if not cosine >= _LOWEST_COSINE:  # This refuses NaN too.
+        if not cosine >= _LOWEST_COSINE:  # This rejects NaN too.
             raise InputError(
-                f"{path} was not written: on a test image, the cosine between its embedding and vmffl's is "
-                f"only {cosine:.3f}"
+                f"{path} was not written: on a test image, the cosine between the exported graph's embedding "
+                f"and vmffl's is only {cosine:.3f}"
             )
     if card.threshold is not None and card.threshold.detector == "mtcnn":
         logger.warning(
