@@ -9,11 +9,32 @@ from traceback import FrameSummary, extract_tb
 
 
 class InputError(ValueError):
-    """A file, setting or argument is wrong. The message names it and the cause."""
+    """The error that vmffl raises for an invalid file, setting or argument.
+
+    The message names the input and says what is wrong with it. The `vmffl` command prints that message
+    without a traceback. This is a subclass of `ValueError`.
+
+    Example:
+        >>> from vmffl import FaceModel, InputError
+        >>> try:
+        ...     FaceModel.load("missing.onnx")
+        ... except InputError as error:
+        ...     print(error)
+        missing.onnx: ...
+    """
 
     @classmethod
     def caused_by(cls, what: str, error: BaseException) -> "InputError":
-        """Describe an error in a user's code in one message, with the line of their code that caused it."""
+        """Wrap an exception from user code, such as a plugin, in an `InputError`.
+
+        Args:
+            what: What failed. The message starts with this text.
+            error: The exception that was caught.
+
+        Returns:
+            An error that includes the original message. Unless `error` is an `InputError`, it also gives
+            the exception's type, and the file and line of user code if the traceback has one.
+        """
         if isinstance(error, InputError):
             return cls(f"{what}: {error}")
         message = f"{what}: {type(error).__name__}: {error}"
@@ -65,6 +86,6 @@ def require_extra(module: str, extra: str) -> None:
     """Raise an InputError that names the extra to install, unless `module` is installed."""
     if find_spec(module) is None:
         raise InputError(
-            f"this needs the '{module}' package, which vmffl's '{extra}' extra brings: "
-            f"install vmffl again with [{extra}] after its path"
+            f"this feature needs the '{module}' package, which is in vmffl's '{extra}' extra. "
+            f"Install the extra, for example with `pip install '/path/to/vmffl[{extra}]'`."
         )

@@ -1,4 +1,4 @@
-"""Reading list files as people save them, and writing text safely into CSV cells."""
+"""Reading list files in the many forms that programs save them in, and escaping text for CSV cells."""
 
 import csv
 import re
@@ -34,7 +34,7 @@ _FALSE = (
     "impostor",
 )
 FLAGS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False)
-"""The ways to say, in lower case, whether two faces have the same identity."""
+"""The accepted labels, in lower case, for whether two faces have the same identity."""
 
 _MAX_HEADING_LINES = 5
 _PADDING = " \t\r\n,;"
@@ -45,7 +45,7 @@ _LINES_THAT_SHOW_THE_SEPARATOR = 200
 # 7,0 has a decimal comma, but 7,000 may be seven thousand, and must not become 7.
 _WHOLE_NUMBER = re.compile(r"0*(?P<digits>\d+)(?!,000$)([.,]0*)?")
 _MISSING_VALUE = re.compile(r"#?[Nn]/[Aa]|#[A-Z/0]+[!?]|NULL|NaN")
-# A broken first row must not pass for a title.
+# A malformed first row must not be mistaken for a title.
 _LOOKS_LIKE_DATA = re.compile(
     r'^"?\d+"?([\s,;]+"?\d|$)'  # A number, alone or before another.
     r"|\.(jpe?g|png|bmp|pgm|webp)\b"  # An image's extension.
@@ -64,7 +64,7 @@ def read_lines(path: Path) -> Iterator[Line]:
                 if line.strip(_PADDING + '"'):
                     yield number, line.rstrip("\r\n")
     except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+        raise InputError(f"{path}: not UTF-8 text. Save the file with the UTF-8 encoding.") from None
 
 
 def fields(line: str) -> list[str]:
@@ -75,8 +75,8 @@ def fields(line: str) -> list[str]:
 def separator_of(path: Path) -> str:
     """Return the separator that most of a CSV file's first lines have.
 
-    One line cannot tell, since its names and numbers may have more commas than it has separators. Tabs and
-    semicolons are rare inside cells, so they win a tie.
+    One line is not enough, since its names and numbers may contain more commas than it has separators. Tabs
+    and semicolons are rare inside cells, so they win a tie.
     """
     lines = [_without_quoted(line) for _, line in islice(read_lines(path), _LINES_THAT_SHOW_THE_SEPARATOR)]
     return max(_SEPARATORS, key=lambda mark: sum(mark in line.strip(_PADDING) for line in lines))
@@ -137,7 +137,7 @@ def read_rows(
             has_rows = True
             yield row
     if not has_rows:
-        raise InputError(f"{path}: found no line of {expected}")
+        raise InputError(f"{path}: found no data lines. Expected {expected}.")
 
 
 def read_integers(path: Path, columns: int, expected: str, dtype: type = np.int32) -> np.ndarray:

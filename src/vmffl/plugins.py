@@ -14,8 +14,8 @@ from vmffl.errors import InputError
 from vmffl.files import existing_file
 
 HOW_TO_SUPPLY = (
-    "If it is your own, load the file that registers it: "
-    "`vmffl --plugin FILE.py COMMAND`, or VMFFL_PLUGINS=FILE.py, or an import in Python."
+    "If it comes from a plugin, load the file that registers it: "
+    "run `vmffl --plugin FILE.py COMMAND`, set VMFFL_PLUGINS=FILE.py, or import the file in Python."
 )
 
 
@@ -50,13 +50,13 @@ def _import(name: str) -> None:
 
 
 def _import_file(path: Path) -> None:
-    # The prefix keeps the name apart from real packages, and the checksum from files of the same name.
+    # The prefix avoids clashes with real packages, and the checksum with other files of the same name.
     module_name = f"vmffl_plugin_{path.stem}_{zlib.crc32(bytes(path)):x}"
     if module_name in sys.modules:
         return
     spec = spec_from_file_location(module_name, path)
     if spec is None or spec.loader is None:
-        raise InputError("expected a .py file, or a module's name")
+        raise InputError("expected a .py file or a module name")
     sys.path.append(str(path.parent))  # Like a script, a plugin can import the files beside it.
     module = module_from_spec(spec)
     sys.modules[module_name] = module

@@ -36,15 +36,24 @@ class OptionError(ValueError):
 
 
 class Settings(BaseModel):
-    """The base of every config section. It is immutable, and refuses unknown keys, infinity and NaN."""
+    """The base class of every config section. It is immutable, and rejects unknown keys, infinity and NaN."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @classmethod
     def parse(cls, values: object, origin: object, context: object = None) -> Self:
-        """Validate `values`, or raise an InputError that lists every problem.
+        """Validate plain values, such as those from a YAML file, and create the settings.
 
-        `origin` says in that error where the values came from. `context` is pydantic's validation context.
+        Args:
+            values: A mapping from keys to values, with a nested mapping for each section.
+            origin: Where the values came from, such as a path. An error message starts with it.
+            context: The validation context that pydantic passes to validators.
+
+        Returns:
+            The validated settings.
+
+        Raises:
+            InputError: A key is unknown or missing, or a value is invalid. The message lists the problems.
         """
         try:
             return cls.model_validate(values, context=context)
@@ -77,7 +86,7 @@ def _describe_option_error(error: OptionError, section: str) -> str:
     if nearest:
         hint = f"Did you mean '{prefix}{nearest[0]}'?"
     else:
-        hint = f"It has: {', '.join(error.choices) or 'none'}."
+        hint = f"Its options are: {', '.join(error.choices) or 'none'}."
     return f"unknown key '{prefix}{error.key}': {error}. {hint}"
 
 
@@ -145,7 +154,10 @@ def _check_size(text: str | bytes, origin: object) -> None:
         else:
             count += 1
         if count > _MAX_VALUES or len(open_collections) > _MAX_DEPTH:
-            raise InputError(f"{origin}: past the limit of {_MAX_VALUES:,} values, nested {_MAX_DEPTH} deep")
+            raise InputError(
+                f"{origin}: the YAML exceeds the limit of {_MAX_VALUES:,} values "
+                f"or {_MAX_DEPTH} levels of nesting"
+            )
 
 
 def parse_yaml(text: str | bytes, origin: object) -> Any:
@@ -175,7 +187,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def merged(base: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, object]:
-    """Return `base` with `changes` laid over it, section by section."""
+    """Return `base` updated with `changes`. Nested sections are merged recursively."""
     result = dict(base)
     for key, value in changes.items():
         earlier = result.get(key)

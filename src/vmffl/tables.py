@@ -42,7 +42,7 @@ def table_suffix(path: Path) -> str:
     """Return the path's suffix in lower case, or raise an `InputError` if it is not that of a table."""
     suffix = path.suffix.lower()
     if suffix not in (".csv", ".md", ".tex"):
-        raise InputError(f"{path}: the name of a table must end in .csv, .md or .tex")
+        raise InputError(f"{path}: the file name of a table must end in .csv, .md or .tex")
     return suffix
 
 

@@ -67,9 +67,9 @@ class MakesAFolder:
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (pickle.dumps(([MakesAFolder()], [True])), "asks for posix.mkdir"),
+        (pickle.dumps(([MakesAFolder()], [True])), "refers to posix.mkdir"),
         (FORMS["bytes 4"][:-500], "truncated"),
-        (pickle.dumps((IMAGES[:3], SAME[:2])), "3 images cannot make 2 pairs"),
+        (pickle.dumps((IMAGES[:3], SAME[:2])), "has 3 images for 2 pairs"),
         (pickle.dumps((IMAGES, sorted(SAME))), "fold 1 has no same-person pairs"),
     ],
     ids=["code", "truncated", "odd", "sorted"],

@@ -1,4 +1,4 @@
-"""TinyFace and RFW in their real layouts, with made-up images, against a naive computation."""
+"""TinyFace and RFW in their real layouts, with synthetic images, against a naive computation."""
 
 import shutil
 from pathlib import Path

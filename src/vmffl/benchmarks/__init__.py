@@ -1,4 +1,8 @@
-"""Each benchmark is a module that turns its list files into faces, templates, comparisons and folds."""
+"""Benchmark readers, and the classes that describe a benchmark.
+
+A reader turns a benchmark's list files into a `Benchmark`: its faces, templates, comparisons and folds. Add
+your own reader with `register_benchmark`.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -41,13 +45,48 @@ __all__ = [
     "register_benchmark",
 ]
 
-Place = Location  # An older name, which programs may still use.
+Place = Location
+"""An alias of `Location`."""
 READERS: Registry[Benchmark] = Registry("benchmark", supplied=1)
+"""The reader function of each registered benchmark, by name."""
 SUBSETS: dict[str, tuple[str, ...]] = {}
+"""The values that `--subset` accepts, for each benchmark that has subsets."""
 
 
 def register_benchmark(name: str, subsets: Sequence[str] = ()) -> Callable[[Function], Function]:
-    """Register `read(location: Location, **options) -> Benchmark`. `subsets` are what `--subset` may be."""
+    """Return a decorator that registers a function as the reader of a benchmark.
+
+    The function takes a `Location` and returns a `Benchmark`. Its other arguments are the benchmark's
+    options, which are validated against their type annotations. Set them in the benchmark's entry in a
+    config, or with `vmffl eval NAME KEY=VALUE`.
+
+    Args:
+        name: The name to use in `vmffl eval NAME` and in configs. The names of built-in benchmarks are
+            reserved, except `tinyface` and `rfw`. A reader with one of those two names replaces the built-in
+            reader, with a warning.
+        subsets: The values that `--subset` accepts. The reader gets the chosen value as `location.subset`.
+
+    Returns:
+        A decorator that registers the function and returns it unchanged.
+
+    Raises:
+        InputError: `name` is empty or reserved.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import numpy as np
+        >>> from vmffl.benchmarks import READERS, Benchmark, Face, Location, Pairs, register_benchmark
+        >>> @register_benchmark("first_two")
+        ... def first_two(location: Location, identities: int = 4) -> Benchmark:
+        ...     folders = sorted(location.root.iterdir())[:identities]
+        ...     faces = [Face(f"{folder.name}/{number}.jpg") for folder in folders for number in (1, 2)]
+        ...     left, right = np.triu_indices(len(faces), 1)
+        ...     pairs = Pairs(left, right, same=left // 2 == right // 2)
+        ...     return Benchmark("First two", faces, location.root, folds=[pairs])
+        >>> benchmark = READERS["first_two"](Location(Path("photos")), identities=3)
+        >>> len(benchmark.faces), len(benchmark.folds[0])
+        (6, 15)
+    """
     register = READERS.register(name)
 
     def decorator(function: Function) -> Function:
@@ -55,7 +94,7 @@ def register_benchmark(name: str, subsets: Sequence[str] = ()) -> Callable[[Func
         if subsets:
             SUBSETS[name] = tuple(subsets)
         else:
-            SUBSETS.pop(name, None)  # Those of a benchmark that this one replaces.
+            SUBSETS.pop(name, None)  # Remove the subsets of a benchmark that this one replaces.
         return function
 
     return decorator

@@ -11,7 +11,20 @@ from vmffl.benchmarks.matlab import matlab_variables
 
 
 def read(location: Location) -> Benchmark:
-    """Read the trials from BLUFR's MATLAB config file."""
+    """Read BLUFR: ten trials of all-pairs verification and open-set identification on LFW's images.
+
+    The trials are in `blufr_lfw_config.mat`. The main results are the mean over the trials minus one standard
+    deviation.
+
+    Args:
+        location: `root` is the folder of LFW's images. `protocol` is the MATLAB file or its folder.
+
+    Returns:
+        A benchmark with one set of all pairs and one 1:N search for each trial.
+
+    Raises:
+        InputError: The MATLAB file is missing or damaged.
+    """
     path = location.list_file("blufr_lfw_config.mat", "BLUFR/config/lfw/blufr_lfw_config.mat")
     with matlab_variables(path, "BLUFR's config file") as config:
         files = [str(cell[0]) for cell in config["imageList"].ravel()]

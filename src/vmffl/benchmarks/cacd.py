@@ -12,7 +12,19 @@ _FOLD = 400  # The number of pairs in a fold. The first half of them are mated.
 
 
 def read(location: Location) -> Benchmark:
-    """Describe the ten folds."""
+    """Read CACD-VS: 4,000 cross-age pairs in ten folds.
+
+    There is no list file. The image names, such as `CACD_VS/0000_0.jpg`, give the pairs, folds and labels.
+
+    Args:
+        location: `root` is the `CACD_VS` folder or its parent.
+
+    Returns:
+        A benchmark with ten folds of 400 pairs.
+
+    Raises:
+        InputError: `root` does not exist, or neither `root` nor an embeddings file was given.
+    """
     number = np.arange(_PAIRS)
     faces = [Face(f"{pair:04d}_{side}.jpg") for pair in number for side in (0, 1)]
     pairs = Pairs(2 * number, 2 * number + 1, number % _FOLD < _FOLD // 2)

@@ -16,7 +16,21 @@ _IMAGE_FOLDERS = ("Data/Images", "Images", "cfp-dataset/Data/Images")
 
 
 def read(location: Location) -> Benchmark:
-    """Read the folds of one subset, and a box for each face that has fiducials."""
+    """Read Celebrities in Frontal-Profile (CFP): frontal-profile or frontal-frontal pairs.
+
+    The lists are in `Protocol/` and the images are in `Data/Images/`. If an image has landmarks in
+    `Data/Fiducials/`, the detector searches the box around them.
+
+    Args:
+        location: `subset` is `fp` (frontal-profile) or `ff` (frontal-frontal). The default is `fp`, unless
+            `protocol` is the `FF` folder.
+
+    Returns:
+        A benchmark with the folds of that subset.
+
+    Raises:
+        InputError: A list is missing or malformed.
+    """
     protocol = location.need(*(f"{folder}Pair_list_F.txt" for folder in _LIST_FOLDERS)).parent
     subset = _subset(location)
     # The subset's two letters are the poses of a pair's first and second image.
@@ -30,7 +44,7 @@ def read(location: Location) -> Benchmark:
         pairs = names.pairs(_read_fold(folder, first_names, second_names))
         folds.append(require_both_classes(pairs, str(folder)))
     if not folds:
-        raise InputError(f"{splits}: no folds here")
+        raise InputError(f"{splits}: found no folds. Expected numbered folders with same.txt and diff.txt.")
 
     root = location.image_root(next(iter(names)), *_IMAGE_FOLDERS)
     if root is not None and location.names is None:
@@ -42,7 +56,7 @@ def read(location: Location) -> Benchmark:
 
 
 def _subset(location: Location) -> str:
-    """Return "FP" or "FF": the one that was asked for, or whose folder was named, or else "FP"."""
+    """Return "FP" or "FF", from `subset` or else from the name of `protocol`. The default is "FP"."""
     if location.subset:
         return location.subset.upper()
     if location.protocol is not None and location.protocol.name.upper() == "FF":

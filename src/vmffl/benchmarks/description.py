@@ -1,4 +1,4 @@
-"""What a benchmark is: faces, templates and the comparisons between them. It never sees a model."""
+"""The description of a benchmark: its faces, templates and comparisons. It is independent of any model."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,41 +14,59 @@ from vmffl.errors import InputError
 
 MAX_ALL_PAIRS_FACES = 200_000
 MAX_GENUINE_PAIRS = 50_000_000
-_MAX_BALANCED_RATIO = 1.5  # Beyond 60% of one kind of pair, a list counts as unbalanced.
+_MAX_BALANCED_RATIO = 1.5  # A list is unbalanced if over 60% of its pairs are genuine, or impostor.
 Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
 class Benchmark:
-    """The faces of a benchmark, and what is to be compared and reported.
+    """The faces of a benchmark, the comparisons between them and the metrics to report.
+
+    Comparisons are between templates. A template is a set of faces of one identity, whose embeddings are
+    pooled. By default, face i is template i. To define other templates, set `owners` and optionally `members`
+    and `media`: template `owners[i]` contains face `members[i]`, which comes from the medium `media[i]`.
 
     Attributes:
-        title: The name that tables show.
-        faces: Every face that is needed.
-        root: The folder of the faces' files, if images were given.
-        files: Each face's file, where that is not its name.
-        owners: With `members` and `media`, the templates. Template `owners[i]` contains face `members[i]`,
-            which came from the image or video `media[i]`. By default, face i is template i.
-        subjects: Each template's identity as a number, which `AllPairs` and `Search` need.
-        folds: Pairs whose accuracy is measured at a threshold that is fitted on the other folds.
-        fit: Pairs on which to fit that threshold instead.
-        trials: Sets of pairs that each have a ROC of their own.
-        searches: 1:N searches.
-        operating_far: The FAR at which a trial's errors are counted. With None, they are counted at the
-            best balanced accuracy.
-        less_deviation: Whether to report means minus one standard deviation, as BLUFR does.
-        people: The identities' names, to warn of a model that was trained on them.
-        paper: The results of Hasnat et al., by metric key.
+        title: The name that tables and reports show.
+        faces: All the faces that the comparisons need.
+        root: The folder that contains the image files. It is None if no image files are used.
+        files: The path of each face's image, relative to `root`. With None, each face's name is its path.
+        owners: The template index of each membership of a face in a template, of shape (M,).
+        members: The face index of each membership, of shape (M,). With None, membership i is for face i.
+        media: An integer ID of the image or video that each membership comes from, of shape (M,). Pooling by
+            `media` first averages a template's faces that have the same ID.
+        subjects: The identity of each template as an integer, of shape (T,). `AllPairs`, `Search` and
+            `retrieves` need it.
+        folds: The pairs of each cross-validation fold. A fold's accuracy is measured at a threshold that is
+            fitted on the other folds. With only one fold, the threshold is fitted on that fold itself.
+        fit: Training pairs. If they are given, the threshold for all the folds is fitted on them instead.
+        trials: Sets of pairs. Each set gets its own ROC curve.
+        searches: The 1:N searches.
+        operating_far: The FAR, as a fraction, at which the errors of a trial are counted. With None, they are
+            counted at the threshold with the best balanced accuracy.
+        less_deviation: Whether to report the mean minus one standard deviation, as BLUFR does.
+        people: The names of the identities. A result warns if the model was trained on any of them.
+        paper: The results published by Hasnat et al., by metric key, which tables show for comparison.
         notes: Sentences to show with every result.
-        pools_by_media: Whether `media` is the default pooling, as in the published results.
-        retrieves: Whether each template is a query among the others, by `subjects`.
-        known_by: The keys of the metrics that its brief table shows.
-        metrics: Metrics of its own, each with a `measure` function.
-        overlaps: The names of data sets that share identities with it, to warn of a likelihood ratio that
-            was fitted on one of them.
-        ranks: The ranks at which the searches' accuracy is reported.
-        fold_groups: Each fold's demographic group. A fold's threshold is then fitted within its group, and
-            each group gets its own accuracy and error rates.
+        pools_by_media: Whether the default pooling is `media` rather than `mean`.
+        retrieves: Whether to measure retrieval, with each template as a query among all the others.
+        known_by: The keys of the main metrics, which the summary table shows. If it is empty, vmffl chooses
+            them from the kinds of comparison.
+        metrics: Custom metrics. Each must have a `measure` function.
+        overlaps: The names of datasets that share identities with this benchmark. A result warns if the
+            model's likelihood ratio was fitted on one of them.
+        ranks: The ranks at which the accuracy of the searches is reported.
+        fold_groups: The demographic group of each fold. If they are given, a fold's threshold is fitted only
+            on the folds of its group, and each group gets its own accuracy and error rates.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from vmffl.benchmarks import Benchmark, Face, Pairs
+        >>> faces = [Face("s31/1.jpg"), Face("s31/2.jpg"), Face("s32/1.jpg")]
+        >>> pairs = Pairs(left=[0, 0], right=[1, 2], same=[True, False])
+        >>> benchmark = Benchmark("Two pairs", faces, Path("images"), folds=[pairs])
+        >>> benchmark.first_faces().tolist()
+        [0, 1, 2]
     """
 
     title: str
@@ -80,11 +98,19 @@ class Benchmark:
     fold_groups: Sequence[str] = ()
 
     def group_names(self) -> list[str]:
-        """Return the groups of the folds, each once and in order."""
+        """List the demographic groups of the folds.
+
+        Returns:
+            The distinct values of `fold_groups`, in order of first appearance.
+        """
         return list(dict.fromkeys(self.fold_groups))
 
     def first_faces(self) -> np.ndarray:
-        """Return the index of each template's first face."""
+        """Find the first face of each template.
+
+        Returns:
+            Indices into `faces`, of shape (T,) for T templates.
+        """
         if self.owners is None:
             return np.arange(len(self.faces))
         _, rows = np.unique(self.owners, return_index=True)
@@ -97,7 +123,7 @@ def listed_pairs(benchmark: Benchmark) -> list[Pairs]:
 
 
 def has_unbalanced_folds(benchmark: Benchmark) -> bool:
-    """Return whether one kind of pair so outnumbers the other that the accuracy mostly measures that kind."""
+    """Return whether over 60% of the pairs are genuine, or impostor. Accuracy is then misleading."""
     genuine = sum(int(fold.same.sum()) for fold in benchmark.folds)
     impostor = sum(len(fold) for fold in benchmark.folds) - genuine
     return max(genuine, impostor) > _MAX_BALANCED_RATIO * min(genuine, impostor)
@@ -110,7 +136,7 @@ def whole_trial(benchmark: Benchmark) -> Pairs | AllPairs:
 
 
 class Numbering(dict[Key, int]):
-    """Numbers keys in the order in which they are first looked up."""
+    """A dictionary that gives each key the next index when the key is first looked up."""
 
     def __missing__(self, key: Key) -> int:
         self[key] = len(self)
@@ -126,14 +152,14 @@ class Numbering(dict[Key, int]):
 def require_both_classes(pairs: Pairs, what: str) -> Pairs:
     """Return the pairs, which must include both genuine and impostor pairs."""
     if not pairs.same.any():
-        raise InputError(f"{what} has no same-person pairs: it needs both kinds")
+        raise InputError(f"{what} has no same-person pairs. It needs pairs of both kinds.")
     if pairs.same.all():
-        raise InputError(f"{what} has no different-person pairs: it needs both kinds")
+        raise InputError(f"{what} has no different-person pairs. It needs pairs of both kinds.")
     return pairs
 
 
 def into_folds(pairs: Pairs, folds: Sequence[object] | np.ndarray, origin: object) -> list[Pairs]:
-    """Split pairs by the name that the list file gives each one's fold."""
+    """Split pairs into folds. `folds` has each pair's fold name, and `origin` names the list in errors."""
     names = np.asarray(folds)
     return [
         require_both_classes(pairs.where(names == name), f"{origin}: fold {name}")
@@ -142,14 +168,35 @@ def into_folds(pairs: Pairs, folds: Sequence[object] | np.ndarray, origin: objec
 
 
 def all_pairs_of(title: str, labels: np.ndarray) -> Benchmark:
-    """Return a benchmark of every pair among faces with these labels. The caller supplies the faces."""
+    """Create a benchmark that scores every pair in a labelled set of faces.
+
+    Args:
+        title: The name that tables and reports show.
+        labels: The identity of each face as an integer, of shape (N,).
+
+    Returns:
+        A benchmark with one `AllPairs` trial. Its `faces` are empty, so the caller must supply the faces or
+        their embeddings.
+
+    Raises:
+        InputError: There are fewer than two identities, or no identity has two faces, or there are more than
+            200,000 faces or 50,000,000 genuine pairs.
+
+    Example:
+        >>> import numpy as np
+        >>> from vmffl.benchmarks import all_pairs_of
+        >>> benchmark = all_pairs_of("Mine", np.array([0, 0, 1, 1]))
+        >>> benchmark.trials[0].templates.tolist()
+        [0, 1, 2, 3]
+    """
     _, counts = np.unique(labels, return_counts=True)
     if len(counts) < 2 or counts.max() < 2:
-        raise InputError(f"{title}: needs two identities, and two images of at least one of them")
+        raise InputError(f"{title}: needs at least two identities, one of them with at least two images")
     genuine_pairs = (counts * (counts - 1) // 2).sum()
     if len(labels) > MAX_ALL_PAIRS_FACES or genuine_pairs > MAX_GENUINE_PAIRS:
         raise InputError(
-            f"{title}: all pairs are scored for at most {MAX_ALL_PAIRS_FACES:,} images and "
-            f"{MAX_GENUINE_PAIRS:,} same-person pairs; list the pairs you want and use `vmffl eval pairs`"
+            f"{title}: too large to score all pairs. The limits are {MAX_ALL_PAIRS_FACES:,} images and "
+            f"{MAX_GENUINE_PAIRS:,} same-person pairs. List the pairs that you want in a CSV file, and use "
+            "`vmffl eval pairs`."
         )
     return Benchmark(title, (), subjects=labels, trials=[AllPairs(np.arange(len(labels)))])

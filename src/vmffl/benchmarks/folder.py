@@ -1,4 +1,4 @@
-"""A folder with one subfolder per identity: every pair of images, of all identities or of listed ones."""
+"""A folder with one subfolder per identity, in which every pair of images is scored."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,14 +15,27 @@ from vmffl.images.people import people_of, person_in, person_key, read_people
 
 
 def read(location: Location) -> Benchmark:
-    """Describe one trial of all the pairs."""
+    """Read a folder with one subfolder per identity, and score every pair of its images.
+
+    Images that are not in an identity's subfolder are left out, and a note reports them.
+
+    Args:
+        location: `root` is the folder. `protocol` is an optional list of the identities to keep.
+
+    Returns:
+        A benchmark with one trial of all pairs.
+
+    Raises:
+        InputError: The folder or the list cannot be read, or there are too few or too many images (see
+            `all_pairs_of`).
+    """
     benchmark = labelled(location, "folder")
     all_pairs = all_pairs_of(benchmark.title, np.asarray(benchmark.subjects))
     return replace(benchmark, trials=all_pairs.trials)
 
 
 def labelled(location: Location, kind: str) -> Benchmark:
-    """Return the faces and their identities, with nothing to compare yet. `kind` starts the title."""
+    """Return a benchmark with faces and identities, but no comparisons. Its title starts with `kind`."""
     root = people_root(location.root) if location.root else None
     faces = _all_faces(location, root)
     strays = [face.name for face in faces if not face.person]
@@ -56,7 +69,7 @@ def _all_faces(location: Location, root: Path | None) -> list[Face]:
 
 
 def _root_of_names(names: Sequence[str], identities_root: Path, given_root: Path) -> Path:
-    """Return the folder that an embeddings file's names start from. They may include a wrapping folder."""
+    """Return the folder that the names in an embeddings file are relative to."""
     for root in identities_root, given_root:
         if (root / names[0]).exists():
             return root

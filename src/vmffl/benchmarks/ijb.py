@@ -15,12 +15,40 @@ _UNKNOWN_SUBJECT = -1
 
 
 def read_ijbb(location: Location) -> Benchmark:
-    """Read IJB-B's 1:1 protocol, its 1:N protocol, or both."""
+    """Read IJB-B as InsightFace distributes it: 1:1 verification and 1:N identification of templates.
+
+    The lists and landmarks are in `meta/`, and the images are in `loose_crop/`. The default pooling is
+    `media`.
+
+    Args:
+        location: `subset` is `verification` or `identification`. The default is both, or only verification if
+            `ijbb_1N_probe_mixed.csv` is missing.
+
+    Returns:
+        A benchmark with one trial for verification and two searches, one per gallery, for identification.
+
+    Raises:
+        InputError: A list is missing or malformed.
+    """
     return _read(location, "ijbb", "IJB-B", galleries=("S1", "S2"))
 
 
 def read_ijbc(location: Location) -> Benchmark:
-    """Read IJB-C's 1:1 protocol, its 1:N protocol, or both."""
+    """Read IJB-C as InsightFace distributes it: 1:1 verification and 1:N identification of templates.
+
+    The lists and landmarks are in `meta/`, and the images are in `loose_crop/`. The default pooling is
+    `media`.
+
+    Args:
+        location: `subset` is `verification` or `identification`. The default is both, or only verification if
+            `ijbc_1N_probe_mixed.csv` is missing.
+
+    Returns:
+        A benchmark with one trial for verification and two searches, one per gallery, for identification.
+
+    Raises:
+        InputError: A list is missing or malformed.
+    """
     return _read(location, "ijbc", "IJB-C", galleries=("G1", "G2"))
 
 

@@ -23,7 +23,7 @@ class _Row(NamedTuple):
 
 
 class _Templates:
-    """The templates of all the metadata files. A template's id means something only within its own file.
+    """The templates of all the metadata files. A template's ID is valid only within its own file.
 
     `faces`, `owners`, `members`, `media` and `subjects` are as in `Benchmark`.
     """
@@ -71,7 +71,21 @@ def _face(name: str, geometry: list[str]) -> Face:
 
 
 def read(location: Location) -> Benchmark:
-    """Read every split of the 1:1 protocol, the 1:N protocol, or both."""
+    """Read IJB-A: 1:1 verification and 1:N identification of templates, in ten splits.
+
+    The lists are in `IJB-A_11_sets/` and `IJB-A_1N_sets/`, and the images are in `img/` and `frame/`. The
+    results are means over the splits.
+
+    Args:
+        location: `subset` is `verification` or `identification`. The default is both, or the one whose lists
+            are found.
+
+    Returns:
+        A benchmark with one trial per verification split and one search per identification split.
+
+    Raises:
+        InputError: A list is missing or malformed.
+    """
     templates = _Templates()
     trials = []
     if location.subset in (None, "verification"):
@@ -81,9 +95,9 @@ def read(location: Location) -> Benchmark:
         searches = [_read_search(templates, folder) for folder in _split_folders(location, "IJB-A_1N_sets")]
     if not trials and not searches:
         raise InputError(
-            "found no splits of IJB-A_11_sets or IJB-A_1N_sets in or beside "
-            f"{location.protocol or location.root}: name the folder that holds them "
-            f"with {location.option('protocol')}"
+            "found no splits of IJB-A_11_sets or IJB-A_1N_sets in or next to "
+            f"{location.protocol or location.root}. Give the folder that contains them "
+            f"with {location.option('protocol')}."
         )
     files = [face.name.rpartition("#")[0] for face in templates.faces]
     return Benchmark(

@@ -42,7 +42,23 @@ class _Counts(NamedTuple):
 
 
 def read(location: Location) -> Benchmark:
-    """Read the folds of a list of pairs. View 1 also has training pairs, to fit the threshold on."""
+    """Read Labeled Faces in the Wild (LFW), or any list of pairs in its format.
+
+    The images are named `Name/Name_0001.jpg`, in `root` or in its subfolder `lfw`, `lfw_funneled` or
+    `lfw-deepfunneled`. A list with `xqlfw` in its file name is reported as XQLFW.
+
+    Args:
+        location: `subset` is `view2` (the default), `view1` or `corrected`. `view2` reads the ten folds of
+            `pairs.txt`. `view1` tests on `pairsDevTest.txt`, with a threshold fitted on `pairsDevTrain.txt`.
+            `corrected` is `view2` minus the 7 mislabelled pairs on LFW's errata page, so its result is not
+            the standard one.
+
+    Returns:
+        A benchmark with the folds of the list.
+
+    Raises:
+        InputError: A list is missing or malformed.
+    """
     is_view1 = location.subset == "view1"
     path = location.list_file("pairsDevTest.txt" if is_view1 else "pairs.txt")
     names: Numbering[str] = Numbering()
@@ -93,8 +109,8 @@ def _corrected(benchmark: Benchmark, names: Numbering[str]) -> Benchmark:
         folds=folds,
         paper={"accuracy": 0.9968} if benchmark.paper else {},
         notes=[
-            f"This is not the standard figure: it leaves out {removed} "
-            "pairs that LFW's errata list as mislabelled."
+            f"This is not the standard result: it leaves out {removed} "
+            "pairs that LFW's errata page lists as mislabelled."
         ],
     )
 
@@ -150,19 +166,19 @@ def _stated_fold_size(path: Path, pairs: Pairs, counts: _Counts) -> int:
     fold_size = 2 * counts.mated_per_fold
     promised = counts.folds * fold_size
     if len(pairs) != promised or len(pairs) == 0:
-        raise InputError(f"{path}: its first line promises {promised} pairs, but it has {len(pairs)}")
+        raise InputError(f"{path}: the first line specifies {promised} pairs, but the file has {len(pairs)}")
     return fold_size
 
 
 def _inferred_fold_size(path: Path, pairs: Pairs) -> int:
-    """Without a line of counts, the folds show as equal runs of mated and then non-mated pairs."""
+    """Infer the fold size from the equal runs of mated and non-mated pairs, if there is no count line."""
     first_non_mated = int(pairs.same.argmin())
     run_length = max(first_non_mated, 1)
     fold_size = 2 * run_length
     should_be_mated = np.arange(len(pairs)) % fold_size < run_length
     if len(pairs) % fold_size != 0 or (pairs.same != should_be_mated).any():
         raise InputError(
-            f"{path}: cannot tell where the folds end; add a first line with the number of folds and the "
-            "number of same-person pairs in each, as in '10 300'"
+            f"{path}: cannot determine where the folds end. Add a first line with the number of folds and "
+            "the number of same-person pairs per fold, such as '10 300'."
         )
     return fold_size

@@ -18,12 +18,40 @@ _FOLDERS = ("images&landmarks/images&landmarks/images", "images&landmarks/images
 
 
 def read_calfw(location: Location) -> Benchmark:
-    """Read Cross-Age LFW."""
+    """Read Cross-Age LFW (CALFW), whose genuine pairs have an age gap.
+
+    The list is `pairs_CALFW.txt`. The images are in `images/`, and their landmark files are used if they
+    exist. The authors' `aligned images/` can be used instead.
+
+    Args:
+        location: `root` is the folder of the images or of the whole download. `protocol` is the list or its
+            folder.
+
+    Returns:
+        A benchmark with ten folds, or one fold if there are fewer than ten pairs of either kind.
+
+    Raises:
+        InputError: The list is missing, or the list or a landmark file is malformed.
+    """
     return _read(location, "CALFW", "CA_landmarks", paper={"accuracy": 0.9420})
 
 
 def read_cplfw(location: Location) -> Benchmark:
-    """Read Cross-Pose LFW."""
+    """Read Cross-Pose LFW (CPLFW), whose genuine pairs have a pose difference.
+
+    The list is `pairs_CPLFW.txt`. The images are in `images/`, and their landmark files are used if they
+    exist. The authors' `aligned images/` can be used instead.
+
+    Args:
+        location: `root` is the folder of the images or of the whole download. `protocol` is the list or its
+            folder.
+
+    Returns:
+        A benchmark with ten folds, or one fold if there are fewer than ten pairs of either kind.
+
+    Raises:
+        InputError: The list is missing, or the list or a landmark file is malformed.
+    """
     return _read(location, "CPLFW", "CP_landmarks", paper={})
 
 
@@ -64,19 +92,19 @@ def _read_pairs(path: Path, names: Numbering[str]) -> Pairs:
     """Read a list in which every two lines are a pair. They share a tag, which is 0 if it is non-mated."""
     rows = list(read_rows(path, _parse, "'file tag'"))
     if len(rows) % 2 != 0:
-        raise InputError(f"{path}: {len(rows)} images, but every two lines make a pair")
+        raise InputError(f"{path}: lists an odd number of images ({len(rows)}). Each pair needs two lines.")
     pairs = []
     for (first, tag), (second, other_tag) in zip(rows[::2], rows[1::2], strict=True):
         if tag != other_tag:
             raise InputError(
-                f"{path}: {first} and {second} make a pair, but have the tags {tag} and {other_tag}"
+                f"{path}: {first} and {second} form a pair, but have different tags ({tag} and {other_tag})"
             )
         pairs.append((first, second, tag != 0))
     return names.pairs(pairs)
 
 
 def _fold_numbers(pairs: Pairs) -> np.ndarray:
-    """Return each pair's fold. All the mated pairs come first, so each kind is cut into ten by itself."""
+    """Return each pair's fold. All the mated pairs come first, so each kind is split separately."""
     mated = np.flatnonzero(pairs.same)
     non_mated = np.flatnonzero(~pairs.same)
     folds = np.ones(len(pairs), int)

@@ -1,4 +1,4 @@
-"""Finding a benchmark's lists and images from what the user named."""
+"""Finding a benchmark's lists and images from the paths that the user gave."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,16 +16,24 @@ _LEVELS_ABOVE_ROOT = 3
 
 @dataclass(frozen=True)
 class Location:
-    """Where the user said that a benchmark is.
+    """The paths and options that the user gave for a benchmark. It is the first argument of every reader.
 
     Attributes:
-        root: The folder of its images.
-        protocol: Its list file, or the folder of its lists.
-        subset: One of the subsets that it registered.
-        frames: The most frames to use of each video.
-        names: The names in an embeddings file, which then stands in for the images.
-        people: The identity of each of those names, if the file says.
-        has_flags: Whether the user sets these with flags, rather than in a training config.
+        root: The folder of the images, or None if it was not given.
+        protocol: The list file or the folder of the lists. With None, the lists are searched for near `root`.
+        subset: One of the subsets that the benchmark registered, or None for its default.
+        frames: The maximum number of frames to use from each video, or None for all of them.
+        names: The face names in the embeddings file, if that is evaluated instead of images.
+        people: The identity of each of `names`, if the embeddings file stores identities.
+        has_flags: Whether error messages should name command-line flags rather than config keys.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from vmffl.benchmarks import Location
+        >>> Path("download/images").mkdir(parents=True)
+        >>> Path("download/pairs.txt").touch()
+        >>> Location(root=Path("download/images")).need("pairs.txt").parent.name
+        'download'
     """
 
     root: Path | None = None
@@ -37,16 +45,37 @@ class Location:
     has_flags: bool = True
 
     def option(self, key: str) -> str:
-        """Return what a message should call `root` or `protocol`: a flag, or a config key."""
+        """Name a setting for an error message, as a flag or as a config key according to `has_flags`.
+
+        Args:
+            key: The setting, such as `root` or `protocol`.
+
+        Returns:
+            Text such as `--root` or `the key 'root'`.
+        """
         return f"--{key}" if self.has_flags else f"the key '{key}'"
 
     def find(self, *names: str) -> Path | None:
-        """Find a list by its usual names, in or beside `protocol` if that was given, or else `root`."""
+        """Search for a list file or a folder of lists.
+
+        The search starts at `protocol` if that was given, and otherwise at `root`. If that is a file, it
+        starts in the file's folder. It then tries any subfolders that only wrap the data, as those of an
+        archive often do. Last, it tries one parent folder of `protocol`, or three of `root`.
+
+        Args:
+            *names: The relative paths to try in each folder, in order.
+
+        Returns:
+            The first path that exists, or None.
+
+        Raises:
+            InputError: Neither `protocol` nor `root` was given, or the starting path does not exist.
+        """
         start = self.protocol or self.root
         if start is None:
             raise InputError(
-                f"give {self.option('protocol')} (the list, {names[0]}) or {self.option('root')} "
-                "(the images, with it beside them)"
+                f"the benchmark needs its list, {names[0]}. Give the list with {self.option('protocol')}, or "
+                f"give {self.option('root')} if the list is next to the images."
             )
         if not start.exists():
             raise InputError(f"{start}: no such file or folder")
@@ -55,23 +84,56 @@ class Location:
         return find_list(names, [*wrappers(folder), *folder.parents[:levels]])
 
     def need(self, *names: str) -> Path:
-        """Find a list as `find` does, and raise an `InputError` if there is none."""
+        """Search for a required list file or folder, in the same places as `find`.
+
+        Args:
+            *names: The relative paths to try in each folder, in order. An error mentions the first one.
+
+        Returns:
+            The first path that exists.
+
+        Raises:
+            InputError: None of the paths exists, or neither `protocol` nor `root` was given.
+        """
         found = self.find(*names)
         if found is None:
             raise InputError(
-                f"found no {names[0]} in or beside {self.protocol or self.root}: "
-                f"name it with {self.option('protocol')}"
+                f"found no {names[0]} in or next to {self.protocol or self.root}. "
+                f"Give its path with {self.option('protocol')}."
             )
         return found
 
     def list_file(self, *names: str) -> Path:
-        """Return the benchmark's one list. If `protocol` is a file, that is the list, whatever its name."""
+        """Find the list of a benchmark that has a single list file.
+
+        Args:
+            *names: The usual relative paths of the list, as for `need`.
+
+        Returns:
+            `protocol` if it is a file, whatever its name. Otherwise, the result of `need`.
+
+        Raises:
+            InputError: The list was not found.
+        """
         if self.protocol is not None and self.protocol.is_file():
             return self.protocol
         return self.need(*names)
 
     def image_root(self, sample: str, *subfolders: str) -> Path | None:
-        """Return the root, or whichever of its usual subfolders holds the image or folder `sample`."""
+        """Find the folder that the image paths in a benchmark's lists are relative to.
+
+        Args:
+            sample: The relative path of one image, or of one folder of images, from the lists.
+            *subfolders: The subfolders of `root` in which the images usually are.
+
+        Returns:
+            The first folder that contains `sample`, out of `root` and `subfolders`. Folders that only wrap
+            the data are searched too. If none contains it, the result is the first of `subfolders` that
+            exists, or else `root`. It is None if an embeddings file was given without `root`.
+
+        Raises:
+            InputError: `root` is not a folder, or neither `root` nor an embeddings file was given.
+        """
         if self.root is None:
             if self.names is None:
                 raise InputError(f"give {self.option('root')}, the folder of the benchmark's images")

@@ -1,4 +1,4 @@
-"""The record of one metric, which every table, report and JSON file is made from."""
+"""The description and value of one metric, from which tables, reports and JSON files are made."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
@@ -16,40 +16,76 @@ PERCENT = ".2%"
 
 
 class Scoring(Protocol):
-    """One model's scores on a benchmark, from which a benchmark measures a metric of its own."""
+    """Access to one model's scores on a benchmark. The `measure` function of a custom `Metric` receives it.
+
+    A score is a cosine similarity, or a mutual likelihood score if the `score` setting is `mls`.
+    """
 
     @property
     def templates(self) -> Templates:
-        """The `directions`, `kappa` and `norms` of the benchmark's templates."""
+        """The pooled templates, with `directions` (T, dim), `norms` (T,) and `kappa` ((T,) or None)."""
 
     def pairs(self, pairs: Pairs) -> np.ndarray:
-        """Return the score of each pair."""
+        """Score a list of pairs.
+
+        Args:
+            pairs: N pairs of the benchmark's templates.
+
+        Returns:
+            The scores, of shape (N,). A higher score means more similar faces.
+        """
 
     def trial(self, trial: Pairs | AllPairs) -> Scores:
-        """Return the genuine and impostor scores of a trial, which give its ROC."""
+        """Score a set of pairs for a ROC curve.
+
+        Args:
+            trial: The pairs, which must include both genuine and impostor pairs.
+
+        Returns:
+            The sorted genuine and impostor scores.
+        """
 
     def search(self, search: Search) -> SearchScores:
-        """Return the ranks and scores of a search's probes."""
+        """Run a 1:N search.
+
+        Args:
+            search: The gallery and the probes.
+
+        Returns:
+            The score and rank of each mated probe's mate, and the best score of each non-mated probe.
+
+        Raises:
+            InputError: No probe's identity is in the gallery.
+        """
 
 
 @dataclass(frozen=True)
 class Metric:
-    """One number that describes a model on a benchmark.
+    """One metric of a model on a benchmark: its name, its value and how it is shown.
 
-    A benchmark adds a metric of its own by listing it in `Benchmark.metrics` with a `measure` function.
+    To add a custom metric to a benchmark, give it a `measure` function and list it in `Benchmark.metrics`.
 
     Attributes:
-        key: The name that programs and configs use, such as `tar@0.01`.
+        key: The name that programs and configs use, such as `tar@0.01`. The key of a custom metric must not
+            contain `/` or be the key of a built-in result.
         label: The name that tables show, such as "TAR at FAR 1%".
-        value: None until the metric is measured, or if it cannot be.
-        interval: The value's 95% confidence interval, if it has one.
-        higher_is_better: Which model `validation.best` keeps.
-        format: The format specification of the value in tables, such as `.2%`.
-        deviation: The spread over folds or trials, which tables show after ±.
-        caveat: A few words that must stand beside the value wherever it is shown.
-        json_path: The keys that lead to the value in the JSON output. By default, that is `key` alone.
-        deviation_path: The keys that lead to the deviation there, if tables show one.
-        measure: Returns the value, or the value and its interval, or None if it cannot be measured.
+        value: The result. It is None until the metric is measured, and if it is not measurable.
+        interval: The 95% confidence interval as (low, high), or None if there is none.
+        higher_is_better: Whether a higher value is better. `validation.best` uses it to choose a model.
+        format: The Python format specification of the value in tables, such as `.2%`.
+        deviation: The standard error over folds or the standard deviation over trials, which tables show
+            after ±. It is None if there is none.
+        caveat: A short warning that is shown in brackets after the value.
+        json_path: The nested keys of the value in the JSON output. If it is empty, it becomes `(key,)`.
+        deviation_path: The nested keys of `deviation` in the JSON output, if tables show a deviation.
+        measure: The function that computes a custom metric from a `Scoring`. It returns the value, or
+            `(value, (low, high))` to add a confidence interval, or None if the metric is not measurable.
+
+    Example:
+        >>> from vmffl.benchmarks import Metric
+        >>> metric = Metric("accuracy", "accuracy", 0.9912, (0.988, 0.994), format=".2%")
+        >>> metric.value_text(), metric.interval_text()
+        ('99.12%', '[98.80, 99.40]')
     """
 
     key: str
@@ -69,14 +105,26 @@ class Metric:
 
     def __post_init__(self) -> None:
         if not self.json_path:
-            object.__setattr__(self, "json_path", (self.key,))  # The record is frozen.
+            object.__setattr__(self, "json_path", (self.key,))  # The dataclass is frozen.
 
     def is_better(self, value: float, than: float) -> bool:
-        """Return whether one value of this metric is better than another."""
+        """Compare two values of this metric, according to `higher_is_better`.
+
+        Args:
+            value: The candidate value.
+            than: The value to compare it with.
+
+        Returns:
+            Whether `value` is strictly better.
+        """
         return value > than if self.higher_is_better else value < than
 
     def value_text(self) -> str:
-        """Return the value as tables show it, with its deviation."""
+        """Format the value as tables show it.
+
+        Returns:
+            The value with its deviation and caveat, if it has them, or "not measurable" if it is None.
+        """
         if self.value is None:
             return NOT_MEASURABLE
         text = format(self.value, self.format)
@@ -85,7 +133,11 @@ class Metric:
         return f"{text} ({self.caveat})" if self.caveat else text
 
     def interval_text(self) -> str:
-        """Return the confidence interval as tables show it, or "" if there is none."""
+        """Format the confidence interval as tables show it.
+
+        Returns:
+            `[low, high]` without percent signs, or an empty string if there is no confidence interval.
+        """
         if self.interval is None:
             return ""
         low, high = self.interval

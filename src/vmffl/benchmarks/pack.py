@@ -1,7 +1,7 @@
-"""InsightFace `.bin` packs: a pickle of encoded 112×112 crops, and a flag for each pair of them.
+"""InsightFace `.bin` packs: a pickle of encoded 112×112 crops, and a label for each pair of them.
 
-Unpickling can run any code, so a pack is given stand-ins for the few NumPy names that it needs. With them it
-can build only flat arrays of numbers.
+Unpickling can run arbitrary code, so the few NumPy names that a pack needs are replaced with safe stand-ins.
+These can build only flat arrays of numbers.
 """
 
 import os
@@ -30,7 +30,7 @@ class _Dtype:
         self._code = os.fsdecode(code)
         self._byte_order = "="
         if not _NUMERIC_DTYPE.fullmatch(self._code):
-            raise pickle.UnpicklingError(f"it holds an array of {self._code}, not of numbers")
+            raise pickle.UnpicklingError(f"it contains an array of the non-numeric type {self._code}")
 
     def __setstate__(self, state: tuple[int, str | bytes, *tuple[object, ...]]) -> None:
         byte_order = state[1]
@@ -80,7 +80,7 @@ class _Unpickler(pickle.Unpickler):
         """Return a name's stand-in, and refuse any other name."""
         key = module.replace("numpy._core", "numpy.core"), name  # NumPy 2 renamed this module.
         if key not in _STAND_INS:
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which no pack needs")
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is not allowed in a pack")
         return _STAND_INS[key]
 
 
@@ -89,7 +89,19 @@ def _unwrapped(unpickled: Any) -> Any:
 
 
 def read(location: Location) -> Benchmark:
-    """Read a pack's pairs. A face is named by its position in the pack."""
+    """Read an InsightFace `.bin` pack, such as `agedb_30.bin`, which contains aligned crops and their pairs.
+
+    Reading a pack runs no code from it. Each face is named by its position in the pack, counted from 0.
+
+    Args:
+        location: `protocol` is the `.bin` file. Without it, `root` is used as the file.
+
+    Returns:
+        A benchmark with ten folds of consecutive pairs, or one fold if there are fewer than 20 pairs.
+
+    Raises:
+        InputError: The file is missing, damaged or not a pack, or a fold lacks genuine or impostor pairs.
+    """
     path = location.protocol or location.root
     if path is None:
         raise InputError(f"give the .bin file with {location.option('protocol')}")
@@ -117,7 +129,10 @@ def _load(path: Path) -> tuple[list[bytes], list[bool]]:
         except Exception as error:  # A damaged pickle can raise nearly anything.
             raise InputError(f"{path}: truncated, or not an InsightFace pack: {error}") from None
     if len(images) != 2 * len(same) or not same:
-        raise InputError(f"{path}: {len(images)} images cannot make {len(same)} pairs")
+        raise InputError(
+            f"{path}: has {len(images)} images for {len(same)} pairs. "
+            "A pack needs at least one pair, and two images per pair."
+        )
     return images, same
 
 

@@ -1,4 +1,4 @@
-"""A user's own pairs: a CSV file of two images, whether they have the same identity, and an optional fold."""
+"""Custom pairs: a CSV file with two images, a same-identity label and an optional fold on each line."""
 
 import re
 from collections.abc import Sequence
@@ -48,11 +48,26 @@ class _Column:
 
 
 def read(location: Location) -> Benchmark:
-    """Read the pairs. The label and fold columns are found by their headings and their contents."""
+    """Read a CSV file of your own pairs, with the columns `first,second,same` and optionally `fold`.
+
+    `same` is 1 for a genuine pair and 0 for an impostor pair. The label and fold columns are recognised by
+    their headings and their contents. A note lists any columns that were not used.
+
+    Args:
+        location: `protocol` is the CSV file. By default, `pairs.csv` is searched for near `root`. Image paths
+            are relative to `root`, or to the folder of the CSV file if there is no `root`.
+
+    Returns:
+        A benchmark with the folds of the file, or one fold if the file has no fold column.
+
+    Raises:
+        InputError: The file is missing or malformed, the label column is ambiguous, or a fold lacks genuine
+            or impostor pairs.
+    """
     path = location.list_file("pairs.csv")
     lines = list(read_lines(path))
     separator = separator_of(path)
-    expected = "'first.jpg,second.jpg,same' with same 1 or 0, then any fold"
+    expected = "'first.jpg,second.jpg,same' (same is 1 or 0, and a fold may follow)"
     rows = list(read_rows(path, lambda line: _parse(line, separator), expected, lines))
     heading_count = len(lines) - len(rows)
     header = _header([line for _, line in lines[:heading_count]], rows[0], separator)
@@ -124,21 +139,24 @@ def _columns_besides_images(header: list[str], rows: list[list[str]]) -> list[_C
 def _label_column(path: Path, columns: list[_Column]) -> _Column:
     candidates = _label_candidates(columns)
     if not candidates:
-        raise InputError(f"{path}: found no column that marks the same-person pairs; head it 'same'")
+        raise InputError(
+            f"{path}: found no column that marks the same-person pairs. Add one with the heading 'same'."
+        )
     fitting = [column for column in candidates if set(column.flags()) == {True, False}]
     if not fitting:
-        # Take the column that is nearest to being all flags. Its first wrong line is named later.
+        # Take the column with the fewest invalid labels. `_check_cells` reports its first invalid line.
         fitting = [min(candidates, key=lambda column: column.flags().count(None))]
     chosen = fitting[0]
     if any(column.flags() != chosen.flags() for column in fitting):
         which = " or ".join(column.describe() for column in fitting)
         raise InputError(
-            f"{path}: {which} could say which pairs are of the same person: give the right one the heading "
-            "'same', and any column of folds the heading 'fold'"
+            f"{path}: the label column could be {which}. Give the heading 'same' to the column that marks "
+            "the same-person pairs, and the heading 'fold' to the fold column, if there is one."
         )
     if _OPPOSITE.fullmatch(chosen.heading):
         raise InputError(
-            f"{path}: the column '{chosen.heading}' must mark the same-person pairs: head it 'same'"
+            f"{path}: the column '{chosen.heading}' seems to mark the different-person pairs. "
+            "Mark the same-person pairs with 1 instead, and use the heading 'same'."
         )
     return chosen
 
@@ -159,7 +177,7 @@ def _fold_column(columns: list[_Column], labels: _Column) -> _Column | None:
         return exact[0]
     if synonyms:
         return synonyms[0]
-    # If the headings say nothing, the only other column is the fold, provided that its values repeat.
+    # Without helpful headings, the only other column is the fold, provided that its values repeat.
     if len(columns) == 1 and not _SAME.fullmatch(labels.heading):
         only = columns[0]
         if len(set(only.cells)) <= len(only.cells) // 2:

@@ -16,13 +16,27 @@ from vmffl.lists import fields, find_list, read_rows
 GROUPS = ("African", "Asian", "Caucasian", "Indian")
 _LIST_FOLDERS = ("", "{group}/", "txts/{group}/", "test/txts/{group}/")
 _THRESHOLDS = (
-    "Each group's accuracy is at thresholds fitted on its own folds, as papers report it. The error rates by "
-    "group are at one threshold for all, as in a deployed system."
+    "Each group's accuracy uses thresholds fitted on that group's folds, as in published results. The error "
+    "rates by group use one threshold for all groups, as in a deployed system."
 )
 
 
 def read(location: Location) -> Benchmark:
-    """Read the folds of all four groups, or of the one that is the subset."""
+    """Read Racial Faces in the Wild (RFW): 6,000 pairs in ten folds for each of four demographic groups.
+
+    The lists are `txts/<Group>/<Group>_pairs.txt`, and the images are in `data/<Group>/`. The landmarks in
+    `<Group>_lmk.txt` are used if that file exists. The detector runs on images that have no landmarks. Each
+    group's accuracy uses thresholds that are fitted on that group's folds.
+
+    Args:
+        location: `subset` is `african`, `asian`, `caucasian` or `indian`. The default is all four groups.
+
+    Returns:
+        A benchmark with the folds of the chosen groups.
+
+    Raises:
+        InputError: A list is missing or malformed.
+    """
     groups = [group for group in GROUPS if location.subset in (None, group.lower())]
     names: Numbering[str] = Numbering()
     folds: list[Pairs] = []
@@ -56,7 +70,7 @@ def _read_landmarks(folder: Path, group: str) -> dict[tuple[str, str], np.ndarra
     path = find_list([f"{group}_lmk.txt"], [folder])
     if path is None:
         return {}
-    rows = read_rows(path, _parse_landmarks, "'path label' and x and y of five landmarks")
+    rows = read_rows(path, _parse_landmarks, "'path label x1 y1 … x5 y5'")
     return {(group, stem): points for stem, points in rows}
 
 

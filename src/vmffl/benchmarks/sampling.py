@@ -12,7 +12,7 @@ MOST_LISTED = 1 << 23  # Of each kind of pair. All the pairs of 4,096 faces are 
 
 @dataclass(frozen=True)
 class PairSample:
-    """Pairs that stand for a trial, and how many genuine and impostor pairs the whole trial has."""
+    """A sample of a trial's pairs, with the numbers of genuine and impostor pairs in the whole trial."""
 
     pairs: Pairs
     genuine_count: int
@@ -24,7 +24,7 @@ class PairSample:
         return len(self.pairs) == self.genuine_count + self.impostor_count
 
     def share_of(self, flags: np.ndarray) -> float:
-        """Return the share of the whole trial's pairs that have a flag, given one for each of `pairs`."""
+        """Estimate the fraction of the whole trial that is flagged, from a flag for each of `pairs`."""
         genuine = self.genuine_count * flags[self.pairs.same].mean()
         impostors = self.impostor_count * flags[~self.pairs.same].mean()
         return float(genuine + impostors) / (self.genuine_count + self.impostor_count)
@@ -67,7 +67,7 @@ def sample_all_pairs(
 
 
 def _sample(total: int, most: int) -> np.ndarray:
-    """Return all the numbers below `total`, or else a random one from each of `most` equal stretches."""
+    """Return all the numbers below `total`, or else a random one from each of `most` equal ranges."""
     if total <= most:
         return np.arange(total)
     edges = np.linspace(0, total, most + 1).astype(np.int64)

@@ -17,13 +17,29 @@ _LIST_FOLDERS = ("", "Testing_Set/", "Face_Identification_Evaluation/")
 _DISTRACTORS = "Gallery_Distractor"
 _DISTRACTOR_COUNT = 153_428
 _CROPS_MATTER = (
-    "TinyFace's results depend on how its images are cropped. AdaFace's and CVLface's use a separately "
-    "aligned copy, which --aligned takes. Otherwise a model gets each image resized, with no detector."
+    "TinyFace's results depend on how its images are cropped. The published results of AdaFace and CVLface "
+    "use a separately aligned copy. To evaluate such a copy, give --aligned. Without that flag, each image "
+    "is resized, and no face detector is used."
 )
 
 
 def read(location: Location) -> Benchmark:
-    """Read the probes and the gallery. Every gallery image is a candidate by itself, with no pooling."""
+    """Read TinyFace: closed-set 1:N identification of low-resolution faces, with 153,428 distractors.
+
+    The lists are `gallery_match_img_ID_pairs.mat` and `probe_img_ID_pairs.mat`. The images are in `Probe/`,
+    `Gallery_Match/` and `Gallery_Distractor/`, inside `Testing_Set/`. Gallery images are not pooled by
+    identity. Each image is resized to the model's input size without face detection, unless `aligned` is set.
+
+    Args:
+        location: `root` is the folder of the images or of the whole download. For a separately aligned copy
+            of the images, give the folder of the original lists as `protocol`.
+
+    Returns:
+        A benchmark with one search, whose accuracy is reported at ranks 1, 5 and 20.
+
+    Raises:
+        InputError: A list is missing or damaged, or the distractors are missing.
+    """
     mates, mate_identities = _read_list(
         location, "gallery_match_img_ID_pairs.mat", "gallery", "Gallery_Match"
     )
@@ -59,7 +75,10 @@ def _read_list(location: Location, file_name: str, side: str, folder: str) -> tu
         names = [f"{folder}/{cell[0]}" for cell in variables[f"{side}_set"].ravel()]
         identities = variables[f"{side}_ids"].ravel().astype(int)
     if not names or len(names) != len(identities):
-        raise InputError(f"{path}: has {len(names):,} images and {len(identities):,} identities")
+        raise InputError(
+            f"{path}: has {len(names):,} images and {len(identities):,} identity labels. "
+            "Expected at least one image, and one label per image."
+        )
     return names, identities
 
 
@@ -74,7 +93,7 @@ def _distractors(location: Location, root: Path | None) -> list[str]:
             names.add("/".join(parts[-2:]))
     if not names:
         raise InputError(
-            f"TinyFace needs distractors, but no embedding is named like {_DISTRACTORS}/FILE.jpg; "
-            f"the names look like {location.names[0]}"
+            f"TinyFace needs distractors, but no embedding has a name like {_DISTRACTORS}/FILE.jpg. "
+            f"The first name in the embeddings file is {location.names[0]}."
         )
     return sorted(names)

@@ -41,7 +41,21 @@ class _Row(NamedTuple):
 
 
 def read(location: Location) -> Benchmark:
-    """Read the folds, with the original or the corrected labels, and find each video's frames."""
+    """Read YouTube Faces (YTF): pairs of videos, in which each video is a template of its frames.
+
+    The frames are in `frame_images_DB/`, whose face boxes are used, or in `aligned_images_DB/`.
+
+    Args:
+        location: `subset` is `original` (the default), which reads `splits.txt`, or `corrected`, which reads
+            the corrected labels in `splits_corrected.txt`. `frames` limits each video to that many evenly
+            spaced frames.
+
+    Returns:
+        A benchmark with the folds of the list.
+
+    Raises:
+        InputError: A list is missing or malformed, or a video has no frames.
+    """
     corrected = location.subset == "corrected"
     path = location.list_file("splits_corrected.txt" if corrected else "splits.txt", "meta_data/splits.txt")
     videos: Numbering[str] = Numbering()
@@ -117,7 +131,7 @@ def _frames_of(video: str, root: Path | None, embedded_frames: dict[str, list[st
     """Return a video's frames from the embeddings file if there is one, or else from disk."""
     if embedded_frames is not None:
         if video not in embedded_frames:
-            raise InputError(f"the embeddings file: no frames of the video {video}")
+            raise InputError(f"the embeddings file has no frames of the video {video}")
         return embedded_frames[video]
     frames: list[str] = []
     if root is not None:
@@ -125,7 +139,7 @@ def _frames_of(video: str, root: Path | None, embedded_frames: dict[str, list[st
             if folder.is_dir():
                 frames.extend(walk_images(folder, f"{video}/"))
     if not frames:
-        raise InputError(f"{root}: no frames of the video {video}")
+        raise InputError(f"{root}: found no frames of the video {video}")
     return frames
 
 

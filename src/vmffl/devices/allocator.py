@@ -11,9 +11,13 @@ _M_MMAP_THRESHOLD = -3
 
 
 def reuse_freed_memory() -> None:
-    """Make glibc keep freed blocks. By default it maps each large tensor afresh, and faults in every page.
+    """Make the C library's memory allocator reuse freed memory, which speeds up work on a CPU.
 
-    This affects the whole process, so only the commands call it, never the library.
+    By default, glibc maps new memory for each large tensor, which causes a page fault on every page. After
+    this call, it keeps freed blocks for reuse instead of returning them to the operating system.
+
+    The setting affects the whole process, so the `vmffl` commands call this function but the library never
+    does. You can call it at the start of your own program. It does nothing on a system without glibc.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -24,14 +28,14 @@ def reuse_freed_memory() -> None:
 def release_freed_memory() -> None:
     """Give the pages of glibc's freed blocks back to the system.
 
-    Torch keeps a small record for each input size that it meets. Those records break the freed blocks up, so
-    a network whose inputs have many sizes would otherwise hold gigabytes that it cannot use again.
+    Torch keeps a small record for each input size that it sees. Those records fragment the freed memory, so
+    a network whose inputs have many sizes would otherwise hold gigabytes that it cannot reuse.
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Return whether torch, NumPy or onnxruntime raised this error for want of memory."""
-    # Torch on a CPU and onnxruntime say so only in words.
+    """Return whether torch, NumPy or onnxruntime raised this error because memory ran out."""
+    # Torch on a CPU and onnxruntime report it only in the message.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)

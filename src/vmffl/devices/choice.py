@@ -22,19 +22,23 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
-        raise InputError(f"device '{name}': expected auto, cpu, cuda or cuda:N; no other is supported")
+        raise InputError(
+            f"device '{name}': expected auto, cpu, cuda or cuda:N. Other devices are not supported."
+        )
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"device '{name}': torch sees {torch.cuda.device_count()} CUDA GPUs here")
+        raise InputError(
+            f"device '{name}' is not available: PyTorch finds {torch.cuda.device_count()} CUDA GPUs here"
+        )
     return device
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     """Return the floating-point type for this precision.
 
-    `auto` chooses 16 bits only where the hardware has them, because emulation is several times slower.
+    `auto` chooses a 16-bit type only with hardware support, because emulation is several times slower.
     """
     if precision not in get_args(Precision):
-        raise InputError(f"precision '{precision}': expected {', '.join(get_args(Precision))}")
+        raise InputError(f"precision '{precision}': expected one of {', '.join(get_args(Precision))}")
     if precision != "auto":
         return _DTYPES[precision]
     if device.type == "cuda":

@@ -66,7 +66,7 @@ _switched_layers: Counter[nn.Module] = Counter()
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Put a module in evaluation mode, and afterwards give each layer its own mode back.
+    """Put a module in evaluation mode, and afterwards restore each layer's previous mode.
 
     Threads may share the module or some of its layers. The last thread that uses a layer restores it.
     """

@@ -1,4 +1,4 @@
-"""This process's place among those that a launcher started, as `torchrun`'s variables give it."""
+"""This process's rank among those that a launcher started, from `torchrun`'s environment variables."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _LOST_CONNECTION = re.compile("Connection (closed|reset) by peer|Broken pipe")
 
 
 class Place(NamedTuple):
-    """A process's rank, and the number of processes. Alone, it has the rank 0 of 1."""
+    """A process's rank, and the number of processes. A single process has rank 0 and size 1."""
 
     rank: int
     size: int

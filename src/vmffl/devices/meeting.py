@@ -25,8 +25,8 @@ _ALONE = {"RANK": "0", "WORLD_SIZE": "1"}
 def meeting(command: str, trusts_torchrun: bool = False) -> Iterator[dist.Store | None]:
     """Within this context, `torchrun`'s variables describe the processes that run the same `command`.
 
-    It yields the store in which they met, or None if this process works alone. With `trusts_torchrun`, the
-    processes of `torchrun` work together whatever their commands are, and do not meet here.
+    It yields their rendezvous store, or None if this process runs independently. With `trusts_torchrun`, the
+    processes of `torchrun` work together whatever their commands are, and there is no rendezvous here.
     """
     from_slurm = {} if "RANK" in os.environ else torchrun_variables(os.environ)
     is_under_torchrun = "RANK" in os.environ and Place.from_environment().size > 1
@@ -44,7 +44,7 @@ def meeting(command: str, trusts_torchrun: bool = False) -> Iterator[dist.Store 
 
 
 def _meet(command: str) -> dist.Store | None:
-    """Return the processes' store if all of them come with this command, and otherwise None."""
+    """Return the processes' store if all of them run this command, and otherwise None."""
     try:
         shared, rank, size = next(dist.rendezvous("env://", timeout=_PATIENCE))
         # The store of `torchrun` outlives a command and a restart, so each gets keys of its own.
@@ -60,15 +60,15 @@ def _meet(command: str) -> dist.Store | None:
     except (dist.DistError, ValueError) as error:  # A ValueError names a variable that is missing.
         cause = str(error).partition("\n")[0]
         logger.warning(
-            f"this process works alone, because it could not meet the others that were started with it "
-            f"({cause}). To work together, they may need another MASTER_ADDR or MASTER_PORT. To work alone "
-            f"without this wait, set {_SWITCH}=0"
+            "this process runs independently, because it could not connect to the other processes of its job "
+            f"({cause}). For a distributed run, try another MASTER_ADDR or MASTER_PORT. To run independently "
+            f"without waiting, set {_SWITCH}=0."
         )
         return None
     if len(commands) == 1:
         return store
     if rank == 0:
-        logger.info(f"The {size} processes were given different commands, so each works alone")
+        logger.info(f"The {size} processes were given different commands, so each runs independently")
     return None
 
 

@@ -9,7 +9,7 @@ _LOCK = fork_safe_lock()
 
 
 class SharedChange(ContextDecorator):
-    """A context, or a decorator, in which global settings are changed. The last thread out restores them.
+    """A context or decorator that changes global settings. The last thread to exit restores them.
 
     `change` is called on every entry. It changes whatever is not yet as wanted, and adds the calls that undo
     this to the stack that it is given.

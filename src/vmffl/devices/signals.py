@@ -1,4 +1,4 @@
-"""Handling signals for a while."""
+"""Installing temporary signal handlers."""
 
 import signal
 import threading
@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 
 class Interrupted(BaseException):
-    """A signal has cut some work short. Like KeyboardInterrupt, it passes through `except Exception`."""
+    """A signal interrupted some work. Like KeyboardInterrupt, it passes through `except Exception`."""
 
 
 @contextmanager

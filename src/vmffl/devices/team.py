@@ -35,12 +35,12 @@ class Team:
     @classmethod
     @contextmanager
     def joined(cls, store: dist.Store | None) -> Iterator["Team"]:
-        """Yield the team of the processes that have met in this store, or without a store a team of one."""
+        """Yield the team of the processes that share this store. Without a store, its size is 1."""
         if store is None:
             yield cls()
             return
         team = cls(*Place.from_environment())
-        # Blocks and results are in main memory, so gloo serves for GPUs too.
+        # Blocks and results are in main memory, so gloo works for GPU jobs too.
         dist.init_process_group("gloo", store=store, rank=team.rank, world_size=team.size, timeout=_TIMEOUT)
         yield team
         # After an error the others learn of it from their lost connections.
@@ -83,7 +83,7 @@ class Team:
             yield oldest_result()
 
     def serve(self, work: Callable[[Block], object]) -> None:
-        """Do the blocks that the first process sends, until its command has ended."""
+        """Process the blocks that the first process sends, until its command has ended."""
         while (block := _receive(rank=0)) is not None:
             try:
                 result = work(block)

@@ -68,7 +68,7 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def lerp_each(targets: list[Tensor], ends: list[Tensor], weight: float) -> None:
-    """Move each target the share `weight` of the way to its end, in place and in a few kernels."""
+    """Interpolate each target towards its end by the fraction `weight`, in place and in a few kernels."""
     torch._foreach_lerp_(targets, ends, weight)
 
 
