@@ -6,7 +6,7 @@
 The data is CLINC150 (Larson et al., 2019; CC BY 3.0). Download `data/data_full.json` from
 https://github.com/clinc/oos-eval. The script downloads the model sentence-transformers/all-MiniLM-L6-v2.
 
-Each baseline chooses its setting and its temperature on CLINC150's validation set. VMFClassifier has its
+Each baseline's hyperparameter and temperature are tuned on CLINC150's validation set. VMFClassifier uses its
 defaults, and never sees that set. No method sees an out-of-scope request before the test.
 """
 
@@ -29,7 +29,7 @@ from sklearn.preprocessing import normalize
 from vmffl.vmf import VMFClassifier
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-DRAWS = 3  # The results on a reduced training set are the mean of this many random draws.
+DRAWS = 3  # The results on a reduced training set are the mean of this many random subsets.
 ECE_BINS = 15
 
 
@@ -152,7 +152,7 @@ def measure(
 
 
 def reduced(train: Labelled, counts: np.ndarray, seed: int) -> Labelled:
-    """Keep these numbers of examples of the classes. The classes and their examples are drawn at random."""
+    """Keep a random subset of each class. The subset sizes in `counts` go to the classes at random."""
     random = np.random.default_rng(seed)
     kept = []
     for label, count in enumerate(random.permutation(counts)):
@@ -165,8 +165,8 @@ def compare(train: Labelled, validation: Labelled, test: Labelled, out_of_scope:
     long_tail = np.geomspace(100, 2, classes).round().astype(int)
     training_sets = {
         "The full training set": [train],
-        "From 100 down to 2 examples a class": [reduced(train, long_tail, seed) for seed in range(DRAWS)],
-        "5 examples a class": [reduced(train, np.full(classes, 5), seed) for seed in range(DRAWS)],
+        "From 100 down to 2 examples per class": [reduced(train, long_tail, seed) for seed in range(DRAWS)],
+        "5 examples per class": [reduced(train, np.full(classes, 5), seed) for seed in range(DRAWS)],
     }
     for title, draws in training_sets.items():
         print(f"\n{title}\n{'':22}Accuracy    ECE   AUROC  FPR at 95% TPR      Fit")

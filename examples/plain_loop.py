@@ -1,4 +1,4 @@
-"""VMFMixtureLoss in place of a classifier and CrossEntropyLoss, on scikit-learn's digits, with mixup."""
+"""Use VMFMixtureLoss instead of a linear classifier and CrossEntropyLoss, on 8×8 digits with mixup."""
 
 import torch
 import torch.nn.functional as F
@@ -24,4 +24,4 @@ for _ in range(300):
     optimizer.step()
 
 right = loss.predict(network(inputs[is_test])) == labels[is_test]
-print(f"{right.float().mean():.1%} of the test digits")
+print(f"{right.float().mean():.1%} of the test digits are classified correctly")

@@ -1,7 +1,7 @@
-"""The same loss on text: tune MiniLM so that requests group by what is asked, not by what it is asked about.
+"""Use VMFMixtureLoss on text: fine-tune MiniLM so that requests cluster by intent rather than by product.
 
-Needs `pip install transformers`, and downloads sentence-transformers/all-MiniLM-L6-v2. The requests are
-made up.
+The script needs `pip install transformers`, and downloads sentence-transformers/all-MiniLM-L6-v2. The
+requests are synthetic.
 """
 
 import torch
@@ -39,7 +39,7 @@ def embed(texts: list[str]) -> Tensor:
 
 @torch.no_grad()
 def test() -> float:
-    """On new things: how often the nearest request in another wording asks the same."""
+    """Return how often the nearest request with another wording has the same intent, on unseen products."""
     texts, labels = requests(slice(2, 4), ["piano", "tent", "bicycle", "printer"])
     units, wording = F.normalize(embed(texts)), torch.arange(len(texts)) // 4
     nearest = (units @ units.T).masked_fill(wording[:, None] == wording, -1).argmax(1)
@@ -48,10 +48,10 @@ def test() -> float:
 
 texts, labels = requests(slice(0, 2), ["kettle", "laptop", "sofa", "camera", "jacket"])
 before, loss = test(), VMFMixtureLoss(384, len(WORDINGS), kappa=16)
-loss.fit_directions(embed(texts), labels)  # random directions would pull the pretrained model apart
+loss.fit_directions(embed(texts), labels)  # Random class directions would damage the pretrained model.
 optimizer = torch.optim.AdamW([*model.parameters(), *loss.parameters()], 5e-5)
 for _ in range(15):
     optimizer.zero_grad()
     loss(embed(texts), labels).backward()
     optimizer.step()
-print(f"nearest request asks the same: {before:.0%} before, {test():.0%} after")
+print(f"nearest request has the same intent: {before:.0%} before fine-tuning, {test():.0%} after")

@@ -13,7 +13,8 @@ class Digits(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self.network = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 16))
-        self.loss = VMFMixtureLoss(16, num_classes=10, kappa=10, learn_kappa=True)  # saved and moved with it
+        # As a submodule, the loss is saved and moved between devices with the model.
+        self.loss = VMFMixtureLoss(16, num_classes=10, kappa=10, learn_kappa=True)
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
         return self.loss(self.network(batch[0]), batch[1])

@@ -1,4 +1,4 @@
-"""`vmffl align`, reading and writing included, against facenet-pytorch's default loop."""
+"""Time `vmffl align`, including reading and writing files, against facenet-pytorch's default loop."""
 
 import time
 from pathlib import Path
@@ -19,7 +19,7 @@ PEER_SAMPLE = 400
 
 def main() -> None:
     parser = options(__doc__)
-    parser.add_argument("photos", type=Path, help="a folder of photographs, such as LFW's")
+    parser.add_argument("photos", type=Path, help="a folder of images, such as LFW's")
     arguments = parser.parse_args()
     reuse_freed_memory()  # for both sides alike
     print_machine(arguments.device)
@@ -31,13 +31,13 @@ def main() -> None:
         for name in sample:
             peer(Image.open(arguments.photos / name).convert("RGB"), save_path=f"{scratch}/peer.png")
         theirs = len(sample) / (time.perf_counter() - start)
-        print(f"facenet-pytorch, an even sample of {len(sample):,}: {theirs:.1f} photographs/s")
+        print(f"facenet-pytorch, an even sample of {len(sample):,} images: {theirs:.1f} images/s")
 
         start = time.perf_counter()
         counts = align_folder(arguments.photos, Path(scratch, "crops"), CropSettings(), str(arguments.device))
         ours = len(names) / (time.perf_counter() - start)
         print(
-            f"vmffl, all {len(names):,}: {ours:.1f} photographs/s, {ours / theirs:.1f} × as fast",
+            f"vmffl, all {len(names):,} images: {ours:.1f} images/s, {ours / theirs:.1f} × as fast",
             dict(counts),
         )
 

@@ -1,4 +1,4 @@
-"""VMFClassifier's time and memory for fitting, and its predictions against the bare matrix product."""
+"""Measure VMFClassifier's fitting time and memory, and time its predictions against a matrix product."""
 
 import argparse
 import time

@@ -1,4 +1,4 @@
-"""How fast the crop cache feeds training, and an index's time and memory, each at 1 and 10 times the size."""
+"""Measure the training data's loading speed and its index's time and memory, at two dataset sizes."""
 
 import os
 import time
@@ -86,8 +86,8 @@ def decoding(root: Path, encoded: bytes, steps: int) -> None:
         }
         times = compare(works, cpu, rounds=3)
     print(
-        f"RecordIO, {cores} workers: {count / times['vmffl'] / cores:,.0f} images/s a core, "
-        f"{times['bare'] / times['vmffl']:.0%} of bare decoding"
+        f"RecordIO, {cores} workers: {count / times['vmffl'] / cores:,.0f} images/s per core, "
+        f"{times['bare'] / times['vmffl']:.0%} of the speed of bare decoding"
     )
 
 
@@ -98,7 +98,7 @@ def decode(encoded: bytes, count: int) -> None:
 
 def main() -> None:
     parser = options(__doc__)
-    parser.add_argument("--no-index", action="store_true", help="leave out the slow part")
+    parser.add_argument("--no-index", action="store_true", help="skip the index measurements, which are slow")
     arguments = parser.parse_args()
     world = World.from_environment(str(arguments.device))
     scale = 500 if arguments.tiny else 1

@@ -1,4 +1,4 @@
-"""The `distill` recipe's network against `sface`'s, and the cost of a teacher in a training step."""
+"""Time the `distill` recipe's network against `sface`, and measure a teacher's cost per training step."""
 
 import logging
 from collections.abc import Callable
@@ -43,7 +43,9 @@ def time_steps(settings: list[str], teacher: FaceModel, world: World, rounds: in
     times = compare(works, world.device, rounds)
     for name, time in times.items():
         ratio = time / times["labels"]
-        report(f"a step with {name}", f"{1000 * time:.0f} ms, {ratio:.3f} × that with labels", ratio=ratio)
+        report(
+            f"a step with {name}", f"{1000 * time:.0f} ms, {ratio:.3f} × the time with labels", ratio=ratio
+        )
 
 
 def embedding(model: FaceModel, batch_size: int) -> Callable[[], object]:
@@ -67,7 +69,7 @@ def time_networks(teacher: FaceModel, student_file: Path, device: torch.device) 
         )
         for name, time in times.items():
             speed = times["the teacher"] / time
-            text = f"{1000 * time / CROPS:.2f} ms a crop, {speed:.1f} × the teacher's speed"
+            text = f"{1000 * time / CROPS:.2f} ms per crop, {speed:.1f} × the teacher's speed"
             report(f"batches of {batch_size}, {name}", text, speed=speed)
 
 
@@ -77,7 +79,7 @@ def main() -> None:
     arguments = parser.parse_args()
     print_machine(arguments.device)
     reuse_freed_memory()
-    logging.getLogger("vmffl").setLevel(logging.ERROR)  # The made-up crops are grey, and the run is short.
+    logging.getLogger("vmffl").setLevel(logging.ERROR)  # The synthetic crops are grey, and the run is short.
     teacher = FaceModel.load(arguments.teacher, arguments.device)
     world = World.from_environment(str(arguments.device))
     with TemporaryDirectory() as scratch:

@@ -1,6 +1,6 @@
-"""Photographs to embeddings with YuNet and SFace: vmffl and its exported graph against OpenCV's pipeline.
+"""Time detection and embedding with YuNet and SFace in vmffl, in its exported graph and in OpenCV.
 
-It also times a cold `vmffl verify`.
+The script also times `vmffl verify` from a cold start.
 """
 
 import logging
@@ -63,11 +63,11 @@ class Graph:
 
 def main() -> None:
     parser = options(__doc__)
-    parser.add_argument("photos", type=Path, help="a folder of photographs of faces, such as LFW")
+    parser.add_argument("photos", type=Path, help="a folder of face images, such as LFW's")
     arguments = parser.parse_args()
     print_machine(CPU)
     reuse_freed_memory()
-    logging.getLogger("vmffl").setLevel(logging.ERROR)  # Many photographs have several faces.
+    logging.getLogger("vmffl").setLevel(logging.ERROR)  # Many images have several faces.
     cv2.setNumThreads(torch.get_num_threads())
     names = list_images(arguments.photos)
     count = 4 if arguments.tiny else 192
@@ -82,12 +82,12 @@ def main() -> None:
     works = {
         "OpenCV": lambda: [theirs.embed(path) for path in paths],
         "vmffl, in batches": lambda: model.embed(paths),
-        "vmffl, singly": lambda: [model.embed(path) for path in paths],
+        "vmffl, one image at a time": lambda: [model.embed(path) for path in paths],
         "the exported graph": lambda: [graph.embed(path) for path in paths],
     }
     times = compare(works, CPU)
     for name, time in times.items():
-        print(f"{name}: {len(paths) / time:.1f} photographs/s, {times['OpenCV'] / time:.2f} × OpenCV")
+        print(f"{name}: {len(paths) / time:.1f} images/s, {times['OpenCV'] / time:.2f} × OpenCV's speed")
 
     def cold(*words: object) -> None:
         subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True)
@@ -96,7 +96,10 @@ def main() -> None:
     times = compare(
         {"torch": lambda: cold("-c", "import torch"), "verify": lambda: cold(*verify)}, CPU, rounds=3
     )
-    print(f"a cold verify: {times['verify']:.2f} s, {times['verify'] / times['torch']:.2f} × importing torch")
+    print(
+        f"verify from a cold start: {times['verify']:.2f} s, "
+        f"{times['verify'] / times['torch']:.2f} × the time to import torch"
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""The loss's forward and backward pass against its peers, and its memory at a million classes."""
+"""Time the loss's forward and backward pass against other implementations.
+
+The script also measures the loss's memory use with a million classes.
+"""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -76,7 +79,7 @@ def time_prior(batch: int, classes: int, device: torch.device) -> None:
 
 
 def extra_gigabytes(batch: int, classes: int, device: torch.device) -> tuple[float, float]:
-    """Peak memory beyond the weights and their gradient, and the seconds taken."""
+    """Return the peak memory beyond the weights and their gradient, and the seconds taken."""
     with device:
         loss = VMFMixtureLoss(DIM, classes)
         features = torch.randn(batch, DIM, requires_grad=True)

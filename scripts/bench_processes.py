@@ -14,7 +14,7 @@ from vmffl.embeddings import Embeddings
 
 
 def embed(photos: Path, model: str, device: str, processes: int) -> tuple[Embeddings, float, float]:
-    """Return the embeddings, the seconds with the start included, and the largest process's gigabytes."""
+    """Return the embeddings, the seconds including start-up, and the largest process's peak memory in GB."""
     launcher = f"-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={processes}"
     with TemporaryDirectory() as scratch:
         output = Path(scratch, "faces.npz")
@@ -31,7 +31,7 @@ def embed(photos: Path, model: str, device: str, processes: int) -> tuple[Embedd
 def main() -> None:
     """Print each run's speed and memory, and check that their results are equal."""
     parser = options(__doc__)
-    parser.add_argument("photos", type=Path, help="a folder of photographs, such as LFW's")
+    parser.add_argument("photos", type=Path, help="a folder of images, such as LFW's")
     parser.add_argument("--model", default="sface")
     parser.add_argument("--processes", type=int, nargs="+", default=[2])
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""`vmffl eval` on made-up embeddings of the sizes of IJB-C and TinyFace, from the files to the results."""
+"""Time `vmffl eval`, including reading the files, on synthetic embeddings of IJB-C's and TinyFace's size."""
 
 import time
 from pathlib import Path
@@ -51,7 +51,7 @@ def score_ijbc(folder: Path, kind: str) -> str:
     return (
         f"{figures['faces']:,} faces, {figures['pairs']:,} pairs, {kind}: "
         f"{time.perf_counter() - start:.1f} s, "
-        f"{peak_gigabytes():.2f} GB at the process's peak (AUC {figures['auc']:.4f})"
+        f"{peak_gigabytes():.2f} GB peak memory (AUC {figures['auc']:.4f})"
     )
 
 
@@ -81,7 +81,7 @@ def score_tinyface(folder: Path) -> str:
     figures = run_benchmark(load_settings(None, flags).benchmarks[0]).figures
     return (
         f"TinyFace, {figures['faces']:,} faces: {time.perf_counter() - start:.1f} s, "
-        f"{peak_gigabytes():.2f} GB at the process's peak (rank 1: {figures['rank']['1']:.1%})"
+        f"{peak_gigabytes():.2f} GB peak memory (rank 1: {figures['rank']['1']:.1%})"
     )
 
 

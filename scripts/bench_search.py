@@ -1,4 +1,7 @@
-"""Time search against the bare product and top-k, and measure updates, cluster, audit and retrieval."""
+"""Time gallery search against a plain matrix product with top-k.
+
+The script also measures gallery updates, clustering, audits and retrieval.
+"""
 
 import time
 from collections.abc import Callable
@@ -14,10 +17,10 @@ from vmffl.embeddings.audit import People, audit
 from vmffl.embeddings.clusters import cluster
 from vmffl.evaluation import evaluate_model
 
-GALLERIES = [(100_000, 1), (1_000_000, 1), (1_000_000, 5)]  # Faces in all, and faces of each identity.
+GALLERIES = [(100_000, 1), (1_000_000, 1), (1_000_000, 5)]  # Total faces, and faces per identity.
 UPDATED_GALLERIES = [(100_000, 1), (100_000, 5)]
 WHOLE_SETS = [("cluster", 100_000), ("retrieval", 60_000), ("audit", 100_000), ("audit", 500_000)]
-THRESHOLD = 0.45  # This lies between the cosines of mated and non-mated made-up faces.
+THRESHOLD = 0.45  # This lies between the cosines of mated and non-mated synthetic faces.
 
 
 def made_up(count: int, dim: int, each: int) -> Embeddings:
@@ -111,7 +114,7 @@ def whole_set(job: str, count: int, device: torch.device) -> str:
     faces = made_up(count, 128, 10)
     start = time.perf_counter()
     if job == "cluster":
-        found = f"{cluster(faces.embeddings, THRESHOLD, device=device).max() + 1:,} groups"
+        found = f"{cluster(faces.embeddings, THRESHOLD, device=device).max() + 1:,} clusters"
     elif job == "audit":
         found = f"{len(audit(People(faces), THRESHOLD, device=device)):,} findings"
     else:
@@ -119,7 +122,7 @@ def whole_set(job: str, count: int, device: torch.device) -> str:
     taken = time.perf_counter() - start
     if job == "audit":
         found += f"; {taken / seconds(partial(bare_triangle, faces, device), device):.2f} × the bare product"
-    return f"{taken:.1f} s, {peak_gigabytes():.2f} GB in all; {found}"
+    return f"{taken:.1f} s, {peak_gigabytes():.2f} GB peak memory; {found}"
 
 
 def main() -> None:
@@ -133,7 +136,7 @@ def main() -> None:
         if job in arguments.jobs:
             for count, each in galleries:
                 result = in_new_process(measure, count // divisor, each, device)
-                print(f"{job}, {count // divisor:,} × 512, {each} a person: {result}", flush=True)
+                print(f"{job}, {count // divisor:,} × 512, {each} per identity: {result}", flush=True)
     for job, count in WHOLE_SETS:
         if job in arguments.jobs:
             result = in_new_process(whole_set, job, count // divisor, device)

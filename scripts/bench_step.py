@@ -1,4 +1,4 @@
-"""A Res-27 training step over 61,240 classes, as `vmffl train` takes it and in plain PyTorch."""
+"""Time a Res-27 training step with 61,240 classes, in `vmffl train` and in plain PyTorch."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""The vMF normaliser against SciPy's Bessel function, on a million values at d = 512."""
+"""Time the vMF normaliser against SciPy's Bessel function, on a million values at d = 512."""
 
 import numpy as np
 import torch

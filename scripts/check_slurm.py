@@ -126,7 +126,7 @@ def check_log(output: str, stops: int) -> None:
 
 
 def check_training() -> None:
-    """Compare a run that is cancelled and requeued with an unbroken one."""
+    """Compare a run that is cancelled and requeued with an uninterrupted one."""
     wait_for_state(submit("unbroken"), "COMPLETED")
     check_log("unbroken", stops=0)
     passed("a job trains on two nodes")
@@ -147,11 +147,11 @@ def check_training() -> None:
     wait_for_state(job, "COMPLETED")
     check_log("broken", stops=3)
     assert weight_difference("unbroken", "broken") == 0
-    passed("after scancel, a requeue and the time limit's signal, the weights are those of an unbroken run")
+    passed("after scancel, a requeue and the time limit's signal, the weights equal an uninterrupted run's")
 
 
 def check_other_launches() -> None:
-    """Check which tasks work together, and which work alone."""
+    """Check which tasks work together, and which run independently."""
     embed = "vmffl embed --model unbroken --aligned crops --output"
     output_of(*embed.split(), "one.npz")
     assert output_of("srun", "-N2", "-n3", *embed.split(), "three.npz") == "400 embeddings in three.npz\n"
@@ -161,7 +161,7 @@ def check_other_launches() -> None:
     output_of("srun", "-n2", "bash", "-c", f"{embed} sweep$SLURM_PROCID.npz")
     for task in 0, 1:
         check_same_embeddings("one.npz", f"sweep{task}.npz")
-    passed("tasks with different arguments work alone")
+    passed("tasks with different arguments run independently")
 
     train = ["vmffl", "train", *training("short", "optim.max_steps=2"), "--overwrite"]
     assert "on 1 × cpu" in output_of("salloc", "-n2", *train)

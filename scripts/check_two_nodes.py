@@ -102,14 +102,15 @@ def check_training(nodes: list[Node]) -> None:
     kill_family(second.pid)
     assert first.wait(60) and second.wait(60)
     assert "another process of this job has ended" in Path("killed-0.log").read_text()
-    passed("when a node dies, the other ends and says how to go on")
+    passed("when a node dies, the other stops and says how to resume")
 
     finish(nodes, "resumed", *train, "optim.max_steps=" + str(STEPS - 5))
     assert "on 1 × cpu" in output_of("vmffl", *train)
     difference = weight_difference("unbroken", "broken")
     assert difference < 1e-4, difference
     passed(
-        f"resumed on two nodes and then on one, the weights are within {difference:.0e} of an unbroken run's"
+        f"after resuming on two nodes and then on one, the weights are within {difference:.0e} "
+        "of an uninterrupted run's"
     )
 
 

@@ -1,4 +1,4 @@
-"""What check_slurm.py and check_two_nodes.py share: made-up data, a small run, and waiting for it."""
+"""Helpers for check_slurm.py and check_two_nodes.py: synthetic data, a small run, and waiting for it."""
 
 import json
 import os
@@ -22,7 +22,7 @@ STEPS = 600
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Work in a new folder with made-up crops, with this Python's `vmffl` and one thread for each process."""
+    """Work in a new folder with synthetic crops, this Python's `vmffl` and one thread per process."""
     folder = Path(mkdtemp(prefix="vmffl-check-"))
     print(f"If a check fails, the logs stay in {folder}", flush=True)
     os.chdir(folder)

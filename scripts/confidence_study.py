@@ -1,6 +1,6 @@
-"""What κ is worth on people whom a model never saw: LFW's peopleDevTest, clean and half degraded.
+"""Measure the benefit of κ on unseen identities: LFW's peopleDevTest, clean and with half of it degraded.
 
-Each degraded image is blurred, shrunk or occluded with a severity from 0.2 to 1. The results on degraded
+Each degraded image is blurred, downscaled or occluded, with a severity from 0.2 to 1. The results on degraded
 images are means over several random degradations.
 """
 
@@ -60,7 +60,7 @@ def measure(faces: Embeddings, labels: np.ndarray, pairs: Benchmark) -> dict[str
     curves = evaluate(pairs, listed).figures["rejection"]
     at_a_fifth = curves["rejected"].index(0.2)
     for quality in "chance", "norm", "kappa":
-        metrics[f"pairsDevTest, error with a fifth rejected: by {quality}"] = curves[quality][at_a_fifth]
+        metrics[f"pairsDevTest, error with 20% rejected: by {quality}"] = curves[quality][at_a_fifth]
 
     for pooling in "mean", "kappa":
         tar_at_far = evaluate(templates_of(labels), faces, pooling=pooling).figures["tar_at_far"]
@@ -85,7 +85,7 @@ def correlate(degraded: DegradedFaces) -> dict[str, tuple[float, float]]:
 
 
 def print_metrics(clean: dict[str, float], degraded_draws: list[dict[str, float]]) -> None:
-    """Print a Markdown table of each metric on clean faces, and its mean over the degraded draws."""
+    """Print a Markdown table of each metric on clean faces, and its mean over the random degradations."""
     print("\n| % | Clean | Half degraded |\n|---|---|---|")
     for key in sorted(clean):
         degraded = np.mean([metrics[key] for metrics in degraded_draws])
@@ -93,7 +93,7 @@ def print_metrics(clean: dict[str, float], degraded_draws: list[dict[str, float]
 
 
 def print_correlations(correlations: dict[str, list[tuple[float, float]]]) -> None:
-    """Print a Markdown table of each subset's mean correlations over the degraded draws."""
+    """Print a Markdown table of each subset's mean correlations over the random degradations."""
     print("\n| Spearman ρ with severity | κ | Feature norm |\n|---|---|---|")
     for name, draws in correlations.items():
         with_kappa, with_norm = np.mean(draws, axis=0)
@@ -103,9 +103,9 @@ def print_correlations(correlations: dict[str, list[tuple[float, float]]]) -> No
 def main() -> None:
     """Run the study and print its two tables."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a model with a κ")
-    parser.add_argument("lfw", type=Path, help="LFW's photographs, with its lists beside them")
-    parser.add_argument("--draws", type=int, default=5)
+    parser.add_argument("model", type=Path, help="a model that estimates κ")
+    parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to its list files")
+    parser.add_argument("--draws", type=int, default=5, help="the number of random degradations")
     arguments = parser.parse_args()
     reuse_freed_memory()
     model = FaceModel.load(arguments.model)
@@ -117,7 +117,7 @@ def main() -> None:
     people_file = find_list([PEOPLE_LIST], [arguments.lfw, arguments.lfw.parent]) or Path(PEOPLE_LIST)
     test_people = read_people(people_file, source.people)
     if shared := shared_people(model.trained_on, test_people):
-        parser.error(f"the model was trained on {len(shared)} of the test people")
+        parser.error(f"the model was trained on {len(shared)} of the test identities")
     source = source.of_people(np.array([person_key(name) in test_people for name in source.people]))
     crops = CachedCrops(source, model.card.model.crop)
     names = [face.name for face in source]
@@ -131,7 +131,7 @@ def main() -> None:
         for name, values in correlate(degraded).items():
             correlations[name].append(values)
 
-    print(f"{len(source):,} images of {len(test_people):,} people")
+    print(f"{len(source):,} images of {len(test_people):,} identities")
     print_metrics(clean_metrics, degraded_metrics)
     print_correlations(correlations)
 

@@ -19,7 +19,7 @@ from vmffl.images.people import person_key, read_people
 from vmffl.metrics import FoldResult, best_threshold
 from vmffl.model.bulk import embed_collection
 
-# The models on the two sides of a pair. In a search, the first enrols and the second probes.
+# The models on the two sides of a pair. In a search, they embed the gallery and the probes.
 SIDES = [("teacher", "teacher"), ("student", "student"), ("teacher", "student"), ("student", "teacher")]
 GALLERY_SIZE = 1000
 GALLERY_DRAWS = 10
@@ -27,8 +27,8 @@ FPIR = 0.01
 
 
 class SearchRates(NamedTuple):
-    false_positives: float  # The share of non-mated probes whose best score reaches the threshold.
-    true_positives: float  # The share of mated probes whose best match is right, and reaches it.
+    false_positives: float  # The fraction of non-mated probes whose best score reaches the threshold.
+    true_positives: float  # The fraction of mated probes whose best match is correct and reaches it.
 
 
 def pair_accuracy(first: Embeddings, second: Embeddings, fit: Pairs, test: Pairs) -> float:
@@ -44,7 +44,7 @@ def print_pairs(models: Mapping[str, FaceModel], lfw: Path) -> None:
     benchmark = open_benchmark(BenchmarkSettings(benchmark="lfw", root=lfw, subset="view1"))
     faces = {name: model.embed_cached(crops_of(benchmark, model)) for name, model in models.items()}
     test = Pairs.join(benchmark.folds)
-    print("Accuracy on pairsDevTest: at its own best threshold, and at the best for pairsDevTrain")
+    print("Accuracy on pairsDevTest: at its own best threshold, and at the threshold fitted on pairsDevTrain")
     for first, second in SIDES:
         at_own_threshold = pair_accuracy(faces[first], faces[second], test, test)
         at_training_threshold = pair_accuracy(faces[first], faces[second], benchmark.fit, test)
@@ -83,16 +83,14 @@ def search_rates(
 
 
 def print_searches(faces: Mapping[str, Embeddings], labels: np.ndarray, size: int) -> None:
-    print(f"Galleries of {size:,} identities at --fpir {FPIR}: FPIR (lowest and highest draw), and TPIR")
+    print(f"Galleries of {size:,} identities at --fpir {FPIR}: FPIR (range over the galleries), and TPIR")
     for enrols, probes in SIDES:
         draws = [
             search_rates(faces[enrols], faces[probes], labels, size, seed) for seed in range(GALLERY_DRAWS)
         ]
         fpirs, tpirs = np.transpose(draws)
         spread = f"{fpirs.min():.1%} to {fpirs.max():.1%}"
-        print(
-            f"  the {enrols} enrols, the {probes} probes: {fpirs.mean():.1%} ({spread}), {tpirs.mean():.1%}"
-        )
+        print(f"  {enrols} gallery, {probes} probes: {fpirs.mean():.1%} ({spread}), {tpirs.mean():.1%}")
 
 
 def faces_of(models: Mapping[str, FaceModel], lfw: Path, people_list: Path) -> dict[str, Embeddings]:
@@ -111,12 +109,12 @@ def faces_of(models: Mapping[str, FaceModel], lfw: Path, people_list: Path) -> d
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("student", type=Path)
-    parser.add_argument("lfw", type=Path, help="LFW's photographs, with its lists beside them")
+    parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to its list files")
     parser.add_argument("--teacher", default="sface")
     parser.add_argument("--detector", help="the teacher's detector; by default, the student's")
     arguments = parser.parse_args()
     reuse_freed_memory()
-    logging.getLogger("vmffl").setLevel(logging.ERROR)  # Many photographs have several faces.
+    logging.getLogger("vmffl").setLevel(logging.ERROR)  # Many images have several faces.
     student = FaceModel.load(arguments.student)
     teacher = FaceModel.load(
         arguments.teacher, detector=arguments.detector or student.card.model.crop.detector

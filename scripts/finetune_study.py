@@ -1,4 +1,7 @@
-"""Fine-tune a model on tiny faces of LFW's peopleDevTrain, and test it on pairsDevTest, clean and tiny."""
+"""Fine-tune a model on low-resolution faces from LFW's peopleDevTrain.
+
+The model is then tested on pairsDevTest, with clean and with low-resolution faces.
+"""
 
 import argparse
 import random
@@ -49,9 +52,10 @@ class Shrinking:
 
 
 def accuracies(model: FaceModel, pairs: Benchmark, crops: CachedCrops) -> list[float]:
-    """Return the accuracy on clean pairs, with each second face shrunk, and that at its best threshold.
+    """Return the accuracy on clean pairs, on downscaled pairs, and on those at their best threshold.
 
-    The first two use a threshold that is fitted on pairsDevTrain, whose faces are treated in the same way.
+    Only the second face of a pair is downscaled. The first two results use a threshold that is fitted on
+    pairsDevTrain, whose faces are treated in the same way.
     """
     clean = model.embed_cached(crops)
     seconds = np.unique(Pairs.join([*pairs.folds, pairs.fit]).right)
@@ -72,7 +76,7 @@ def accuracies(model: FaceModel, pairs: Benchmark, crops: CachedCrops) -> list[f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("lfw", type=Path, help="LFW's photographs, with its lists beside them")
+    parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to its list files")
     parser.add_argument("--model", default="sface")
     parser.add_argument("--output", default="runs/finetune-study")
     arguments = parser.parse_args()

@@ -34,7 +34,7 @@ def training_pairs(model: FaceModel, lfw: Path) -> LabelledPairs:
 def main() -> None:
     """Print the ratio and its cross-validated Cllr."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("lfw", type=Path, help="LFW's photographs, with its lists beside them")
+    parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to its list files")
     lfw = parser.parse_args().lfw
     reuse_freed_memory()
     pairs = training_pairs(FaceModel.load("sface"), lfw)

@@ -1,4 +1,4 @@
-"""Everything CUDA, within nine minutes and with no network. The results go into one JSON file."""
+"""Check every CUDA code path, within nine minutes and offline. The results are written to one JSON file."""
 
 import json
 import multiprocessing
@@ -70,7 +70,7 @@ def start_stage(stage: Stage) -> None:
 def run_stage(stage: Stage, seconds: float) -> str | None:
     """Run a stage in its own process, which a CUDA error may leave unusable. Return any failure."""
     if seconds <= 0:
-        return "out of time: run it alone with --only"
+        return "out of time: run this stage separately with --only"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["vmffl.training", "torch._dynamo"])  # These are then imported only once.
     process = context.Process(target=start_stage, args=[stage])
@@ -78,7 +78,7 @@ def run_stage(stage: Stage, seconds: float) -> str | None:
     try:
         process.join(seconds)
         if process.exitcode is None:
-            return f"stopped after {seconds:.0f} s: run it alone with --only"
+            return f"stopped after {seconds:.0f} s: run this stage separately with --only"
         return f"exit status {process.exitcode}" if process.exitcode else None
     finally:
         with suppress(ProcessLookupError):
@@ -93,7 +93,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", metavar="STAGE", help="the stages to run, by name or prefix")
     arguments = parser.parse_args()
     if arguments.device.type != "cuda" and not arguments.tiny:
-        print("torch sees no CUDA GPU. To rehearse this script on a CPU, add --tiny.", file=sys.stderr)
+        print("PyTorch finds no CUDA GPU. To try this script on a CPU, add --tiny.", file=sys.stderr)
         return 2
     sys.stdout.reconfigure(line_buffering=True)
     results = {"machine": print_machine(arguments.device), "stages": {}}

@@ -100,7 +100,7 @@ class InferenceChecks:
         assert [finding.name for finding in findings if finding.kind == "duplicate"] == [faces.names[-1]]
 
     def calibration(self) -> None:
-        """κ and the likelihood ratio are fitted on degraded faces, whose random damage differs by device."""
+        """κ and the likelihood ratio are fitted on randomly degraded faces, which differ between devices."""
         model, crops = self._model_and_crops()
         folder = BenchmarkSettings(benchmark="folder", root=crops, aligned=True)
         found, expected = (

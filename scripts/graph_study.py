@@ -1,4 +1,4 @@
-"""Measure the graph of `vmffl export --with-detector` for `sface`: its accuracy, and the faces it finds."""
+"""Measure the accuracy and detection rate of `sface`, exported by `vmffl export --with-detector`."""
 
 import argparse
 import logging
@@ -19,7 +19,7 @@ from vmffl.images.folders import list_images
 FindFaces = Callable[[np.ndarray], dict[str, np.ndarray]]
 
 _SAMPLE_SIZE = 200
-# A face's size is the height of its box, as a share of the height of an upright 3:4 image.
+# A face's size is the height of its box, as a fraction of the height of an upright 3:4 image.
 _FACE_SHARES = (1 / 160, 1 / 80, 1 / 40, 1 / 20, 1 / 10, 1 / 4, 1 / 2, 3 / 4, 1, 1.2)
 _IMAGE_HEIGHTS = (320, 1000, 4000)
 
@@ -43,15 +43,17 @@ def exported(model: FaceModel) -> FindFaces:
 def print_agreement(title: str, cosines: Sequence[float]) -> None:
     """Print how close the graph's embeddings are to vmffl's."""
     lowest_percent, median = np.quantile(cosines, [0.01, 0.5])
-    print(f"{title}: median cosine {median:.5f}, 1st percentile {lowest_percent:.4f}, of {len(cosines):,}")
+    print(
+        f"{title}: median cosine {median:.5f}, 1st percentile {lowest_percent:.4f}, {len(cosines):,} images"
+    )
 
 
 def study_lfw(graph: FindFaces, model: FaceModel, lfw: Path, names: Sequence[str]) -> None:
-    """Compare the graph with vmffl on every photograph, and measure both on View 2."""
+    """Compare the graph with vmffl on every image, and measure both on View 2."""
     by_vmffl = model.embed([lfw / name for name in names])
-    # A photograph without a face gets zeros, which match nothing.
+    # An image without a face gets zeros, which match nothing.
     by_graph = np.array([graph(read_image(lfw / name))["embedding"].sum(axis=0) for name in names])
-    print(f"no face in {np.count_nonzero(~by_graph.any(axis=1))} photographs")
+    print(f"no face in {np.count_nonzero(~by_graph.any(axis=1))} images")
     print_agreement("LFW", (by_graph * by_vmffl.embeddings).sum(axis=1))
     for title, vectors in ("the graph", by_graph), ("vmffl", by_vmffl.embeddings):
         result = evaluate_model(Embeddings(names, vectors), "lfw", root=lfw)
@@ -68,7 +70,7 @@ def study_large_images(graph: FindFaces, model: FaceModel, images: Sequence[np.n
 
 
 def study_face_sizes(graph: FindFaces, images: Sequence[np.ndarray]) -> None:
-    """Print the share of faces that are found, by the size of the image and of the face in its centre."""
+    """Print the fraction of faces that are found, by the size of the image and of the face in its centre."""
     boxes = [graph(image)["box"][0] for image in images]
     print("image height", *(f"{share:.3f}" for share in _FACE_SHARES))
     for height in _IMAGE_HEIGHTS:
@@ -99,9 +101,9 @@ def is_found(graph: FindFaces, image: np.ndarray, box: np.ndarray, height: int, 
 def main() -> None:
     """Run the three studies."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("lfw", type=Path, help="LFW's photographs, with pairs.txt beside them")
+    parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to pairs.txt")
     lfw = parser.parse_args().lfw
-    logging.getLogger("vmffl").setLevel(logging.ERROR)  # Many photographs have several faces.
+    logging.getLogger("vmffl").setLevel(logging.ERROR)  # Many images have several faces.
     model = FaceModel.load("sface", "cpu", detector="yunet")
     graph = exported(model)
     names = list_images(lfw)

@@ -1,7 +1,8 @@
-"""How often the 95% confidence interval of a difference contains zero, on made-up embeddings.
+"""Measure how often the 95% confidence interval of a difference contains zero, on synthetic embeddings.
 
-The identities are those of a real list. They differ in difficulty, which the two models partly share. Two
-equally good models should be told apart in 5% of the trials, and one that makes twice the errors in most.
+The identities come from a real list. They differ in difficulty, which is correlated between the two models.
+Two equally good models should differ significantly in 5% of the trials. If one model makes twice as many
+errors, the difference should be significant in most trials.
 """
 
 import argparse
@@ -54,7 +55,8 @@ def study(benchmark: Benchmark, noises: tuple[float, float], trials: int) -> Non
     shares = ", ".join(f"{key} {np.mean(values):.1%}" for key, values in holds.items())
     first, second = np.mean(errors, axis=0)
     print(
-        f"{benchmark.title}, errors {first:.2%} and {second:.2%}, {trials} trials; holds zero: {shares}",
+        f"{benchmark.title}, errors {first:.2%} and {second:.2%}, {trials} trials; "
+        f"the confidence interval contains zero: {shares}",
         flush=True,
     )
 
@@ -70,13 +72,13 @@ def added_seconds(benchmark: Benchmark) -> None:
         times.append(time.perf_counter() - start)
     print(
         f"{benchmark.title}, {len(people):,} faces: {times[0]:.1f} s, and {times[1] - times[0]:.1f} s "
-        "more with intervals"
+        "more with confidence intervals"
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("lfw", type=Path, help="LFW's photographs, with its lists beside them")
+    parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to its list files")
     parser.add_argument("--trials", type=int, default=500, help="with 0, only the time is measured")
     arguments = parser.parse_args()
     lfw, everyone = (READERS[name](Location(arguments.lfw)) for name in ("lfw", "folder"))

@@ -1,4 +1,4 @@
-"""Made-up crops for the scripts that check vmffl without real faces."""
+"""Synthetic crops for the scripts that check vmffl without real faces."""
 
 from pathlib import Path
 

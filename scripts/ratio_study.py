@@ -104,7 +104,7 @@ def print_templates(title: str, faces: Embeddings, labels: np.ndarray, ratio: Li
 def identification_rates(
     gallery: Gallery, probes: Embeddings, is_enrolled: np.ndarray, model: FaceModel
 ) -> list[float]:
-    """Return the FPIR and the share of enrolled probes that are named rightly, with the ratio and without."""
+    """Return the FPIR and the fraction of mated probes identified correctly, with and without the ratio."""
     rates = []
     for rule in model.rule(), replace(model.rule(), ratio=None):
         named = np.array([result.person for result in gallery.search(probes, 1, fpir=0.01, rule=rule)])
@@ -134,7 +134,7 @@ def print_searches(
 def main() -> None:
     """Print three Markdown tables: pairs, templates and searches."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("lfw", type=Path, help="LFW's photographs, with its lists beside them")
+    parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to its list files")
     lfw = parser.parse_args().lfw
     reuse_freed_memory()
     model = FaceModel.load("sface")
@@ -155,13 +155,16 @@ def main() -> None:
         versions[f"All {name}"] = faces
     print(f"{len(clean):,} faces of {len(np.unique(labels)):,} identities")
 
-    print("\n| Faces | Cllr | Minimum | Cosine alone | Impostors above 100 | Genuine unsure, of low κ |")
+    print(
+        "\n| Faces | Cllr | Minimum Cllr | Cllr of the cosine alone | Impostor pairs with LR > 100 "
+        "| Genuine pairs: % unsure of % with low κ |"
+    )
     for title, faces in versions.items():
         print_pairs(title, faces, labels, model, baseline)
     print("\n| Faces | Template sizes | Identities | Cllr | Cllr by the pooled cosine |")
     for title in "Clean", "Half degraded":
         print_templates(title, versions[title], labels, model.card.likelihood_ratio)
-    print("\n| Gallery | Probes | FPIR | Named rightly | FPIR without the ratio | Named rightly without it |")
+    print("\n| Gallery | Probes | FPIR | TPIR | FPIR without the ratio | TPIR without the ratio |")
     for gallery_title, (title, probes) in product(("Clean", "Half degraded"), versions.items()):
         print_searches(f"{gallery_title} | {title}", versions[gallery_title], probes, labels, model)
 

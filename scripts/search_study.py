@@ -1,4 +1,4 @@
-"""Measure search, several faces in one image, clusters and audits on real LFW."""
+"""Measure search, images with several faces, clustering and audits on LFW."""
 
 import argparse
 from collections.abc import Iterable
@@ -39,7 +39,7 @@ def false_positive_rates(faces: Embeddings, labels: np.ndarray, size: int, seed:
 
 
 def montages(model: FaceModel, lfw: Path, faces: Embeddings, count: int) -> tuple[float, float]:
-    """Return the share of main faces that are found in montages of four, and named as when alone."""
+    """Return the fractions of main faces in 2×2 montages that are found, and that keep their top match."""
     gallery = Gallery(faces)
     found = 0
     named_alike = 0
@@ -79,7 +79,7 @@ def print_cluster_scores(
 
 
 def swapped_labels(faces: Embeddings, labels: np.ndarray, threshold: float) -> int:
-    """Swap labels among identities with five faces, and return how many are among as many first findings."""
+    """Mislabel `SWAPPED` faces, and return how many of them are in the audit's first `SWAPPED` findings."""
     random = np.random.default_rng(0)
     people = np.array(faces.people)
     candidates = np.flatnonzero(np.bincount(labels)[labels] >= 5)
@@ -105,7 +105,7 @@ def leaks(faces: Embeddings, labels: np.ndarray, threshold: float) -> tuple[int,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("lfw", type=Path, help="LFW's photographs, with its lists beside them")
+    parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to its list files")
     lfw = parser.parse_args().lfw
     reuse_freed_memory()
     model = FaceModel.load("sface")
@@ -117,10 +117,16 @@ def main() -> None:
     for size in 100, 1000, 3000:
         rates = np.array([false_positive_rates(faces, labels, size, seed) for seed in range(3)])
         percentages = (100 * rates.T).round(2).tolist()
-        print(f"strangers accepted by {size} people, %, at FPIR 1% and at {PAIR_THRESHOLD}:", percentages)
+        print(
+            f"FPIR in % with {size} identities, at --fpir 0.01 and at threshold {PAIR_THRESHOLD}:",
+            percentages,
+        )
     print(f"swapped labels in the first {SWAPPED} findings:", swapped_labels(faces, labels, threshold))
-    print(f"leaks found of {PLANTED}, and others:", leaks(faces, labels, threshold))
-    print("main faces found, and named as when alone:", montages(model, lfw, faces, 100))
+    print(f"leaks found out of {PLANTED} planted, and other leaks reported:", leaks(faces, labels, threshold))
+    print(
+        "fraction of main faces found in montages, and identified as in the single image:",
+        montages(model, lfw, faces, 100),
+    )
 
 
 if __name__ == "__main__":

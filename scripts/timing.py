@@ -1,4 +1,4 @@
-"""What the benchmark scripts share."""
+"""Helpers for the benchmark scripts."""
 
 import argparse
 import json
@@ -25,7 +25,9 @@ def options(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", type=choose_device, default="auto")
     parser.add_argument(
-        "--tiny", action="store_true", help="check that the script runs; its results mean nothing"
+        "--tiny",
+        action="store_true",
+        help="use tiny sizes to check that the script runs; the results are not meaningful",
     )
     return parser
 
@@ -48,7 +50,7 @@ def print_machine(device: torch.device) -> str:
 
 
 def seconds(work: Callable[[], object], device: torch.device, calls: int = 1) -> float:
-    """The time of one call, with a GPU's queue emptied before and after."""
+    """Return the mean time of one call. A GPU is synchronised before and after the calls."""
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
@@ -61,7 +63,7 @@ def seconds(work: Callable[[], object], device: torch.device, calls: int = 1) ->
 def compare(
     works: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 5
 ) -> dict[str, float]:
-    """Return the median seconds of each after a warm-up. They take turns, to share any other load."""
+    """Return each function's median time after a warm-up. They alternate, so other load affects all alike."""
     calls = 20 if device.type == "cuda" else 1
     times = [{name: seconds(work, device, calls) for name, work in works.items()} for _ in range(rounds + 1)]
     return {name: statistics.median(round_[name] for round_ in times[1:]) for name in works}

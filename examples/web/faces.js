@@ -1,4 +1,4 @@
-// Running a file from `vmffl export --with-detector`, and deciding as `vmffl verify` does.
+// Runs a file from `vmffl export --with-detector`, and makes the same decisions as `vmffl verify`.
 import * as ort from "./node_modules/onnxruntime-web/dist/ort.wasm.min.mjs";
 import { readMetadata } from "./metadata.js";
 
@@ -10,7 +10,9 @@ export async function loadModel(url) {
   const metadata = readMetadata(bytes);
   if (!metadata.vmffl_detector) throw new Error(`${url} is not from vmffl export --with-detector`);
   const card = JSON.parse(metadata.vmffl).contents;
-  if (card.threshold && card.threshold.score !== "cosine") throw new Error("its threshold is not a cosine");
+  if (card.threshold && card.threshold.score !== "cosine") {
+    throw new Error("its threshold is not for cosine scores");
+  }
   return { session, card };
 }
 

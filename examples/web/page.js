@@ -33,7 +33,7 @@ function describe(model) {
   if (log10Lr === null) return text;
   const times = (10 ** Math.abs(log10Lr)).toLocaleString("en", { maximumSignificantDigits: 2 });
   const cases = log10Lr >= 0 ? "one person as for two" : "two people as for one";
-  return `${text} That is ${times} times as likely for ${cases}.`;
+  return `${text} This score is ${times} times as likely for ${cases}.`;
 }
 
 try {
