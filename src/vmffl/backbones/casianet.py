@@ -20,11 +20,23 @@ _STAGES = 5
 
 
 class CasiaNet(Backbone):
-    """Ten convolutions in five stages. The feature is the mean of the last one's map, with no activation.
+    """CasiaNet, a plain network of ten convolutions in five stages (Yi et al., 2014).
 
-    `width` is the first convolution's channels. `batch_norm` is "none", "feature" for one on the feature, or
-    "all" for one before every activation too. `downsample` first averages the input over squares of that
-    side. `dropout` is applied to the feature.
+    The feature is the global average of the last convolution's output, with no activation.
+
+    Args:
+        input_shape: The shape of one input image, as (channels, height, width). In a training run, vmffl
+            supplies it from `model.crop`.
+        dim: The feature dimension.
+        width: The number of channels of the first convolution. The later convolutions, except the last, have
+            multiples of it.
+        activation: The activation function. `prelu` learns a slope for the negative values of each channel,
+            and `relu` sets them to zero.
+        batch_norm: Where batch normalisation is used. `none` uses none, `feature` normalises the output
+            feature, and `all` also normalises the input of every activation.
+        downsample: The factor by which average pooling reduces the height and width of the input, before the
+            first convolution.
+        dropout: The dropout probability on the feature.
     """
 
     def __init__(

@@ -26,11 +26,51 @@ _DEFAULT_PREPROCESSING: dict[str, ModelKeys | Callable[[str], ModelKeys]] = {}
 def register_backbone(
     name: str, preprocessing: ModelKeys | Callable[[str], ModelKeys] | None = None
 ) -> Callable[[Function], Function]:
-    """Register `create(input_shape, **options)`, whose module takes (N, *input_shape) to (N, dim).
+    """Return a decorator that registers a backbone, so that `model.backbone.name` can select it.
 
-    `preprocessing` holds the keys of the `model` section that this network wants by default, as in
-    `{"crop": {"color": "rgb"}, "mean": 0, "std": 255}`. For a family such as `timm/`, it may be a function
-    that returns them, given the text after the slash.
+    Decorate a function or a class that is called as `create(input_shape, **options)`. vmffl supplies
+    `input_shape`, which is (channels, height, width). The result must be a `torch.nn.Module` that maps images
+    (N, channels, height, width) to features (N, dim). It need not be a subclass of `Backbone`. The pixels lie
+    in [−1, 1], unless `model.mean` and `model.std` set another scaling.
+
+    Every further argument becomes a key of the `model.backbone` section, and is validated against its type
+    annotation. An option named `dim` must equal the feature dimension. An option named `pretrained` is set to
+    False when the weights will be loaded from a model file or a checkpoint.
+
+    A κ head reads the feature map or the tokens that the module's `forward_features(images)` returns. Without
+    that method, it reads the feature. If the module also has `forward_head`, as timm's networks do, it runs
+    once for each batch instead of twice.
+
+    The backbone must be registered in every process that loads a model that uses it. An ONNX export of the
+    model does not need it.
+
+    Args:
+        name: The value of `model.backbone.name` that selects this backbone. A name that ends in `/`, such as
+            `timm/`, registers a family of backbones. The function then receives the text after the slash as
+            an extra first argument.
+        preprocessing: This backbone's defaults for keys of the `model` section, such as
+            `{"crop": {"color": "rgb"}, "mean": 0, "std": 255}`. For a family, it may be a function that takes
+            the text after the slash and returns them. None keeps the general defaults.
+
+    Returns:
+        A decorator that registers its argument and returns it unchanged.
+
+    Raises:
+        InputError: `name` is empty or is not a string. The decorator raises it if `name` belongs to a
+            built-in backbone.
+
+    Example:
+        >>> import math
+        >>> import torch
+        >>> from vmffl import register_backbone
+        >>> from vmffl.backbones import BackboneSettings, create_backbone
+        >>> @register_backbone("linear")
+        ... def linear(input_shape, dim: int = 128):
+        ...     projection = torch.nn.Linear(math.prod(input_shape), dim)
+        ...     return torch.nn.Sequential(torch.nn.Flatten(), projection)
+        >>> network = create_backbone(BackboneSettings(name="linear", dim=32))
+        >>> network(torch.zeros(2, 1, 112, 96)).shape
+        torch.Size([2, 32])
     """
     register = BACKBONES.register(name)
 
@@ -44,7 +84,7 @@ def register_backbone(
 
 def default_preprocessing(name: str) -> ModelKeys:
     """Return the keys of the `model` section that a backbone was registered with."""
-    BACKBONES.find(name)  # This loads the plugins if necessary, and refuses an unknown name.
+    BACKBONES.find(name)  # This loads the plugins if necessary, and rejects an unknown name.
     prefix, slash, member = name.partition("/")
     defaults = _DEFAULT_PREPROCESSING.get(name) or _DEFAULT_PREPROCESSING.get(prefix + slash, {})
     return defaults(member) if callable(defaults) else defaults
@@ -62,9 +102,27 @@ BACKBONES.mark_as_built_in()
 
 
 class BackboneSettings(PartSettings):
-    """The `model.backbone` section: the name of a backbone, and its options.
+    """The `model.backbone` section, which selects the network and sets its options.
 
-    An option that is None has the network's own default. `options()` returns the values that are used.
+    Besides the keys below, the section takes every option of the selected backbone. Not every backbone has
+    every key below. A key that is `null` takes the backbone's own default.
+
+    Attributes:
+        name: The backbone: `res27`, `casianet`, `mobilefacenet`, `iresnet18`, `iresnet34`, `iresnet50`,
+            `iresnet100`, `iresnet200`, `timm/NAME` or one that you registered. `graph` is a network that
+            `vmffl import` converted from ONNX.
+        dim: The feature dimension. If it is `null`, it is the backbone's default. With `teacher.model` and
+            without `init`, it is then the teacher's dimension divided by `model.members`.
+        width: The number of channels of the first convolution.
+        blocks: The number of residual blocks in each stage.
+        activation: The activation function, `prelu` or `relu`. Only `res27` and `casianet` have this key.
+        padding: How the convolutions are padded, `same` or `caffe`. Only `res27` has this key.
+        batch_norm: Where batch normalisation is used: `none`, `feature` or `all`. Only `res27` and `casianet`
+            have this key.
+        downsample: The factor by which the input is reduced before the first convolution.
+        strided: The number of initial stages that use a strided convolution instead of pooling. Only `res27`
+            has this key.
+        dropout: The dropout probability.
     """
 
     registry = BACKBONES
@@ -86,10 +144,29 @@ class BackboneSettings(PartSettings):
 def create_backbone(
     settings: BackboneSettings, input_shape: tuple[int, int, int] = (1, 112, 96), pretrained: bool = True
 ) -> Any:
-    """Build a backbone: a module that takes (N, *input_shape) to (N, dim).
+    """Build the backbone that a `model.backbone` section describes.
 
-    `input_shape` is channels, height and width.
-    `pretrained=False` turns off an option of that name, for a network whose weights will come from a file.
+    Args:
+        settings: The name of the backbone and its options.
+        input_shape: The shape of one input image, as (channels, height, width).
+        pretrained: False overrides the backbone's own `pretrained` option, if it has one. That avoids a
+            download when the weights will be loaded from a file. True leaves the option as it is in
+            `settings`.
+
+    Returns:
+        A `torch.nn.Module` that maps images (N, channels, height, width) to features (N, dim).
+
+    Raises:
+        InputError: The backbone could not be built with these options, or its registered function did not
+            return a `torch.nn.Module`.
+
+    Example:
+        >>> import torch
+        >>> from vmffl.backbones import BackboneSettings, create_backbone
+        >>> settings = BackboneSettings(name="res27", dim=64, width=4)
+        >>> network = create_backbone(settings, input_shape=(1, 112, 96))
+        >>> network(torch.zeros(2, 1, 112, 96)).shape
+        torch.Size([2, 64])
     """
     options = settings.options()
     if not pretrained and "pretrained" in options:
@@ -97,6 +174,7 @@ def create_backbone(
     network = BACKBONES.create(settings.name, input_shape, **options)
     if not isinstance(network, nn.Module):
         raise InputError(
-            f"the backbone '{settings.name}' gave a {type(network).__name__}, not a torch.nn.Module"
+            f"the function registered for the backbone '{settings.name}' returned a "
+            f"{type(network).__name__}, not a torch.nn.Module"
         )
     return network

@@ -1,4 +1,4 @@
-"""Any network of timm (Wightman, "PyTorch Image Models"). Its classifier serves as the projection."""
+"""Any network of timm (Wightman, "PyTorch Image Models"). Its classifier layer is the projection."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +47,23 @@ def create(
     pretrained: bool = False,
     dropout: Dropout = 0.0,
 ) -> nn.Module:
-    """Build a timm model. Without `dim`, the feature is the network's own, with no projection."""
+    """Any network of the timm library, including vision transformers.
+
+    Write its timm name after the slash, as in `timm/resnet18.a1_in1k`. It needs the `timm` extra.
+    `model.mean` and `model.std` default to the network's own values. It takes 112×112 RGB crops with the
+    `arcface` template, unless `model.crop` sets other values.
+
+    Args:
+        model: The name of the network in timm, which is the text after `timm/`. An optional tag after a dot
+            selects the pretrained weights.
+        input_shape: The shape of one input image, as (channels, height, width). vmffl supplies it from
+            `model.crop`.
+        dim: The feature dimension, to which a linear layer projects the network's own feature. If it is
+            `null`, there is no projection.
+        pretrained: Start from the published weights, which are downloaded from Hugging Face once. The saved
+            model then loads offline.
+        dropout: The dropout probability before the projection.
+    """
     options: dict[str, Any] = {"in_chans": input_shape[0], "num_classes": dim or 0}
     if _published_config(model).fixed_input_size:
         options["img_size"] = input_shape[1:]

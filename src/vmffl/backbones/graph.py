@@ -1,4 +1,4 @@
-"""A network imported from ONNX: a list of that format's operators, run in torch so that it trains."""
+"""A network imported from ONNX. Its operators run in PyTorch, so that it can be trained."""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, NamedTuple
@@ -135,7 +135,10 @@ def _plan_steps(nodes: Sequence[Node]) -> list[_Step]:
     steps = []
     for index, node in enumerate(nodes):
         if node.operator not in OPERATORS:
-            raise ValueError(f"its graph has the operator {node.operator}: upgrade vmffl")
+            raise ValueError(
+                f"the imported graph has the operator {node.operator}, which this version of vmffl does not "
+                "support: upgrade vmffl"
+            )
         numbers = {source for source in node.inputs if isinstance(source, int)}
         last_used = [number for number in numbers if last_reader[number] == index]
         steps.append(_Step(node.operator, node.inputs, node.options, last_used))
@@ -173,7 +176,14 @@ class _Nodes(nn.Module):
 def graph(
     input_shape: tuple[int, int, int], program: Annotated[str, Field(max_length=_MAX_PROGRAM_LENGTH)]
 ) -> Backbone:
-    """Build the network of `program`, which is a `Program` as JSON that `vmffl import` wrote."""
+    """A network that `vmffl import` converted from ONNX, which runs in PyTorch and can be fine-tuned.
+
+    You do not select this backbone yourself. To train such a network, name the imported model in `init`.
+
+    Args:
+        input_shape: The shape of one input image, as (channels, height, width). vmffl supplies it.
+        program: The network's operators and the shapes of its tensors, as JSON. `vmffl import` writes it.
+    """
     parsed = Program.model_validate_json(program)
     body = _Nodes(parsed.nodes[: parsed.body], parsed)
     neck = _Nodes(parsed.nodes[parsed.body :], parsed)

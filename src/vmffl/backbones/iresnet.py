@@ -8,7 +8,7 @@ from vmffl.backbones.base import Backbone
 from vmffl.backbones.layers import Dim, Downsample, Dropout, NonEmptyBlocks, Width, map_size, shrink
 from vmffl.backbones.prelu import PReLU
 
-# The number of blocks in each stage, for the usual depths.
+# The number of blocks in each stage, for the standard depths.
 IRESNET_BLOCKS = {
     "iresnet18": (2, 2, 2, 2),
     "iresnet34": (3, 4, 6, 3),
@@ -48,12 +48,28 @@ class _Block(nn.Module):
 
 
 class IResNet(Backbone):
-    """ArcFace's residual network, from (N, *input_shape) to (N, dim).
+    """IResNet, the residual network of ArcFace (Deng et al., 2019).
 
-    `blocks` is the number of blocks in each stage, and `IRESNET_BLOCKS` has those of the usual depths.
-    `width` is the first stage's channels, which double at each later stage. `downsample` first averages the
-    input over squares of that side. `dropout` is applied to the last map. AdaFace's IResNets need
-    `first_shortcut="subsample"`: the shortcut of their first block has no convolution.
+    The names `iresnet18` to `iresnet200` differ only in their default for `blocks`. If a config has no
+    `model.crop` section, an IResNet takes 112×112 RGB crops with the `arcface` template.
+
+    Args:
+        input_shape: The shape of one input image, as (channels, height, width). In a training run, vmffl
+            supplies it from `model.crop`.
+        dim: The feature dimension.
+        width: The number of channels of the first convolution and of the first stage. Each later stage
+            doubles the number of channels.
+        blocks: The number of residual blocks in each stage, at least 1. Each stage halves the height and
+            width of the feature map. In Python, `IRESNET_BLOCKS` has the values for the standard depths.
+        downsample: The factor by which average pooling reduces the height and width of the input, before the
+            first convolution.
+        dropout: The dropout probability on the last feature map.
+        first_shortcut: The shortcut of the first residual block. `convolution` is a strided 1×1 convolution
+            with a batch norm, as in InsightFace's networks. `subsample` takes every second row and column and
+            has no weights, as in AdaFace's networks.
+
+    Raises:
+        ValueError: A stage has no blocks.
     """
 
     def __init__(

@@ -20,7 +20,7 @@ class _Stage(NamedTuple):
 
 
 _STAGES = (_Stage(1, 128, 128), _Stage(2, 256, 256), _Stage(2, 512, 256))
-_STEM_GROUPS = 64  # Of the stem's second convolution, if `width` is a multiple of this.
+_STEM_GROUPS = 64  # The groups of the stem's second convolution, if `width` is a multiple of this.
 _STEM_EXPANDED = 128  # The channels inside the blocks that replace that convolution, if `blocks[0]` > 1.
 _MAP_CHANNELS = 512
 
@@ -57,11 +57,21 @@ class _Bottleneck(nn.Sequential):
 
 
 class MobileFaceNet(Backbone):
-    """A small network of depthwise convolutions, from (N, *input_shape) to (N, dim).
+    """MobileFaceNet, a small network of depthwise convolutions (Chen et al., 2018).
 
-    The defaults are InsightFace's `mbf`, and `dim=128, width=64` is the size in the paper. `width` is the
-    first convolution's channels. `blocks` is the number of blocks in the stem, then the number of residual
-    blocks in each of the three stages. `downsample` first averages the input over squares of that side.
+    The defaults give InsightFace's `mbf`. A `dim` of 128 and a `width` of 64 give the size in the paper. In a
+    config, it takes 112×112 RGB crops with the `arcface` template, unless `model.crop` sets other values.
+
+    Args:
+        input_shape: The shape of one input image, as (channels, height, width). In a training run, vmffl
+            supplies it from `model.crop`.
+        dim: The feature dimension.
+        width: The number of channels of the first convolution and of the first stage. The other two stages
+            have twice as many.
+        blocks: Four numbers. The first is the number of blocks in the stem, and the others are the numbers of
+            residual blocks in the three stages.
+        downsample: The factor by which average pooling reduces the height and width of the input, before the
+            first convolution.
     """
 
     def __init__(

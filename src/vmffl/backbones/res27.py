@@ -1,4 +1,4 @@
-"""Res-27: Fig. 4 of Hasnat et al. (2017), after the center-loss network of Wen et al. (2016)."""
+"""Res-27: Fig. 4 of Hasnat et al. (2017), based on the center-loss network of Wen et al. (2016)."""
 
 import math
 from typing import Literal
@@ -31,17 +31,43 @@ class _Residual(nn.Sequential):
 
 
 class Res27(Backbone):
-    """The paper's network, from (N, *input_shape) to (N, dim).
+    """Res-27, the residual network of Hasnat et al. (2017).
 
     With the defaults, it has 27 convolutions and 33,309,664 parameters.
 
-    `width` is the first convolution's channels, which double at each stage. `blocks` is the number of
-    residual blocks in each stage. `padding="caffe"` leaves the convolutions outside the blocks unpadded, and
-    those inside without bias. `batch_norm` is "none", "feature" for one on the feature, or "all" for one
-    after every convolution too. `downsample` first averages the input over squares of that side. The first
-    `strided` stages halve the map by their convolution's stride, which is cheaper than pooling. `dropout` is
-    applied to the last map. `affine_feature` gives the feature's batch norm a learned scale and shift, which
-    a student needs, because a teacher's embeddings are not centred.
+    Args:
+        input_shape: The shape of one input image, as (channels, height, width). In a training run, vmffl
+            supplies it from `model.crop`.
+        dim: The feature dimension.
+        width: The number of channels of the first convolution. Each stage doubles the number of channels.
+        blocks: The number of residual blocks in each stage. The length of the list is the number of stages,
+            and each stage halves the height and width of the feature map.
+        activation: The activation function. `prelu` learns a slope for the negative values of each channel,
+            and `relu` sets them to zero.
+        padding: `same` pads every convolution. `caffe` follows the center-loss network of Wen et al. (2016),
+            in which the convolutions outside the residual blocks have no padding, and those inside have no
+            bias.
+        batch_norm: Where batch normalisation is used. `none` is the network of the paper, whose training can
+            stall at the start. `feature` normalises the output feature, which prevents that, and `all` also
+            normalises the output of every convolution.
+        downsample: The factor by which average pooling reduces the height and width of the input, before the
+            first convolution.
+        strided: The number of initial stages that halve the feature map with a strided convolution, which is
+            faster than the max pooling that the other stages use.
+        dropout: The dropout probability on the last feature map.
+        affine_feature: Give the feature's batch norm a learned scale and shift. A student needs them in
+            distillation, because a teacher's embeddings do not have zero mean. It has no effect if
+            `batch_norm` is `none`.
+
+    Raises:
+        ValueError: The input is too small for the number of stages.
+
+    Example:
+        >>> import torch
+        >>> from vmffl.backbones import Res27
+        >>> network = Res27(dim=128, width=8, blocks=(0, 1, 1), batch_norm="all")
+        >>> network(torch.randn(2, 1, 112, 96)).shape
+        torch.Size([2, 128])
     """
 
     def __init__(
@@ -93,7 +119,10 @@ class Res27(Backbone):
         rows = _map_side(input_shape[1] // downsample, len(blocks), padding)
         columns = _map_side(input_shape[2] // downsample, len(blocks), padding)
         if min(rows, columns) < 1:
-            raise ValueError("the input is too small for this many unpadded stages")
+            raise ValueError(
+                "the input is too small for this number of stages with unpadded convolutions. Use a larger "
+                "input, fewer stages or padding=same."
+            )
         projection = nn.Linear(channels * rows * columns, dim)
         caffe_init(projection)
         # The first two layers are nested because stored models name the projection `neck.1`.
