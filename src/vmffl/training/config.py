@@ -1,4 +1,4 @@
-"""Every key of a training config. docs/configuration.md describes them."""
+"""Every key of a training config. The config reference is generated from the docstrings in this module."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -24,7 +24,41 @@ _MAX_DEFAULT_WORKERS = 4  # For each training process, unless `data.workers` is 
 
 
 class DataSettings(Settings):
-    """The `data` section: which images to train on, which to hold out, and how to load them."""
+    """Which images to train on, which to hold out for validation, and how to load them.
+
+    Attributes:
+        root: The training images: a folder with one subfolder per identity, the folder that the paths in
+            `data.list` start from, or a RecordIO file or its folder. `demo:train` names the ORL demo faces.
+            This key is required, unless you pass a dataset to `train` in Python.
+        list: A text file with one `path label` line per image. A relative path to this file is looked up in
+            the current folder, then in `data.root`, then in the parent of `data.root`. With `null`, the
+            images are found in `data.root` itself.
+        aligned: With `true`, the images are aligned crops and no face detector runs. With `false`, faces are
+            detected and aligned, even if the images have the size of a crop. With `null`, the images of a
+            RecordIO file are treated as crops, and other images are aligned first; it is then an error if
+            they all have the size of a crop.
+        include: A file that lists the identities to use, one per line; LFW's people files work unchanged.
+            The file is looked up in the same folders as `data.list`. With `null`, all identities are used.
+        exclude: A file that lists the identities to leave out, in the same form as `data.include`. It can
+            also be the findings file that `vmffl audit` writes. With `null`, nothing is left out.
+        min_images: Identities with fewer usable images than this are left out.
+        held_out: The fraction of the training identities' images that is held out for validation. These
+            images measure the loss, the classification accuracy and, if there is a teacher, the agreement
+            with it. Every identity keeps at least one training image.
+        held_out_people: The approximate fraction of identities that is held out to measure verification.
+            They are chosen by a hash of their names, and if the fraction is above 0 and there are 12 or more
+            identities, at least 3 are held out. If 20 or more of them have at least two images each, the
+            model also gets a likelihood ratio that is fitted on them.
+        balance: The strength of class-balanced sampling. At 0, all images are sampled equally often. At 1,
+            all identities are sampled equally often.
+        per_person: The images of an identity are sampled in groups of up to this many, so that they share a
+            batch. The triplet loss needs at least 2.
+        cache: With `true`, the crops are stored in a cache on disk. With `false`, the images must be aligned
+            crops and are decoded at every step, which suits a data set that is too large to copy. A damaged
+            image is then reported by name and skipped.
+        workers: The number of data loader processes for each training process. It does not change any
+            result. With `null`, it is 0 on a CPU and up to 4 with a GPU.
+    """
 
     root: DataPath | None = None
     list: Path | None = None
@@ -41,7 +75,7 @@ class DataSettings(Settings):
 
     @property
     def origin(self) -> str:
-        """What to call the data in a message."""
+        """The name of the data in messages: `root`, or "the dataset" if there is no root."""
         return str(self.root or "the dataset")
 
     def workers_on(self, device: torch.device) -> int:
@@ -61,21 +95,72 @@ def _as_sequence(value: object) -> object:
 
 
 def _as_yaml_text(value: object) -> object:
-    """Accept a section where a flag would take that section as text."""
+    """Convert a YAML section to the text form that the matching command-line option takes."""
     return json.dumps(value, default=str) if isinstance(value, Mapping) else value
 
 
 class TeacherSettings(Settings):
-    """The `teacher` section: a model whose embeddings the run learns (distillation)."""
+    """Knowledge distillation: a teacher model whose embeddings the network learns to reproduce.
+
+    Attributes:
+        model: The teacher, which can be anything that `--model` accepts. Its loss is added to the loss that
+            `loss.name` selects, and is the only loss if `loss.name` is `none`. With `null`, there is no
+            teacher.
+        weight: The factor by which the teacher's loss is multiplied.
+        preprocessing: The preprocessing of a teacher that is another project's ONNX file. It takes the same
+            values as `--preprocessing`, and can also be written as a YAML section. With `null`, the teacher
+            is loaded as `--model` loads it without `--preprocessing`.
+    """
 
     model: ModelPath | None = None
     weight: Positive = 1
-    # For another project's ONNX file, as `--preprocessing` takes it.
     preprocessing: Annotated[str | None, BeforeValidator(_as_yaml_text)] = None
 
 
 class OptimSettings(Settings):
-    """The `optim` section: the optimiser, the batch size and the learning rate schedule."""
+    """The optimiser, the batch size and the learning rate schedule.
+
+    Attributes:
+        name: The optimiser: `sgd` is SGD with momentum, and `adamw` is AdamW. `muon` uses Muon
+            (orthogonalised updates) for the network's weight matrices and kernels, and AdamW at one sixth of
+            the learning rate for all other parameters. With `muon`, start with `optim.lr` at 0.03 and
+            `optim.weight_decay` at 0.2.
+        lr: The base learning rate, which the warm-up and `optim.schedule` scale.
+        momentum: The momentum of SGD and Muon, and the first beta (β₁) of AdamW.
+        weight_decay: The weight decay. It is an L2 penalty with `sgd`, and decoupled weight decay with
+            `adamw` and `muon`.
+        batch_size: The number of images in one optimiser step, in total over all processes and all gradient
+            accumulation steps.
+        accumulate: The number of gradient accumulation steps that each batch is divided into. Raise it if a
+            batch does not fit in GPU memory.
+        epochs: The number of passes over the training set. It also sets the length of the `cosine` and
+            `linear` schedules.
+        max_steps: Stop after this many steps, without changing the learning rate schedule. With `null`, the
+            run completes all of `optim.epochs`.
+        schedule: The learning rate schedule after the warm-up. `steps` divides the learning rate by 10 at
+            each of `optim.milestones`. `cosine` (a half cosine) and `linear` (a straight line) both reach
+            zero at the end of the last epoch.
+        milestones: The epochs after which the `steps` schedule divides the learning rate by 10.
+        warmup_epochs: The length of the warm-up in epochs, during which the learning rate rises linearly.
+            Set either this key or `optim.warmup_steps`. Setting one replaces an inherited warm-up in either
+            unit.
+        warmup_steps: The length of the warm-up in steps, as an alternative to `optim.warmup_epochs`.
+        clip: Gradient clipping: the maximum L2 norm of the whole gradient. With `null`, gradients are not
+            clipped.
+        clip_scope: Which gradients `optim.clip` limits. `all` covers every trained parameter. `backbone`
+            covers only the network, and not the class weights of the loss.
+        freeze: The parameters that are not trained, as module names or wildcard patterns with `*`, such as
+            `[conv1, "layer[12]"]` or `[loss]`. A frozen batch norm layer also keeps its running statistics
+            fixed, and uses them during training.
+        freeze_batch_norm: With `true`, all batch norm layers of the backbone keep their running statistics
+            fixed, and use them during training. Their scales and shifts are still trained.
+        ema: The decay of an exponential moving average (EMA) of the weights and the batch norm statistics.
+            The benchmarks and the saved model use this average. With `null`, no average is kept.
+        relative: With `true`, each tensor of the network has its own learning rate: `optim.lr` multiplied by
+            the tensor's root mean square at the start of the run. This needs `optim.name` to be `adamw`.
+        fit_directions: With `true`, the weights of each class start at the mean direction of the embeddings
+            of its images, and not at random. Use this to fine-tune a network that is already trained.
+    """
 
     name: Literal["sgd", "adamw", "muon"] = "sgd"
     lr: Positive = 0.1
@@ -100,7 +185,7 @@ class OptimSettings(Settings):
     @model_validator(mode="after")
     def _has_one_warmup(self) -> Self:
         if self.warmup_epochs and self.warmup_steps:
-            raise ValueError("warmup_epochs and warmup_steps are both set: keep one")
+            raise ValueError("warmup_epochs and warmup_steps are both set. Set only one of them")
         return self
 
     def warmup(self, steps_per_epoch: int) -> float:
@@ -111,7 +196,28 @@ class OptimSettings(Settings):
 
 
 class RunSettings(Settings):
-    """The `run` section: the device, the precision, logging and checkpoints."""
+    """The device, the numerical precision, logging and checkpoints.
+
+    Attributes:
+        device: The device to train on, such as `cpu`, `cuda` or `cuda:N`. `auto` uses a CUDA GPU if there is
+            one, and otherwise the CPU.
+        precision: `fp32` trains in full precision, and `bf16` and `fp16` train in mixed precision. `auto`
+            chooses `bf16` if the hardware supports it, `fp16` on older GPUs, and otherwise `fp32`.
+        channels_last: With `true`, training uses the faster channels-last memory format if the network can
+            run in it.
+        compile: The `torch.compile` mode that compiles the augmentation, the network and the loss as one
+            graph, or `false` for no compilation. `default` is the standard mode, `reduce-overhead` adds CUDA
+            graphs, and `max-autotune` also searches for the fastest kernels. CUDA graphs are not used if
+            `optim.accumulate` is above 1.
+        log_every: The number of steps between lines of `metrics.jsonl`. Steps 100, 200 and 300 are always
+            logged, so that a stalled run is detected early.
+        checkpoint_every: The number of steps between checkpoints. A checkpoint is also saved after each
+            epoch and at each validation.
+        tensorboard: With `true`, the metrics are also written for TensorBoard, in the `tensorboard` subfolder
+            of the run's folder. This needs the `tensorboard` extra.
+        sync_batch_norm: With `true`, a multi-GPU run computes batch norm statistics over the images of all
+            processes. This works only on GPUs.
+    """
 
     device: str = "auto"
     precision: Precision = "auto"
@@ -124,7 +230,20 @@ class RunSettings(Settings):
 
 
 class ValidationSettings(Settings):
-    """The `validation` section: which benchmarks run during training, and how often."""
+    """Which benchmarks run during training, and how often.
+
+    Attributes:
+        benchmarks: A list of benchmarks. Each entry takes the keys of `vmffl eval` from `benchmark` to
+            `frames`, and the benchmark's own options. Except for the `bin` benchmark, an entry without a
+            `root` uses `data.root` and `data.aligned`.
+        every_epochs: The number of epochs between validations. The last step is always validated.
+        every_steps: The number of steps between validations. If it is set, it replaces
+            `validation.every_epochs`; with `null`, that key applies.
+        untrained: With `true`, the model is also validated before the first step.
+        best: The name of a validation metric, such as `held_out_people/eer`. The model with the best value
+            of this metric is saved as `best.safetensors`; with `null`, only the final model is saved. This
+            key is not allowed in the confidence stage.
+    """
 
     benchmarks: tuple[BenchmarkSettings, ...] = ()
     every_epochs: Count = 1
@@ -134,7 +253,31 @@ class ValidationSettings(Settings):
 
 
 class TrainConfig(Settings):
-    """A whole training config, with one attribute for each section. `load_config` reads one from YAML."""
+    """A complete training config: the top-level keys, and one attribute for each section.
+
+    `load_config` reads one from a YAML file or a recipe. A config is immutable, and an unknown key is an
+    error.
+
+    Attributes:
+        stage: What the run trains. `backbone` trains the network that computes the embeddings. `confidence`
+            freezes the model that `init` names, and trains a head that predicts a confidence κ for each face.
+        output: The run's folder, which receives the model, the checkpoint, the log and the report. In a YAML
+            file or a recipe, the default is `runs/NAME`, where `NAME` is the file's name without its
+            extension. It is not inherited through `extends`.
+        seed: The random seed for the initial weights, the order of the images and the augmentation. It also
+            seeds the global generators of Python, NumPy and PyTorch, which your own backbone or loss may use.
+        init: The model to start from: `sface`, a model file or a run's folder. Its network and preprocessing
+            replace the `model` section, except for `model.crop.detector` if you set that key. With `null`,
+            the network is created from the `model` section.
+        data: The training images, and which of them are held out.
+        augment: The random changes that are applied to the training images.
+        model: The backbone, the crop and the preprocessing.
+        loss: The loss and its options.
+        teacher: The teacher model for knowledge distillation.
+        optim: The optimiser, the batch size and the learning rate schedule.
+        run: The device, the numerical precision, logging and checkpoints.
+        validation: The benchmarks that run during training.
+    """
 
     stage: Literal["backbone", "confidence"] = "backbone"
     output: AbsolutePath
@@ -159,39 +302,46 @@ class TrainConfig(Settings):
 
     def _check_stage(self) -> None:
         if self.stage == "confidence" and self.init is None:
-            raise ValueError("the confidence stage needs a trained model: add init=RUN/model.safetensors")
+            raise ValueError("the confidence stage needs a trained model. Add init=RUN/model.safetensors")
         if self.stage == "confidence" and self.validation.best:
             raise ValueError(
-                "validation.best is for the backbone stage: a head is calibrated only at the end"
+                "validation.best is for the backbone stage only, because a confidence head is not calibrated "
+                "until the run ends. Set validation.best=null"
             )
 
     def _check_optimizer(self) -> None:
         if self.optim.relative and self.optim.name != "adamw":
-            raise ValueError("optim.relative needs optim.name=adamw, whose steps are all of one size")
+            raise ValueError(
+                "optim.relative needs optim.name=adamw, because the size of AdamW's updates does not depend "
+                "on the size of the gradient"
+            )
 
     def _check_loss(self) -> None:
         if self.loss.name == "triplet" and self.data.per_person < 2:
             raise ValueError(
-                "the triplet loss needs several faces of a person together: add data.per_person=4"
+                "the triplet loss needs several images of an identity in each batch. Add data.per_person=4"
             )
         samples_classes = self.loss.name == "vmf" and self.loss.sample_rate < 1
         if samples_classes and self.optim.name == "adamw":
-            raise ValueError("loss.sample_rate below 1 needs optim.name: sgd or muon")
+            raise ValueError("loss.sample_rate below 1 needs optim.name=sgd or optim.name=muon")
         if self.model.members > 1 and (samples_classes or self.loss.shard):
             other_remedy = "" if self.init else ", or add model.members=1"
             raise ValueError(
-                f"loss.shard and loss.sample_rate are for a single network: unset them{other_remedy}"
+                "loss.shard and loss.sample_rate are for a single network, but this model is an ensemble. "
+                f"Unset them{other_remedy}"
             )
 
     def _check_teacher(self) -> None:
         has_teacher = self.teacher.model is not None
         if self.stage == "confidence" and (has_teacher or not self.loss.uses_labels):
             raise ValueError(
-                "the confidence stage learns from identities: remove teacher.model and loss.name=none"
+                "the confidence stage learns from identity labels, and cannot use a teacher. "
+                "Remove teacher.model and loss.name=none"
             )
         if not has_teacher and not self.loss.uses_labels:
             raise ValueError(
-                "with loss.name=none, a teacher is the only target: add teacher.model=sface, or another model"
+                "with loss.name=none, the run can learn only from a teacher. "
+                "Add teacher.model=sface, or name another model"
             )
 
     @property
@@ -200,7 +350,18 @@ class TrainConfig(Settings):
         return is_described(self.model) and LOSSES.is_built_in(self.loss.name)
 
     def changes_since(self, earlier: Mapping[str, object], ignored: Collection[str]) -> list[str]:
-        """Describe each difference from a stored config, apart from the `ignored` keys and sections."""
+        """Describe how this config differs from a stored one.
+
+        Args:
+            earlier: The values of the stored config, with a nested mapping for each section.
+            ignored: The dotted keys, such as `optim.epochs`, and the sections whose changes do not count.
+
+        Returns:
+            One line for each changed key, with its earlier value and its present value.
+
+        Raises:
+            InputError: If `earlier` is not a valid config.
+        """
         # Ignored sections are not validated, but a config can be invalid without `output` and `init`.
         relevant = {
             key: value for key, value in earlier.items() if key not in ignored or key in ("output", "init")
