@@ -1,4 +1,8 @@
-"""Verification and identification metrics. A score is accepted when it is at least the threshold."""
+"""Metrics for 1:1 verification and 1:N identification, computed from arrays of scores.
+
+A genuine pair has two faces of the same identity, and an impostor pair has faces of different identities.
+A pair is accepted when its score is at least the threshold. All rates are fractions from 0 to 1.
+"""
 
 from vmffl.metrics.accuracy import FoldResult, best_threshold, k_fold_accuracy
 from vmffl.metrics.discard import DiscardCurve, error_versus_discard

@@ -1,7 +1,7 @@
 """A seeded bootstrap over identities, and confidence intervals from it.
 
-A draw is one bootstrap sample of the identities. Models that are scored with the same `Resampling` meet the
-same draws, and so can be compared draw by draw.
+In names, a "draw" is one bootstrap sample of the identities, whereas a `Sample` is a set of scored pairs.
+Models that use the same `Resampling` get the same bootstrap samples, which allows a paired comparison.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,8 +13,8 @@ from scipy.sparse import csr_array
 DRAWS = 1000
 Interval = tuple[float, float]
 
-# These bound the memory. The first is the pairs × draws held at a time. The others are the number of parts in
-# which the counts are converted to floats.
+# These limit memory use. The first is the number of weights (pairs × bootstrap samples) held at a time. The
+# others are the number of parts in which the counts are converted to floats.
 _WEIGHTS_PER_BLOCK = 1 << 22
 _FLOAT64_PARTS = 20
 _FLOAT32_PARTS = 10
@@ -29,7 +29,8 @@ _Z_SQUARED = 3.84
 class Sample:
     """Scored pairs, with the identities by which they are resampled. Each field has shape (N,).
 
-    In a draw, a pair counts as often as its `first` identity is drawn, times its `second` if it has one.
+    A pair's weight in a bootstrap sample is the number of times that its `first` identity is drawn. If it has
+    a `second` identity, the weight is multiplied by the number of times that this one is drawn.
     """
 
     first: np.ndarray
@@ -65,10 +66,10 @@ class Resampling:
         for _ in range(DRAWS):
             drawn = random.integers(people, size=people)
             counts.append(np.bincount(drawn, minlength=people).astype(np.uint8))
-        self._counts = np.stack(counts)  # (draws, identities): how often each identity is drawn
+        self._counts = np.stack(counts)  # (DRAWS, identities): how often each identity is drawn
 
     def _weights(self, sample: Sample) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield blocks of draws, each with how often every pair counts in them, (draws, pairs)."""
+        """Yield blocks of bootstrap samples, each with the weight of every pair, (samples, pairs)."""
         draws_per_block = max(_WEIGHTS_PER_BLOCK // max(len(sample), 1), 1)
         for start in range(0, DRAWS, draws_per_block):
             draws = slice(start, start + draws_per_block)
@@ -79,7 +80,7 @@ class Resampling:
             yield draws, weights
 
     def count(self, sample: Sample) -> np.ndarray:
-        """Return how many pairs the sample has in each draw."""
+        """Return the total weight of these pairs in each bootstrap sample."""
         if sample.second is None:
             pairs_by_identity = np.bincount(sample.first, minlength=self.people).astype(float)
             parts = np.array_split(self._counts, _FLOAT64_PARTS)
@@ -87,7 +88,7 @@ class Resampling:
         return np.concatenate([weights.sum(axis=1, dtype=float) for _, weights in self._weights(sample)])
 
     def kth_largest(self, sample: Sample, k: np.ndarray) -> np.ndarray:
-        """Return, for each draw, the highest score that `k[draw]` of its pairs reach."""
+        """Return the `k[i]`-th largest score in each bootstrap sample i."""
         descending = sample.where(np.argsort(-sample.scores))
         scores = np.empty(DRAWS)
         for draws, weights in self._weights(descending):
@@ -98,7 +99,7 @@ class Resampling:
         return scores
 
     def count_from(self, sample: Sample, thresholds: np.ndarray) -> np.ndarray:
-        """Return, for each draw, how many pairs reach `thresholds[draw]`. Only `sample.first` is used."""
+        """Count the scores of at least `thresholds[i]` in each bootstrap sample i. `second` is ignored."""
         # A pair's level is the number of distinct thresholds that it reaches.
         distinct, threshold_index = np.unique(thresholds, return_inverse=True)
         levels = np.arange(len(distinct) + 1)
@@ -116,7 +117,10 @@ class Resampling:
 
 
 def interval(draws: np.ndarray) -> Interval | None:
-    """Return the middle 95% of a metric's finite draws, or None if fewer than half of `DRAWS` are finite."""
+    """Return the 95% confidence interval of a metric, given its value in each bootstrap sample.
+
+    Values that are not finite are ignored. Return None if fewer than half of `DRAWS` remain.
+    """
     draws = draws[np.isfinite(draws)]
     if len(draws) < DRAWS / 2:
         return None
@@ -125,9 +129,10 @@ def interval(draws: np.ndarray) -> Interval | None:
 
 
 def rate_interval(draws: np.ndarray, errors: int, pairs: int) -> Interval | None:
-    """Return the 95% confidence interval of an error rate, given its value in each draw. None without pairs.
+    """Return the 95% confidence interval of an error rate, given its value in each bootstrap sample.
 
-    It covers Wilson's interval too, because with no errors the bootstrap alone would be certain of 0.
+    The result also covers Wilson's interval, because with no errors the bootstrap interval would have zero
+    width. Return None if there are no pairs.
     """
     if not pairs:
         return None

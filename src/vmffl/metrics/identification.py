@@ -10,12 +10,25 @@ from vmffl.metrics.roc import Scores
 
 @dataclass(frozen=True)
 class SearchScores:
-    """The results of searching a gallery. A probe is mated if its identity is in the gallery.
+    """The scores and ranks of a 1:N search, from which the identification metrics are computed.
+
+    A probe is mated if its identity is in the gallery, and non-mated otherwise. Create an instance with `of`.
 
     Attributes:
-        mate_scores: each mated probe's best score with an entry of its own identity.
-        mate_ranks: that entry's rank, from 1. Among equal scores, the earlier entry comes first.
-        stranger_scores: each non-mated probe's best score.
+        mate_scores: For each mated probe, its highest score with a gallery entry of its own identity,
+            (mated probes,).
+        mate_ranks: The rank of that entry among all gallery entries, starting at 1, (mated probes,). Among
+            equal scores, the earlier entry ranks first.
+        stranger_scores: For each non-mated probe, its highest score with any entry, (non-mated probes,).
+
+    Example:
+        >>> import numpy as np
+        >>> from vmffl.metrics import SearchScores
+        >>> scores = np.array([[0.9, 0.1], [0.6, 0.4], [0.2, 0.3]])  # Three probes, two gallery entries.
+        >>> same = np.array([[True, False], [False, True], [False, False]])
+        >>> search = SearchScores.of([(scores, same)])
+        >>> search.rank_accuracy(1), search.rank_accuracy(2)
+        (0.5, 1.0)
     """
 
     mate_scores: np.ndarray
@@ -24,7 +37,15 @@ class SearchScores:
 
     @classmethod
     def of(cls, blocks: Iterable[tuple[np.ndarray, np.ndarray]]) -> "SearchScores":
-        """Collect blocks of probes, each as (scores, is the same identity) of shape (probes, gallery)."""
+        """Collect the results of a search from blocks of its score matrix.
+
+        Args:
+            blocks: One `(scores, same)` tuple for each block of probes. Both arrays have the shape
+                (probes, gallery entries). `same` is boolean, and is True where the identities are equal.
+
+        Returns:
+            The scores and ranks of the probes of all blocks.
+        """
         mate_scores = []
         mate_ranks = []
         non_mated_scores = []
@@ -41,13 +62,27 @@ class SearchScores:
         return cls(np.concatenate(mate_scores), np.concatenate(mate_ranks), np.concatenate(non_mated_scores))
 
     def rank_accuracy(self, rank: int) -> float:
-        """Return the fraction of mated probes whose mate is within `rank`."""
+        """Compute the closed-set identification rate at one rank, which is one point of the CMC curve.
+
+        Args:
+            rank: The number of best matches to consider.
+
+        Returns:
+            The fraction of the mated probes that have their own identity among these matches.
+        """
         return float((self.mate_ranks <= rank).mean())
 
     def dir_at_far(self, far: float, rank: int = 1) -> float | None:
-        """Return the fraction of mated probes whose mate is within `rank` and is accepted.
+        """Compute the open-set detection and identification rate (DIR), also called TPIR.
 
-        The threshold accepts the fraction `far` of non-mated probes. With too few of those, return None.
+        Args:
+            far: The fraction of the non-mated probes that the threshold accepts. In a 1:N search, this false
+                accept rate is also called FPIR. The threshold is chosen as in `Scores.threshold_at_far`.
+            rank: The number of best matches to consider.
+
+        Returns:
+            The fraction of the mated probes whose own identity is among these matches, with a score of at
+            least the threshold. None if there are fewer than 1 / `far` non-mated probes.
         """
         if len(self.stranger_scores) == 0:
             return None

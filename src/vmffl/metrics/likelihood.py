@@ -10,11 +10,26 @@ from vmffl.metrics.accuracy import as_flags
 
 
 def cllr(log10_lr: npt.ArrayLike, same: npt.ArrayLike) -> float:
-    """Return the log-likelihood-ratio cost, in bits. It is 0 for perfect ratios, and 1 if all ratios are 1.
+    """Compute the log-likelihood-ratio cost (Cllr), which measures both discrimination and calibration.
+
+    The genuine pairs and the impostor pairs have the same total weight.
 
     Args:
-        log10_lr: each pair's likelihood ratio as a base-10 logarithm, (N,).
-        same: True for the genuine pairs, (N,). Both kinds of pair have the same total weight.
+        log10_lr: The base-10 logarithm of each pair's likelihood ratio, (N,).
+        same: True or 1 for each genuine pair, and False or 0 for each impostor pair, (N,).
+
+    Returns:
+        The cost in bits. It is 0 for perfect ratios, and 1 if all ratios are 1. Misleading ratios can cost
+        more than 1.
+
+    Raises:
+        InputError: If the arrays do not both have the shape (N,), if a ratio is NaN, if `same` contains any
+            other value, or if there are no genuine pairs or no impostor pairs.
+
+    Example:
+        >>> from vmffl.metrics import cllr
+        >>> round(cllr([2.0, 1.0, -1.0, -2.0], same=[1, 1, 0, 0]), 3)
+        0.076
     """
     values, is_genuine = _checked(log10_lr, same)
     genuine_cost = _cost_of_genuine(values[is_genuine]).mean()
@@ -23,10 +38,21 @@ def cllr(log10_lr: npt.ArrayLike, same: npt.ArrayLike) -> float:
 
 
 def min_cllr(log10_lr: npt.ArrayLike, same: npt.ArrayLike) -> float:
-    """Return the lowest Cllr that ratios in the same order could have on these pairs.
+    """Compute the minimum Cllr: the cost after the best monotonic recalibration on these same pairs.
 
-    It measures only how well the pairs are separated. `cllr` minus this is the cost of poor calibration.
-    The arguments are those of `cllr`.
+    It measures only how well the genuine and impostor pairs are separated. `cllr` minus this value is the
+    cost of poor calibration.
+
+    Args:
+        log10_lr: The base-10 logarithm of each pair's likelihood ratio, (N,).
+        same: True or 1 for each genuine pair, and False or 0 for each impostor pair, (N,).
+
+    Returns:
+        The cost in bits, from 0 to 1.
+
+    Raises:
+        InputError: If the arrays do not both have the shape (N,), if a ratio is NaN, if `same` contains any
+            other value, or if there are no genuine pairs or no impostor pairs.
     """
     values, is_genuine = _checked(log10_lr, same)
     impostor_values = np.sort(values[~is_genuine])
@@ -35,7 +61,7 @@ def min_cllr(log10_lr: npt.ArrayLike, same: npt.ArrayLike) -> float:
     impostors = np.diff(np.searchsorted(impostor_values, block_starts), append=len(impostor_values))
     genuine, impostors = _pool_adjacent_violators(genuine, impostors)
 
-    # The best ratio for a block is its share of the genuine pairs over its share of the impostor pairs.
+    # The best ratio for a block is its fraction of the genuine pairs over that of the impostor pairs.
     is_mixed = impostors > 0
     genuine_share = genuine[is_mixed] / genuine.sum()
     impostor_share = impostors[is_mixed] / len(impostor_values)
@@ -44,9 +70,9 @@ def min_cllr(log10_lr: npt.ArrayLike, same: npt.ArrayLike) -> float:
 
 
 def _pool_adjacent_violators(genuine: np.ndarray, impostors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Merge blocks of pairs until each has a larger share of genuine pairs than the one before.
+    """Merge blocks of pairs until each has a larger fraction of genuine pairs than the one before.
 
-    This is isotonic regression. Importing SciPy's would add a twentieth to the time of `vmffl eval lfw`.
+    This is isotonic regression. Importing SciPy's would add 5% to the run time of `vmffl eval lfw`.
     """
     while True:
         shares = genuine / (genuine + impostors)
@@ -67,8 +93,8 @@ def _checked(log10_lr: npt.ArrayLike, same: npt.ArrayLike) -> tuple[np.ndarray, 
     is_genuine = as_flags(same)
     if values.ndim != 1 or values.shape != is_genuine.shape:
         raise InputError(
-            f"`log10_lr` and `same` must each have one entry for each pair, not {values.shape} and "
-            f"{is_genuine.shape}"
+            "`log10_lr` and `same` must each have one entry for each pair, but their shapes are "
+            f"{values.shape} and {is_genuine.shape}"
         )
     if np.isnan(values).any():
         raise InputError(f"`log10_lr` is NaN in row {np.isnan(values).argmax()}")

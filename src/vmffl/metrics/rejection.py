@@ -6,17 +6,23 @@ import numpy as np
 
 
 def error_against_rejection(errors: np.ndarray, quality: np.ndarray, shares: Sequence[float]) -> np.ndarray:
-    """Return, for each share, the error rate of the pairs that remain when that share is rejected.
+    """Compute the error rate that remains when the pairs of lowest quality are rejected (left undecided).
 
     Pairs of equal quality are rejected in equal proportion, so a constant quality gives a flat curve.
 
     Args:
-        errors: True for each pair that is decided wrongly, (N,).
-        quality: each pair's quality, (N,). The lowest are rejected first.
-        shares: the fractions of the pairs to reject, each at least 0 and below 1.
+        errors: True for each pair that is decided wrongly, whether genuine or impostor, (N,).
+        quality: The quality of each pair, (N,). The lowest are rejected first.
+        shares: The fractions of the pairs to reject.
+
+    Returns:
+        The error rate of the remaining pairs for each fraction, (len(shares),).
+
+    Raises:
+        ValueError: If a fraction is negative, or is 1 or more.
     """
     if not all(0 <= share < 1 for share in shares):
-        raise ValueError("a rejected share must be at least 0 and below 1")
+        raise ValueError("each fraction in `shares` must be at least 0 and below 1")
     # A level is one distinct quality, from the lowest.
     _, level_of_pair, pairs_by_level = np.unique(quality, return_inverse=True, return_counts=True)
     errors_by_level = np.bincount(level_of_pair, weights=errors)

@@ -6,12 +6,12 @@ import numpy as np
 
 
 def retrieval_sums(is_right: np.ndarray, relevant: np.ndarray, ranks: Sequence[int]) -> np.ndarray:
-    """Return sums over these queries: of Recall@K for each of `ranks`, and last of average precision at R.
+    """Return sums over these queries: of Recall@K for each of `ranks`, and then of average precision at R.
 
     Args:
-        is_right: whether each of a query's nearest neighbours has its class, (queries, k), nearest first.
+        is_right: Whether each nearest neighbour has the query's class, (queries, k), nearest first.
         relevant: R, the number of other items that have each query's class, (queries,).
-        ranks: the values of K.
+        ranks: The values of K.
     """
     recalled = [is_right[:, :rank].any(axis=1).sum() for rank in ranks]
     positions = np.arange(1, is_right.shape[1] + 1)

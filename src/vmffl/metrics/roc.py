@@ -25,13 +25,30 @@ def _count_at_least(ascending: np.ndarray, thresholds: np.ndarray | float) -> np
 
 @dataclass(frozen=True)
 class Scores:
-    """Genuine and impostor scores, each in ascending order. Build it with `of` or a `ScoreCollector`.
+    """The genuine and impostor scores of a 1:1 verification test, from which the ROC metrics are computed.
+
+    The false accept rate (FAR) is also called the false match rate (FMR). The false reject rate (FRR) is also
+    called the false non-match rate (FNMR). The true accept rate (TAR) is 1 − FNMR.
+
+    Create an instance with `of`, or with a `ScoreCollector` if the scores do not fit in memory. All arrays
+    are one-dimensional and in ascending order.
 
     Attributes:
-        genuine: all genuine scores.
-        top: the impostor scores. Beyond `KEPT_IMPOSTORS` it has only the highest, so low FARs stay exact.
-        sample: an even sample of all impostor scores, which stands in for those that `top` lacks.
-        impostors: the number of all impostor scores.
+        genuine: All genuine scores.
+        top: The impostor scores. If a `ScoreCollector` was given more than it keeps, these are only the
+            highest, so that the results at low FARs stay exact.
+        sample: An evenly spaced sample of all impostor scores, from which the results at higher FARs are
+            estimated. It equals `top` if all scores were kept.
+        impostors: The total number of impostor scores, including those that were not kept.
+
+    Example:
+        >>> import numpy as np
+        >>> from vmffl.metrics import Scores
+        >>> scores = Scores.of(genuine=np.array([0.35, 0.6, 0.8, 0.9]), impostor=np.arange(100) / 200)
+        >>> scores.threshold_at_far(0.01), scores.tar_at_far(0.01)
+        (0.495, 0.75)
+        >>> scores.tar_at_far(0.001) is None  # This needs at least 1,000 impostor scores.
+        True
     """
 
     genuine: np.ndarray
@@ -41,7 +58,18 @@ class Scores:
 
     @classmethod
     def of(cls, genuine: np.ndarray, impostor: np.ndarray) -> "Scores":
-        """Sort two one-dimensional arrays of scores, and keep all of them."""
+        """Create an instance that keeps all of the given scores.
+
+        Args:
+            genuine: The scores of the genuine pairs, one-dimensional and in any order.
+            impostor: The scores of the impostor pairs, one-dimensional and in any order.
+
+        Returns:
+            An instance with sorted copies of both arrays.
+
+        Raises:
+            ValueError: If either array is empty.
+        """
         if len(genuine) == 0 or len(impostor) == 0:
             raise ValueError("a ROC needs both genuine and impostor scores")
         ascending = np.sort(impostor)
@@ -53,11 +81,26 @@ class Scores:
         return len(self.top) == self.impostors
 
     def true_accepts(self, thresholds: np.ndarray | float) -> np.ndarray:
-        """Return how many genuine pairs each threshold accepts."""
+        """Count the genuine pairs that are accepted.
+
+        Args:
+            thresholds: One threshold, or an array of thresholds.
+
+        Returns:
+            The count at each threshold, in the shape of `thresholds`.
+        """
         return _count_at_least(self.genuine, thresholds)
 
     def false_accepts(self, thresholds: np.ndarray | float) -> np.ndarray:
-        """Return how many impostor pairs each threshold accepts. Below all of `top`, it is an estimate."""
+        """Count the impostor pairs that are accepted.
+
+        Args:
+            thresholds: One threshold, or an array of thresholds.
+
+        Returns:
+            The count at each threshold, in the shape of `thresholds`. If not all impostor scores were kept,
+            the count is an estimate for a threshold that accepts all of `top`.
+        """
         in_top = _count_at_least(self.top, thresholds)
         if self.is_exact:
             return in_top
@@ -65,9 +108,14 @@ class Scores:
         return np.where(in_top < len(self.top), in_top, np.maximum(estimate, in_top))
 
     def threshold_at_far(self, far: float) -> float | None:
-        """Return the k-th largest impostor score, where k is FAR × N with halves rounded up.
+        """Find the threshold for a false accept rate, as BLUFR does, without interpolation.
 
-        Return None if FAR × N is below one.
+        Args:
+            far: The false accept rate (FAR, or FMR), as a fraction.
+
+        Returns:
+            The k-th largest of the N impostor scores, where k is FAR × N with halves rounded up. If k is N or
+            more, a threshold just below all scores. None if FAR × N is below 1.
         """
         expected = round(far * self.impostors, _COUNT_DECIMALS)
         if expected < 1:
@@ -82,20 +130,39 @@ class Scores:
         return float(self.sample[-k_in_sample])
 
     def tar_at_far(self, far: float) -> float | None:
-        """Return the true accept rate at `threshold_at_far`, or None if there are too few impostors."""
+        """Compute the true accept rate (TAR, or 1 − FNMR) at a false accept rate.
+
+        Args:
+            far: The false accept rate (FAR, or FMR), as a fraction.
+
+        Returns:
+            The fraction of the genuine pairs that `threshold_at_far` accepts. None if there are fewer than
+            1 / `far` impostor scores.
+        """
         threshold = self.threshold_at_far(far)
         if threshold is None:
             return None
         return float(self.true_accepts(threshold) / len(self.genuine))
 
     def errors(self, threshold: float) -> tuple[int, int]:
-        """Return the numbers of false accepts and false rejects."""
+        """Count both kinds of error at one threshold.
+
+        Args:
+            threshold: The lowest score that is accepted.
+
+        Returns:
+            The number of false accepts and the number of false rejects.
+        """
         false_accepts = int(self.false_accepts(threshold))
         false_rejects = len(self.genuine) - int(self.true_accepts(threshold))
         return false_accepts, false_rejects
 
     def balanced_threshold(self) -> float:
-        """Return the threshold with the smallest FAR + FRR."""
+        """Find the threshold with the highest balanced accuracy.
+
+        Returns:
+            The threshold with the smallest FAR + FRR (FMR + FNMR), adjusted by `clear_of_scores`.
+        """
         candidates = self.genuine
         tar = self.true_accepts(candidates) / len(self.genuine)
         far = self.false_accepts(candidates) / self.impostors
@@ -103,7 +170,15 @@ class Scores:
         return self.clear_of_scores(float(best))
 
     def clear_of_scores(self, threshold: float) -> float:
-        """Return a threshold that decides alike, but is halfway between two scores and safe from rounding."""
+        """Move a threshold away from the nearest scores, so that rounding errors do not change a decision.
+
+        Args:
+            threshold: The threshold to move. It may be equal to a score.
+
+        Returns:
+            The midpoint between the lowest accepted and the highest rejected score in `genuine` and `top`. If
+            all of these scores are accepted, or all are rejected, the threshold is returned unchanged.
+        """
         lowest_accepted = []
         highest_rejected = []
         for scores in self.genuine, self.top:
@@ -117,14 +192,24 @@ class Scores:
         return (min(lowest_accepted) + max(highest_rejected)) / 2
 
     def auc(self) -> float:
-        """Return the probability that a genuine pair outscores an impostor pair. A tie counts as half."""
+        """Compute the area under the ROC curve (AUC).
+
+        Returns:
+            The probability that a genuine pair has a higher score than an impostor pair. A tie counts as
+            half.
+        """
         genuine = self.genuine.astype(np.float64)
         impostors_at_or_above = self.false_accepts(genuine).mean()
         impostors_above = self.false_accepts(np.nextafter(genuine, np.inf)).mean()
         return float(1 - (impostors_at_or_above + impostors_above) / 2 / self.impostors)
 
     def eer(self) -> float:
-        """Return the error rate at which FAR = FRR, with straight lines between the ROC's points."""
+        """Compute the equal error rate (EER).
+
+        Returns:
+            The error rate at which FAR = FRR (FMR = FNMR), with linear interpolation between the points of
+            the ROC curve.
+        """
         values = np.unique(self.genuine).astype(np.float64)
         # The ROC turns at each genuine score, and just above it.
         thresholds = np.stack([values, np.nextafter(values, np.inf)], axis=1).ravel()
@@ -134,11 +219,15 @@ class Scores:
 
 
 class ScoreCollector:
-    """Gathers scores block by block, in bounded memory.
+    """Collects scores block by block into a `Scores`, with a limit on the memory for impostor scores.
+
+    All genuine scores are kept. If there are more impostor scores than `kept`, only the highest are kept,
+    together with an evenly spaced sample of all. Results at low false accept rates (FAR, or FMR) then stay
+    exact, and the rest of the ROC curve is estimated from the sample.
 
     Args:
-        impostors: the number of impostor scores that will be added in all.
-        kept: how many of the highest impostor scores to keep.
+        impostors: The exact total number of impostor scores that will be added.
+        kept: The number of highest impostor scores to keep.
     """
 
     def __init__(self, impostors: int, kept: int = KEPT_IMPOSTORS) -> None:
@@ -152,13 +241,18 @@ class ScoreCollector:
 
         self._buffer = np.empty(0)  # It is allocated with the first block, which gives the scores' type.
         self._filled = 0
-        self._floor = -np.inf  # A lower score can no longer be among the highest.
+        self._floor = -np.inf  # A lower score cannot be among the highest.
 
     def add(self, genuine: np.ndarray, impostor: np.ndarray) -> None:
-        """Add a block of scores. `genuine` is one-dimensional, and `impostor` may have any shape."""
+        """Add a block of scores.
+
+        Args:
+            genuine: Scores of genuine pairs, one-dimensional. It may be empty.
+            impostor: Scores of impostor pairs, in any shape. All blocks must have the same dtype.
+        """
         self._genuine.append(genuine)
         if len(self._buffer) == 0:
-            spare = self._kept // 4 + 1  # With room to spare, the lowest scores are dropped only rarely.
+            spare = self._kept // 4 + 1  # With spare room, the lowest scores need to be dropped less often.
             self._buffer = np.empty(min(self._impostors, self._kept + spare), impostor.dtype)
         if self._impostors <= self._kept:
             self._append(impostor)
@@ -167,7 +261,11 @@ class ScoreCollector:
             self._add_to_highest(impostor)
 
     def finish(self) -> Scores:
-        """Return all that was added, as `Scores`."""
+        """Sort the collected scores. Call this after the last `add`.
+
+        Returns:
+            The scores of all blocks.
+        """
         top = self._buffer[: self._filled]
         top.sort()
         sample = np.sort(np.concatenate(self._sample)) if self._sample else top
@@ -195,7 +293,7 @@ class ScoreCollector:
             remaining = remaining[room:]
 
     def _drop_lowest(self) -> None:
-        """Move the `kept` highest scores to the front of the buffer, in place, and forget the others."""
+        """Move the `kept` highest scores to the front of the buffer, in place, and drop the others."""
         scores = self._buffer[: self._filled]
         np.negative(scores, out=scores)  # `partition` puts the smallest values first.
         scores.partition(self._kept - 1)
