@@ -78,7 +78,7 @@ def test_one_fold_view_1_and_one_class(cli, lfw):
     train, test = (evaluate(cli, *options, "--protocol", f"pairsDev{part}.txt") for part in ("Train", "Test"))
     assert test["standard_error"] is None
     assert test["tar_at_far"]["0.01"] is None
-    assert "fitted on the pairs that it scores" in test["notes"][0]
+    assert "fitted on the evaluated pairs" in test["notes"][0]
     assert (
         evaluate(cli, *options, "--subset", "view1")["threshold"] == train["threshold"] != test["threshold"]
     )
@@ -86,7 +86,7 @@ def test_one_fold_view_1_and_one_class(cli, lfw):
     write("data/pairs.txt", lines[1:])
     assert len(evaluate(cli, *options)["folds"]) == 3
     write("data/pairs.txt", lines[:-1])
-    assert "promises 24 pairs, but it has 23" in evaluate(cli, *options, code=2)
+    assert "specifies 24 pairs, but the file has 23" in evaluate(cli, *options, code=2)
     write("data/pairs.txt", ["2", *lines[1:5]])
     assert "fold 1 has no different-person pairs" in evaluate(cli, *options, code=2)
 

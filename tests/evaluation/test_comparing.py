@@ -1,4 +1,4 @@
-"""Several models, intervals, groups, tables and retrieval."""
+"""Comparing several models, confidence intervals, groups, tables and retrieval."""
 
 import csv
 from dataclasses import replace
@@ -74,7 +74,7 @@ def test_where_pairs_share_nobody_the_interval_is_the_binomial_one():
     accuracy = result.figures["accuracy"]
     low, high = result.figures["intervals"]["accuracy"]
     assert (high - low) / 2 == pytest.approx(1.96 * (accuracy * (1 - accuracy) / 2000) ** 0.5, rel=0.1)
-    assert any("does not say who is who" in note for note in result.notes)
+    assert any("identities of the faces in this list are unknown" in note for note in result.notes)
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,11 @@ def test_groups_are_counted_at_the_shared_threshold(cli, files, benchmark):
     assert not figures["groups"]["old"]["too_small"]
     assert all(
         text in out
-        for text in ("too small to judge", "1 lines of g.csv match nobody", "4 of 210 faces have no group")
+        for text in (
+            "too small to judge",
+            "1 lines of g.csv match no identity or image",
+            "4 of 210 faces have no group",
+        )
     )
 
 
@@ -203,7 +207,7 @@ def test_groups_are_counted_at_the_shared_threshold(cli, files, benchmark):
     [
         (["--embeddings", "good.npz"], "cover different faces"),
         (["--groups", "pairs.csv"], "expected a name and one group"),
-        (["--groups", "nobody.csv"], "names nobody in folder"),
+        (["--groups", "nobody.csv"], "no line matches an identity or an image of folder"),
         (["--table", "t.xlsx"], "must end in .csv, .md or .tex"),
         (["--scores", "s.csv"], "has no list"),
     ],
@@ -286,4 +290,4 @@ def test_corrected_lfw_leaves_out_the_errata_and_says_so(cli):
         "out.json",
     ).out
     assert read_json("out.json")["genuine_pairs"] == 10
-    assert "not the standard figure: it leaves out 2 pairs" in out
+    assert "not the standard result: it leaves out 2 pairs" in out

@@ -77,8 +77,8 @@ def test_disagreements_say_which_model_is_right():
     only_poor = (is_right["poor"] & ~is_right["good"]).sum()
     only_good = (is_right["good"] & ~is_right["poor"]).sum()
     sentence, _ = disagreements(results, BENCHMARK)
-    assert sentence.startswith(f"{only_poor + only_good} of 4,950 pairs")
-    assert sentence.endswith(f"Right: poor on {only_poor}, good on {only_good}.")
+    assert sentence.startswith(f"The models disagree on {only_poor + only_good} of 4,950 pairs")
+    assert sentence.endswith(f"Correct decisions on these pairs: {only_poor} by poor, {only_good} by good.")
 
 
 def test_blufr_reports_the_mean_minus_one_standard_deviation(monkeypatch):

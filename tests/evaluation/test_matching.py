@@ -53,7 +53,7 @@ def test_two_models_faces_are_paired_by_name():
 
 def test_a_face_that_only_the_second_model_has_is_named():
     names = ["Ada/1.jpg", "Ada/2.jpg", "Kim/1.jpg"]
-    with pytest.raises(InputError, match=r"3 and 4: only one has Kim/2\.jpg"):
+    with pytest.raises(InputError, match=r"\(3 and 4\)\. Only one of them has Kim/2\.jpg"):
         in_order_of(folder_of(names), folder_of([*names, "Kim/2.jpg"]), "a and b")
 
 
@@ -88,7 +88,9 @@ def test_an_empty_group_is_no_group():
 def test_misspelt_names_are_reported_even_at_the_top(headings):
     path = write("groups.csv", [*headings, "Adda,door", "Kimm,roof", "Ada,door", "Kim,door"])
     notes = read_groups(path, folder_of(["Ada/1.jpg", "Ada/2.jpg", "Kim/1.jpg"])).notes
-    assert notes == ["2 lines of groups.csv match nobody here, such as 'Adda,door'."]
+    assert notes == [
+        "2 lines of groups.csv match no identity or image of this benchmark, such as 'Adda,door'."
+    ]
 
 
 def test_commas_in_names_do_not_hide_a_files_semicolons():

@@ -51,7 +51,7 @@ def test_evaluate_model_writes_the_commands_files(pairs_file, source):
     for name in "o.html", "o.md":
         assert result.metrics["auc"].value_text() in Path(name).read_text()
     assert len(Path("o.csv").read_text().splitlines()) == 1 + len(SAME)
-    with pytest.raises(InputError, match="is an input too"):
+    with pytest.raises(InputError, match="is also an input"):
         evaluate_model(source, "pairs", protocol=pairs_file, scores=pairs_file)
 
 

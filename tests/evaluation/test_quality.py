@@ -54,7 +54,7 @@ def test_each_method_gets_a_curve_and_a_row_of_the_table(cli, benchmark):
 def test_images_without_a_quality_are_named_and_leave_every_curve():
     quality = write("quality.csv", ["name,sharp", "p0/1.jpg,", "p0/2.jpg,#N/A", *ROWS[3:], "other/0.jpg,1"])
     result = evaluate_model(FACES, "folder", quality=quality)
-    assert "lacks a quality for 3 of 60 images, such as p0/0.jpg, p0/1.jpg, p0/2.jpg" in " ".join(
+    assert "has no quality score for 3 of 60 images, such as p0/0.jpg, p0/1.jpg, p0/2.jpg" in " ".join(
         result.notes
     )
     assert_curve(result.figures["edc"]["sharp"], SHARPNESS, SAME & (LEFT > 2))
@@ -92,17 +92,17 @@ def test_a_quality_file_is_read_as_people_save_it(text):
     ("lines", "message"),
     [
         (["Ann/1.jpg,1"], "expected a header with 'name'"),
-        (["name,a", "Ann/1.jpg,"], "no column with a heading and with numbers"),
+        (["name,a", "Ann/1.jpg,"], "found no quality scores for the benchmark's images"),
         (["name,a,a", "Ann/1.jpg,1,2"], "two columns have the heading 'a'"),
         (["name,Kappa", "Ann/1.jpg,1"], "Rename that column"),
         (["name,a", "Ann/1.jpg,good", "Bo/1.jpg,1"], "line 2, column 'a': expected a number"),
         (["name,a", "Ann/1.jpg,inf", "Bo/1.jpg,1"], "line 2, column 'a': expected a number"),
         (["name,a", "Ann/1.jpg,0,5"], "line 2: this line has more cells"),
-        (["name,a", 'Ann/1.jpg,"1,250"'], "thousands or for decimals"),
-        (["name;a;b", "Ann/1.jpg;0,5;1.250"], "line 2: the mark in 1.250"),
+        (["name,a", 'Ann/1.jpg,"1,250"'], "a thousands separator or a decimal separator"),
+        (["name;a;b", "Ann/1.jpg;0,5;1.250"], "line 2: the separator in 1.250"),
         (["name,a", "Ann/1.jpg,1", "ann/1.png,2"], "line 3: an earlier line"),
         (["name,a", "1.jpg,1"], "could be Ann/1.jpg or Bo/1.jpg"),
-        (["name,a", "Cy/2.jpg,1"], "names no image"),
+        (["name,a", "Cy/2.jpg,1"], "no line matches an image"),
     ],
 )
 def test_a_faulty_quality_file_is_refused(lines, message):

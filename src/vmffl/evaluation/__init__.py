@@ -1,4 +1,4 @@
-"""Measuring models on benchmarks. `evaluate_model` is the simplest way in."""
+"""Evaluating models on benchmarks. Start with `evaluate_model`."""
 
 from vmffl.evaluation.config import BenchmarkSettings, EvaluationSettings
 from vmffl.evaluation.evaluate import evaluate

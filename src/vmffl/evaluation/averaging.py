@@ -9,7 +9,7 @@ from vmffl.evaluation.figures import Figures
 
 
 def mean_and_deviation(values: Sequence[float | None]) -> tuple[float | None, float | None]:
-    """Return the mean and the sample standard deviation. One value that is None makes both None."""
+    """Return the mean and the sample standard deviation. Both are None if any value is None."""
     measured = [value for value in values if value is not None]
     if len(measured) < len(values):
         return None, None
@@ -18,7 +18,7 @@ def mean_and_deviation(values: Sequence[float | None]) -> tuple[float | None, fl
 
 
 def add_means(figures: Figures, parts: Sequence[Mapping[str, object]]) -> None:
-    """Add the parts' keys to `figures`. Counts are summed, and the rest get a mean and a deviation."""
+    """Add the parts' keys to `figures`. Counts are summed; the rest get a mean and standard deviation."""
     deviations = figures.setdefault("deviation", {})
     _combine(parts, cast(dict[str, object], figures), cast(dict[str, object], deviations))
 

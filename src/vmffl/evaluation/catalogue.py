@@ -1,4 +1,4 @@
-"""Which metrics a benchmark reports. This is the one place that spells their keys, labels and JSON paths."""
+"""Which metrics a benchmark reports. Only this module defines their keys, labels and JSON paths."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from vmffl.evaluation.figures import Figures
 FARS = (0.1, 0.01, 0.001, 0.0001, 0.00001, 0.000001)
 SEARCH_FARS = (0.1, 0.01)
 RECALL_RANKS = (1, 2, 4, 8)
-# The few metrics that are worth a curve during training. All of them are fractions.
+# The metrics that are logged and plotted during training. All of them are fractions.
 HEADLINE_KEYS = ("accuracy", "eer", "vr", "dir", "tar@0.01", "tar@0.001", "rank1", "recall@1", "map@r")
 
 ACCURACY = Metric("accuracy", "accuracy", format=PERCENT, deviation_path=("standard_error",))
@@ -29,7 +29,7 @@ GROUP_DEVIATION = Metric(
 CLLR = Metric("cllr", "Cllr", higher_is_better=False)
 MIN_CLLR = Metric("min_cllr", "minimum Cllr", higher_is_better=False)
 UNSURE = Metric("unsure", "unsure pairs", higher_is_better=False, format=PERCENT)
-OWN_QUALITY_LABELS = {"kappa": "κ", "norm": "feature norm"}  # The quality methods that a model brings.
+OWN_QUALITY_LABELS = {"kappa": "κ", "norm": "feature norm"}  # The model's own quality methods.
 
 # Tables show these beside the metrics, in the same way.
 THRESHOLD = Metric("threshold", "threshold")
@@ -42,7 +42,7 @@ UNKNOWN_PROBES = Metric("unknown_probes", "unknown probes", format=",")
 
 
 def tar_at(far: float) -> Metric:
-    """Return the true accept rate at a false accept rate."""
+    """Return the true accept rate (TAR, or 1 − FNMR) at a false accept rate (FAR, or FMR)."""
     level = _decimal(far)
     return _rate_at_level(f"tar@{level}", f"TAR at FAR {far_as_percent(far)}", "tar_at_far", level)
 
@@ -66,7 +66,7 @@ def accuracy_of_group(group: str) -> Metric:
 
 
 def group_metrics(benchmark: Benchmark) -> list[Metric]:
-    """Return each group's accuracy and, if there are several groups, the spread of those."""
+    """Return each group's accuracy and, if there are several groups, their standard deviation."""
     accuracies = [accuracy_of_group(group) for group in benchmark.group_names()]
     return [*accuracies, GROUP_DEVIATION] if len(accuracies) > 1 else accuracies
 
@@ -145,14 +145,18 @@ def check_own_metrics(benchmark: Benchmark) -> None:
         if not metric.key or "/" in metric.key:  # Training logs a metric as BENCHMARK/KEY.
             raise InputError(f"{where}: a key must not be empty or contain '/'")
         if metric.key in taken or metric.json_path[0] in taken:
-            raise InputError(f"{where}: vmffl reports a result under that name itself. Choose another")
+            raise InputError(
+                f"{where}: vmffl already uses that name for a built-in result. Choose another name"
+            )
         if any(_clash(metric, other) for other in earlier):
-            raise InputError(f"{where}: another of the benchmark's metrics has that name")
+            raise InputError(
+                f"{where}: another of the benchmark's metrics has that name. Choose another name"
+            )
         try:
             format(0.0, metric.format)
         except ValueError:
             raise InputError(
-                f"{where}: '{metric.format}' is not a format for a number, such as .2%"
+                f"{where}: '{metric.format}' is not a format for a number. Use a format such as .2%"
             ) from None
         earlier.append(metric)
 

@@ -20,7 +20,41 @@ LowerCase = Annotated[str, StringConstraints(to_lower=True)]
 
 
 class BenchmarkSettings(PartSettings):
-    """Which benchmark, where it is, and how its templates are compared. Further keys are its own options."""
+    """A benchmark, the location of its files, and how its faces are compared.
+
+    Each entry of `validation.benchmarks` takes these keys, and so does `vmffl eval --config`. Any other key
+    is an option of a custom benchmark. A template is a set of faces that is compared as one item, such as the
+    frames of a video. In most benchmarks, each template is a single image.
+
+    Attributes:
+        benchmark: The name of the benchmark: `lfw`, `blufr`, `ytf`, `cacd`, `calfw`, `cplfw`, `cfp`, `ijba`,
+            `ijbb`, `ijbc`, `tinyface`, `rfw`, or one that you registered. For other data, use `bin` (an
+            InsightFace `.bin` file), `pairs` (a CSV file of pairs), `folder` (all pairs in a folder with one
+            subfolder per identity) or `retrieval` (each image in such a folder is a query among the others).
+        root: The folder of the benchmark's images, or `demo:train` or `demo:test` for the demo data. It may
+            be `null` for `bin` and with an embeddings file. In `validation.benchmarks`, `null` means that
+            `data.root` and `data.aligned` are used, except for `bin`.
+        protocol: The benchmark's list file, or the folder of its list files; for `folder` and `retrieval`, an
+            optional list of the identities to keep. A relative path is looked up in the current folder, in
+            `root` and then in the parent of `root`. With `null`, the standard lists are searched for in and
+            near `root`.
+        subset: The variant of the benchmark: `view2`, `view1` or `corrected` for `lfw`; `original` or
+            `corrected` for `ytf`; `fp` (frontal-profile) or `ff` (frontal-frontal) for `cfp`; `verification`
+            or `identification` for `ijba`, `ijbb` and `ijbc`; `african`, `asian`, `caucasian` or `indian` for
+            `rfw`. With `null`, `lfw`, `ytf` and `cfp` use the first of their subsets, and the others use all.
+        aligned: `true` if the images are already aligned face crops, and `false` if they must be aligned.
+            `null` is like `false`, except that it is an error if the images have the size of aligned crops.
+            A 112×112 crop is converted for a 112×96 model by the geometry of the two landmark templates,
+            without scaling.
+        score: How two templates are compared. `cosine` is the cosine similarity. `mls` is the mutual
+            likelihood score, which needs a κ (confidence) for each face.
+        pool: How the faces of a template are combined: `mean` averages their unit embeddings, as in the
+            paper; `media` averages within each video or image first; `kappa` weights each face by its κ. With
+            `null`, it is `kappa` if `score` is `mls`, otherwise `media` for `ijbb` and `ijbc`, and otherwise
+            `mean`.
+        frames: The maximum number of frames to use from each `ytf` video. The frames are evenly spaced. With
+            `null`, all frames are used.
+    """
 
     registry = READERS
     name_key = "benchmark"
@@ -55,7 +89,36 @@ class BenchmarkSettings(PartSettings):
 
 
 class JobSettings(BenchmarkSettings):
-    """One model, or one embeddings file, on one benchmark."""
+    """The evaluation of one model, or one embeddings file, on one benchmark.
+
+    It has the keys of `BenchmarkSettings` and those below. Exactly one of `model` and `embeddings` is set.
+
+    Attributes:
+        model: The model to evaluate: `sface`, a `.safetensors` or `.onnx` file, or the folder of a training
+            run. To compare models, a config file may give a list, or a mapping from labels to models. With
+            `null`, `embeddings` must be set.
+        embeddings: An `.npz` file of embeddings to evaluate instead of a model, so that no images are needed.
+            A config file may give several, as for `model`. With `null`, `model` must be set.
+        preprocessing: The preprocessing of another project's ONNX model: `arcface` (InsightFace's), YAML
+            text, or the path of a YAML file. When models are compared, a shared value applies only to the
+            ONNX files. With `null`, the preprocessing that is stored with the model is used.
+        device: Where the model runs: `cpu`, `cuda`, `cuda:N` (GPU number N), or `auto` (a GPU if there is
+            one, and otherwise the CPU).
+        detector: The face detector to use instead of the model's own: `mtcnn` or `yunet`. With `null`, the
+            model's own detector is used.
+        precision: The floating-point precision in which the model runs. `fp32` is full precision, and `bf16`
+            and `fp16` are 16-bit types that are faster on a GPU, but not available for a model that runs in
+            onnxruntime. `auto` uses 16 bits only if the hardware supports them.
+        groups: A CSV file that assigns identities or images to groups, such as cameras or age ranges. The
+            false match and false non-match rates are reported for each group, at one shared threshold. With
+            `null`, only the benchmark's own groups are reported, if it has any.
+        quality: A CSV file with a `name` column and one column of scores for each image quality method, where
+            higher is better. Each method gets an error-versus-discard curve. With `null`, only κ and the
+            feature norm get a curve.
+        title: The model's name in tables and reports. In a config file, set it with `label` in the model's
+            section or with a mapping from labels to models, because `title` itself has no effect there. By
+            default, it is the shortest end of the model's path that distinguishes it from the other models.
+    """
 
     model: ModelPath | None = None
     embeddings: AbsolutePath | None = None
@@ -65,17 +128,29 @@ class JobSettings(BenchmarkSettings):
     precision: Precision = "fp32"
     groups: AbsolutePath | None = None
     quality: AbsolutePath | None = None
-    title: str = ""  # The model's label.
+    title: str = ""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         if (self.model is None) == (self.embeddings is None):
-            raise ValueError("give one of --model and --embeddings")
+            raise ValueError("give exactly one of --model and --embeddings")
         return self
 
 
 class OutputSettings(Settings):
-    """The files that an evaluation writes."""
+    """The files that an evaluation writes.
+
+    Attributes:
+        json_file: The JSON file for all results. In a config file and in `evaluate_model`, this key is
+            spelled `json`. With `null`, it is not written.
+        report: The self-contained HTML report, with all metrics, the plots, and the worst false accepts and
+            false rejects. It contains the face images of those pairs. With `null`, it is not written.
+        table: The file for the printed table of results. Its extension selects the format: `.csv`, `.md`
+            (Markdown) or `.tex` (LaTeX with booktabs). With `null`, it is not written.
+        scores: The CSV file for the score of each pair, with the columns `first`, `second`, `same`, `fold`
+            and `score` (with several models, `score_LABEL` for each). It needs a single benchmark that has a
+            list of pairs. With `null`, it is not written.
+    """
 
     json_file: Annotated[AbsolutePath | None, Field(alias="json")] = None
     report: AbsolutePath | None = None
@@ -84,15 +159,36 @@ class OutputSettings(Settings):
 
 
 class EvaluationSettings(OutputSettings):
-    """A grid of jobs, with a row for each benchmark and a column for each model, and the files to write.
+    """The settings of `vmffl eval`: which models to evaluate on which benchmarks, and the files to write.
 
-    `comparisons` returns the grid. `benchmarks` lists its jobs row by row, and `side_by_side` is its width.
+    Most keys of a config file are also flags of the same name. Keys at the top level apply to every entry of
+    `benchmarks`. An entry's keys override those, a model's own keys override both, and flags override
+    everything.
+
+    To compare models, list them under the top-level key `models`, as a list or as a mapping from labels to
+    models. Each model is a path, where `.npz` means an embeddings file, or a section with the keys `model` or
+    `embeddings`, `label`, `preprocessing`, `detector`, `precision`, `device`, `score` and `pool`.
+
+    In Python, `load_settings` creates these settings. The output files are the attributes `json_file`,
+    `report`, `table` and `scores`.
+
+    Attributes:
+        benchmarks: The benchmarks to run. In a config file, each entry is a benchmark's name or a section
+            such as `{benchmark: lfw, root: data/lfw}`, and a single benchmark may be given by the top-level
+            key `benchmark` instead. After loading, the list has one job for each benchmark and model, ordered
+            by benchmark.
+        side_by_side: The number of models that are compared on each benchmark. It is computed from the
+            models that are given, and cannot be set in a config file.
     """
 
     benchmarks: Annotated[list[JobSettings], Field(min_length=1)]
     side_by_side: Count = 1
 
     def comparisons(self) -> list[list[JobSettings]]:
-        """Return the jobs of each benchmark, one for each model."""
+        """Group the jobs by benchmark.
+
+        Returns:
+            One list for each benchmark, with one job for each model.
+        """
         starts = range(0, len(self.benchmarks), self.side_by_side)
         return [self.benchmarks[start : start + self.side_by_side] for start in starts]

@@ -19,7 +19,7 @@ _HISTOGRAM_PADDING = 1e-6  # It keeps the lowest and the highest score inside th
 class Mistake:
     """A pair that was decided wrongly."""
 
-    same: bool  # The truth.
+    same: bool  # Whether the pair is genuine.
     score: float
     faces: tuple[int, int]  # The first face of each template.
     kappa: tuple[float, float] | None
@@ -27,10 +27,10 @@ class Mistake:
 
 @dataclass
 class Details:
-    """What a report shows of a result, besides its tables.
+    """The data of a result that a report shows in addition to its tables.
 
     Attributes:
-        rocs: The FARs and TARs of each trial.
+        rocs: The FARs (FMR) and TARs (1 − FNMR) of each trial.
         histogram: The bins' edges, and the fractions of the first trial's genuine and impostor pairs in them.
         threshold: The threshold at which the mistakes were made.
         cmc: The identification rate at each rank, from rank 1.

@@ -10,7 +10,7 @@ from vmffl.evaluation.result import Result
 from vmffl.evaluation.scorer import Scorer
 
 _SHOWN = 20
-_SMALLEST_SPREAD = 1e-12  # It stands in for the standard deviation of scores that are all equal.
+_SMALLEST_SPREAD = 1e-12  # Used as the standard deviation if all scores are equal.
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,12 @@ def disagreements(results: Sequence[Result], benchmark: Benchmark) -> tuple[str,
 
     times_right = (accepts[:, disputed] == pairs.same[disputed]).sum(axis=1)
     right = ", ".join(
-        f"{result.label} on {count:,}" for result, count in zip(results, times_right, strict=True)
+        f"{count:,} by {result.label}" for result, count in zip(results, times_right, strict=True)
     )
-    summary = f"{len(disputed):,} of {len(pairs):,} {among}, each model at its own threshold. Right: {right}."
+    summary = (
+        f"The models disagree on {len(disputed):,} of {len(pairs):,} {among}. Each model uses its own "
+        f"threshold. Correct decisions on these pairs: {right}."
+    )
     return summary, shown
 
 

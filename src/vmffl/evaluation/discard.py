@@ -27,7 +27,7 @@ def own_qualities(templates: Templates) -> dict[str, np.ndarray]:
 def measure_discard(
     result: Result, scorer: Scorer, trial: Pairs | AllPairs, roc: Scores, listed: Qualities | None
 ) -> None:
-    """Add a curve for each quality method. All are of the same pairs, so that they can be compared."""
+    """Add a curve for each quality method. All use the same pairs, so that they can be compared."""
     qualities = own_qualities(scorer.templates)
     if listed is None and not qualities:
         return
@@ -39,7 +39,7 @@ def measure_discard(
         if not len(genuine):
             return
 
-    fmr = max(_FMR, 1 / roc.impostors)  # A list that is too short for it takes its highest impostor score.
+    fmr = max(_FMR, 1 / roc.impostors)  # With too few impostor pairs, use their highest score.
     threshold = roc.threshold_at_far(fmr)
     assert threshold is not None
     is_rejected = scorer.pairs(genuine) < threshold
@@ -62,7 +62,7 @@ def _with_known_quality(result: Result, pairs: Pairs, listed: Qualities) -> Pair
     kept = pairs.where(is_known)
     if len(kept) < len(pairs):
         result.notes.append(
-            f"Every error-versus-discard curve leaves out the {len(pairs) - len(kept):,} of {len(pairs):,} "
-            "same-identity pairs that lack a quality."
+            f"{len(pairs) - len(kept):,} of {len(pairs):,} genuine pairs have a missing quality score. "
+            "They are excluded from all error-versus-discard curves."
         )
     return kept

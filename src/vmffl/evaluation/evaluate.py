@@ -1,4 +1,4 @@
-"""From the embeddings of a benchmark's faces to all of its metrics."""
+"""Computing all metrics of a benchmark from the embeddings of its faces."""
 
 import math
 
@@ -18,7 +18,7 @@ from vmffl.evaluation.scorer import Scorer, templates_of
 from vmffl.evaluation.verification import measure_folds, measure_trials
 from vmffl.metrics.bootstrap import interval
 
-_MEANS = "Figures are means over the trials, ± their sample deviation; counts are totals."
+_MEANS = "Metrics are the mean over the trials ± the sample standard deviation. Counts are totals."
 
 
 def evaluate(
@@ -30,16 +30,43 @@ def evaluate(
     bootstrap: Bootstrap | None = None,
     qualities: Qualities | None = None,
 ) -> Result:
-    """Measure every metric of a benchmark.
+    """Compute a benchmark's metrics from embeddings that are already in the benchmark's order.
+
+    This is the low-level step of `evaluate_model`. It reads no files and does not match faces by name. It
+    does not compute the error rates of groups, or the metrics of a likelihood ratio.
 
     Args:
-        benchmark: What to compare.
-        faces: One row for each of the benchmark's faces, in its order.
-        score: How two templates are compared.
-        pooling: How a template's faces are combined. By default, this follows the benchmark and the score.
-        with_details: Whether to gather the curves and the worst pairs that a report shows.
-        bootstrap: With this, the accuracy and each TAR get a confidence interval.
-        qualities: Further quality methods, each of which gets an error-versus-discard curve.
+        benchmark: The benchmark, from `open_benchmark` or built directly.
+        faces: The embeddings, with one row for each face of `benchmark.faces`, in that order.
+        score: How two templates are compared: `"cosine"`, or `"mls"` (the mutual likelihood score).
+        pooling: How the faces of a template are combined: `"mean"`, `"media"` or `"kappa"`. With None, it is
+            `"kappa"` for the score `"mls"`, otherwise `"media"` if `benchmark.pools_by_media` is set, and
+            otherwise `"mean"`.
+        with_details: Whether to fill `Result.details` with the curves and the worst pairs for a report.
+        bootstrap: A `vmffl.evaluation.intervals.Bootstrap` of the benchmark, which gives confidence intervals
+            for the accuracy and for each TAR at FAR (1 − FNMR at FMR). With None, they are not computed.
+        qualities: Image quality scores from `vmffl.evaluation.quality_file.read_qualities`. Each method gets
+            an error-versus-discard curve. With None, only κ and the feature norm get a curve.
+
+    Returns:
+        The result.
+
+    Raises:
+        InputError: If the score or the pooling needs a κ that `faces` does not have, if a search has no mated
+            probe, or if one of the benchmark's own metrics is invalid or raises an exception.
+
+    Example:
+        >>> import numpy as np
+        >>> from vmffl.benchmarks import Benchmark, Face, Pairs
+        >>> from vmffl.embeddings import Embeddings
+        >>> from vmffl.evaluation import evaluate
+        >>> names = ["ada/1.jpg", "ada/2.jpg", "kim/1.jpg"]
+        >>> faces = Embeddings(names, np.array([[1.0, 0.0], [0.8, 0.6], [0.0, 1.0]]))
+        >>> pairs = Pairs([0, 0], [1, 2], [True, False])
+        >>> benchmark = Benchmark("mine", [Face(name) for name in names], folds=[pairs])
+        >>> result = evaluate(benchmark, faces)
+        >>> result.value("accuracy"), round(result.value("threshold"), 3)
+        (1.0, 0.4)
     """
     catalogue.check_own_metrics(benchmark)
     pooling = pooling or _usual_pooling(benchmark, score)

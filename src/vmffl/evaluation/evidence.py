@@ -1,4 +1,4 @@
-"""Whether a calibrated model's likelihood ratios can be believed on a benchmark."""
+"""Measuring how reliable a calibrated model's likelihood ratios are on a benchmark."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ _NO_THRESHOLD = "The model has no threshold, so its unsure pairs are counted at 
 
 
 def measure_evidence(result: Result, faces: Embeddings, rule: Rule) -> None:
-    """Add Cllr, minimum Cllr and the share of unsure pairs, given the model's own rule."""
+    """Add Cllr, minimum Cllr and the fraction of unsure pairs, given the model's own rule."""
     benchmark = result.benchmark
     if rule.ratio is None or not (benchmark.folds or benchmark.trials):
         return
@@ -31,7 +31,10 @@ def measure_evidence(result: Result, faces: Embeddings, rule: Rule) -> None:
     result.figures["min_cllr"] = min_cllr(log10_lr, pairs.same)
     _note_calibration_data(result, rule.ratio)
     if not sample.is_complete:
-        result.notes.append(f"Cllr and the unsure pairs come from an even sample of {len(pairs):,} pairs.")
+        result.notes.append(
+            f"Cllr and the fraction of unsure pairs are estimated from a uniform sample of {len(pairs):,} "
+            "pairs."
+        )
 
     if rule.threshold is None:
         figures = result.figures
@@ -50,7 +53,7 @@ def recount_unsure(result: Result, rule: Rule) -> None:
 
 
 def _count_unsure(result: Result, scorer: Scorer, rule: Rule) -> None:
-    """Store the share of pairs that `verify` would call unsure. `scorer` must score as the rule does."""
+    """Store the fraction of pairs that `verify` would call unsure. `scorer` must score as the rule does."""
     assert result.evidence is not None and rule.threshold is not None
     sample = result.evidence.sample
     has_low_kappa = rule.is_unsure(scorer.templates.kappa, len(scorer.templates))
@@ -79,5 +82,6 @@ def _note_calibration_data(result: Result, ratio: LikelihoodRatio) -> None:
         )
     else:
         result.notes.append(
-            f"The likelihood ratio was fitted on {ratio.fitted_on}. Cllr is fair only on other identities."
+            f"The likelihood ratio was fitted on {ratio.fitted_on}. Cllr is unbiased only if the benchmark "
+            "has none of those identities."
         )

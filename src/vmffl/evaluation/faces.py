@@ -27,21 +27,37 @@ def open_benchmark(
     crop: CropSettings | None = None,
     has_flags: bool = True,
 ) -> Benchmark:
-    """Read a benchmark's lists, and find all of its images.
+    """Read a benchmark's list files, and find all of its images.
 
     Args:
-        settings: Which benchmark, and where it is.
-        names: The names in an embeddings file. With these, no images are needed.
-        people: The identity of each of those names, if the file says.
-        crop: The model's crop, to recognize images that are aligned already.
-        has_flags: Whether errors should name flags, such as `--root`, rather than config keys.
+        settings: The benchmark and the location of its files.
+        names: The names of the faces in an embeddings file. If they are given, no images are needed.
+        people: The identity of each of those names. With None, identities are taken from the folders in the
+            names.
+        crop: The model's crop settings. If they resize whole images, the images are not checked for the size
+            of aligned crops. With None, they are checked.
+        has_flags: Whether error messages name flags, such as `--root`, instead of config keys.
+
+    Returns:
+        The benchmark. Unless `names` is given, each of its faces has its image as `source`.
+
+    Raises:
+        InputError: If a list file is missing or invalid, if an image is missing, if one of the benchmark's
+            own metrics is invalid, or if the images have the size of aligned crops and `settings.aligned` is
+            None.
+
+    Example:
+        >>> from vmffl.evaluation import BenchmarkSettings, open_benchmark
+        >>> benchmark = open_benchmark(BenchmarkSettings(benchmark="folder", root="photos"))
+        >>> len(benchmark.faces), benchmark.people
+        (12, ['s31', 's32', 's33', 's34'])
     """
     protocol = _find_protocol(settings)
     location = Location(settings.root, protocol, settings.subset, settings.frames, names, people, has_flags)
     benchmark = READERS.create(settings.benchmark, location, **settings.options())
     if not isinstance(benchmark, Benchmark):
         raise InputError(
-            f"the benchmark '{settings.benchmark}' gave a {type(benchmark).__name__}, not a Benchmark"
+            f"the benchmark '{settings.benchmark}' returned a {type(benchmark).__name__}, not a Benchmark"
         )
     check_own_metrics(benchmark)
     if names is not None or not benchmark.faces:
@@ -102,13 +118,13 @@ def overlap_note(model: FaceModel, benchmark: Benchmark) -> str | None:
     if not shared:
         return None
     return (
-        f"Training and {benchmark.title} share {len(shared):,} of its {len(benchmark.people):,} people, "
-        f"such as {shared[0]}: its results are too good for people that the model has not seen."
+        f"The training data includes {len(shared):,} of the {len(benchmark.people):,} identities of "
+        f"{benchmark.title}, such as {shared[0]}. The results overestimate the accuracy on unseen identities."
     )
 
 
 def _find_protocol(settings: BenchmarkSettings) -> Path | None:
-    """A relative path may start in the current folder, in the root or beside the root."""
+    """Look for a relative path in the current folder, in the root, and in the root's parent."""
     if settings.protocol is None:
         return None
     protocol = settings.protocol.expanduser()
@@ -121,5 +137,5 @@ def _require_all_files(benchmark: Benchmark, faces: Sequence[Face]) -> None:
     missing = [index for index, face in enumerate(faces) if face.source is None]
     if missing:
         path = (benchmark.root or Path()) / file_of(benchmark, missing[0])
-        others = f" (nor {len(missing) - 1} more of {len(faces)} images)" if len(missing) > 1 else ""
+        others = f" ({len(missing)} of {len(faces)} images are missing)" if len(missing) > 1 else ""
         raise InputError(f"{path}: no such file{others}")

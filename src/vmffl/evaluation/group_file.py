@@ -1,4 +1,4 @@
-"""Reading the file of `--groups`, which puts identities or images into groups of the user's choosing."""
+"""Reading the file of `--groups`, which assigns identities or images to user-defined groups."""
 
 import re
 from collections.abc import Container
@@ -91,7 +91,7 @@ def groups_of_folds(benchmark: Benchmark) -> Groups:
 def read_groups(path: Path, benchmark: Benchmark) -> Groups:
     """Read lines that each have an identity or an image, and its group."""
     if not (benchmark.folds or benchmark.trials):
-        raise InputError(f"{benchmark.title}: groups need verification pairs, and this has none")
+        raise InputError(f"{benchmark.title}: --groups needs verification pairs, but this benchmark has none")
     members = _Members(benchmark)
     rows = _read_rows(path)
     column = _name_column(rows, members)
@@ -109,14 +109,16 @@ def read_groups(path: Path, benchmark: Benchmark) -> Groups:
             raise InputError(f"{row.origin}: expected a name and one group, found {row.line!r:.120}")
         group = first_spellings.setdefault(_group_key(others[0]), others[0])
         if groups.setdefault(member, group) != group:
-            raise InputError(f"{row.origin}: {name} is in '{groups[member]}' already")
+            raise InputError(
+                f"{row.origin}: {name} is already in the group '{groups[member]}'. Give it only one group"
+            )
     if not any(is_matched):
         raise InputError(
-            f"{path}: names nobody in {benchmark.title}, whose images are named like "
-            f"{benchmark.faces[0].name}"
+            f"{path}: no line matches an identity or an image of {benchmark.title}. The benchmark's image "
+            f"names look like {benchmark.faces[0].name}"
         )
     if not groups:
-        raise InputError(f"{path}: no line has a group beside its name")
+        raise InputError(f"{path}: no matching line has a group. Write a name and its group on each line")
 
     start = _count_headings(rows[: is_matched.index(True)], column, first_spellings)
     unmatched = [
@@ -126,7 +128,8 @@ def read_groups(path: Path, benchmark: Benchmark) -> Groups:
     notes = []
     if unmatched:
         notes.append(
-            f"{len(unmatched):,} lines of {path.name} match nobody here, such as {unmatched[0]!r:.60}."
+            f"{len(unmatched):,} lines of {path.name} match no identity or image of this benchmark, such as "
+            f"{unmatched[0]!r:.60}."
         )
     if ungrouped := (of_templates == NO_GROUP).sum():
         notes.append(f"{ungrouped:,} of {len(of_templates):,} faces have no group.")
@@ -148,7 +151,7 @@ def _group_key(group: str) -> str:
 
 
 def _name_column(rows: list[_Row], members: _Members) -> int:
-    """Return the column that names the most members. One line cannot tell, if both columns hold numbers."""
+    """Return the column that names the most members. A single line is ambiguous if it has two numbers."""
     named: dict[int, set[_Member]] = {}
     for row in rows:
         for column, cell in enumerate(row.cells):

@@ -36,7 +36,10 @@ def measure_groups(result: Result, bootstrap: Bootstrap, groups: Groups, across:
     if not across:
         return
     if len(names) > _MOST_GROUPS_TO_CROSS:
-        result.notes.append(f"Rates between groups are given for at most {_MOST_GROUPS_TO_CROSS} groups.")
+        result.notes.append(
+            "False match rates between groups are omitted, because there are more than "
+            f"{_MOST_GROUPS_TO_CROSS} groups."
+        )
     elif len(names) > 1:
         _add_rates_between(result, bootstrap, members)
 
@@ -77,7 +80,10 @@ def _add_rates_between(result: Result, bootstrap: Bootstrap, members: dict[str, 
     sample = sample_trial(result.benchmark, whole_trial(result.benchmark))
     impostors = sample.pairs.where(~sample.pairs.same)
     if len(impostors) < sample.impostor_count:
-        result.notes.append(f"Rates between groups come from an even sample of {len(impostors):,} pairs.")
+        result.notes.append(
+            "False match rates between groups are estimated from a uniform sample of "
+            f"{len(impostors):,} impostor pairs."
+        )
     is_accepted = result.scorer.pairs(impostors) >= result.figures["threshold"]
     touches = {name: flags[impostors.left] | flags[impostors.right] for name, flags in members.items()}
     figures = result.figures["groups"]

@@ -1,4 +1,7 @@
-"""A result's metrics in each bootstrap sample, or draw. Pairs share faces, so identities are resampled."""
+"""The values of a result's metrics in each bootstrap sample, which names here call a "draw".
+
+Pairs share faces and are not independent, so identities are resampled instead of pairs.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,18 +18,22 @@ from vmffl.images.people import people_of
 from vmffl.metrics import Scores
 from vmffl.metrics.bootstrap import Resampling, Sample
 
-Draws = dict[str, np.ndarray]  # By metric key, the metric's value in each draw.
+Draws = dict[str, np.ndarray]  # By metric key, the metric's value in each bootstrap sample.
 
 # Impostor pairs are thinned to about this many at each threshold, which adds under 2% of noise to a FAR.
 _KEPT_IMPOSTORS = 10_000
-# A draw's threshold for a FAR may be lower than the whole set's. So that it is among the kept scores, a
-# FAR's tail has this many times the pairs that the FAR accepts, and some more, for when those are few.
+# The threshold for a FAR may be lower in a bootstrap sample than in the whole set. To include it, the kept
+# tail has this many times the pairs that the FAR accepts, plus some extra pairs in case those are few.
 _TAIL_FACTOR = 2
 _TAIL_EXTRA_PAIRS = 60
 _FEW_IMPOSTORS_PER_IDENTITY = 10
-# Identities are taken from the faces' names if they explain this much of a list. YTF's has wrong labels.
+# Identities are taken from the faces' names if they agree with this fraction of a list's labels. It is below
+# 1 because YTF's list has wrong labels.
 _LEAST_AGREEMENT_WITH_LIST = 0.9
-_UNKNOWN = "This list does not say who is who, so the intervals resample faces, with those that a pair links."
+_UNKNOWN = (
+    "The identities of the faces in this list are unknown. For the confidence intervals, faces that are "
+    "linked by genuine pairs are resampled together as one identity."
+)
 
 
 def identities_of_templates(benchmark: Benchmark) -> list[str]:
@@ -39,7 +46,7 @@ def identities_of_templates(benchmark: Benchmark) -> list[str]:
 
 @dataclass(frozen=True)
 class ErrorCount:
-    """How many pairs of one kind are decided wrongly, and the error rate in each draw."""
+    """How many pairs of one kind are decided wrongly, and the error rate in each bootstrap sample."""
 
     count: int
     pairs: int
@@ -54,19 +61,19 @@ class Errors:
     false_rejects: ErrorCount
 
     def accuracy(self) -> np.ndarray:
-        """Return the accuracy in each draw, with the two kinds of pair in their original proportion."""
+        """Return each bootstrap sample's accuracy, with both kinds of pair in their original proportion."""
         accepts = self.false_accepts
         rejects = self.false_rejects
         wrong = accepts.pairs * accepts.rates + rejects.pairs * rejects.rates
         return 1 - wrong / (accepts.pairs + rejects.pairs)
 
     def balanced_accuracy(self) -> np.ndarray:
-        """Return the accuracy in each draw, with equal weight on the two kinds of pair."""
+        """Return the accuracy in each bootstrap sample, with equal weight on the two kinds of pair."""
         return 1 - (self.false_accepts.rates + self.false_rejects.rates) / 2
 
 
 class ResampledTrial:
-    """A trial's metrics in each draw, at the FARs and the threshold that `Bootstrap` gathered pairs for."""
+    """A trial's metrics in each bootstrap sample, at the FARs and threshold given to `Bootstrap`."""
 
     def __init__(
         self,
@@ -81,13 +88,13 @@ class ResampledTrial:
         self._threshold = threshold
         self._genuine = genuine
         self._impostors = impostors
-        # How many impostor pairs each draw has, relative to the whole set.
+        # How many impostor pairs each bootstrap sample has, relative to the whole set.
         all_impostors = impostors[_tail_of_all(roc)]
         self._relative_size = resampling.count(all_impostors) / max(len(all_impostors), 1)
 
-    @np.errstate(invalid="ignore", divide="ignore")  # A draw of very few identities may lack a kind of pair.
+    @np.errstate(invalid="ignore", divide="ignore")  # A bootstrap sample may lack one kind of pair.
     def tar(self, far: float) -> np.ndarray:
-        """Return the TAR at a FAR, whose threshold is found anew in each draw."""
+        """Return the TAR (1 − FNMR) at a FAR (FMR). Each bootstrap sample gets its own threshold."""
         tail = _tail_for_far(self._roc, far)
         impostors = self._impostors[tail]
         accepted = far * self._roc.impostors
@@ -98,7 +105,7 @@ class ResampledTrial:
 
     @np.errstate(invalid="ignore", divide="ignore")
     def errors(self) -> Errors:
-        """Return the errors at the threshold, which is the same in every draw."""
+        """Return the errors at the threshold, which is the same in every bootstrap sample."""
         assert self._threshold is not None
         false_accepts, _ = self._roc.errors(self._threshold)
         accepted = self._impostors[_tail_for_threshold(self._roc, self._threshold)]
@@ -112,7 +119,7 @@ class ResampledTrial:
 
 
 class Bootstrap:
-    """The resampling of one benchmark's identities. Models that share it meet the same draws."""
+    """The resampling of one benchmark's identities. Models that share it get the same bootstrap samples."""
 
     def __init__(self, benchmark: Benchmark) -> None:
         self.benchmark = benchmark
@@ -182,7 +189,7 @@ class Bootstrap:
         return Resampling(int(self.identities.max()) + 1)
 
     def _relative_size(self, sample: Sample) -> np.ndarray:
-        """Return how many pairs each draw has, relative to the sample itself."""
+        """Return how many pairs each bootstrap sample has, relative to the given pairs."""
         thinned = sample.where(np.arange(0, len(sample), _stride(len(sample))))
         return self._resampling.count(thinned) / max(len(thinned), 1)
 
@@ -203,8 +210,8 @@ def _agrees_with(pairs: Pairs, identities: np.ndarray) -> bool:
 def _impostor_sample(left: np.ndarray, right: np.ndarray, scores: np.ndarray) -> Sample:
     """Resample each pair by both of its identities or, if identities have few pairs, by the one with more.
 
-    Weighting a pair by both triples its own noise. That is negligible where identities share many pairs, but
-    it would be most of the confidence interval in a list like LFW's.
+    Weighting a pair by both triples its own variance. That is negligible where identities share many pairs,
+    but it would be most of the confidence interval in a list like LFW's.
     """
     pair_counts = np.bincount(np.concatenate([left, right]), minlength=1)
     if pair_counts.sum() >= _FEW_IMPOSTORS_PER_IDENTITY * np.count_nonzero(pair_counts):

@@ -1,4 +1,4 @@
-"""The ways in: from the settings of `vmffl eval`, or from the arguments of `evaluate_model`, to results."""
+"""The entry points, which run the settings of `vmffl eval` or the arguments of `evaluate_model`."""
 
 import os
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def run_grid(
         [[job]] = grid
         _check_can_store(job, store_threshold)
     models = models or Models()
-    # Every benchmark is checked before the first is run, so that a mistake costs no waiting.
+    # Every benchmark is checked before the first is run, so that mistakes are reported early.
     prepared = [prepare(jobs, models) for jobs in grid]
     if with_scores:
         require_listed_pairs(prepared[0][0].benchmark)
@@ -59,12 +59,24 @@ def _embedded_by_team(job: JobSettings, evaluation: Evaluation, models: Models) 
 
 
 def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold: str | None = None) -> Result:
-    """Run one job of `load_settings`.
+    """Run one job from `load_settings`: one model or embeddings file on one benchmark.
+
+    The output files of the settings, such as the report, are not written. `evaluate_model` writes them.
 
     Args:
-        job: The benchmark, and the model or the embeddings file.
-        with_details: Whether to gather the curves and the worst pairs that a report shows.
-        store_threshold: "accuracy" or a FAR. The threshold for it is written into the model's file.
+        job: An item of `EvaluationSettings.benchmarks`.
+        with_details: Whether to fill `Result.details` with the curves and the worst pairs for a report.
+        store_threshold: The target of a threshold to fit on the benchmark and to store with the model:
+            `"accuracy"`, or a false accept rate (FAR, or FMR) such as `"far=0.001"`, `"0.001"` or `"0.1%"`.
+            With None, the model is not changed.
+
+    Returns:
+        The result, with confidence intervals.
+
+    Raises:
+        InputError: If a file is missing or invalid, or the score or the pooling needs a κ that is not
+            available. Also if the threshold cannot be fitted, or if the job has an embeddings file or a
+            published model, in which a threshold cannot be stored.
     """
     [[result]] = run_grid([[job]], with_details, store_threshold)
     return result
@@ -73,10 +85,45 @@ def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold:
 def evaluate_model(
     model: FaceModel | Embeddings | str | os.PathLike[str], benchmark: str, **options: object
 ) -> Result:
-    """Evaluate a model, embeddings, or the path of either on the benchmark with this name.
+    """Evaluate one model, or one set of embeddings, on one benchmark.
 
-    `options` are those of `vmffl eval`, such as `root` and `report`. Those that load a model or write into
-    its file, such as `device` and `store_threshold`, need a path.
+    This is the Python form of `vmffl eval`. It writes the files that you ask for, but does not print the
+    table. Face crops are cached between calls. A `FaceModel` is always evaluated with its current weights, so
+    you can call this in a training loop.
+
+    The options have the names of the flags of `vmffl eval`. Which of them are accepted depends on `model`:
+
+    - Always: `root`, `protocol`, `subset`, `aligned`, `score`, `pool`, `frames`, `groups`, `quality`, the
+      output files `json`, `report`, `table` and `scores`, and the options of a custom benchmark.
+    - With the path of a model, also `device`, `detector`, `precision`, `preprocessing`, `store_threshold`
+      (see `run_benchmark`) and `title` (the model's name in the report; it has no flag).
+    - With the path of an `.npz` file, also `title`. `device`, `detector`, `precision` and `preprocessing` are
+      accepted but have no effect.
+
+    `config` and `batch_size` are never accepted. To read a config file, use `load_settings` and
+    `run_benchmark`. To set the batch size, pass a model that you loaded with `FaceModel.load`.
+
+    Args:
+        model: A `FaceModel`, an `Embeddings` object, or a path. A path that ends in `.npz` is an embeddings
+            file. Any other path, or `"sface"`, is opened with `FaceModel.load`.
+        benchmark: The name of the benchmark, such as `"lfw"` or `"folder"`.
+        **options: The options listed above. `BenchmarkSettings` describes those from `root` to `frames`.
+
+    Returns:
+        The result, with confidence intervals.
+
+    Raises:
+        InputError: If an option is not accepted or is invalid, a file is missing or invalid, an output would
+            overwrite an input, or the score or the pooling needs a κ that is not available.
+
+    Example:
+        >>> from vmffl.evaluation import evaluate_model
+        >>> result = evaluate_model("model.safetensors", "folder", root="photos")
+        >>> result.figures["genuine_pairs"], result.figures["impostor_pairs"]
+        (12, 54)
+        >>> accuracy = result.metrics["accuracy"]
+        >>> accuracy.label, 0.5 <= accuracy.value <= 1
+        ('balanced accuracy', True)
     """
     values = {"benchmark": benchmark, **options}
     output_paths = {key: values.pop(key, None) for key in OUTPUT_KEYS}
@@ -115,8 +162,10 @@ def _as_path(option: object) -> Path | None:
 def _check_can_store(job: JobSettings, target: str) -> None:
     parse_target(target)
     if job.model is None:
-        raise InputError("--store-threshold needs a --model to store it in")
-    card_file(job.model)  # It refuses a published model.
+        raise InputError(
+            "--store-threshold needs --model. A threshold cannot be stored in an embeddings file"
+        )
+    card_file(job.model)  # This raises an error for a published model.
 
 
 def _run_and_store(evaluation: Evaluation, job: JobSettings, target: str, with_details: bool) -> Result:

@@ -10,14 +10,14 @@ _FILE_OF_A_RUN = "model.safetensors"
 
 
 def with_labels(grid: list[list[JobSettings]], origin: object) -> list[list[JobSettings]]:
-    """Give each model that has no label as much of its path as tells it from the other models."""
+    """Label each unlabelled model with the shortest end of its path that distinguishes it from the rest."""
     short_names = _short_names({_path_of(job) for jobs in grid for job in jobs})
     labelled = []
     for jobs in grid:
         by_label: dict[str, JobSettings] = {}
         for job in jobs:
             if job.title in by_label:
-                raise InputError(f"{origin}: two models have the label '{job.title}'")
+                raise InputError(f"{origin}: two models have the label '{job.title}'. Rename one of them")
             label = job.title or unused_label(short_names[_path_of(job)], by_label)
             by_label[label] = job.model_copy(update={"title": label})
         labelled.append(list(by_label.values()))
@@ -25,7 +25,7 @@ def with_labels(grid: list[list[JobSettings]], origin: object) -> list[list[JobS
 
 
 def unused_label(label: str, taken: Collection[str]) -> str:
-    """Return the label for the next item of a list. One that is taken gets the item's number after it."""
+    """Return the label for the next item of a list. If it is taken, append the item's number."""
     while label in taken:
         label = f"{label}-{len(taken) + 1}"
     return label

@@ -1,4 +1,4 @@
-"""From a YAML file and flags to a grid of jobs, with a row for each benchmark and a column for each model."""
+"""Turning a YAML file and flags into jobs, with a row for each benchmark and a column for each model."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -29,10 +29,28 @@ _KEYS_OF_A_MODEL = (
 
 
 def load_settings(path: Path | None, flags: Mapping[str, object]) -> EvaluationSettings:
-    """Combine a config file, if there is one, with flags. A flag that is None counts as not given.
+    """Build the settings of an evaluation from a config file and flags, as `vmffl eval` does.
 
-    The keys beside `benchmarks` apply to every entry under it. An entry's keys override those, a model's own
-    keys override both, and flags override everything.
+    Keys at the top level of the file apply to every entry of `benchmarks`. An entry's keys override those, a
+    model's own keys override both, and flags override everything.
+
+    Args:
+        path: The YAML config file, or None to use only `flags`.
+        flags: Values by config key, such as `{"benchmark": "lfw", "root": "data/lfw"}`. A value of None is
+            ignored. If the file lists `benchmarks`, then `benchmark` selects the entries with that name.
+
+    Returns:
+        The validated settings. Each job in their `benchmarks` can be passed to `run_benchmark`.
+
+    Raises:
+        InputError: If the file cannot be read, a key is unknown, a value is invalid, or no benchmark or no
+            model is given.
+
+    Example:
+        >>> from vmffl.evaluation import load_settings
+        >>> flags = {"benchmark": "lfw", "root": "data/lfw", "models": {"old": "a.npz", "new": "b.npz"}}
+        >>> [(job.benchmark, job.title) for job in load_settings(None, flags).benchmarks]
+        [('lfw', 'old'), ('lfw', 'new')]
     """
     origin = path or "vmffl eval"
     shared: Section = read_yaml(path) if path else {}
@@ -48,12 +66,18 @@ def load_settings(path: Path | None, flags: Mapping[str, object]) -> EvaluationS
     elif "benchmark" in shared or "benchmark" in given:
         entries = [{}]
     else:
-        raise InputError(f"{origin}: name a benchmark ({', '.join(READERS)}), or several under 'benchmarks'")
+        raise InputError(
+            f"{origin}: no benchmark is given. Name a benchmark ({', '.join(READERS)}), or list several "
+            "under 'benchmarks' in a config file"
+        )
 
     grid = [_jobs_of_benchmark(shared, entry, given, origin) for entry in entries]
     widths = {len(jobs) for jobs in grid}
     if len(widths) > 1:
-        raise InputError(f"{origin}: to compare models, list them once, under 'models' beside 'benchmarks'")
+        raise InputError(
+            f"{origin}: the benchmarks have different numbers of models. To compare models, list them once, "
+            "under the top-level key 'models'"
+        )
     jobs = [job for row in with_labels(grid, origin) for job in row]
     _warn_of_idle_options(jobs)
     values = {"benchmarks": jobs, "side_by_side": max(widths, default=1), **outputs}
@@ -84,7 +108,7 @@ def _jobs_of_benchmark(shared: Section, entry: Section, flags: Section, origin: 
         own = _own_values(model, origin)
         job = values | own | overrides
         if len(models) > 1 and not _has_suffix(model.get("model"), ".onnx"):
-            job["preprocessing"] = own.get("preprocessing")  # One for all models is meant for the ONNX files.
+            job["preprocessing"] = own.get("preprocessing")  # A shared value applies only to ONNX files.
         jobs.append(JobSettings.parse(job, origin))
     return jobs
 
@@ -120,23 +144,25 @@ def _own_values(model: Section, origin: object) -> Section:
     unknown = [str(key) for key in model if key not in _KEYS_OF_A_MODEL]
     if unknown:
         key = min(unknown)
-        raise InputError(f"{origin}: a model has no key '{key}'. {suggestion(key, _KEYS_OF_A_MODEL)}")
+        raise InputError(
+            f"{origin}: unknown key '{key}' in a model's section. {suggestion(key, _KEYS_OF_A_MODEL)}"
+        )
     values = dict(model)
     values["title"] = str(values.pop("label", ""))
     return values
 
 
 def _warn_of_idle_options(jobs: Sequence[JobSettings]) -> None:
-    """Warn of an option that has no effect on any of the jobs."""
+    """Warn about an option that has no effect on any of the jobs."""
     if all(job.model is None for job in jobs):
         for key in _KEYS_FOR_IMAGES:
             if any(getattr(job, key) != JobSettings.model_fields[key].default for job in jobs):
                 logger.warning(
-                    f"'{key}' has no effect on an embeddings file, whose faces are embedded already"
+                    f"'{key}' has no effect on an embeddings file, because no images are processed"
                 )
     may_have_videos = any(job.benchmark == "ytf" or not READERS.is_built_in(job.benchmark) for job in jobs)
     if not may_have_videos and any(job.frames is not None for job in jobs):
-        logger.warning("'frames' has no effect here: it limits the frames of YTF's videos")
+        logger.warning("'frames' has no effect here. It only limits the number of frames per YTF video")
 
 
 def _has_suffix(path: object, suffix: str) -> bool:

@@ -36,7 +36,7 @@ def rows_for(benchmark: Benchmark, stored: Embeddings, origin: object) -> Embedd
     if len(missing):
         raise InputError(
             f"{origin}: has no embedding for {file_of(benchmark, missing[0])} ({len(missing):,} of "
-            f"{len(rows):,} are missing); its names look like {stored.names[0]}"
+            f"{len(rows):,} are missing). Its names look like {stored.names[0]}"
         )
     return stored.take(rows)
 
@@ -65,8 +65,8 @@ def in_order_of(first: Benchmark, other: Benchmark, labels: str) -> tuple[Benchm
     only_in_one += [name for name, rest in unused.items() if rest]
     if only_in_one:
         raise InputError(
-            f"{labels} cover different faces, {len(first.faces):,} and {len(other.faces):,}: "
-            f"only one has {min(only_in_one)}"
+            f"{labels} cover different faces ({len(first.faces):,} and {len(other.faces):,}). "
+            f"Only one of them has {min(only_in_one)}. Compare models on the same images"
         )
     return replace(first, faces=[other.faces[row] for row in rows], root=other.root), np.array(rows)
 

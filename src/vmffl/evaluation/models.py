@@ -20,7 +20,7 @@ from vmffl.model import FaceModel
 
 
 class ModelChoice(NamedTuple):
-    """What a job says about its model."""
+    """The settings of a job that determine how its model is loaded."""
 
     path: Path
     device: str
@@ -58,7 +58,7 @@ class Models:
         return self._loaded[choice]
 
     def embed_as_team(self, choice: ModelChoice, benchmark: Benchmark) -> EmbeddedFaces:
-        """Give each process one share of the faces, and join the results. Only the first calls this."""
+        """Give each process one share of the faces, and join the results. Only rank 0 calls this."""
         model = self.open(choice)
         # With shares of whole blocks, every face is in the same batch as it would be on one process.
         share_size = model.block_size * math.ceil(len(benchmark.faces) / model.block_size / self.team.size)

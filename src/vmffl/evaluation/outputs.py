@@ -66,7 +66,8 @@ def require_listed_pairs(benchmark: Benchmark) -> None:
     """Raise an `InputError` if a file of scores would have no rows."""
     if not listed_pairs(benchmark):
         raise InputError(
-            f"--scores writes listed pairs, and {benchmark.title} has no list; `vmffl eval pairs` takes one"
+            f"--scores needs a list of pairs, but {benchmark.title} has no list. To score your own list of "
+            "pairs, use `vmffl eval pairs`"
         )
 
 

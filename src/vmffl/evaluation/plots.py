@@ -18,7 +18,7 @@ _ORANGE = "#d9622b"
 _ROC_AXES = ("false accept rate", "true accept rate")
 _RELIABILITY_BINS = 10
 _TIPPETT_POINTS = 200
-_MOST_DISCARDED = 0.5  # Beyond this share, few pairs remain and the curve is mostly noise.
+_MOST_DISCARDED = 0.5  # Beyond this fraction, few pairs remain and the curve is mostly noise.
 
 
 def plot_result(page: Page, result: Result, details: Details) -> None:
@@ -27,7 +27,7 @@ def plot_result(page: Page, result: Result, details: Details) -> None:
         _plot_rocs(page, details.rocs)
     _plot_histogram(page, details, result.figures["score"])
     if details.cmc is not None:
-        with page.plot("CMC", "rank", "share of known probes found") as axes:
+        with page.plot("CMC", "rank", "identification rate") as axes:
             axes.semilogx(np.arange(len(details.cmc)) + 1, details.cmc, color=_BLUE, marker=".")
     if result.evidence is not None:
         _plot_reliability(page, result.evidence)
@@ -57,14 +57,14 @@ def _plot_histogram(page: Page, details: Details, score: str) -> None:
         return
     edges, genuine, impostor = details.histogram
     title = "Scores, first trial" if len(details.rocs) > 1 else "Scores"
-    with page.plot(title, score, "share of pairs") as axes:
+    with page.plot(title, score, "fraction of pairs") as axes:
         axes.stairs(genuine, edges, fill=True, alpha=0.6, color=_BLUE, label="same person")
         axes.stairs(impostor, edges, fill=True, alpha=0.6, color=_ORANGE, label="different people")
         axes.axvline(details.threshold or 0, color="black", linestyle="--", linewidth=1, label="threshold")
 
 
 def _plot_reliability(page: Page, evidence: Evidence) -> None:
-    """Plot how often pairs with a stated probability are genuine, with equal weight on both kinds of pair."""
+    """Plot how often pairs with a predicted probability are genuine. Both kinds of pair have equal weight."""
     same = evidence.sample.pairs.same
     stated = probability(evidence.log10_lr, prior=0.5)
     weights = np.where(same, 1 / same.sum(), 1 / (~same).sum())
@@ -76,7 +76,7 @@ def _plot_reliability(page: Page, evidence: Evidence) -> None:
     has_pairs = totals > 0
     mean_stated = sums_by_bin(stated)[has_pairs] / totals[has_pairs]
     observed = sums_by_bin(same)[has_pairs] / totals[has_pairs]
-    axis_labels = ("stated probability, for a prior of 0.5", "share that is the same identity")
+    axis_labels = ("predicted probability, for a prior of 0.5", "observed fraction of genuine pairs")
     with page.plot("Reliability diagram", *axis_labels) as axes:
         axes.plot([0, 1], [0, 1], color="black", linestyle="--", linewidth=1, label="perfect calibration")
         axes.plot(mean_stated, observed, color=_BLUE, marker="o", label="measured")
@@ -88,7 +88,7 @@ def _plot_tippett(page: Page, evidence: Evidence) -> None:
     ratios = Scores.of(evidence.log10_lr[same], evidence.log10_lr[~same])
     genuine_shares = ratios.true_accepts(levels) / len(ratios.genuine)
     impostor_shares = ratios.false_accepts(levels) / ratios.impostors
-    with page.plot("Tippett plot", "log₁₀ likelihood ratio", "share of pairs that reach it") as axes:
+    with page.plot("Tippett plot", "log₁₀ likelihood ratio", "fraction of pairs at or above it") as axes:
         axes.plot(levels, genuine_shares, color=_BLUE, label="same person")
         axes.plot(levels, impostor_shares, color=_ORANGE, label="different people")
         axes.axvline(0, color="black", linestyle="--", linewidth=1)
@@ -96,7 +96,7 @@ def _plot_tippett(page: Page, evidence: Evidence) -> None:
 
 def _plot_discard(page: Page, curves: dict[str, DiscardFigures]) -> None:
     fmr = next(iter(curves.values()))["fmr"]
-    axis_labels = ("share of same-identity pairs discarded", f"FNMR at FMR {100 * fmr:.3g}%")
+    axis_labels = ("fraction of genuine pairs discarded", f"FNMR at FMR {100 * fmr:.3g}%")
     with page.plot("Error versus discard", *axis_labels) as axes:
         for method, values in curves.items():
             curve = DiscardCurve(np.array(values["discarded"]), np.array(values["fnmr"]))

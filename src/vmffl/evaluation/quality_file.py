@@ -24,7 +24,7 @@ _IMAGES_NAMED = 3
 
 @dataclass(frozen=True)
 class Qualities:
-    """By method, each template's quality, or NaN if the file has none. The notes say what it lacks."""
+    """By method, each template's quality, or NaN if the file has none. The notes say what is missing."""
 
     of_templates: dict[str, np.ndarray]
     notes: list[str]
@@ -41,13 +41,15 @@ class _Row(NamedTuple):
 def read_qualities(path: Path, benchmark: Benchmark) -> Qualities:
     """Read a `name` column and a column for each method. Lines of other images are ignored."""
     if not (benchmark.folds or benchmark.trials):
-        raise InputError(f"{benchmark.title}: --quality needs verification pairs, and this has none")
+        raise InputError(
+            f"{benchmark.title}: --quality needs verification pairs, but this benchmark has none"
+        )
     separator = separator_of(path)
     header, name_column, rows = _read_table(path, separator)
     row_of_face = _match_faces(rows, name_column, benchmark)
     if not row_of_face:
         raise InputError(
-            f"{path}: names no image of {benchmark.title}, whose images are named like "
+            f"{path}: no line matches an image of {benchmark.title}. The benchmark's image names look like "
             f"{benchmark.faces[0].name}"
         )
 
@@ -57,9 +59,12 @@ def read_qualities(path: Path, benchmark: Benchmark) -> Qualities:
         if any(_as_number(row.cell(column)) is not None for row in row_of_face.values()):
             columns[method] = column
         else:
-            notes.append(f"The column '{method}' of {path.name} has no numbers, and is left out.")
+            notes.append(f"The column '{method}' of {path.name} is ignored, because it has no numbers.")
     if not columns:
-        raise InputError(f"{path}: has no column with a heading and with numbers for these images")
+        raise InputError(
+            f"{path}: found no quality scores for the benchmark's images. Each quality method needs a column "
+            "of numbers with a heading"
+        )
     _refuse_thousands(list(row_of_face.values()), list(columns.values()), separator)
 
     table = np.full((len(benchmark.faces), len(columns)), np.nan)
@@ -106,14 +111,17 @@ def _method_columns(header: _Row, name_column: int) -> dict[str, int]:
         if column == name_column or not heading:  # pandas writes its row numbers without a heading.
             continue
         if heading.lower() in OWN_QUALITY_LABELS:
-            raise InputError(f"{header.origin}: '{heading}' names the model's own curve. Rename that column")
+            raise InputError(
+                f"{header.origin}: the heading '{heading}' is reserved for the model's own quality scores. "
+                "Rename that column"
+            )
         if columns.setdefault(heading, column) != column:
             raise InputError(f"{header.origin}: two columns have the heading '{heading}'")
     return columns
 
 
 def _match_faces(rows: Sequence[_Row], name_column: int, benchmark: Benchmark) -> dict[int, _Row]:
-    """Return the row of each face that has one. A face goes by its name, or by a file that it may share."""
+    """Return the row of each face that has one. It is matched by name or by file, which may be shared."""
     names = [face.name for face in benchmark.faces]
     files = [file_of(benchmark, face) for face in range(len(names))]
     faces_by_name: dict[str, set[int]] = {}
@@ -127,7 +135,9 @@ def _match_faces(rows: Sequence[_Row], name_column: int, benchmark: Benchmark) -
         name = index.find(row.cell(name_column), row.origin, any_start=True)
         for face in () if name is None else faces_by_name[name]:
             if row_of_face.setdefault(face, row).cells != row.cells:
-                raise InputError(f"{row.origin}: an earlier line is for {name} too")
+                raise InputError(
+                    f"{row.origin}: an earlier line also lists {name}. Keep only one of the two lines"
+                )
     return row_of_face
 
 
@@ -151,7 +161,7 @@ def _value(row: _Row, column: int, method: str) -> float:
 
 
 def _refuse_thousands(rows: Sequence[_Row], columns: Sequence[int], separator: str) -> None:
-    """Refuse a number such as 1,250 or 1.250 whose mark may not be the file's decimal mark."""
+    """Refuse a number such as 1,250 or 1.250 whose separator may not be the file's decimal separator."""
     has_decimal_commas = separator == ";" and any(
         "," in row.cell(column) for row in rows for column in columns
     )
@@ -161,8 +171,8 @@ def _refuse_thousands(rows: Sequence[_Row], columns: Sequence[int], separator: s
             match = _MAY_HAVE_THOUSANDS.fullmatch(row.cell(column))
             if match and match["mark"] != decimal_mark:
                 raise InputError(
-                    f"{row.origin}: the mark in {match[0]} may be for thousands or for decimals. Save the "
-                    "file with decimal points, and without marks for thousands"
+                    f"{row.origin}: the separator in {match[0]} could be a thousands separator or a decimal "
+                    "separator. Save the file with decimal points and without thousands separators"
                 )
 
 
@@ -181,4 +191,4 @@ def _notes_on_missing(path: Path, benchmark: Benchmark, is_missing: np.ndarray) 
         return []
     count = f"{len(missing):,} of {len(is_missing):,}"
     examples = ", ".join(benchmark.faces[face].name for face in missing[:_IMAGES_NAMED])
-    return [f"{path.name} lacks a quality for {count} images, such as {examples}."]
+    return [f"{path.name} has no quality score for {count} images, such as {examples}."]

@@ -54,7 +54,7 @@ def _add_disagreements(page: Page, results: Comparison, thumbnails: Thumbnails) 
     with_images = [result.benchmark for result in results if result.benchmark.root]
     benchmark = with_images[0] if with_images else results[0].benchmark
     sentence, shown = disagreements(results, benchmark)
-    page.add("h3", "Pairs on which they disagree")
+    page.add("h3", "Pairs on which the models disagree")
     page.add("p", sentence)
     for disagreement in shown:
         faces = locate(benchmark, disagreement.faces, aligned=None)

@@ -31,14 +31,18 @@ class Result:
     """The result of one model on one benchmark.
 
     Attributes:
-        benchmark: What was measured.
-        figures: Every value, as `--json` writes it. `metrics` gives the metrics among them as records.
-        notes: Sentences that a reader of the values should know.
-        details: The curves and worst pairs that a report shows, if they were asked for.
-        scorer: Gives the scores of any of the benchmark's comparisons.
+        benchmark: The benchmark that was run.
+        figures: All values, with the keys that `--json` writes. `metrics` gives the metrics among them as
+            `Metric` objects.
+        notes: Warnings and remarks that are needed to interpret the values.
+        details: The curves and the worst pairs for a report, or None if they were not requested.
+        scorer: Computes the model's scores for any pairs, trial or search of the benchmark, as
+            `vmffl.benchmarks.Scoring` describes.
         label: The model's name in tables.
-        draws: By metric key, the metric's value in each bootstrap sample.
-        evidence: The pairs' likelihood ratios, if the model is calibrated.
+        draws: The value of each resampled metric in each of the 1,000 bootstrap samples, by metric key. It
+            is empty if there was no bootstrap.
+        evidence: The pairs with their log₁₀ likelihood ratios, or None if these were not computed. They need
+            a model with a likelihood ratio.
     """
 
     benchmark: Benchmark
@@ -52,27 +56,46 @@ class Result:
 
     @property
     def metrics(self) -> dict[str, Metric]:
-        """Every metric with its value and confidence interval, by key."""
+        """All metrics with their values and confidence intervals, by key, such as `tar@0.001`."""
         metrics = catalogue.metrics_of(self.benchmark)
         metrics += catalogue.ratio_metrics(self.figures)
         metrics += catalogue.quality_metrics(self.figures)
         return {metric.key: catalogue.read(self.figures, metric) for metric in metrics}
 
     def headline(self) -> dict[str, float | None]:
-        """Return the values of the few metrics that validation logs during training, by key."""
+        """Return the main metrics, which validation logs during training.
+
+        Returns:
+            The values by key: those of `accuracy`, `eer`, `vr`, `dir`, `tar@0.01`, `tar@0.001`, `rank1`,
+            `recall@1` and `map@r` that the benchmark has, and its own metrics. None means "not measurable".
+        """
         metrics = self.metrics
         return {
             metric.key: metrics[metric.key].value for metric in catalogue.headline_metrics(self.benchmark)
         }
 
     def value(self, key: str) -> Any:
-        """Return the value of a metric, such as `accuracy` or `tar@0.001`, or any other key of `figures`."""
+        """Look up one value.
+
+        Args:
+            key: A key of `metrics`, such as `accuracy` or `tar@0.001`, or else a key of `figures`.
+
+        Returns:
+            The value, or None for a metric that is not measurable.
+
+        Raises:
+            KeyError: If neither `metrics` nor `figures` has the key.
+        """
         metrics = self.metrics
         figures: Mapping[str, object] = self.figures
         return metrics[key].value if key in metrics else figures[key]
 
     def leading_keys(self) -> Sequence[str]:
-        """Return the keys of the rows that the brief table shows."""
+        """Select the rows of the short table that `vmffl eval` prints.
+
+        Returns:
+            The keys of the rows to show. They may include keys that this result does not have.
+        """
         keys = self.benchmark.known_by or _usual_leading_keys(self.benchmark)
         further = [*self.benchmark.metrics, *catalogue.ratio_metrics(self.figures)]
         if self.figures.get("edc", {}).keys() - {"norm"}:  # The norm alone has nothing to be compared with.
@@ -81,24 +104,44 @@ class Result:
         return [*keys, *added] if added else keys
 
     def table(self) -> list[Metric]:
-        """Return the rows of the full table: the metrics, and then the threshold and the counts."""
+        """Return the rows of the full table, which the report shows.
+
+        Returns:
+            The metrics, followed by the threshold and the counts. In a series such as TAR at FAR (1 − FNMR at
+            FMR), the rows after the first one that is not measurable are omitted.
+        """
         return [*self._metric_rows(), *self._context_rows()]
 
     def lines(self) -> list[tuple[str, str, str]]:
-        """Return each row of `table` as its key, its label and its value as text."""
+        """Return the rows of `table` as text, with their keys.
+
+        Returns:
+            The key, the label and the formatted value of each row.
+        """
         return [(row.key, row.label, row.value_text()) for row in self.table()]
 
     def rows(self) -> list[tuple[str, str, str]]:
-        """Return each row of `table` as its label, its value and the paper's value, all as text."""
+        """Return the rows of `table` as text, with the results of the paper.
+
+        Returns:
+            The label, the formatted value and the `paper_text` of each row.
+        """
         return [(row.label, row.value_text(), self.paper_text(row.key)) for row in self.table()]
 
     def paper_text(self, key: str) -> str:
-        """Return the value that Hasnat et al. give for a metric, or "" if they give none."""
+        """Return the result that Hasnat et al. (2017) report for a metric on this benchmark.
+
+        Args:
+            key: The key of the metric, such as `accuracy`.
+
+        Returns:
+            The value formatted as a percentage, or an empty string if the paper does not report it.
+        """
         value = self.benchmark.paper.get(key)
         return "" if value is None else format(value, PERCENT)
 
     def _metric_rows(self) -> list[Metric]:
-        """Leave out the FARs below the first that cannot be measured, since they cannot be either."""
+        """Omit the levels after the first one that is not measurable, since they are not either."""
         rows = []
         ended_sections = set()
         for metric in self.metrics.values():

@@ -42,7 +42,7 @@ class Evaluation:
     Attributes:
         settings: How templates are pooled and scored.
         source: The model, or its embeddings of the benchmark's faces in their order.
-        benchmark: What to compare.
+        benchmark: The benchmark to run.
         label: The model's name in tables.
         groups: The user's groups, if error rates are wanted for each.
         qualities: The user's own quality methods, if their error-versus-discard curves are wanted.
@@ -129,7 +129,10 @@ class Evaluation:
             notes.append(overlap)
         is_published = bool(model.card.licence)
         if is_published and self.settings.benchmark not in _BENCHMARKS_OF_OWN_IMAGES:
-            notes.append(f"{model.card.licence}: its training people are not listed, and may include these.")
+            notes.append(
+                f"{model.card.licence}: the identities in its training data are not listed, so they may "
+                "include identities of this benchmark."
+            )
         return notes
 
 
@@ -141,7 +144,7 @@ def prepare(jobs: Sequence[JobSettings], models: Models) -> list[Evaluation]:
 
 
 def compare(evaluations: Sequence[Evaluation], with_details: bool = False) -> list[Result]:
-    """Run the evaluations of one benchmark. Their confidence intervals come from the same draws."""
+    """Run the evaluations of one benchmark. All use the same bootstrap samples."""
     bootstrap = Bootstrap(evaluations[0].benchmark)
     return [evaluation.run(bootstrap, with_details) for evaluation in evaluations]
 
@@ -166,6 +169,6 @@ def _count_crops(result: Result, crop_statuses: np.ndarray) -> None:
     result.figures["crops"] = {_CROP_LABELS[status]: count for status, count in by_status.items()}
     if Status.NO_FACE in by_status:
         result.notes.append(
-            f"No face was found in {by_status[Status.NO_FACE]:,} images: "
-            "the central 55% of each was used instead."
+            f"No face was found in {by_status[Status.NO_FACE]:,} images. "
+            "The central 55% of each image was used instead."
         )

@@ -62,7 +62,7 @@ class Scorer:
         return collector.finish()
 
     def hardest(self, trial: Pairs | AllPairs) -> Pairs:
-        """Return pairs that include a trial's worst.
+        """Return a set of pairs that includes the trial's hardest pairs.
 
         These are all pairs of a list, or else each template's lowest genuine and highest impostor pair.
         """
@@ -79,11 +79,14 @@ class Scorer:
         """Return the ranks and scores of a search's probes."""
         scores = SearchScores.of(self._search_blocks(search))
         if not len(scores.mate_ranks):
-            raise InputError(f"{self.benchmark.title}: no probe's person is in the gallery")
+            raise InputError(
+                f"{self.benchmark.title}: no probe's identity is in the gallery. A search needs at least one "
+                "mated probe"
+            )
         return scores
 
     def retrieval(self, ranks: Sequence[int]) -> np.ndarray:
-        """Return Recall@K for each rank and then MAP@R, over the templates whose class has another."""
+        """Return Recall@K for each rank and then MAP@R, over the templates not alone in their class."""
         identities = self._identities
         everyone = np.arange(len(self.templates))
         relevant = np.bincount(identities)[identities] - 1

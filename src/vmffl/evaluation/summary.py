@@ -17,8 +17,8 @@ Comparison = Sequence[Result]
 Table = tuple[list[str], list[list[str]]]  # The header and the rows.
 
 PAPER_COLUMN = "the paper's"
-PAPER_FOOTNOTE = "The paper's figures are those of Hasnat et al. (2017), for Res-27 trained on MS-Celeb-1M."
-INTERVAL_FOOTNOTE = "[ ] holds a 95% interval, from resampling people."
+PAPER_FOOTNOTE = "The paper's results are from Hasnat et al. (2017), for Res-27 trained on MS-Celeb-1M."
+INTERVAL_FOOTNOTE = "Brackets show 95% confidence intervals, from a bootstrap over identities."
 _DISCARDED_SHARES = (0, 0.05, 0.1, 0.2)
 
 
@@ -77,7 +77,7 @@ def group_tables(result: Result) -> list[Table]:
 
 
 def discard_table(result: Result) -> Table:
-    """Return each quality method's FNMR at a few shares of discarded pairs, and its partial area."""
+    """Return each quality method's FNMR at a few fractions of discarded pairs, and its partial area."""
     shares = [f"FNMR, {share:.0%} discarded" for share in _DISCARDED_SHARES]
     rows = []
     for method, values in result.figures["edc"].items():
@@ -90,7 +90,7 @@ def discard_table(result: Result) -> Table:
 
 def _within_groups_table(result: Result) -> Table:
     ratio_columns = [catalogue.CLLR] if "cllr" in result.figures else []
-    header = [f"group, at {result.figures['threshold']:.4f}", "people"]
+    header = [f"group (threshold {result.figures['threshold']:.4f})", "identities"]
     header += ["false match rate", "pairs", "false non-match rate", "pairs"]
     header += [*(column.label for column in ratio_columns), ""]
     rows = []

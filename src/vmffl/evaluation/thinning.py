@@ -1,4 +1,4 @@
-"""Picking the impostor pairs that the bootstrap resamples, since it could not hold millions of them."""
+"""Selecting the impostor pairs for the bootstrap, which cannot hold millions of pairs in memory."""
 
 import math
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ def _genuine_in_block(left: np.ndarray, right: np.ndarray, table: np.ndarray) ->
 
 def _impostors_in_block(left: np.ndarray, right: np.ndarray, table: np.ndarray, tail: Tail) -> Sample:
     stride = tail.stride
-    while math.gcd(stride, len(right)) > 1:  # Otherwise it would keep to a few columns.
+    while math.gcd(stride, len(right)) > 1:  # Otherwise only a few columns would be sampled.
         stride += 1
     rows, columns = np.divmod(Tail(tail.lowest, stride).positions_in(table.ravel()), len(right))
     is_impostor = (columns > rows) & (left[rows] != right[columns])

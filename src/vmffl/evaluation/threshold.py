@@ -1,4 +1,4 @@
-"""Fitting the one threshold that a model carries, for `--store-threshold`."""
+"""Fitting the threshold that is stored with a model, for `--store-threshold`."""
 
 from datetime import date
 from pathlib import Path
@@ -20,11 +20,13 @@ from vmffl.model.opening import card_file
 
 
 def parse_target(text: str) -> float | None:
-    """Return None for `accuracy`, and the FAR for `far=0.001`, `0.001` or `0.1%`."""
+    """Return None for `accuracy`, and the FAR (FMR) for `far=0.001`, `0.001` or `0.1%`."""
     number = text.lower().removeprefix("far").lstrip("=:")
     if number == "accuracy":
         return None
-    error = InputError(f"--store-threshold {text}: expected 'accuracy', or a FAR below 1 as in far=0.001")
+    error = InputError(
+        f"--store-threshold {text}: expected 'accuracy', or a FAR between 0 and 1, such as far=0.001"
+    )
     try:
         far = float(number.removesuffix("%"))
     except ValueError:
@@ -58,8 +60,9 @@ def store_threshold_in(
     model.store_card(path)
     result.figures["stored_threshold"] = stored
     result.notes.append(
-        f"Stored in {card_file(path)}: the threshold {threshold.value:.4f} ({threshold.origin}), which makes "
-        f"{stored['false_accepts']:,} false accepts and {stored['false_rejects']:,} false rejects there."
+        f"Stored the threshold {threshold.value:.4f} ({threshold.origin}) in {card_file(path)}. On those "
+        f"pairs, it makes {stored['false_accepts']:,} false accepts and {stored['false_rejects']:,} false "
+        "rejects."
     )
     if not has_face.all():
         result.notes.append(
@@ -71,15 +74,16 @@ def store_threshold_in(
     is_unsure = rule.is_unsure(templates.kappa, len(templates))
     if is_unsure.any() and rule.ratio is None:
         result.notes.append(
-            f"{is_unsure.sum():,} of {len(is_unsure):,} faces have a low κ: `verify` calls their pairs "
-            "unsure, and gives the decision counted here as `same`."
+            f"{is_unsure.sum():,} of {len(is_unsure):,} faces have a low κ, so `verify` reports their pairs "
+            "as unsure. This evaluation counts the decision by the threshold alone, which `verify` gives in "
+            "its `same` field."
         )
 
 
 def _trial_of_faces(benchmark: Benchmark, has_face: np.ndarray) -> Pairs | AllPairs:
     """Return `whole_trial` without the templates that have no face in any of their images."""
     if not (benchmark.folds or benchmark.trials):
-        raise InputError(f"{benchmark.title}: a threshold needs verification pairs, and this subset has none")
+        raise InputError(f"{benchmark.title}: a threshold needs verification pairs, but this subset has none")
     is_usable = has_face if benchmark.members is None else has_face[benchmark.members]
     if benchmark.owners is not None:
         is_usable = np.bincount(benchmark.owners, weights=is_usable) > 0
@@ -96,7 +100,7 @@ def _trial_of_faces(benchmark: Benchmark, has_face: np.ndarray) -> Pairs | AllPa
     if not has_both_kinds:
         raise InputError(
             f"{benchmark.title}: no face was found in {(~has_face).sum():,} of {len(has_face):,} images, "
-            "which leaves too few pairs for a threshold. If the images are aligned crops, give --aligned"
+            "which leaves too few pairs for a threshold. If the images are aligned crops, pass --aligned"
         )
     return trial
 
@@ -132,7 +136,7 @@ def _threshold_at_far(roc: Scores, far: float) -> float:
     threshold = roc.threshold_at_far(far)
     if threshold is None:
         raise InputError(
-            f"FAR {far:g} is not measurable on {roc.impostors:,} different-person pairs: "
-            f"it needs {1 / far:,.0f}"
+            f"FAR {far:g} is not measurable on {roc.impostors:,} impostor pairs. It needs at least "
+            f"{1 / far:,.0f}. Use a higher FAR or more pairs"
         )
     return roc.clear_of_scores(threshold)

@@ -24,8 +24,8 @@ from vmffl.evaluation.scorer import Scorer
 from vmffl.metrics import FoldResult, Scores, best_threshold, error_against_rejection, k_fold_accuracy
 
 _REJECTED_FRACTIONS = [step / 20 for step in range(11)]  # From 0 to 50%.
-_FITTED_ON_ITSELF = "The threshold was fitted on the pairs that it scores, so the accuracy is optimistic."
-_TIED = "Many scores are tied, so a TAR's threshold accepts more impostors than its FAR says."
+_FITTED_ON_ITSELF = "The threshold was fitted on the evaluated pairs, so the accuracy is optimistic."
+_TIED = "Many scores are tied, so at least one TAR is measured at a higher FAR than its label states."
 
 
 def measure_folds(
@@ -178,7 +178,7 @@ def _measure_trial(result: Result, roc: Scores) -> VerificationFigures:
         threshold = roc.balanced_threshold()
         result.notes.append(_FITTED_ON_ITSELF)
     else:
-        # A list that is too short for that FAR is counted at its highest impostor score.
+        # With too few impostor pairs for that FAR, the threshold is their highest score.
         result.figures["operating_far"] = max(operating_far, 1 / roc.impostors)
         threshold = roc.threshold_at_far(result.figures["operating_far"]) or 0.0
     false_accepts, false_rejects = roc.errors(threshold)
@@ -206,7 +206,8 @@ def _measure_roc(result: Result, roc: Scores, figures: VerificationFigures) -> N
     if not roc.is_exact:
         kept = len(roc.top) / roc.impostors
         result.notes.append(
-            f"Figures that depend on FARs above {kept:.2%} come from an even sample of the impostors."
+            f"Metrics that depend on FARs above {kept:.2%} are estimated from a uniform sample of the "
+            "impostor pairs."
         )
     if result.details is not None:
         result.details.add_roc(roc)
