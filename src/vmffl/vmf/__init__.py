@@ -1,4 +1,7 @@
-"""The von Mises-Fisher distribution, exact at embedding sizes, in pure torch."""
+"""The von Mises-Fisher (vMF) distribution in PyTorch, and scikit-learn estimators that use it.
+
+The functions stay numerically accurate at the high dimensions and concentrations of embeddings.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from vmffl.vmf.normalizer import mean_resultant_length
 
-# Wood's proposal is accepted with probability above 0.65, so all rounds fail once in 10^16 draws.
+# Wood's proposal is accepted with probability above 0.65, so all rounds fail once in 10^16 samples.
 # With a fixed number of rounds, the host need not wait for a GPU after each one.
 _ROUNDS = 36
 # The gradient is a Gauss-Legendre sum with this many points, over this many widths of the density.

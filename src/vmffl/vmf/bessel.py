@@ -99,7 +99,7 @@ def bessel_ratio(kappa: Tensor, order: float) -> Tensor:
 def bessel_ratio_slope(kappa: Tensor, order: float) -> Tensor:
     """Return the derivative of `bessel_ratio`, itself differentiable.
 
-    The textbook formula, 1 − A² − (2ν+1)A/κ, loses its digits to cancellation at large κ.
+    The textbook formula, 1 − A² − (2ν+1)A/κ, loses precision through cancellation at large κ.
     """
     top, steps = _raised(order)
     square = kappa * kappa

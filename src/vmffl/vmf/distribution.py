@@ -35,11 +35,30 @@ class _UnitSphere(constraints.Constraint):
 
 
 class VonMisesFisher(Distribution):
-    """The density C_d(κ) exp(κ μᵀx) on the unit sphere.
+    """The von Mises-Fisher (vMF) distribution, with density C_d(κ) exp(κ μᵀx) on the unit sphere.
+
+    It is a `torch.distributions.Distribution`. Sampling is reparameterised, so gradients flow to both μ and
+    κ. `torch.distributions.kl_divergence` works between two vMF distributions of the same dimension.
 
     Args:
-        loc: the mean direction μ, (..., d), of unit length.
-        concentration: κ ≥ 0, broadcast against `loc` without its last dimension.
+        loc: The mean direction μ, (..., d), with d ≥ 2. Each vector must have unit length.
+        concentration: The concentration κ ≥ 0. It is broadcast against the leading dimensions of `loc`. A
+            value of 0 gives the uniform distribution, and larger values concentrate it around μ.
+        validate_args: Whether to check the parameters, and the values that are passed to `log_prob`. None
+            uses PyTorch's global setting.
+
+    Raises:
+        ValueError: `loc` has fewer than 2 elements in its last dimension. With validation, also if it does
+            not have unit length, or if `concentration` is negative.
+
+    Example:
+        >>> import torch
+        >>> from vmffl.vmf import VonMisesFisher
+        >>> distribution = VonMisesFisher(torch.tensor([0.0, 0.0, 1.0]), concentration=10.0)
+        >>> distribution.rsample((5,)).shape
+        torch.Size([5, 3])
+        >>> round(distribution.log_prob(distribution.mode).item(), 3)
+        0.465
     """
 
     arg_constraints = {"loc": _UnitSphere(), "concentration": constraints.nonnegative}  # noqa: RUF012
@@ -57,7 +76,15 @@ class VonMisesFisher(Distribution):
         super().__init__(batch_shape, loc.shape[-1:], validate_args)
 
     def expand(self, batch_shape: Sequence[int], _instance: Distribution | None = None) -> "VonMisesFisher":
-        """Return the same distribution with its parameters broadcast to `batch_shape`."""
+        """Broadcast the distribution to a larger batch shape, without copying its parameters.
+
+        Args:
+            batch_shape: The new batch shape.
+            _instance: An instance to fill in, for a subclass that overrides this method. None creates one.
+
+        Returns:
+            A distribution with the new batch shape.
+        """
         new = self._get_checked_instance(VonMisesFisher, _instance)
         new.loc = self.loc.expand(*batch_shape, -1)
         new.concentration = self.concentration.expand(tuple(batch_shape))
@@ -72,7 +99,7 @@ class VonMisesFisher(Distribution):
 
     @property
     def mean(self) -> Tensor:
-        """A_d(κ) μ, which lies inside the sphere."""
+        """The expected value A_d(κ) μ, which lies inside the sphere."""
         return self.loc * mean_resultant_length(self.concentration, self.event_shape[0]).unsqueeze(-1)
 
     def _terms(self) -> _Terms:
@@ -81,7 +108,17 @@ class VonMisesFisher(Distribution):
         return _Terms(kappa, log_normalizer(kappa, dim), mean_resultant_length(kappa, dim))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        """Return the log density, (...), at the unit vectors `value` (..., d)."""
+        """Compute the log density at points on the unit sphere.
+
+        Args:
+            value: The unit vectors, (..., d). The leading dimensions are broadcast against `batch_shape`.
+
+        Returns:
+            The log density with respect to the surface area of the sphere, (...).
+
+        Raises:
+            ValueError: Validation is on, and `value` has the wrong shape or does not have unit length.
+        """
         if self._validate_args:
             self._validate_sample(value)
         kappa = self.concentration.double()
@@ -89,12 +126,26 @@ class VonMisesFisher(Distribution):
         return (at_mode - kappa * _versine(self.loc, value)).to(self.loc.dtype)
 
     def entropy(self) -> Tensor:
-        """Return the differential entropy, with shape `batch_shape`."""
+        """Compute the differential entropy, −log C_d(κ) − κ A_d(κ).
+
+        Returns:
+            The entropy in nats, of shape `batch_shape`.
+        """
         terms = self._terms()
         return (-terms.log_constant - terms.kappa * terms.mean_length).to(self.loc.dtype)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Draw samples (*sample_shape, *batch_shape, d) whose gradients in μ and κ are unbiased."""
+        """Draw reparameterised samples, whose gradients with respect to μ and κ are unbiased.
+
+        It uses the rejection sampler of Wood (1994). The gradient with respect to κ comes from implicit
+        reparameterisation (Figurnov et al., 2018), and has no second derivative.
+
+        Args:
+            sample_shape: The shape of the samples to draw from each distribution in the batch.
+
+        Returns:
+            Unit vectors of shape `(*sample_shape, *batch_shape, d)`.
+        """
         shape = self._extended_shape(torch.Size(sample_shape))
         loc = split_direction(self.loc)[0]
         angle = sample_angle(self.concentration.expand(shape[:-1]), shape[-1]).unsqueeze(-1)
@@ -114,14 +165,17 @@ def _sample_tangent(loc: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _versine(first: Tensor, second: Tensor) -> Tensor:
-    """Return 1 − cos of unit vectors from their difference, which keeps its digits when they are close."""
+    """Return 1 − cos of unit vectors from their difference, which stays precise when they are close."""
     return (first - second).square().sum(-1).double() / 2
 
 
 @register_kl(VonMisesFisher, VonMisesFisher)
 def _kl(p: VonMisesFisher, q: VonMisesFisher) -> Tensor:
     if p.event_shape != q.event_shape:
-        raise ValueError(f"the spheres differ: {p.event_shape[0]} and {q.event_shape[0]} dimensions")
+        raise ValueError(
+            "the KL divergence needs two distributions of the same dimension, but they have the dimensions "
+            f"{p.event_shape[0]} and {q.event_shape[0]}"
+        )
     p_terms = p._terms()
     q_terms = q._terms()
     log_constant_ratio = p_terms.log_constant - q_terms.log_constant

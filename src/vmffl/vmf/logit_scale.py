@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-# If the classes are perfectly separated, the loss falls for ever as the scale grows. The search stops at
+# If the classes are perfectly separated, the loss keeps falling as the scale grows. The search stops at
 # this summed loss, where N examples have a mean error probability of 1 / (2N). One misclassified example
 # alone costs at least log 2, which is more, so the limit changes the result in no other case.
 _LOWEST_SUMMED_LOSS = 0.5

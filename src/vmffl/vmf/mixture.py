@@ -40,32 +40,56 @@ class _Components:
 
 @dataclass(frozen=True)
 class _Run:
-    """The result of EM from one start."""
+    """The result of EM from one initialisation."""
 
     components: _Components
     log_likelihood: float  # The mean over the points.
     iterations: int
     converged: bool
-    collapsed: int  # The number of components whose κ rests on a single point.
+    collapsed: int  # The number of components whose κ is fitted to a single point.
 
 
 class VMFMixture(DensityMixin, BaseEstimator):
-    """A vMF mixture with the interface of `sklearn.mixture.GaussianMixture`.
+    """A mixture of von Mises-Fisher (vMF) distributions, for clustering and density estimation.
 
-    Rows are scaled to unit length first. A zero row has no direction, and does not move any mean.
+    It is fitted by expectation-maximisation (EM; Banerjee et al., 2005), and has the interface of
+    `sklearn.mixture.GaussianMixture`. Each row is first normalised to unit length. A row of zeros has no
+    direction, and does not affect any mean direction.
+
+    The methods that use the fitted mixture raise scikit-learn's `NotFittedError` before `fit`. They raise
+    `ValueError` if `X` is not finite or has the wrong dimension.
 
     Args:
-        n_components: the number of components.
-        assignment: "soft" weighs each point by its posterior; "hard" gives it to its likeliest component.
-        shared_kappa: one κ for all components, as in the vMF mixture loss.
-        n_init: the number of starts. The one with the highest likelihood is kept, but one in which a
-            component collapsed onto a single point is kept only if all did so, and gives a warning.
-        max_iter, tol: EM stops when the mean log-likelihood gains less than `tol`.
-        max_kappa: the κ of a component whose points are identical, which would be infinite.
-        random_state: seeds the starts and `sample`.
+        n_components: The number of components K.
+        assignment: "soft" weights each point by its posterior probability for each component. "hard" assigns
+            each point to its most probable component.
+        shared_kappa: Use one concentration κ for all components, as the vMF mixture loss does.
+        n_init: The number of random initialisations. The fit with the highest likelihood is kept. A fit in
+            which a component collapsed onto a single point is kept only if that happened in all of them.
+        max_iter: The maximum number of EM iterations for each initialisation.
+        tol: EM stops when the mean log-likelihood changes by at most this value in one iteration.
+        max_kappa: The upper limit of κ. Without it, a component whose points are identical would have an
+            infinite κ.
+        random_state: The seed or the generator for the initialisations and for `sample`. None uses NumPy's
+            global generator.
 
     Attributes:
-        weights_ (K,), means_ (K, d), kappas_ (K,), converged_, n_iter_, lower_bound_.
+        weights_: The mixing weights, (K,), which sum to 1.
+        means_: The mean directions, (K, d).
+        kappas_: The concentrations, (K,).
+        converged_: Whether EM converged for the fit that was kept.
+        n_iter_: The number of EM iterations of that fit.
+        lower_bound_: The mean log-likelihood of the training points under that fit. With hard assignment,
+            each point counts only under its own component.
+
+    Example:
+        >>> import numpy as np
+        >>> from vmffl.vmf import VMFMixture
+        >>> noise = 0.1 * np.random.default_rng(0).standard_normal((100, 8))
+        >>> points = np.repeat(np.eye(8)[:2], [70, 30], axis=0) + noise
+        >>> mixture = VMFMixture(n_components=2, random_state=0).fit(points)
+        >>> sorted(mixture.weights_.round(2).tolist())
+        [0.3, 0.7]
     """
 
     def __init__(
@@ -90,7 +114,21 @@ class VMFMixture(DensityMixin, BaseEstimator):
         self.random_state = random_state
 
     def fit(self, X: ArrayLike, y: object = None) -> Self:
-        """Fit the mixture to the rows of `X` (N, d). `y` is ignored."""
+        """Fit the mixture by EM.
+
+        It issues a `ConvergenceWarning` if EM did not converge, or if a component collapsed onto a single
+        point.
+
+        Args:
+            X: The points, (N, d), with d ≥ 2 and at least `n_components` rows.
+            y: Ignored. It exists for compatibility with scikit-learn.
+
+        Returns:
+            The fitted mixture itself.
+
+        Raises:
+            ValueError: `X` is too small or is not finite, or a parameter is out of range.
+        """
         self._check_parameters()
         points = _unit_rows(
             validate_data(
@@ -113,47 +151,106 @@ class VMFMixture(DensityMixin, BaseEstimator):
         self.means_ = best.components.means.numpy()
         self.kappas_ = best.components.kappas.numpy()
         if not self.converged_:
-            warnings.warn("EM did not converge: raise max_iter or tol", ConvergenceWarning, stacklevel=2)
+            warnings.warn("EM did not converge. Increase max_iter or tol.", ConvergenceWarning, stacklevel=2)
         if best.collapsed:
             warnings.warn(
                 f"{best.collapsed} of {self.n_components} components collapsed onto a single point, so the "
-                "likelihood, BIC and AIC are misleading: use fewer components, shared_kappa or more starts",
+                "likelihood, BIC and AIC are misleading. Reduce n_components, set shared_kappa=True or "
+                "increase n_init.",
                 ConvergenceWarning,
                 stacklevel=2,
             )
         return self
 
     def fit_predict(self, X: ArrayLike, y: object = None) -> np.ndarray:
-        """Fit the mixture, and return each row's most likely component, (N,)."""
+        """Fit the mixture, and assign each point to a component.
+
+        Args:
+            X: The points, (N, d).
+            y: Ignored. It exists for compatibility with scikit-learn.
+
+        Returns:
+            The index of each point's most probable component, (N,).
+        """
         return self.fit(X).predict(X)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        """Return each row's most likely component, (N,)."""
+        """Assign each point to a component.
+
+        Args:
+            X: The points, (N, d).
+
+        Returns:
+            The index of each point's most probable component, (N,).
+        """
         return self._log_joint(X).argmax(1).numpy()
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
-        """Return each row's posterior probability of each component, (N, K)."""
+        """Compute the posterior probability of each component.
+
+        Args:
+            X: The points, (N, d).
+
+        Returns:
+            The probabilities, (N, K). Each row sums to 1.
+        """
         return self._log_joint(X).softmax(1).numpy()
 
     def score_samples(self, X: ArrayLike) -> np.ndarray:
-        """Return the log density of each row on the unit sphere, (N,)."""
+        """Compute the log density of each point under the mixture.
+
+        Args:
+            X: The points, (N, d).
+
+        Returns:
+            The log density of each point's direction on the unit sphere, (N,).
+        """
         return self._log_joint(X).logsumexp(1).numpy()
 
     def score(self, X: ArrayLike, y: object = None) -> float:
-        """Return the mean log density of the rows."""
+        """Compute the mean log-likelihood of the points.
+
+        Args:
+            X: The points, (N, d).
+            y: Ignored. It exists for compatibility with scikit-learn.
+
+        Returns:
+            The mean of `score_samples`. Higher is better.
+        """
         return float(self.score_samples(X).mean())
 
     def bic(self, X: ArrayLike) -> float:
-        """Return the Bayesian information criterion. Lower is better."""
+        """Compute the Bayesian information criterion (BIC), for choosing the number of components.
+
+        Args:
+            X: The points, (N, d).
+
+        Returns:
+            The criterion. Lower is better.
+        """
         scores = self.score_samples(X)
         return float(-2 * scores.sum() + self._free_parameters() * math.log(len(scores)))
 
     def aic(self, X: ArrayLike) -> float:
-        """Return the Akaike information criterion. Lower is better."""
+        """Compute the Akaike information criterion (AIC), for choosing the number of components.
+
+        Args:
+            X: The points, (N, d).
+
+        Returns:
+            The criterion. Lower is better.
+        """
         return float(-2 * self.score_samples(X).sum() + 2 * self._free_parameters())
 
     def sample(self, n_samples: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """Draw points (n_samples, d), and return them with the component of each."""
+        """Draw random points from the fitted mixture.
+
+        Args:
+            n_samples: The number of points, at least 1.
+
+        Returns:
+            The unit vectors, (n_samples, d), and the index of each one's component, (n_samples,).
+        """
         check_is_fitted(self)
         check_scalar(n_samples, "n_samples", Integral, min_val=1)
         random = check_random_state(self.random_state)

@@ -1,7 +1,8 @@
-"""The vMF's normalising constant, its mean resultant length, and the inverse of that.
+"""The vMF distribution's normalising constant, its mean resultant length, and the inverse of the latter.
 
-Each takes a tensor of any shape and device, or a number, works in float64 and returns the input's
-float type (float64 for a number). Values out of range give NaN, since a check would stall a GPU.
+Each function takes a number, or a tensor of any shape on any device. It computes in float64, and returns the
+input's floating-point dtype (float64 for a number). A value out of range gives NaN, because a check would
+synchronise with a GPU.
 """
 
 import math
@@ -21,19 +22,75 @@ _NEAR_ONE = 1e-12
 
 
 def log_normalizer(kappa: Tensor | float, dim: int) -> Tensor:
-    """Return log C_d(κ), where C_d(κ) exp(κ μᵀx) is the density on the unit sphere in `dim` dimensions."""
+    """Compute log C_d(κ), the logarithm of the vMF distribution's normalising constant.
+
+    The density on the unit sphere is C_d(κ) exp(κ μᵀx). The function is twice differentiable, also at κ = 0.
+    It computes in float64, so the device must support that dtype, which Apple's MPS does not.
+
+    Args:
+        kappa: The concentration κ, as a number or a tensor of any shape. A negative value gives NaN instead
+            of an error, because a check would synchronise with a GPU.
+        dim: The dimension d of the vectors.
+
+    Returns:
+        A tensor with the shape and the floating-point dtype of `kappa`. A number gives a float64 scalar.
+
+    Raises:
+        ValueError: `dim` is below 2.
+
+    Example:
+        >>> from vmffl.vmf import log_normalizer
+        >>> round(log_normalizer(0.0, dim=3).item(), 4)  # The uniform density is 1 / (4π).
+        -2.531
+    """
     return _in_float64(_LogNormalizer, kappa, dim)
 
 
 def mean_resultant_length(kappa: Tensor | float, dim: int) -> Tensor:
-    """Return A_d(κ) = E[μᵀx] = −d log C_d(κ) / dκ."""
+    """Compute A_d(κ), the expected cosine between a vMF sample and its mean direction.
+
+    A_d(κ) = E[μᵀx] is minus the derivative of log C_d(κ). It rises from 0 at κ = 0 towards 1. Like
+    `log_normalizer`, the function computes in float64 and is twice differentiable.
+
+    Args:
+        kappa: The concentration κ, as a number or a tensor of any shape. A negative value gives NaN.
+        dim: The dimension d of the vectors.
+
+    Returns:
+        A tensor with the shape and the floating-point dtype of `kappa`. A number gives a float64 scalar.
+
+    Raises:
+        ValueError: `dim` is below 2.
+    """
     return _in_float64(_MeanResultantLength, kappa, dim)
 
 
 def estimate_kappa(r_bar: Tensor | float, dim: int) -> Tensor:
-    """Return the maximum-likelihood κ for the mean resultant length r̄, which solves A_d(κ) = r̄.
+    """Compute the maximum-likelihood concentration κ from a mean resultant length.
 
-    It is infinite for r̄ ≥ 1.
+    It solves A_d(κ) = r̄, so it is the inverse of `mean_resultant_length`. It starts from the approximation
+    of Banerjee et al. (2005), and refines that by Newton's method. The function computes in float64 and is
+    differentiable.
+
+    Args:
+        r_bar: The mean resultant length r̄, which is the length of the mean of the unit vectors. It is a
+            number or a tensor of any shape. A negative value gives NaN, and a value of 1 or more gives
+            infinity.
+        dim: The dimension d of the vectors.
+
+    Returns:
+        A tensor with the shape and the floating-point dtype of `r_bar`. A number gives a float64 scalar.
+
+    Raises:
+        ValueError: `dim` is below 2.
+
+    Example:
+        >>> from vmffl.vmf import estimate_kappa, mean_resultant_length
+        >>> r_bar = mean_resultant_length(300.0, dim=512)
+        >>> round(r_bar.item(), 2)
+        0.46
+        >>> round(estimate_kappa(r_bar, dim=512).item(), 3)
+        300.0
     """
     return _in_float64(_EstimateKappa, r_bar, dim)
 

@@ -7,10 +7,17 @@ _ZERO = 1e-30  # A vector whose elements are all smaller than this counts as zer
 
 
 def split_direction(vectors: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the unit vectors (..., d) and lengths (...) of `vectors` (..., d), in at least float32.
+    """Split vectors into their directions and their lengths (L2 norms).
 
-    No length overflows when squared. A zero vector stays zero and passes its gradient on unscaled, where
-    `F.normalize` would multiply it by 1e12.
+    The computation does not overflow when it squares large elements. A zero vector stays zero, and its
+    gradient passes through unscaled, whereas `torch.nn.functional.normalize` would multiply it by 1e12.
+
+    Args:
+        vectors: The vectors, (..., d).
+
+    Returns:
+        The unit vectors, (..., d), and the lengths, (...). They are float64 for a float64 input, and
+        otherwise float32.
     """
     vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
     largest = vectors.detach().abs().amax(dim=-1, keepdim=True)

@@ -1,4 +1,4 @@
-"""A classifier with one vMF distribution for each class. docs/classifier.md gives the method."""
+"""A calibrated classifier with one vMF distribution for each class."""
 
 from vmffl.vmf.classifier.estimator import VMFClassifier
 

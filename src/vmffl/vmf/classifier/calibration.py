@@ -61,7 +61,7 @@ class LeaveOneOut:
         return Temperature(1 / scale, summed_loss(scale))
 
     def density_quantile(self, rule: KappaRule, share: float) -> float:
-        """Return the log density of the mixture below which this share of new examples is expected."""
+        """Return the log density of the mixture below which this fraction of new examples is expected."""
         scores = self._log_densities(rule).add_(self._log_prior).logsumexp(1).numpy()
         return float(np.quantile(scores, share, weights=self._weights, method="inverted_cdf"))
 
@@ -77,13 +77,13 @@ class LeaveOneOut:
     def _own_log_densities(self, rule: KappaRule) -> np.ndarray:
         """Return each example's log density under its own class, (M,).
 
-        The rest of the class is one example short of what a new input meets, which matters in a small
-        class. So the cosine's deviation from its expectation is carried over to a class of the full size.
+        Without the example, its class has one example fewer than it has for a new input, which matters in a
+        small class. So the cosine's deviation from its expectation is transferred to a full-size class.
         """
         kappas = rule.kappas(self._rest_counts, self._rest_lengths)
         expected_with_rest = expected_cosines(kappas, self._rest_lengths, rule.dim)
         deviations = (self._rest_cosines - expected_with_rest) / _spread(expected_with_rest)
-        # The only example of a class has no rest, so such examples take typical deviations from the others.
+        # The only example of a class cannot be left out, so it takes a typical deviation from other classes.
         is_alone = self._rest_counts == 0
         evenly_spaced = np.linspace(0, 1, is_alone.sum() + 2)[1:-1]
         deviations[is_alone] = np.quantile(deviations[~is_alone], evenly_spaced)

@@ -1,7 +1,7 @@
 """Each class's κ, and the density of a new example of the class.
 
-A class enters only through its number of examples n and the length R of their sum, so these functions serve
-whole classes and classes with one example left out alike.
+A class enters only through its number of examples n and the length R of their sum, so these functions work
+both for whole classes and for classes with one example left out.
 """
 
 from collections.abc import Callable

@@ -27,33 +27,59 @@ _BLOCK_ROWS = 1024  # A smaller block would make the matrix product slower.
 
 
 class VMFClassifier(ClassifierMixin, BaseEstimator):
-    """A calibrated classifier for embeddings, with one von Mises-Fisher distribution for each class.
+    """A calibrated open-set classifier for embeddings, with the scikit-learn interface.
 
-    Only the direction of each row counts. `X` is an (N, d) array, data frame or torch tensor, and `y` has N
-    integers or strings. Results are NumPy arrays, in float32 if `X` is and otherwise in float64. A row that
-    is all zeros, is not finite or has the wrong dimension raises a ValueError that names it.
+    It fits one von Mises-Fisher (vMF) distribution to each class, and works with embeddings of any kind, such
+    as those of text, images or faces. `predict_proba` gives calibrated probabilities, and `is_unknown`
+    detects inputs that belong to none of the classes (out-of-distribution detection). Both are calibrated by
+    leave-one-out scoring of the training examples, so it needs no validation set and no examples of unknown
+    inputs. `partial_fit` adds examples and classes later.
 
-    The model keeps each class's count and sum, and a sample of at most 5,000 of the examples themselves, on
-    which it calibrates. Treat a saved model as you treat those embeddings.
+    Calibration assumes that the examples are independent, and that later inputs resemble them.
+    Near-duplicates make the probabilities too confident. Each class should be one cluster. If every class has
+    only one example, calibration is impossible, and the probabilities and `is_unknown` come with a warning.
+
+    `X` is an (N, d) array, data frame or PyTorch tensor on any device, and only the direction of each row is
+    used. The computation runs on the CPU, and the results are NumPy arrays. Probabilities and densities are
+    float32 if `X` is float32, and otherwise float64. A row that is all zeros, is not finite or has the wrong
+    dimension raises a `ValueError` that names the row. Using the classifier before it is fitted raises
+    scikit-learn's `NotFittedError`.
+
+    The classifier stores a count and a sum for each class, and up to 5,000 of the examples themselves for
+    calibration. A saved classifier therefore contains embeddings, which may be personal data.
 
     Args:
-        shared_kappa: give all classes the same κ. Otherwise each has its own, shrunk towards the others'.
-        class_prior: how frequent the classes will be among the inputs: "uniform", "empirical" (as among the
-            examples), or a positive number for each class, as a dict by label or in the order of `classes_`.
-        unknown_rate: the share of inputs from the known classes that `is_unknown` may reject.
+        shared_kappa: Use the same concentration κ for all classes. Otherwise each class has its own κ, which
+            is shrunk towards the pooled value of all classes.
+        class_prior: How frequent the classes will be among the inputs. "uniform" makes them equally frequent,
+            and "empirical" uses their frequencies among the training examples. You can also give a positive
+            number for each class, as a dict by label or as an array in the order of `classes_`.
+        unknown_rate: The expected fraction of inputs from the known classes that `is_unknown` wrongly flags,
+            at least 0 and below 1. A higher value detects more unknown inputs, and 0 flags nothing. The
+            fraction holds on average over the classes, and is imprecise with fewer than a few hundred
+            examples.
 
     Attributes:
-        classes_: (C,), the sorted labels.
-        class_count_: (C,), the number of examples of each class.
-        class_prior_: (C,), the prior probabilities.
-        means_: (C, d), the mean directions.
-        kappas_: (C,), the concentrations.
-        temperature_: what `predict_proba` divides the log densities by.
-        threshold_: the value of `score_samples` below which an input is unknown.
+        classes_: The sorted labels of the C classes, (C,).
+        class_count_: The number of training examples of each class, (C,).
+        class_prior_: The prior probability of each class, (C,).
+        n_features_in_: The embedding dimension d.
 
-    >>> classifier = VMFClassifier().fit([[1, 0.1], [1, 0.2], [0.1, 1], [0.3, 1]], ["a", "a", "b", "b"])
-    >>> classifier.predict([[5, 1]]).tolist(), classifier.is_unknown([[-1, -1]]).tolist()
-    (['a'], [True])
+    Example:
+        >>> import numpy as np
+        >>> from vmffl.vmf import VMFClassifier
+        >>> axes = np.eye(32)  # Each class lies around one axis.
+        >>> noise = 0.1 * np.random.default_rng(0).standard_normal((100, 32))
+        >>> embeddings = np.repeat(axes[:2], 50, axis=0) + noise
+        >>> classifier = VMFClassifier().fit(embeddings, ["cat"] * 50 + ["dog"] * 50)
+        >>> classifier.predict(axes[:2]).tolist()
+        ['cat', 'dog']
+        >>> classifier.is_unknown(axes[:3]).tolist()
+        [False, False, True]
+        >>> classifier.partial_fit(axes[2] + noise[:5], ["fox"] * 5).classes_.tolist()
+        ['cat', 'dog', 'fox']
+        >>> classifier.is_unknown(axes[:3]).tolist()
+        [False, False, False]
     """
 
     _fitted: Fitted
@@ -66,48 +92,120 @@ class VMFClassifier(ClassifierMixin, BaseEstimator):
         self.unknown_rate = unknown_rate
 
     def fit(self, X: Rows, y: Rows) -> Self:
-        """Fit and calibrate the classifier on the embeddings `X` (N, d) with the labels `y` (N,)."""
+        """Fit and calibrate the classifier. Any earlier examples are discarded.
+
+        Args:
+            X: The embeddings, (N, d), with d ≥ 2.
+            y: The label of each row, (N,). The labels must be all integers or all strings.
+
+        Returns:
+            The fitted classifier itself.
+
+        Raises:
+            ValueError: A row of `X` or a label is not valid, `X` and `y` differ in length, or a parameter of
+                the classifier is not valid.
+        """
         self._add_examples(X, y, earlier=None, announced=None)
         _ = self._fitted.logits  # Calibrate now, so that the first prediction does not have to.
         return self
 
     def partial_fit(self, X: Rows, y: Rows, classes: Rows | None = None) -> Self:
-        """Add examples, which may be of new classes. The result is that of `fit` on all examples so far.
+        """Add examples, which may belong to new classes.
 
-        The classifier is calibrated again at the next prediction. An error leaves it as it was.
-        The optional `classes` puts labels into `classes_` early. Their probability is 0 until they have
-        examples.
+        The result is the same as that of `fit` on all examples so far, in the same order. Calibration is
+        repeated at the next prediction. If an error is raised, the classifier is unchanged.
+
+        Args:
+            X: The new embeddings, (N, d), with the same d as the earlier ones.
+            y: The label of each row, (N,). The labels of all calls must be all integers or all strings.
+            classes: Labels to add to `classes_` before they have examples. Their probability is 0 until they
+                do. Unlike in other scikit-learn classifiers, it is not required in the first call.
+
+        Returns:
+            The updated classifier itself.
+
+        Raises:
+            ValueError: A row of `X` or a label is not valid, `X` and `y` differ in length, or `class_prior`
+                does not have a number for each class.
         """
         earlier = self._fitted.examples if hasattr(self, "_fitted") else None
         self._add_examples(X, y, earlier, announced=classes)
         return self
 
     def predict(self, X: Rows) -> np.ndarray:
-        """Return the most probable label of each row, (N,), even for a row that `is_unknown`."""
+        """Predict the class of each embedding.
+
+        Every row gets one of the known labels. Use `is_unknown` to find the rows that belong to no class.
+
+        Args:
+            X: The embeddings, (N, d).
+
+        Returns:
+            The most probable label of each row, (N,).
+        """
         best = self._scored(X, self._model().logits, lambda logits: logits.argmax(axis=1))
         return self.classes_[best]
 
     def predict_proba(self, X: Rows) -> np.ndarray:
-        """Return the calibrated probability of each of `classes_`, (N, C), given that the row is of one."""
+        """Compute the calibrated probability of each class.
+
+        The probabilities assume that each row belongs to one of the known classes.
+
+        Args:
+            X: The embeddings, (N, d).
+
+        Returns:
+            The probabilities, (N, C), with the columns in the order of `classes_`. Each row sums to 1.
+        """
         self._warn_if_uncalibrated()
         return self._scored(X, self._model().logits, _softmax)
 
     def predict_log_proba(self, X: Rows) -> np.ndarray:
-        """Return the logarithm of `predict_proba`, (N, C), without its underflow."""
+        """Compute the logarithm of `predict_proba`, without underflow for very small probabilities.
+
+        Args:
+            X: The embeddings, (N, d).
+
+        Returns:
+            The log probabilities, (N, C), with the columns in the order of `classes_`.
+        """
         self._warn_if_uncalibrated()
         return self._scored(X, self._model().logits, _log_softmax)
 
     def score_samples(self, X: Rows) -> np.ndarray:
-        """Return the log density of each row's direction, (N,), under the mixture of all classes."""
+        """Compute the log density of each embedding under the mixture of all classes.
+
+        Args:
+            X: The embeddings, (N, d).
+
+        Returns:
+            The log density of each row's direction, (N,). A low value suggests an unknown input.
+        """
         return self._scored(X, self._model().log_joint, _logsumexp)
 
     def is_unknown(self, X: Rows) -> np.ndarray:
-        """Return whether each row seems to be of none of the classes, (N,): its density is too low."""
+        """Detect the embeddings that appear to belong to none of the classes.
+
+        Args:
+            X: The embeddings, (N, d).
+
+        Returns:
+            A boolean array, (N,), which is True where `score_samples` is below `threshold_`.
+        """
         self._warn_if_uncalibrated()
         return self.score_samples(X) < self.threshold_
 
     def score(self, X: Rows, y: Rows, sample_weight: Rows | None = None) -> float:
-        """Return the accuracy of `predict` on the labels `y` (N,), with an optional weight for each row."""
+        """Compute the accuracy of `predict`.
+
+        Args:
+            X: The embeddings, (N, d).
+            y: The true label of each row, (N,).
+            sample_weight: The weight of each row, (N,). None weights all rows equally.
+
+        Returns:
+            The weighted fraction of the rows that are predicted correctly, from 0 to 1.
+        """
         weights = None if sample_weight is None else from_torch(sample_weight)
         return super().score(X, from_torch(y), weights)
 
@@ -118,17 +216,17 @@ class VMFClassifier(ClassifierMixin, BaseEstimator):
 
     @property
     def kappas_(self) -> np.ndarray:
-        """The concentration of each class, (C,)."""
+        """The concentration κ of each class, (C,)."""
         return self._model().kappas
 
     @property
     def temperature_(self) -> float:
-        """What `predict_proba` divides the log densities by."""
+        """The temperature by which `predict_proba` divides the log densities."""
         return self._model().calibration.temperature
 
     @property
     def threshold_(self) -> float:
-        """The value of `score_samples` below which an input is unknown."""
+        """The value of `score_samples` below which `is_unknown` flags an input."""
         return self._model().calibration.threshold
 
     def _model(self) -> Fitted:
@@ -179,7 +277,8 @@ class VMFClassifier(ClassifierMixin, BaseEstimator):
         if not self._model().can_calibrate:
             warnings.warn(
                 "VMFClassifier is not calibrated, because its classes have only one example each. Its "
-                "probabilities are unreliable and no input is unknown, until some classes have more",
+                "probabilities are unreliable, and is_unknown flags no input. Add more examples to some of "
+                "the classes.",
                 stacklevel=3,
             )
 

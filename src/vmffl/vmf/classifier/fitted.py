@@ -63,7 +63,7 @@ class Fitted:
 
     @property
     def can_calibrate(self) -> bool:
-        """Whether any sampled example leaves something of its class when it is left out."""
+        """Whether any sampled example belongs to a class that has at least two examples."""
         return bool(np.any(self.examples.counts[self.examples.sample.owners] > 1))
 
     @cached_property

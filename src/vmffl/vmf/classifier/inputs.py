@@ -43,7 +43,7 @@ def as_rows(X: Rows, dim: int | None) -> np.ndarray:
 def _check_equal_lengths(rows: Sequence[object], dim: int | None) -> None:
     for index, row in enumerate(rows):
         if not isinstance(row, Sized) or isinstance(row, str):
-            return  # This is no list of vectors, which `check_array` reports.
+            return  # This is not a list of vectors, which `check_array` reports.
         if dim is None:
             dim = len(row)
         if len(row) != dim:
@@ -135,7 +135,7 @@ def _given_weights(class_prior: Mapping[Any, float] | Rows, classes: np.ndarray)
     if weights.shape != classes.shape:
         raise ValueError(
             f"class_prior must have one number for each of the {len(classes)} classes, in sorted order, but "
-            f"has shape {weights.shape}. If partial_fit brings new classes, give a dict by label"
+            f"has shape {weights.shape}. If partial_fit adds new classes, give a dict by label."
         )
     invalid = np.flatnonzero(~np.isfinite(weights) | (weights <= 0))
     if len(invalid):
