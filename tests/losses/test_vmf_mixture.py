@@ -272,8 +272,8 @@ def test_directions_are_fitted_to_the_means_of_unit_features():
         (lambda x, y: VMFMixtureLoss(4, 3, class_prior=[1, 2]), "class_prior must have shape"),
         (lambda x, y: VMFMixtureLoss(4, 3, class_prior=[1, 0, 2]), "is 0 for class 1"),
         (lambda x, y: VMFMixtureLoss(4, 3, class_prior=[1, 2, math.inf]), "is inf for class 2"),
-        (lambda x, y: VMFMixtureLoss(4, 3)(x, y, (y, y, y)), "give it no miner"),
-        (lambda x, y: ShardedVMFMixtureLoss(4, 3)(x, y, (y, y, y)), "give it no miner"),
+        (lambda x, y: VMFMixtureLoss(4, 3)(x, y, (y, y, y)), "Call it without a miner"),
+        (lambda x, y: ShardedVMFMixtureLoss(4, 3)(x, y, (y, y, y)), "Call it without a miner"),
     ],
 )
 def test_what_does_not_go_together_is_refused_by_name(use, message):

@@ -1,4 +1,4 @@
-"""Networks that turn a crop into a feature: built in, from timm, or registered by a plugin."""
+"""Networks that map a face crop to a feature vector: built in, from timm, or registered by a plugin."""
 
 from vmffl.backbones.base import Backbone, Output
 from vmffl.backbones.casianet import CasiaNet

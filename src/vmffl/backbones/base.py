@@ -1,6 +1,6 @@
-"""The output and the traits of a network.
+"""The interface of a backbone, and the properties that are found by running one.
 
-Any module from (N, channels, height, width) to (N, dim) can be a backbone.
+Any module that maps images (N, channels, height, width) to features (N, dim) can be a backbone.
 """
 
 import math
@@ -18,18 +18,30 @@ _AVX512_FLOATS = 16  # With fewer channels than this, a oneDNN kernel in torch 2
 
 
 class Output(NamedTuple):
-    """What a network computes for a batch of N images."""
+    """The outputs of a network for a batch of N images.
 
-    feature: Tensor  # (N, dim), not normalised.
-    map: Tensor | None = None  # The last feature map, (N, channels, rows, columns), if a κ head needs it.
-    log_kappa: Tensor | None = None  # (N,), if there is a κ head.
+    Attributes:
+        feature: The features, (N, dim), which are not normalised.
+        map: The last feature map, (N, channels, rows, columns), if a κ head needs it. Otherwise None.
+        log_kappa: The logarithm of each image's concentration κ, (N,), if the network has a κ head. Otherwise
+            None.
+    """
+
+    feature: Tensor
+    map: Tensor | None = None
+    log_kappa: Tensor | None = None
 
 
 class Backbone(nn.Module):
     """A network in two parts, so that a κ head can read the feature map between them.
 
-    `body` takes (N, channels, height, width) to a map of shape (N, *map_shape), and `neck` takes that map
-    to a feature of shape (N, dim).
+    It is the base class of vmffl's own networks. A backbone that you register may be any `torch.nn.Module`.
+
+    Args:
+        body: The module that maps images (N, channels, height, width) to the last feature map.
+        neck: The module that maps that feature map to features (N, dim).
+        map_shape: The shape of one image's feature map, as (channels, rows, columns).
+        dim: The feature dimension.
     """
 
     def __init__(self, body: nn.Module, neck: nn.Module, map_shape: tuple[int, int, int], dim: int) -> None:
@@ -40,18 +52,32 @@ class Backbone(nn.Module):
         self.dim = dim
 
     def forward_features(self, images: Tensor) -> Tensor:
-        """Return the last feature map, of shape (N, *map_shape)."""
+        """Compute the last feature map.
+
+        Args:
+            images: The preprocessed images, (N, channels, height, width).
+
+        Returns:
+            The output of `body`, of shape `(N, *map_shape)`.
+        """
         return self.body(images)
 
     def forward(self, images: Tensor) -> Tensor:
-        """Return the feature, of shape (N, dim)."""
+        """Compute the features.
+
+        Args:
+            images: The preprocessed images, (N, channels, height, width).
+
+        Returns:
+            The features, (N, dim), which are not normalised.
+        """
         return self.neck(self.body(images))
 
 
 def feature_and_map(network: nn.Module, images: Tensor) -> Output:
     """Run any backbone, and return its feature together with a map for a κ head.
 
-    The map comes from the network's `forward_features`, as in timm. Without that, the feature serves.
+    The map comes from the network's `forward_features`, as in timm. Without that, it is the feature.
     """
     forward_features = getattr(network, "forward_features", None)
     if forward_features is None:
@@ -98,7 +124,9 @@ def traits_of(network: nn.Module, input_shape: tuple[int, int, int], name: str) 
             _check_feature(feature)
             output = feature_and_map(network, images)
         except Exception as error:  # A user's code can raise anything.
-            raise InputError.caused_by(f"{name}, on images of shape {tuple(images.shape)}", error) from error
+            raise InputError.caused_by(
+                f"{name} failed on images of shape {tuple(images.shape)}", error
+            ) from error
         assert output.map is not None
         if output.feature.shape != feature.shape:
             raise InputError(f"{name}: forward_head(forward_features(images)) must equal forward(images)")
@@ -111,11 +139,11 @@ def traits_of(network: nn.Module, input_shape: tuple[int, int, int], name: str) 
 
 
 def _check_feature(feature: object) -> None:
-    requirement = "it must give a tensor of shape (N, dim)"
+    requirement = "it must return a tensor of shape (N, dim)"
     if not isinstance(feature, Tensor):
-        raise InputError(f"{requirement}, but gave a {type(feature).__name__}")
+        raise InputError(f"{requirement}, but returned a {type(feature).__name__}")
     if feature.dim() != 2 or len(feature) != _TEST_BATCH_SIZE:
-        raise InputError(f"{requirement}, but gave shape {tuple(feature.shape)}")
+        raise InputError(f"{requirement}, but returned the shape {tuple(feature.shape)}")
 
 
 def _takes_channels_last(network: nn.Module, images: Tensor) -> bool:

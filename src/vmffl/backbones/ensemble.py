@@ -23,15 +23,23 @@ class _Necks(nn.ModuleList):
 
 
 class Ensemble(Backbone):
-    """A backbone whose feature is the concatenation of its members' features.
+    """A backbone whose feature is the concatenation of the features of several backbones.
 
-    All members must have the same `dim` and `map_shape`. Train it with `vmffl.losses.EnsembleLoss`.
+    Its `dim` is the sum of the members' dimensions. Train it with `vmffl.losses.EnsembleLoss`, which gives
+    each member its own loss.
+
+    Args:
+        members: The backbones, which all get the same images. They must have the same `dim` and the same
+            `map_shape`.
+
+    Raises:
+        ValueError: There are no members, or they differ in `dim` or `map_shape`.
     """
 
     def __init__(self, members: Sequence[Backbone]) -> None:
         shapes = {(member.map_shape, member.dim) for member in members}
         if len(shapes) != 1:
-            raise ValueError("an ensemble needs members whose maps and features are all of one size")
+            raise ValueError("an ensemble needs members that all have the same dim and the same map_shape")
         channels, rows, columns = members[0].map_shape
         super().__init__(
             body=_Bodies(member.body for member in members),

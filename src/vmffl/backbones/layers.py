@@ -30,7 +30,7 @@ def activated(convolution: nn.Conv2d, activation: Activation, batch_norm: BatchN
 
 
 def shrink(factor: int) -> nn.Module:
-    """Return a layer that downsamples the input by averaging squares of this side."""
+    """Return a layer that downsamples the input by average pooling with this kernel size."""
     return nn.AvgPool2d(factor) if factor > 1 else nn.Identity()
 
 

@@ -1,4 +1,7 @@
-"""Losses, each called as `loss(features, labels)`. Importing them needs only torch."""
+"""Losses and margins for training embeddings. Importing them needs only PyTorch and NumPy.
+
+Each loss class is a module that is called as `loss(features, labels)`.
+"""
 
 from vmffl.losses.center import SoftmaxCenterLoss
 from vmffl.losses.confidence import confidence_loss

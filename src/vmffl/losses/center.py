@@ -1,4 +1,4 @@
-"""The center loss, one of the paper's baselines."""
+"""The center loss, one of the baselines of Hasnat et al. (2017)."""
 
 import torch
 from torch import Tensor, nn
@@ -7,10 +7,18 @@ from vmffl.losses.softmax import SoftmaxLoss
 
 
 class SoftmaxCenterLoss(SoftmaxLoss):
-    """Softmax plus `center_weight` × ½‖x − c_y‖²: Eq. 16, after Wen et al. (2016).
+    """The softmax loss plus the center loss, λ × ½‖x − c_y‖² (Wen et al., 2016).
 
-    As in their code, a center's gradient is Σ(c − x) / (1 + n) over its n faces, and depends neither on
-    `center_weight` nor on the batch size. With the true gradient, the centers would hardly move.
+    c_y is a learned center for the class y of the feature x. This is Eq. 16 of Hasnat et al. (2017).
+
+    As in the code of Wen et al., the gradient of a center is Σ(c − x) / (1 + n), summed over the n features
+    of its class in the batch. It depends neither on λ nor on the batch size. With the exact gradient, the
+    centers would hardly move.
+
+    Args:
+        in_features: The feature dimension d.
+        num_classes: The number of classes.
+        center_weight: The weight λ of the center loss, relative to the softmax loss.
     """
 
     def __init__(self, in_features: int, num_classes: int, center_weight: float = 0.008) -> None:
@@ -19,7 +27,15 @@ class SoftmaxCenterLoss(SoftmaxLoss):
         self.centers = nn.Parameter(self.weight.detach()[torch.randperm(num_classes)])
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
-        """Return the mean loss of `features` (N, d) with integer `labels` (N,)."""
+        """Compute the loss of a batch.
+
+        Args:
+            features: The features, (N, d).
+            labels: The class index of each feature, (N,).
+
+        Returns:
+            The mean loss, as a scalar tensor.
+        """
         centers = self.centers.index_select(0, labels.long())
         # This term moves only the features.
         center_loss = (features - centers.detach()).square().sum(1).mean() / 2

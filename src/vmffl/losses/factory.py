@@ -268,7 +268,7 @@ def _adaface(m: NonNegative = 0.4) -> Margin:
     """AdaFace, a margin that adapts to the image quality (Kim et al., 2022).
 
     The value is cos(θ − mq) − m(1 + q). The quality q runs from −1 to 1, and is estimated from the feature
-    norm. So the margin is angular for low-quality images and additive for high-quality images.
+    norm. The margin moves from angular to additive as the quality rises.
 
     Args:
         m: The size of the margin.

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-# The cosines in one chunk. A CPU is fastest when a chunk stays in cache, and a GPU with few kernel launches.
+# The number of cosines in one chunk. On a CPU it should fit the cache. A GPU is faster with large chunks.
 _CPU_CHUNK_COSINES = 1 << 20
 _COMPILED_CPU_CHUNK_COSINES = 1 << 23
 _MAX_GPU_CHUNK_COSINES = 1 << 30
@@ -32,7 +32,7 @@ _ZERO_NORM = 1e-18  # A shorter row of the weights counts as zero.
 
 
 class FusedTerms(NamedTuple):
-    """What remains of all classes for each face. Each field has shape (N,)."""
+    """The terms of the loss for each face, reduced over all classes. Each field has shape (N,)."""
 
     true_cosine: Tensor  # μ_yᵀx
     others_logsumexp: Tensor  # log Σ_{j≠y} π_j exp(κ μ_jᵀx), where π_j is 1 without a prior
@@ -65,12 +65,12 @@ def fused_terms(
     """Reduce the cosines between faces and classes to the numbers that the loss needs.
 
     Args:
-        directions: the unit features, (N, d).
-        weight: one row of any length for each class, (classes, d).
-        kappa: the concentration, a scalar.
-        labels: each face's row of `weight`, (N,). A label outside `weight` gives a true cosine of 0.
-        chunk_size: the classes in one chunk. None chooses a number that suits the device.
-        smoothing_weights: each class's weight in `cosine_sum`, (classes,).
+        directions: The unit features, (N, d).
+        weight: The class weights, (classes, d). They need not be normalised.
+        kappa: The concentration, a scalar.
+        labels: Each face's row of `weight`, (N,). A label outside `weight` gives a true cosine of 0.
+        chunk_size: The number of classes in one chunk. None chooses a number that suits the device.
+        smoothing_weights: Each class's weight in `cosine_sum`, (classes,).
         log_prior: log π, which is added to each class's logit, (classes,).
     """
     faces, dim = directions.shape

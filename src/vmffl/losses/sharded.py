@@ -78,25 +78,40 @@ def _is_miner_output(argument: object) -> bool:
 
 
 class ShardedVMFMixtureLoss(VMFMixtureLoss):
-    """A `VMFMixtureLoss` in which each process holds only the rows `classes` of the weights.
+    """A `VMFMixtureLoss` for distributed training, with the class weights divided among processes.
 
-    Every process gets the loss of the whole batch. Wrap the network in DistributedDataParallel, but not this
-    loss. The gradient that reaches the features allows for DDP's averaging, so every parameter gets the
-    gradient that one process would compute. It also works without `torch.distributed`.
+    Each process stores the weights of one shard, which is a range of the classes. Every process must call the
+    loss, and gets the loss of the global batch. Create it after `torch.distributed` is initialised. Without
+    `torch.distributed`, it works in one process that has all classes.
 
-    With `sample_rate` below 1, a training step uses the batch's own classes and random others, up to that
-    fraction of each shard (An et al., 2022). The weights' gradient is then sparse: use `SparseRowSGD`.
-    So that no shape depends on the labels, a shard always uses at least as many rows as the whole batch has
-    faces, which in a small shard is more than that fraction.
+    Wrap the network in `DistributedDataParallel` (DDP), but do not wrap this loss. The gradient of the
+    features compensates for DDP's averaging, so every parameter gets the gradient that a single process would
+    compute.
 
-    With `reduction="none"`, every process gets the losses of its own faces, and must call `backward`. The
-    gradients are those of the sum of what the processes call it on, so divide by the whole batch's size
-    for a mean.
+    With `reduction="none"`, each process gets the losses of its own features, and must call `backward`. The
+    gradients are those of the sum of the values on which the processes call it. For a mean, divide by the
+    global batch size.
 
-    For `fit_kappa`, every process passes its own features, and gets the κ of them all.
+    For `fit_kappa`, every process passes its own features, and gets the κ that fits the features of all
+    processes. With `fused=False`, second derivatives and `torch.func` work only without `torch.distributed`.
 
-    The other arguments are those of `VMFMixtureLoss`. With `fused=False`, second derivatives and
-    `torch.func` work only without `torch.distributed`.
+    Args:
+        in_features: The feature dimension d.
+        num_classes: The total number of classes in all shards.
+        *args: Further positional arguments of `VMFMixtureLoss`.
+        sample_rate: The fraction of each shard's classes that a training step uses (Partial FC; An et al.,
+            2022). The step uses the classes in the batch, and randomly chosen others. Below 1, the gradient
+            of the weights is sparse, so update them with `SparseRowSGD`. To keep tensor shapes independent of
+            the labels, a shard never samples fewer classes than the global batch size. A small shard may thus
+            use more than this fraction, or all of its classes.
+        **kwargs: Further keyword arguments of `VMFMixtureLoss`. `sub_centers` must be 1.
+
+    Attributes:
+        classes: The slice of the classes whose weights this process stores.
+
+    Raises:
+        ValueError: `sample_rate` is not above 0 and at most 1, `sub_centers` is not 1, or there are fewer
+            classes than processes.
     """
 
     def __init__(
@@ -139,27 +154,38 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
         ref_emb: object = None,
         ref_labels: object = None,
     ) -> Tensor:
-        """Return the loss of all ranks' faces, or with `reduction="none"` that of each of this rank's.
+        """Compute the loss of the global batch. Every process must call this method.
 
         Args:
-            features: this rank's features, (..., d).
-            labels: their classes among all `num_classes`, (...) integers.
-            batch_sizes: every rank's number of faces. Without it they are exchanged, which waits for
-                the device.
-            ref_emb, ref_labels: pytorch-metric-learning passes these. They must be None.
+            features: This process's features, (..., d). They need not be normalised.
+            labels: The index of each feature's class among all `num_classes`, (...).
+            batch_sizes: The number of features in each process, in the order of the ranks. With None, the
+                processes exchange these numbers, which synchronises with the device.
+            ref_emb: It must be None. It exists for compatibility with pytorch-metric-learning.
+            ref_labels: It must be None, like `ref_emb`.
+
+        Returns:
+            The loss of the features of all processes, as a scalar tensor. With `reduction="none"`, the loss
+            of each of this process's features, (...).
+
+        Raises:
+            ValueError: A shape is wrong, a label is out of range, the labels are class probabilities, or a
+                miner or reference embeddings are used.
+            TypeError: The features are not floating-point numbers, or the class indices are not integers.
         """
         # pytorch-metric-learning passes a miner's output in the position of `batch_sizes`.
         indices_tuple = batch_sizes if _is_miner_output(batch_sizes) else None
         self._refuse_mining(indices_tuple, ref_emb, ref_labels)
         if are_probabilities(labels, features):
             raise ValueError(
-                "probabilities do not work with sharded classes: for mixup, mix the two labels' losses"
+                "class probabilities do not work with sharded classes. For mixup, compute the loss for each "
+                "of the two labels, and mix the two losses."
             )
         directions, norms = self._split(features)
         labels = self._checked_labels(labels, features)
         own_rows, total = self._place_in_batch(len(labels), batch_sizes)
 
-        # The norms travel as a last column, which saves an exchange.
+        # The norms are sent as a last column, which saves one all-reduce.
         batch = _padded(torch.cat([directions, norms[:, None]], dim=1), own_rows, total)
         # The factor cancels DDP's division of the network's gradients by the number of ranks.
         batch = _all_reduce(batch, sum_value=True, gradient_factor=self.ranks)
@@ -176,12 +202,28 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
         return loss[own_rows].view(features.shape[:-1])
 
     def logits(self, features: Tensor, *, with_prior: bool = False) -> Tensor:
-        """Return the logits of this process's own `classes` only."""
+        """Compute the logits κ μ_jᵀx of this process's classes only, without the margin.
+
+        Args:
+            features: The features, (..., d). They need not be normalised.
+            with_prior: Add the log prior, as in `VMFMixtureLoss.logits`.
+
+        Returns:
+            The logits, with one entry in the last dimension for each class in `classes`.
+        """
         return super().logits(features, with_prior=with_prior)
 
     @torch.no_grad()
     def predict(self, features: Tensor, *, with_prior: bool = False) -> Tensor:
-        """Return the best of all classes for each feature, (...). Every process must call it."""
+        """Predict the class of each feature among all classes. Every process must call this method.
+
+        Args:
+            features: This process's features, (..., d). They need not be normalised.
+            with_prior: Take `class_prior` into account, as in `VMFMixtureLoss.logits`.
+
+        Returns:
+            The index of the class with the largest logit, (...).
+        """
         directions = self._split(features)[0]
         own_rows, total = self._place_in_batch(len(directions), None)
         all_directions = _summed(_padded(directions, own_rows, total))
@@ -200,7 +242,7 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
     ) -> ReducedClasses:
         weight: Tensor = self.weight
         labels = labels - self.classes.start
-        used: slice | Tensor = self.classes  # Among all classes.
+        used: slice | Tensor = self.classes  # These indices count among all classes.
         if self.training and self.sample_rate < 1:
             rows, labels = self._sample_classes(labels)
             weight = F.embedding(rows, self.weight, sparse=True)

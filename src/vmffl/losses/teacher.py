@@ -9,18 +9,34 @@ TEACHER_KAPPA = 16.0  # This is the paper's κ. A run's `teacher.weight` multipl
 
 
 def teacher_loss(features: Tensor, targets: Tensor, kappa: float = TEACHER_KAPPA) -> Tensor:
-    """Return κ (1 − cosine) for each row, (N,).
+    """Compute the distillation loss κ (1 − cos θ) between a student's and a teacher's embeddings.
 
-    This is −log vMF(x | μ, κ) minus its smallest value, where μ is the teacher's direction.
+    θ is the angle between the two. The loss is the negative log-likelihood of the student's direction under a
+    vMF distribution around the teacher's direction, minus its smallest possible value.
 
     Args:
-        features: the student's features, (N, d), of any length.
-        targets: the teacher's embeddings of the same inputs, (N, d), of any length.
-        kappa: the concentration, which only scales the loss.
+        features: The student's features, (N, d). They need not be normalised.
+        targets: The teacher's embeddings of the same inputs, (N, d). They need not be normalised.
+        kappa: The concentration κ, which only scales the loss.
+
+    Returns:
+        The loss of each row, (N,).
+
+    Raises:
+        ValueError: `features` and `targets` have different shapes.
+
+    Example:
+        >>> import torch
+        >>> from vmffl.losses import teacher_loss
+        >>> student = torch.tensor([[2.0, 0.0], [0.0, 3.0]])
+        >>> teacher = torch.tensor([[1.0, 0.0], [1.0, 0.0]])
+        >>> teacher_loss(student, teacher).tolist()
+        [0.0, 16.0]
     """
     if features.shape != targets.shape:
         raise ValueError(
-            f"the features have shape {tuple(features.shape)}, but the targets {tuple(targets.shape)}"
+            "features and targets must have the same shape, but have the shapes "
+            f"{tuple(features.shape)} and {tuple(targets.shape)}"
         )
     return kappa * (1 - agreement(features, targets))
 
@@ -33,7 +49,7 @@ def agreement(features: Tensor, targets: Tensor) -> Tensor:
 
 
 class NoLoss(nn.Module):
-    """The loss on the labels of a run whose only target is a teacher."""
+    """A loss that is always zero, for a run that learns only from a teacher."""
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
         """Return zero."""

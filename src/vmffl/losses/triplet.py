@@ -1,4 +1,4 @@
-"""The triplet loss, one of the paper's baselines."""
+"""The triplet loss, one of the baselines of Hasnat et al. (2017)."""
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +9,17 @@ _BEYOND_ANY_DISTANCE = 5  # The squared distance between unit vectors is at most
 
 
 class TripletLoss(nn.Module):
-    """max(0, ‖a − p‖² − ‖a − n‖² + margin) on unit features, over a batch's pairs of the same identity.
+    """The triplet loss with semi-hard negatives (Schroff et al., 2015).
 
-    Negatives are semi-hard (Schroff et al., 2015): the nearest that is farther than the positive, or else
-    the farthest. A batch needs several faces of each identity. Without any triplet, the loss is 0.
+    The loss of one triplet is max(0, ‖a − p‖² − ‖a − n‖² + margin), on features that are normalised to unit
+    length. Every ordered pair of features of the same identity in the batch is an anchor a and a positive p.
+    The negative n is the nearest feature of another identity that is farther from a than p is. If there is
+    none, it is the farthest feature of another identity.
+
+    A batch must therefore have several images of each identity.
+
+    Args:
+        margin: The margin, as a squared Euclidean distance between unit features.
     """
 
     def __init__(self, margin: float = 0.2) -> None:
@@ -20,7 +27,15 @@ class TripletLoss(nn.Module):
         self.margin = margin
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
-        """Return the mean loss over the triplets of `features` (N, d) with `labels` (N,)."""
+        """Compute the loss of a batch.
+
+        Args:
+            features: The features, (N, d). They need not be normalised.
+            labels: The identity of each feature, (N,).
+
+        Returns:
+            The mean loss over the triplets, as a scalar tensor. It is 0 if the batch has no triplet.
+        """
         directions = split_direction(features)[0]
         with torch.autocast(features.device.type, enabled=False):  # In 16 bits, distances would tie.
             distances = 2 - 2 * directions @ directions.T

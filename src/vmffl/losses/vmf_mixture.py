@@ -24,26 +24,78 @@ _FIT_BLOCK_ROWS = 4096  # `fit_kappa` scores this many features at a time.
 
 
 class VMFMixtureLoss(nn.Module):
-    """Cross-entropy over the logits κ μ_jᵀx, with features and class directions both on the unit sphere.
+    """The von Mises-Fisher (vMF) mixture loss (Hasnat et al., 2017, Eq. 9).
+
+    It replaces a classifier's last linear layer and its `torch.nn.CrossEntropyLoss`. Each feature is
+    normalised to a unit vector x, and each class j has a learned unit direction μ_j. For a feature of the
+    class y, the loss is::
+
+        −log(exp(κ μ_yᵀx) / Σ_j exp(κ μ_jᵀx))
+
+    The class directions are parameters of this module. Pass its parameters to the optimiser, and move it to
+    the same device as the network. Under autocast (mixed precision), its parameters and its result stay in
+    float32.
+
+    It works with `torch.compile(fullgraph=True)`, and as a loss in pytorch-metric-learning without a miner.
+    To divide the classes among several GPUs, use `vmffl.losses.ShardedVMFMixtureLoss`.
 
     Args:
-        in_features: the features' width d.
-        num_classes: labels run from 0 to `num_classes` − 1.
-        kappa: the shared concentration; None takes the paper's √(d/2).
-        learn_kappa: make κ a parameter. Build the optimiser from `parameter_groups`, or κ runs away.
-        margin: `CosFace()`, `ArcFace()` or another `Margin`.
-        ignore_index, reduction, label_smoothing: as in `torch.nn.CrossEntropyLoss`.
-        class_weight: that loss's `weight`, with one number for each class.
-        class_prior: one positive number for each class, such as its count in the training set. The loss
-            then adds the log prior to the logits (logit adjustment, Menon et al., 2021). See `logits`.
-        sub_centers: make each class an equal mixture of this many vMFs, for noisy labels. Above 1 it uses
-            the plain formula, and `weight` has that many consecutive rows for each class.
-        init_std: draw the first class weights from a normal distribution with this standard deviation.
-            By default their rows have about unit length. Shorter rows turn faster under SGD.
-        fused: use the hand-written backward pass. False gives the plain formula, which is slower but
-            has second derivatives and works with `torch.func`.
-        chunk_size: the classes that the fused pass handles at a time; None chooses by the device.
-        check_labels: raise on a label out of range. On a GPU this waits for the device in every call.
+        in_features: The feature dimension d.
+        num_classes: The number of classes. Labels run from 0 to `num_classes` − 1.
+        kappa: The concentration κ, which all classes share. Other papers call it the scale s. None means
+            √(d/2), which is the paper's best value of 16 at d = 512. That default is too small for features
+            with only a few dimensions.
+        learn_kappa: Make κ a parameter, with `kappa` as its initial value. Build the optimiser from
+            `parameter_groups`, because κ is unstable at the learning rate of the other parameters.
+        margin: A margin for the true class, such as `CosFace()` or `ArcFace()` from `vmffl.losses`. None
+            means no margin.
+        ignore_index: A label that contributes nothing to the loss or to the gradients.
+        reduction: "mean" averages the losses of a batch, "sum" adds them, and "none" returns one loss for
+            each feature.
+        fused: Use the hand-written backward pass, which processes the classes in chunks. False uses ordinary
+            autograd, which is slower, but has second derivatives and works with `torch.func`.
+        chunk_size: The number of classes in one chunk of the fused implementation. None chooses a number that
+            suits the device.
+        check_labels: Raise an error if a label is out of range. On a GPU, the check synchronises with the
+            device in every call.
+        label_smoothing: The fraction of the target probability that is spread evenly over all classes, from 0
+            to 1, as in `torch.nn.CrossEntropyLoss`.
+        class_weight: A weight for the loss of each class, (num_classes,), like the `weight` argument of
+            `torch.nn.CrossEntropyLoss`. None weights all classes equally.
+        sub_centers: The number of directions for each class. Above 1, each class is an equal mixture of this
+            many vMF distributions, which helps with label noise. The cosine of a class is then
+            log(mean(exp(κ cos θ))) / κ over its directions, and `fused` has no effect.
+        class_prior: A positive number for each class, (num_classes,), such as its number of training
+            examples. The loss adds the log prior to the logits (logit adjustment; Menon et al., 2021), so
+            that frequent classes do not dominate rare ones. The prior is saved in the state dict, and loading
+            a state dict without one keeps it. None means a uniform prior.
+        init_std: The standard deviation of a normal distribution from which the initial class weights are
+            drawn. Shorter weight vectors change direction faster under SGD. None draws them uniformly, so
+            that each vector has a length of about 1.
+
+    Attributes:
+        weight: The class weights, (num_classes × sub_centers, d). The direction of a row is μ_j, and its
+            length does not affect the value of the loss. The rows of one class are consecutive.
+
+    Raises:
+        ValueError: An argument is out of range, or `class_weight` or `class_prior` does not have one number
+            for each class.
+        TypeError: `margin` is not a `Margin`.
+
+    Example:
+        >>> import torch
+        >>> from vmffl import VMFMixtureLoss, parameter_groups
+        >>> network = torch.nn.Linear(20, 512)  # Any network that returns (N, 512) features.
+        >>> loss = VMFMixtureLoss(in_features=512, num_classes=10)
+        >>> optimizer = torch.optim.SGD(parameter_groups(network, loss, lr=0.1))
+        >>> inputs, labels = torch.randn(8, 20), torch.randint(10, (8,))
+        >>> optimizer.zero_grad()
+        >>> loss(network(inputs), labels).backward()
+        >>> optimizer.step()
+        >>> loss.predict(network(inputs)).shape
+        torch.Size([8])
+        >>> float(loss.kappa)
+        16.0
     """
 
     raw_kappa: Tensor
@@ -121,7 +173,10 @@ class VMFMixtureLoss(nn.Module):
 
     @property
     def kappa(self) -> Tensor:
-        """The concentration, a scalar tensor. A learned one is reflected at zero, so it stays positive."""
+        """The concentration κ, as a scalar tensor.
+
+        A learned κ is the absolute value of its parameter and at least 0.001, so it stays positive.
+        """
         if self.learn_kappa:
             return self.raw_kappa.abs().clamp_min(_SMALLEST_KAPPA)
         return self.raw_kappa
@@ -139,10 +194,21 @@ class VMFMixtureLoss(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def logits(self, features: Tensor, *, with_prior: bool = False) -> Tensor:
-        """Return κ μ_jᵀx, (..., classes), for `features` (..., d). No margin is applied.
+        """Compute the logits κ μ_jᵀx of every class, without the margin.
 
-        These logits suit test data in which all classes are equally frequent. For test data that follows
-        `class_prior`, set `with_prior`, which adds the log prior as in training.
+        Args:
+            features: The features, (..., d). They need not be normalised.
+            with_prior: Add the log prior, as the loss does in training. Use True for test data whose class
+                frequencies follow `class_prior`, and False if all classes are equally frequent or equally
+                important. It has no effect without `class_prior`.
+
+        Returns:
+            The logits, (..., num_classes). Their softmax gives the class probabilities, which `fit_kappa` can
+            calibrate.
+
+        Raises:
+            ValueError: The last dimension of `features` is not `in_features`.
+            TypeError: The features are not floating-point numbers.
         """
         directions, _ = self._split(features)
         logits = self.kappa * class_cosines(directions, self.weight, self.kappa, self.sub_centers)
@@ -154,23 +220,52 @@ class VMFMixtureLoss(nn.Module):
 
     @torch.no_grad()
     def predict(self, features: Tensor, *, with_prior: bool = False) -> Tensor:
-        """Return the class with the largest of the `logits`, (...), for each of `features` (..., d)."""
+        """Predict the class of each feature.
+
+        Args:
+            features: The features, (..., d). They need not be normalised.
+            with_prior: Take `class_prior` into account, as in `logits`.
+
+        Returns:
+            The index of the class with the largest logit, (...).
+        """
         return self.logits(features, with_prior=with_prior).argmax(-1)
 
     @torch.no_grad()
     def fit_kappa(self, features: Tensor, labels: Tensor, *, balanced: bool = False) -> float:
-        """Set κ to its maximum-likelihood value, which calibrates the softmax of `logits`, and return it.
+        """Calibrate the class probabilities by setting κ to its maximum-likelihood value.
 
-        The margin, label smoothing and class weights play no part. If all N labels are predicted correctly,
-        the likelihood has no maximum, and κ is set where the mean error probability is about 1 / (2N).
+        This is temperature scaling. A κ that works well for training seldom gives calibrated probabilities,
+        so call this after training, before you use the softmax of `logits`. It ignores the margin, label
+        smoothing and `class_weight`.
+
+        If all N labels are predicted correctly, the likelihood has no maximum. κ is then set so that the mean
+        error probability is about 1 / (2N).
 
         Args:
-            features: (..., d), of examples that were not trained on.
-            labels: (...) integers.
-            balanced: all classes are equally frequent in these examples, which do not follow `class_prior`.
+            features: The features of held-out examples, which were not used for training, (..., d).
+            labels: The class index of each feature, (...).
+            balanced: True means that all classes are equally frequent in these examples. False means that
+                their frequencies follow `class_prior`. It has no effect without `class_prior`.
+
+        Returns:
+            The new value of κ.
 
         Raises:
-            ValueError: A feature is not finite, or every label is `ignore_index`.
+            ValueError: A feature is not finite, every label is `ignore_index`, a label is out of range, or
+                the shapes do not match.
+
+        Example:
+            >>> import torch
+            >>> from vmffl import VMFMixtureLoss
+            >>> loss = VMFMixtureLoss(in_features=2, num_classes=2)
+            >>> loss.fit_directions(torch.eye(2), torch.tensor([0, 1]))  # This stands in for training.
+            >>> features = torch.tensor([[1.0, 0.0]] * 4)
+            >>> labels = torch.tensor([0, 0, 0, 1])  # The prediction, class 0, is right 75% of the time.
+            >>> round(loss.fit_kappa(features, labels), 1)
+            1.1
+            >>> round(loss.logits(features).softmax(-1)[0, 0].item(), 2)
+            0.75
         """
         directions, labels = self._whole_batch(
             self._split(features)[0], self._checked_labels(labels, features)
@@ -201,13 +296,23 @@ class VMFMixtureLoss(nn.Module):
 
     @torch.no_grad()
     def fit_directions(self, features: Tensor, labels: Tensor) -> None:
-        """Set each class that occurs to its maximum-likelihood direction: the mean of its unit features.
+        """Set the direction of each class to the mean direction of its features.
 
-        `features` is (..., d), and `labels` is (...) integers.
+        That is the maximum-likelihood direction. Call this before you fine-tune a trained network, so that
+        random class directions do not damage it. A class that does not occur in `labels` keeps its direction.
+
+        Args:
+            features: The features, (..., d). They are normalised before they are averaged.
+            labels: The class index of each feature, (...). Features with the label `ignore_index` are
+                skipped.
+
+        Raises:
+            ValueError: `sub_centers` is above 1, a label is out of range, or the shapes do not match.
         """
         if self.sub_centers > 1:
             raise ValueError(
-                "fit_directions gives a class one direction, so it does not work with sub_centers"
+                "fit_directions sets one direction for each class, so it does not work with sub_centers "
+                "above 1"
             )
         directions = self._split(features)[0]
         labels = self._checked_labels(labels, features)
@@ -225,12 +330,24 @@ class VMFMixtureLoss(nn.Module):
         ref_emb: object = None,
         ref_labels: object = None,
     ) -> Tensor:
-        """Return the loss: a scalar, or shape (...) with `reduction="none"`.
+        """Compute the loss of a batch.
 
         Args:
-            features: (..., d), of any length.
-            labels: (...) integers, or (..., classes) probabilities.
-            indices_tuple, ref_emb, ref_labels: pytorch-metric-learning passes these. They must be None.
+            features: The features, (..., d). They need not be normalised.
+            labels: The class index of each feature, (...), or its class probabilities, (..., num_classes), as
+                mixup produces them. Probabilities cannot be used with a margin, and do not use the fused
+                implementation.
+            indices_tuple: It must be None. It exists for compatibility with pytorch-metric-learning.
+            ref_emb: It must be None, like `indices_tuple`.
+            ref_labels: It must be None, like `indices_tuple`.
+
+        Returns:
+            The loss as a scalar tensor. With `reduction="none"`, the loss of each feature, (...).
+
+        Raises:
+            ValueError: A shape is wrong, a label is out of range, probabilities are used with a margin, or
+                one of the last three arguments is not None.
+            TypeError: The features are not floating-point numbers, or the class indices are not integers.
         """
         self._refuse_mining(indices_tuple, ref_emb, ref_labels)
         if are_probabilities(labels, features):
@@ -243,8 +360,8 @@ class VMFMixtureLoss(nn.Module):
     def _refuse_mining(self, *mining_arguments: object) -> None:
         if any(argument is not None for argument in mining_arguments):
             raise ValueError(
-                "VMFMixtureLoss compares each feature with the classes, so it cannot use a miner's "
-                "indices_tuple, or ref_emb: give it no miner"
+                "VMFMixtureLoss compares each feature with the classes, so it cannot use indices_tuple, "
+                "ref_emb or ref_labels. Call it without a miner and without reference embeddings."
             )
 
     def _loss_on_labels(self, directions: Tensor, norms: Tensor, labels: Tensor) -> Tensor:
@@ -291,7 +408,8 @@ class VMFMixtureLoss(nn.Module):
             raise ValueError(f"probabilities must have shape {shape}, not {tuple(probabilities.shape)}")
         if self.margin is not None:
             raise ValueError(
-                "a margin needs one true class, not probabilities: for mixup, mix the two labels' losses"
+                "a margin needs one true class for each feature, not class probabilities. For mixup, compute "
+                "the loss for each of the two labels, and mix the two losses."
             )
         logits = self.logits(features, with_prior=True).reshape(-1, self.num_classes)
         class_weight = None if self.class_weight is None else self.class_weight.to(logits)
@@ -354,7 +472,15 @@ class VMFMixtureLoss(nn.Module):
             raise ValueError(f"label {labels[is_wrong][0].item()} {problem}")
 
     def parameter_groups(self, lr: float, kappa_rate: float = KAPPA_RATE) -> list[dict[str, Any]]:
-        """Return `vmffl.parameter_groups` for this loss alone."""
+        """Build the optimiser's parameter groups for this loss alone. See `vmffl.parameter_groups`.
+
+        Args:
+            lr: The learning rate of the class weights.
+            kappa_rate: The learning rate of a learned κ, as a fraction of `lr`.
+
+        Returns:
+            The parameter groups. The second one holds κ, and exists only if κ is learned.
+        """
         return parameter_groups(self, lr=lr, kappa_rate=kappa_rate)
 
     def extra_repr(self) -> str:
@@ -401,12 +527,32 @@ def _true_logit(scaled_cosine: Tensor, log_prior: Tensor | None, labels: Tensor)
 
 
 def parameter_groups(*modules: nn.Module, lr: float, kappa_rate: float = KAPPA_RATE) -> list[dict[str, Any]]:
-    """Return the optimiser's parameter groups for these modules, with any learned κ in a group of its own.
+    """Build an optimiser's parameter groups, with a separate group for a learned κ.
 
-    That group has the learning rate `kappa_rate` × `lr`, and no weight decay. A scheduler that sets every
-    group's learning rate, as `OneCycleLR` does, cancels this: give it one learning rate for each group.
+    With `learn_kappa=True`, the κ of a `VMFMixtureLoss` needs a much smaller learning rate than the other
+    parameters, and no weight decay. This function sets both. It also works if no κ is learned.
 
-    >>> optimizer = torch.optim.SGD(parameter_groups(network, loss, lr=0.1), weight_decay=5e-4)
+    A scheduler that sets the same learning rate for every group cancels the difference. For example, give
+    `OneCycleLR` a list as `max_lr`, with one learning rate for each group.
+
+    Args:
+        *modules: The modules to train, usually the network and the loss. A loss may also be nested inside
+            another module. A parameter that several modules share is listed once.
+        lr: The learning rate of all parameters except κ.
+        kappa_rate: The learning rate of a learned κ, as a fraction of `lr`.
+
+    Returns:
+        A list to pass as the first argument of a `torch.optim` optimiser. The first group has all parameters
+        except κ. The second group has every learned κ, and exists only if there is one.
+
+    Example:
+        >>> import torch
+        >>> from vmffl import VMFMixtureLoss, parameter_groups
+        >>> network = torch.nn.Linear(20, 128)
+        >>> loss = VMFMixtureLoss(128, 10, learn_kappa=True)
+        >>> optimizer = torch.optim.SGD(parameter_groups(network, loss, lr=0.1), weight_decay=5e-4)
+        >>> [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups]
+        [(0.1, 0.0005), (0.0001, 0.0)]
     """
     together = nn.ModuleList(modules)  # It lists a shared module or parameter only once.
     kappas = [

@@ -1,7 +1,7 @@
-"""Parts by name: backbones, losses, margins and benchmarks.
+"""Registries that find a part by its name. A part is a backbone, a loss, a margin or a benchmark.
 
-A part is a function in a `Registry`, and its options are that function's typed arguments. A config
-section that names a part and sets its options is a `PartSettings`.
+Each part is built by a function in a `Registry`, and its options are that function's typed arguments. A
+`PartSettings` is a config section that names a part and sets its options.
 """
 
 from vmffl.registry.options import Option

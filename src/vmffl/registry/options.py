@@ -18,7 +18,12 @@ _NO_DEFAULT = inspect.Parameter.empty
 
 @dataclass(frozen=True)
 class Option:
-    """The type and the default of one option."""
+    """The type and the default of one option.
+
+    Attributes:
+        annotation: The type against which a value is validated.
+        default: The default value, or `inspect.Parameter.empty` if the option is required.
+    """
 
     annotation: object
     default: object = _NO_DEFAULT
@@ -30,13 +35,23 @@ class Option:
 
     @property
     def takes_none(self) -> bool:
-        """Whether None is a value of this option. If it is not, null in a config stands for the default."""
+        """Whether None is a valid value. If it is not, null in a config selects the default."""
         return type(None) in get_args(self.annotation)
 
     def parse(self, value: object) -> object:
-        """Return the value converted to the option's type, or raise ValueError."""
+        """Validate a value, and convert it to the option's type.
+
+        Args:
+            value: The value from a config, or the text of a command-line override.
+
+        Returns:
+            The converted value.
+
+        Raises:
+            ValueError: The value is not valid for this option.
+        """
         config = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
-        # The type is wrapped in a tuple because TypeAdapter refuses a config for a model or a dataclass.
+        # The type is wrapped in a tuple because TypeAdapter rejects a config for a model or a dataclass.
         adapter = TypeAdapter(tuple[self.annotation], config=config)  # type: ignore[name-defined]
         try:
             (parsed,) = adapter.validate_python((value,))

@@ -16,13 +16,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Registry(dict[str, Callable[..., Built]], Generic[Built]):
-    """The functions that build the parts of one kind, by name.
+    """A dictionary from names to the functions that build the parts of one kind.
 
-    `kind` names that kind in messages, as in "backbone". The first `supplied` arguments of each function
-    come from vmffl, and the rest are the part's options.
+    A name that ends in `/`, such as `timm/`, is a family of parts. Its function takes the text after the
+    slash as an extra first argument.
 
-    A name that ends in `/` is a family, such as `timm/`. Its function takes the text after the slash as an
-    extra first argument.
+    Args:
+        kind: What the parts are called in messages, such as "backbone".
+        supplied: The number of leading arguments of each function that vmffl supplies. The remaining
+            arguments are the part's options.
     """
 
     def __init__(self, kind: str, supplied: int) -> None:
@@ -33,15 +35,28 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
         self._replaceable: frozenset[str] = frozenset()
 
     def mark_as_built_in(self, replaceable: Iterable[str] = ()) -> None:
-        """Record that the parts registered so far come with vmffl. Any later one is a user's own.
+        """Mark the parts that are registered so far as built in. Later parts count as a user's own.
 
-        `replaceable` has the names that an earlier release left free, and that a plugin may therefore use.
+        Args:
+            replaceable: The built-in names that a plugin may still register. They were free in an earlier
+                release, so a plugin may already use them.
         """
         self._built_in = frozenset(self)
         self._replaceable = frozenset(replaceable)
 
     def register(self, name: str) -> Callable[[Function], Function]:
-        """Return a decorator that registers a function under this name."""
+        """Return a decorator that registers a function under a name.
+
+        Args:
+            name: The name of the part, or of a family if it ends in `/`.
+
+        Returns:
+            A decorator that registers its argument and returns it unchanged.
+
+        Raises:
+            InputError: `name` is empty or is not a string. The decorator raises it if `name` belongs to a
+                built-in part that cannot be replaced.
+        """
         if not isinstance(name, str) or not name:
             raise InputError(f'register_{self.kind} needs a name, as in @register_{self.kind}("mine")')
 
@@ -60,13 +75,27 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
         new_source = _source(function)
         if name in self._built_in:
             if name not in self._replaceable:
-                raise InputError(f"'{name}' is a built-in {self.kind}: give yours another name")
-            logger.warning(f"the {self.kind} '{name}' of {new_source} replaces the built-in one of that name")
+                raise InputError(f"'{name}' is a built-in {self.kind}. Register yours under another name.")
+            logger.warning(
+                f"the {self.kind} '{name}' from {new_source} replaces the built-in one of that name"
+            )
         elif old_source != new_source:
-            logger.warning(f"the {self.kind} '{name}' of {new_source} replaces that of {old_source}")
+            logger.warning(f"the {self.kind} '{name}' from {new_source} replaces the one from {old_source}")
 
     def find(self, name: str) -> Callable[..., Built]:
-        """Return the function of a part. A name that a plugin may have first makes the plugins load."""
+        """Look up the function that builds a part.
+
+        If the name is unknown, or a plugin may replace it, the plugins are loaded first.
+
+        Args:
+            name: The name of the part.
+
+        Returns:
+            The function. For a member of a family, its first argument is already bound.
+
+        Raises:
+            InputError: No part has this name.
+        """
         prefix, slash, member = name.partition("/")
         family = prefix + slash
         is_unknown = name not in self and family not in self
@@ -81,21 +110,56 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
         return self[name]
 
     def names(self) -> list[str]:
-        """Return the names as a user writes them, with a family in the form `timm/NAME`."""
+        """List the registered names.
+
+        Returns:
+            The names as a user writes them. A family has the form `timm/NAME`.
+        """
         return [f"{name}NAME" if name.endswith("/") else name for name in self]
 
     def is_built_in(self, name: str) -> bool:
-        """Return whether a part comes with vmffl, and not from a plugin."""
-        self.find(name)  # This refuses an unknown name.
+        """Check whether a part comes with vmffl.
+
+        Args:
+            name: The name of the part.
+
+        Returns:
+            True for a built-in part, and False for one that a user or a plugin registered.
+
+        Raises:
+            InputError: No part has this name.
+        """
+        self.find(name)  # This rejects an unknown name.
         prefix, slash, _ = name.partition("/")
         return prefix + slash in self._built_in
 
     def options(self, name: str) -> dict[str, Option]:
-        """Return the type and the default of each option of a part."""
+        """Read the options of a part from the signature of its function.
+
+        Args:
+            name: The name of the part.
+
+        Returns:
+            The type and the default of each option, by the option's name.
+
+        Raises:
+            InputError: No part has this name.
+        """
         return options_of(self.find(name), self._supplied)
 
     def arguments(self, name: str, section: Mapping[str, object]) -> dict[str, Any]:
-        """Return every option of a part, with its value in a validated section or else its default."""
+        """Collect the keyword arguments for a part's function.
+
+        Args:
+            name: The name of the part.
+            section: The keys and values of a validated config section.
+
+        Returns:
+            Every option of the part, with its value in `section` or else its default.
+
+        Raises:
+            InputError: No part has this name.
+        """
         arguments = {}
         for key, option in self.options(name).items():
             value = section.get(key, option.default)
@@ -105,7 +169,20 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
         return arguments
 
     def create(self, name: str, /, *supplied: object, **options: object) -> Built:
-        """Build a part. An error in its function becomes an InputError that names the part."""
+        """Build a part by calling its function.
+
+        Args:
+            name: The name of the part.
+            *supplied: The leading arguments, which vmffl supplies.
+            **options: The part's options.
+
+        Returns:
+            The result of the function.
+
+        Raises:
+            InputError: No part has this name, or its function raised an error. Only an `OSError` from a
+                built-in part is passed on unchanged.
+        """
         try:
             return self.find(name)(*supplied, **options)
         except InputError:

@@ -45,7 +45,11 @@ class PartSettings(Settings):
     name_key: ClassVar[str] = "name"
 
     def options(self) -> dict[str, Any]:
-        """Return every option of the named part, with its value."""
+        """Collect the options with which the selected part is built.
+
+        Returns:
+            The value of every option of the part, by name. An option that is not set has the part's default.
+        """
         return self.registry.arguments(getattr(self, self.name_key), dict(self))
 
     @classmethod
@@ -143,7 +147,7 @@ def with_inherited_options(
         part = settings._find_part(name, with_candidates)
         settings._parse_options(part, section)
     except ValueError:
-        return with_candidates  # Validation meets the same mistake, and reports it with its key.
+        return with_candidates  # Validation finds the same mistake, and reports it with its key.
 
     kept = {key: value for key, value in candidates.items() if _accepts(part, key, value)}
     dropped = ", ".join(f"{key}={value}" for key, value in candidates.items() if key not in kept)
