@@ -77,8 +77,9 @@ class FaceModel(Embedder):
         >>> model = FaceModel.load("model.safetensors")
         >>> model.embed(["a.jpg", "b.jpg"]).embeddings.shape
         (2, 16)
-        >>> model.verify("a.jpg", "b.jpg", threshold=0.3).decision
-        'same'
+        >>> result = model.verify("a.jpg", "b.jpg")
+        >>> result.score_kind, -1 <= result.score <= 1
+        ('cosine', True)
     """
 
     def __init__(
@@ -443,9 +444,9 @@ class FaceModel(Embedder):
         Example:
             >>> from vmffl import FaceModel
             >>> model = FaceModel.load("model.safetensors")
-            >>> result = model.verify("a.jpg", "b.jpg", threshold=0.3)
-            >>> result.decision, result.score_kind, result.score >= 0.3
-            ('same', 'cosine', True)
+            >>> result = model.verify("a.jpg", "a.jpg", threshold=0.5)
+            >>> result.decision, round(result.score, 2)
+            ('same', 1.0)
 
             This model has no stored threshold, so by default it gives a score but no decision:
 
@@ -533,11 +534,17 @@ class FaceModel(Embedder):
         Example:
             >>> from vmffl import FaceModel
             >>> model = FaceModel.load("model.safetensors")
-            >>> (result,) = model.identify("a.jpg", "photos", top=2, threshold=0.3)
-            >>> result.photo, result.decision, result.person
-            ('a.jpg', 'known', 's31')
-            >>> len(result.matches)
-            2
+            >>> (result,) = model.identify("a.jpg", "photos", top=2)
+            >>> result.photo, len(result.matches)
+            ('a.jpg', 2)
+
+            To search the same gallery several times, embed it once:
+
+            >>> from vmffl import Gallery
+            >>> gallery = Gallery(model.embed(["photos/s31/1.jpg", "photos/s32/1.jpg"]))
+            >>> (result,) = model.identify("photos/s32/1.jpg", gallery, threshold=0.5)
+            >>> result.decision, result.person
+            ('known', 's32')
         """
         require_kappa(self.card.has_kappa, score or "cosine")
         probes = self._embed_usable(pictures, aligned, face)
