@@ -1,4 +1,6 @@
-# The paper's recipe on CASIA-WebFace, all of whose people it keeps (Table 9).
+# This recipe has the paper's exact settings for CASIA-WebFace (Table 9). It differs from `msceleb` in keeping
+# every identity, however few images it has.
+#
 #   vmffl train --config casia data.root=DIR data.list=FILE data.exclude=TEST_PEOPLE
 extends: msceleb
 data:

@@ -1,4 +1,6 @@
-# HypersFace: a κ head on a frozen model. Give it the photographs that the model was trained from.
+# This recipe trains a confidence head, which predicts a κ for each face, on top of a frozen model
+# (HypersFace). Give it the images that the model was trained on.
+#
 #   vmffl train --config confidence init=RUN/model.safetensors data.root=PHOTOS
 stage: confidence
 data:

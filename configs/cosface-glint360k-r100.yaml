@@ -1,5 +1,9 @@
-# InsightFace's CosFace baseline (arcface_torch's glint360k_r100): IResNet-100 on Glint360K, on 8 GPUs.
-# InsightFace reports an IJB-C TAR of 97.55% at FAR 1e-4, and 96.38% at FAR 1e-5. vmffl has not reproduced that.
+# This recipe follows InsightFace's CosFace baseline step for step. It trains IResNet-100 on Glint360K, on 8
+# GPUs.
+#
+# The settings are those of glint360k_r100 in InsightFace's arcface_torch. InsightFace reports an IJB-C TAR of
+# 97.55% at FAR 1e-4, and 96.38% at FAR 1e-5. These results have not been reproduced with vmffl.
+#
 #   torchrun --nproc-per-node 8 -m vmffl train --config cosface-glint360k-r100 data.root=DIR
 data:
   root: data/glint360k

@@ -1,4 +1,6 @@
-# Trains a small, fast network to give a teacher's embeddings. The photographs need no labels.
+# This recipe trains a small, fast network to reproduce the embeddings of a teacher model (knowledge
+# distillation). The images need no labels.
+#
 #   vmffl train --config distill teacher.model=sface data.root=PHOTOS
 data:
   root: photos

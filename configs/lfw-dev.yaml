@@ -1,4 +1,6 @@
-# Trains on LFW's peopleDevTrain alone, and verifies pairsDevTest, whose people it never sees.
+# This recipe is a shorter version of `lfw-hour` with a single network. It trains only on LFW's peopleDevTrain
+# and validates on pairsDevTest, whose identities are not in the training set.
+#
 #   vmffl download lfw data/lfw && vmffl train --config lfw-dev
 extends: small-ensemble
 data:

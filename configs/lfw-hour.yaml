@@ -1,11 +1,13 @@
-# small-ensemble on all of LFW's peopleDevTrain: an hour on two cores. It never trains on the test people.
+# This recipe trains `small-ensemble` on all of LFW's peopleDevTrain, which takes about an hour on two CPU
+# cores. It never trains on the test identities.
+#
 #   vmffl download lfw data/lfw && vmffl train --config lfw-hour
 extends: small-ensemble
 data:
   root: data/lfw/lfw
   include: peopleDevTrain.txt
   held_out_people: 0
-optim: {max_steps: 3300} # 60 of the 68 epochs, by when the rate is down to a thirtieth
+optim: {max_steps: 3300} # This is 60 of the 68 epochs. The learning rate has then fallen to about 1/30.
 validation:
   every_epochs: 1000
   benchmarks:

@@ -1,4 +1,6 @@
-# The paper's first 300 steps, with the rate held at 0.1, on LFW's peopleDevTrain. They stall.
+# This recipe runs the first 300 steps of the paper's settings on LFW's peopleDevTrain, at a constant learning
+# rate of 0.1. It shows that training stalls with these settings.
+#
 #   vmffl download lfw data/lfw && vmffl train --config lfw-paper
 extends: msceleb
 data:

@@ -1,4 +1,5 @@
-# What the LFW studies share: small-data with a smaller network, no margin, and 612 steps.
+# This recipe is the base config of the LFW studies. It is `small-data` on LFW's peopleDevTrain with a smaller
+# network, no margin and 612 steps.
 extends: small-data
 data:
   root: data/lfw/lfw

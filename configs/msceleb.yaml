@@ -1,4 +1,6 @@
-# The paper's run (Hasnat et al., §4.1): Res-27 on the cleaned MS-Celeb-1M.
+# This recipe has the paper's exact settings (Hasnat et al., §4.1) for training Res-27 on the cleaned
+# MS-Celeb-1M.
+#
 #   vmffl train --config msceleb data.root=DIR data.list=FILE data.exclude=TEST_PEOPLE
 data:
   root: data/msceleb

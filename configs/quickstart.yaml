@@ -1,4 +1,5 @@
-# A first run: trains on 30 people of the ORL faces and verifies the other 10. Needs the demo extra.
+# This recipe is a first run that trains on 30 identities of the ORL faces (`demo:train`) and measures
+# verification on the other 10 (`demo:test`). It needs the `demo` extra.
 extends: small-ensemble
 data: {root: "demo:train", held_out_people: 0}
 model:

@@ -1,4 +1,6 @@
-# For thousands of photographs rather than millions, where the paper's settings stall.
+# This recipe trains one small network from scratch with SGD, for data sets of thousands of images, on which
+# the paper's settings stall. It is faster than `small-ensemble`, but less accurate.
+#
 #   vmffl train --config small-data data.root=PHOTOS
 data:
   root: photos

@@ -1,4 +1,6 @@
-# The most accurate recipe for thousands of photographs: three small networks, trained with Muon.
+# This is the most accurate recipe for training from scratch on thousands of images, on which the paper's
+# settings stall. It trains an ensemble of three small networks with the Muon optimiser.
+#
 #   vmffl train --config small-ensemble data.root=PHOTOS
 extends: small-data
 augment: {shift: 0.02, rotate: 3, zoom: 0.04}

@@ -1,4 +1,6 @@
-# The paper's Table 2 on LFW's peopleDevTrain. In studies/lfw-rates, a rate of 0.1 was the best for every loss.
+# This study compares the losses of the paper's Table 2 at a small scale, on LFW's peopleDevTrain.
+#
+# The learning rate is 0.1, which was the best for every loss in studies/lfw-rates.
 base: {extends: lfw-study}
 seeds: [0, 1, 2]
 variants:

@@ -1,4 +1,5 @@
-# Chooses each loss's learning rate on people held out from peopleDevTrain. It touches no test person.
+# This study chooses the learning rate for each loss, on identities that are held out from LFW's
+# peopleDevTrain. It uses no test identities.
 base: {extends: lfw-study, validation: {benchmarks: []}}
 variants:
   vmf 0.03: {optim: {lr: 0.03}}

@@ -1,4 +1,6 @@
-# The paper's §4.3 on LFW's peopleDevTrain. The epochs keep each run near 612 steps.
+# This study compares the settings of the paper's §4.3 at a small scale, on LFW's peopleDevTrain.
+#
+# The numbers of epochs are chosen so that every run has about 612 steps.
 base: {extends: lfw-study}
 variants:
   vmf:

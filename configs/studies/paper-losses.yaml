@@ -1,4 +1,8 @@
-# The paper's Table 2. It gives no settings for the baselines: those here are their own papers', and untried at this scale.
+# This study compares the losses of the paper's Table 2 at full scale. It has not been run at that scale.
+#
+# The paper gives no settings for the baseline losses, so these settings come from the papers that introduced
+# those losses.
+#
 #   vmffl study --config studies/paper-losses data.root=DIR model.backbone.name=res27 'validation.benchmarks=[{benchmark: lfw, root: LFW}]'
 base: {extends: msceleb}
 variants:

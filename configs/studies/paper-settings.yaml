@@ -1,4 +1,6 @@
-# The paper's §4.3 and Table 9.
+# This study compares the settings of the paper's §4.3 and Table 9 at full scale. It has not been run at that
+# scale.
+#
 #   vmffl study --config studies/paper-settings data.root=DIR 'validation.benchmarks=[{benchmark: lfw, root: LFW}]'
 base: {extends: msceleb}
 variants:
