@@ -1,4 +1,4 @@
-"""Where the first release offered `vmffl.experiments.mnist`."""
+"""The paper's MNIST experiment, which is implemented in `vmffl.experiments.mnist`."""
 
 from vmffl.experiments.mnist import make_pictures
 

@@ -35,7 +35,7 @@ def test_a_folder_gives_a_kappa_and_a_ratio(cli, trained, many_crops):
 def test_a_small_set_gives_a_new_kappa_and_drops_the_ratio_of_the_old_one(cli, with_ratio, crops):
     shutil.copy(with_ratio, "mine.safetensors")
     err = cli("calibrate", crops, "--aligned", *MODEL).err
-    assert "needs 20 identities with two or more faces each, and this set has 7" in err
+    assert "needs 20 identities with two or more faces each, but this set has 7" in err
     assert "is dropped" in err
     assert card_of().length_kappa != card_of(with_ratio).length_kappa
     assert card_of().likelihood_ratio is None
@@ -100,7 +100,7 @@ def test_embeddings_are_fitted_as_they_are(cli, with_ratio, many_crops):
     [
         (lambda faces: faces.take(np.arange(30)), "this set has 10"),
         (lambda faces: replace(faces, people=[""] * len(faces)), "this set has 0"),
-        (lambda faces: replace(faces, signature=-faces.signature), "not this model's"),
+        (lambda faces: replace(faces, signature=-faces.signature), "not computed by this model"),
     ],
 )
 def test_unusable_embeddings_change_nothing(cli, with_ratio, many_crops, change, message):
@@ -135,3 +135,10 @@ def test_a_run_stores_a_ratio_only_from_enough_identities_that_the_model_never_s
 
     train("memorised", hold_out, "init=none")
     assert card_of("memorised").likelihood_ratio is None
+
+
+def test_a_confidence_run_reports_the_dropped_ratio_before_the_new_one(cli, with_ratio, many_crops):
+    options = "stage=confidence", f"init={with_ratio}", "data.held_out_people=0.8", "optim.max_steps=2"
+    messages = cli(*tiny_run(many_crops, "data.min_images=2", *options)).err
+    dropped = messages.index(f"starting model {with_ratio} is dropped, because the κ head is new")
+    assert dropped < messages.index("The trained model has a new likelihood ratio")

@@ -51,4 +51,4 @@ def test_without_held_out_people_kappa_is_not_scaled(cli, trained):
 def test_calibrating_on_people_whom_the_network_saw_is_warned_of(cli, trained):
     options = f"init={trained}", "data.root=demo:train", "optim.max_steps=2"
     result = cli("train", "--config", "confidence", *options)
-    assert "calibrated on people whom the network was trained on" in result.err
+    assert "calibrated on identities that the network was trained on" in result.err

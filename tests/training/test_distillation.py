@@ -80,7 +80,7 @@ def test_the_teacher_takes_its_own_crop_and_images_without_a_face_are_counted(or
     config = load_config("distill", tiny_student("photos", trained, *overrides))
     teacher = load_teacher(config, torch.device("cpu"))
     data = load_data(config.data, config.model.crop, "cpu", teacher=teacher, uses_labels=False)
-    assert "left out 1 of 5 photographs that show no face, such as blank.png" in caplog.text
+    assert "left out 1 of 5 images that show no face, such as blank.png" in caplog.text
     assert data.crops.take(data.train.indices).shape == (4, 32, 32, 3)
     wanted = FaceModel.load(trained, "cpu").embed(paths).embeddings
     np.testing.assert_allclose(data.targets[data.train.indices], wanted, atol=1e-5)
@@ -124,15 +124,15 @@ def test_a_resumed_run_cannot_gain_or_lose_a_teacher(cli, crops, trained):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["teacher.model=null"], "a teacher is the only target"),
+        (["teacher.model=null"], "the run can learn only from a teacher"),
         (["teacher.model=missing.safetensors"], "teacher.model: "),
         (["teacher.model=broken.safetensors"], "teacher.model: "),
-        (["teacher.model=run"], "teacher.model is the model of this run's own folder"),
-        (["model.backbone.dim=9"], "have dimension 16: set model.backbone.dim=16"),
-        (["model.members=3"], "set model.members=1 model.backbone.dim=16"),
-        (["stage=confidence", "init=other"], "the confidence stage learns from identities"),
+        (["teacher.model=run"], "teacher.model names a model in this run's own folder"),
+        (["model.backbone.dim=9"], "have dimension 16. Set model.backbone.dim=16"),
+        (["model.members=3"], "Set model.members=1 model.backbone.dim=16"),
+        (["stage=confidence", "init=other"], "the confidence stage learns from identity labels"),
         (["teacher.weight=0"], "teacher.weight"),
-        (["data.root=one"], "two usable photographs, and found 1"),
+        (["data.root=one"], "two usable images, but found 1"),
         (["data.root=empty"], "no images in this folder"),
     ],
 )

@@ -143,7 +143,8 @@ def test_who_is_trained_on(cli, caplog):
 def test_a_very_small_set_still_holds_people_out_and_is_told_to_train_longer(cli):
     result = cli(*tiny_run(write_people("photos", people=12, each=2), "data.held_out_people=0.001"))
     assert "Training on 18 images of 9 people" in result.err
-    assert "only 3 steps, too few to learn much: try optim.epochs=300 optim.warmup_epochs=100" in result.err
+    advice = "Try optim.epochs=300 optim.warmup_epochs=100"
+    assert f"only 3 steps, which is too few to learn much. {advice}" in result.err
     assert "held_out_people/eer" in result.out
 
 
@@ -241,7 +242,7 @@ def test_a_run_folder_is_never_overwritten_unasked(cli, crops):
         ("model.width=3", "Did you mean 'model.backbone.width'?"),
         ("optim.lr=fast", "optim.lr: Input should be a valid number"),
         ("optim.lr", "expected section.key=value"),
-        ("optim.accumulate=9", "raise optim.batch_size"),
+        ("optim.accumulate=9", "Increase optim.batch_size"),
         ("run.device=cuda:99", "CUDA GPUs here"),
         ("data.root=nowhere", "does not exist"),
         ("data.include=nobody.txt", "no file 'nobody.txt'"),
@@ -249,9 +250,9 @@ def test_a_run_folder_is_never_overwritten_unasked(cli, crops):
         ("loss={name: softmax, margin: cosface}", "the loss softmax has no such option"),
         ("loss={m: 0.3}", "the loss vmf without a margin has no such option"),
         ("loss={margin: multiplier}", "loss.m: the loss vmf with the margin multiplier needs this option"),
-        ("optim.freeze=stem", "'stem' matches no parameter. They are in: body.1"),
+        ("optim.freeze=stem", "'stem' matches no parameter. The parameters are in these modules: body.1"),
         ("optim.freeze=*", "nothing to train"),
-        ("validation.best=eer", "this run validates nothing"),
+        ("validation.best=eer", "this run has no validation metrics"),
         ("model.crop.size=[64,64]", "size is for template: resize"),
         ("model.backbone={width: 4096}", "parameters, and the limit is 2,000,000,000"),
         ("model.backbone.blocks=[100000000]", "less than or equal to 200"),

@@ -31,7 +31,7 @@ def calibrate_on_folder(model: FaceModel, folder: BenchmarkSettings) -> CrossVal
 
     if model.card.has_head and shortage:
         raise InputError(
-            f"{folder.root}: {shortage}. The model has a κ head, so there is nothing else to fit"
+            f"{folder.root}: {shortage}. The model already has a κ head, so there is nothing else to fit"
         )
     if not model.card.has_head:
         try:
@@ -41,7 +41,7 @@ def calibrate_on_folder(model: FaceModel, folder: BenchmarkSettings) -> CrossVal
                 raise InputError(f"{problem}. Also, {shortage}") from None
             logger.warning(f"{problem}. The likelihood ratio uses the cosine alone")
     if shortage:
-        logger.warning(f"only κ is fitted: {shortage}")
+        logger.warning(f"only κ is fitted, because {shortage}")
         return None
     pairs = pairs_of_crops(model, crops, indices, labels)
     return _give_ratio(model, pairs, _data_name(folder.root, folder.protocol))
@@ -54,12 +54,13 @@ def calibrate_on_embeddings(model: FaceModel, path: Path, protocol: Path | None)
     """
     faces = Embeddings.load(path)
     if not model.has_made(faces):
-        raise InputError(f"{path}: these embeddings are not this model's")
+        raise InputError(f"{path}: these embeddings were not computed by this model")
     faces = model.card.with_current_kappa(faces)
     if faces.kappa is None:
         logger.warning(
-            f"the faces of {path} have no κ from this model, so the ratio uses the cosine alone, and holds "
-            "only for images of their quality. Calibrate on the folder of images to use κ"
+            f"the faces in {path} have no κ from this model, so the likelihood ratio uses the cosine alone. "
+            "It is valid only for images of the same quality as these. To use κ, calibrate on the folder of "
+            "images instead"
         )
     identities, labels = np.unique(np.array(faces.whose(), str), return_inverse=True)
     is_wanted = identities != ""
@@ -87,5 +88,6 @@ def _warn_if_trained_on(model: FaceModel, identities: Sequence[str]) -> None:
     if shared := shared_people(model.trained_on, identities):
         logger.warning(
             f"the model was trained on {len(shared):,} of these {len(identities):,} identities, such as "
-            f"{shared[0]}: κ will be too high, and the ratio overconfident, for people that it has not seen"
+            f"{shared[0]}. For new identities, κ will be too high and the likelihood ratio will be "
+            "overconfident. Calibrate on identities that the model was not trained on"
         )

@@ -27,7 +27,7 @@ class DegradedFaces(NamedTuple):
 def embed_degraded(
     model: FaceModel, crops: Crops, indices: np.ndarray, seed: int, share: float = 0.5
 ) -> DegradedFaces:
-    """Embed the crops at `indices`, with about this share of them degraded at random."""
+    """Embed the crops at `indices`, after degrading a random fraction of them, about `share`."""
     generator = np.random.default_rng(seed)
     draws = torch.from_numpy(generator.random((len(indices), _DRAWS_PER_FACE), np.float32))
     kinds = (draws[:, 0] * len(KINDS)).floor()

@@ -44,14 +44,17 @@ def calibrate_head(
     else:
         scale = 1.0
         logger.warning(
-            "κ is not scaled, and its limit comes from people whom the network has seen, since too few "
-            "are held out: add two or more people whom it has not seen to the data"
+            "κ is not scaled, because too few identities are held out. The limit for a low κ comes from "
+            "identities that the network was trained on. Add at least two identities that the network was "
+            "not trained on to the data"
         )
 
     head.offset += math.log(scale)
     limit = scale * unsure_limit(clean_kappa)
     model.card = model.card.model_copy(update={"unsure_below": limit})
-    logger.info(f"A typical face has κ {scale * typical_kappa:.1f}; one below {limit:.1f} is unsure")
+    logger.info(
+        f"A typical face has κ = {scale * typical_kappa:.1f}. A κ below {limit:.1f} counts as low confidence"
+    )
 
 
 def _best_scale(

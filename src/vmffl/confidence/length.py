@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _CEILINGS_PER_DIMENSION = (0.5, 1, 2, 4, 8)
 _LENGTH_QUANTILES = (0.01, 0.05, 0.2, 0.5)  # Of the clean faces' feature lengths.
 _POWERS = (2, 4, 8, 16)
-# Feature lengths whose range is below this share of the longest count as constant.
+# Feature lengths whose range is below this fraction of the longest count as constant.
 _LEAST_RELATIVE_RANGE = 1e-3
 
 
@@ -35,7 +35,7 @@ def calibrate_length(model: FaceModel, crops: Crops, indices: np.ndarray, labels
     indices = indices[rows]
     labels = labels[rows]
     if len(np.unique(labels)) < 2:
-        raise InputError("calibration needs at least two people with two or more photographs each")
+        raise InputError("calibration needs at least two identities with two or more images each")
 
     clean = Embeddings.join(model.embed_stored(crops, indices))
     degraded = embed_degraded(model, crops, indices, seed=0).faces
@@ -43,7 +43,8 @@ def calibrate_length(model: FaceModel, crops: Crops, indices: np.ndarray, labels
     assert degraded.norms is not None
     if np.ptp(degraded.norms) < _LEAST_RELATIVE_RANGE * degraded.norms.max():
         raise ConstantLength(
-            "this model's features all have one length, so it cannot give a κ: train a κ head instead"
+            "this model's features all have the same length, so κ cannot be derived from the length. "
+            "Train a κ head instead"
         )
 
     clean_merit = Merit(clean, labels)
@@ -54,9 +55,11 @@ def calibrate_length(model: FaceModel, crops: Crops, indices: np.ndarray, labels
     _update_card(model, length_kappa, limit)
     if degraded_merit.of_kappa(length_kappa(degraded.norms)) <= degraded_merit.of_cosine():
         logger.warning(
-            "this model's feature length says little about a face's quality: a κ head would do better"
+            "this model's feature length is a poor measure of face quality. A κ head would give a better κ"
         )
-    logger.info(f"On {len(rows):,} faces, κ = {length_kappa}; a face below {limit:.1f} is unsure")
+    logger.info(
+        f"Fitted κ = {length_kappa} on {len(rows):,} faces. A κ below {limit:.1f} counts as low confidence"
+    )
 
 
 def _candidates(clean_norms: np.ndarray, dim: int) -> list[LengthKappa]:
@@ -89,10 +92,15 @@ def _best_candidate(
 def _update_card(model: FaceModel, length_kappa: LengthKappa, limit: float) -> None:
     threshold = model.card.threshold
     if threshold is not None and (threshold.score == "mls" or threshold.pool == "kappa"):
-        logger.warning("the model's threshold was for its earlier κ: store one again")
+        logger.warning(
+            "the model's threshold is dropped, because it was chosen for the earlier κ. "
+            "Store a new one with `vmffl eval --store-threshold`"
+        )
         threshold = None
     if model.card.likelihood_ratio is not None and model.card.likelihood_ratio.uses_kappa:
-        logger.info("The model's likelihood ratio was for its earlier κ, and is dropped")
+        logger.info(
+            "The model's earlier likelihood ratio is dropped, because it was fitted for the earlier κ"
+        )
         model.use_ratio(None)
     model.card = model.card.model_copy(
         update={"length_kappa": length_kappa, "unsure_below": limit, "threshold": threshold}

@@ -1,4 +1,4 @@
-"""The number that calibration maximises."""
+"""The objective that the calibration of κ maximises."""
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ _MOST_IMPOSTOR_PAIRS = 200_000  # Every pair is scored again for each candidate 
 
 
 class Merit:
-    """How well a score tells these faces apart: its AUC plus its TAR at three FARs. Higher is better.
+    """How well a score separates these identities: its AUC plus its TAR at three FARs. Higher is better.
 
     It uses every genuine pair, and a fixed random sample of the impostor pairs.
     """

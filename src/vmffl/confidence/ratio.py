@@ -19,9 +19,9 @@ FOLDS = 5
 
 _MOST_PAIRS = 500_000  # Of each kind.
 _KAPPA_QUANTILES = (0.1, 0.9)  # Of the faces' κ: where a face counts as wholly poor, and as wholly good.
-_LEAST_KAPPA_RANGE = 1e-3  # Relative. A κ that varies less says nothing.
+_LEAST_KAPPA_RANGE = 1e-3  # Relative. A κ that varies less carries no information.
 _LEAST_DEVIATION = 1e-6  # It stands in for the standard deviation of cosines that are all equal.
-# The lines are drawn towards their mean by this, divided by the number of identities. That keeps a line
+# The lines are shrunk towards their mean by this, divided by the number of identities. That keeps a line
 # sensible when a small set has few pairs for it.
 _SHRINKAGE = 0.1
 _DIGITS = 4  # Of the stored coefficients.

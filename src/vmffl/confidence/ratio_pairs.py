@@ -24,7 +24,7 @@ def shortage_of_identities(labels: np.ndarray) -> str | None:
     if count >= FEWEST_IDENTITIES:
         return None
     return (
-        f"a likelihood ratio needs {FEWEST_IDENTITIES} identities with two or more faces each, and this set "
+        f"a likelihood ratio needs {FEWEST_IDENTITIES} identities with two or more faces each, but this set "
         f"has {count}"
     )
 
@@ -47,8 +47,9 @@ def pairs_of_embeddings(model: FaceModel, faces: Embeddings, labels: np.ndarray)
         low_count = np.count_nonzero(below_kappa(faces.kappa, limit, len(faces)))
         if low_count < _FEW_LOW_KAPPA * len(faces):
             logger.warning(
-                f"only {low_count:,} of {len(faces):,} faces have a low κ (below {limit:.1f}), so the ratio "
-                "will be overconfident about poor images. Add some, or calibrate on the folder of images"
+                f"only {low_count:,} of {len(faces):,} faces have a low κ (below {limit:.1f}), so the "
+                "likelihood ratio will be overconfident for low-quality images. Add some low-quality images, "
+                "or calibrate on the folder of images instead"
             )
     return LabelledPairs.among(faces, labels[rows], images=rows)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_UNSURE_SHARE = 0.01  # This share of clean faces falls below the limit.
+_UNSURE_SHARE = 0.01  # This fraction of clean faces falls below the limit.
 
 
 def unsure_limit(clean_kappa: np.ndarray) -> float:

@@ -1,1 +1,1 @@
-"""Experiments made of many runs: studies, and the paper's MNIST images."""
+"""Experiments made of many runs: studies, and the paper's MNIST experiment."""

@@ -34,7 +34,17 @@ Stages = Annotated[list[dict[str, Any]], BeforeValidator(_as_stages), Field(min_
 
 
 class StudySettings(Settings):
-    """A study's YAML file: a base recipe, the seeds, and what each variant changes in each of its stages."""
+    """A study: several variants of one training config, each trained with the same seeds.
+
+    Attributes:
+        base: The training config that all variants share. It takes any training key, and `extends` can name a
+            recipe or a file.
+        seeds: The random seeds. Every variant is trained once with each seed.
+        variants: A mapping from each variant's name, which is also the name of its folder, to the training
+            keys that it changes in `base`; these may include `extends`, or be empty. A list of such changes
+            is a sequence of stages, each of which starts from the model of the stage before it. The table of
+            results compares every other variant with the first one.
+    """
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -127,4 +137,7 @@ def _check_unchanged(config: TrainConfig) -> None:
     if config.init is not None:  # The stored model section is then that of the starting model.
         ignored.append("model")
     if changed := config.changes_since(read_yaml(folder.config), ignored):
-        raise InputError(f"{folder.path}: {'; '.join(changed)}. Remove that run, or give another --output")
+        raise InputError(
+            f"{folder.path}: this folder has a run with other settings ({'; '.join(changed)}). "
+            "Remove that run, or choose another --output"
+        )

@@ -1,4 +1,4 @@
-"""Optimisers and schedules. Importing them needs only torch."""
+"""Optimisers for your own training loop. Importing them needs only PyTorch."""
 
 from vmffl.optim.muon import Muon
 from vmffl.optim.sparse_sgd import SparseRowSGD

@@ -24,7 +24,18 @@ class MomentumOptimizer(ScalingOptimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Update every weight that has a gradient. If there is a `closure`, call it and return its loss."""
+        """Update every parameter that has a gradient.
+
+        With `torch.amp.GradScaler`, the optimiser unscales the gradients itself, and skips the update if they
+        have overflowed.
+
+        Args:
+            closure: An optional function that computes the loss and the gradients, and returns the loss. It
+                is called once, before the update.
+
+        Returns:
+            The loss that `closure` returned, or None if there is no closure.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():

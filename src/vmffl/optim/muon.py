@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024): momentum whose update is made orthogonal, so that every direction learns."""
+"""Muon (Jordan et al., 2024): a momentum optimiser that orthogonalises the update of each weight matrix."""
 
 from typing import Any
 
@@ -34,19 +34,55 @@ def _newton_schulz_step(matrix: Tensor) -> Tensor:
 
 
 class Muon(MomentumOptimizer):
-    """An optimiser for linear and convolution weights, with Nesterov momentum and decoupled weight decay.
+    """The Muon optimiser (Jordan et al., 2024), for the weights of linear and convolution layers.
 
-    Unlike the published one, it takes four Newton-Schulz steps, not five, and does not scale an update by
-    its matrix's shape. `torch.optim.Muon` refuses convolutions, and works in bf16, which most CPUs emulate.
+    Each update is the gradient with Nesterov momentum, approximately orthogonalised by Newton-Schulz
+    iteration. A convolution kernel is treated as a matrix with one row per output channel. Train biases and
+    other one-dimensional parameters with another optimiser, such as AdamW.
 
-    `params` are tensors of two or more dimensions, or parameter groups of such tensors.
+    Unlike the published algorithm, this class takes four Newton-Schulz steps instead of five, and does not
+    scale an update by the shape of its matrix. Unlike `torch.optim.Muon`, it accepts convolution kernels and
+    does not convert to bf16, which most CPUs have to emulate.
+
+    Args:
+        params: Tensors with two or more dimensions, or parameter groups of such tensors.
+        lr: The learning rate. The recipes that use Muon have 0.03.
+        momentum: The coefficient of the Nesterov momentum.
+        weight_decay: The decoupled weight decay. Each step subtracts `lr` × `weight_decay` × the weight.
+
+    Raises:
+        ValueError: If a tensor has fewer than two dimensions.
+
+    Example:
+        >>> import torch
+        >>> from vmffl.optim import Muon
+        >>> layer = torch.nn.Conv2d(3, 8, 3)
+        >>> muon = Muon([layer.weight], lr=0.03, weight_decay=0.2)
+        >>> adamw = torch.optim.AdamW([layer.bias], lr=0.005)
+        >>> before = layer.weight.detach().clone()
+        >>> layer(torch.randn(4, 3, 16, 16)).square().mean().backward()
+        >>> muon.step()
+        >>> adamw.step()
+        >>> torch.equal(layer.weight, before)
+        False
     """
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a parameter group. Raise ValueError if it has a tensor of fewer than two dimensions."""
+        """Add a parameter group to the optimiser.
+
+        Args:
+            param_group: A dict with the tensors under `params`, and optionally the group's own `lr`,
+                `momentum` and `weight_decay`.
+
+        Raises:
+            ValueError: If a tensor has fewer than two dimensions.
+        """
         super().add_param_group(param_group)
         if any(weight.dim() < 2 for weight in self.param_groups[-1]["params"]):
-            raise ValueError("Muon is for matrices and kernels: give biases and scales to another optimiser")
+            raise ValueError(
+                "Muon needs tensors with two or more dimensions, such as weight matrices and convolution "
+                "kernels. Train biases and scales with another optimiser"
+            )
 
     def _update(
         self, weight: Tensor, grad: Tensor, velocity: Tensor, group: dict[str, Any], overflowed: Tensor | None

@@ -1,4 +1,4 @@
-"""Training from a config: `train(load_config("quickstart"))`."""
+"""Training a model from a config, as in `train(load_config("quickstart"))`."""
 
 from vmffl.training.config import TrainConfig
 from vmffl.training.recipes import load_config

@@ -16,7 +16,7 @@ from vmffl.training.world import World
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The input of one forward pass on one process."""
+    """The input of one forward pass in one process."""
 
     pixels: Tensor  # (N, H, W, C) uint8
     labels: Tensor  # (N,)

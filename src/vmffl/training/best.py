@@ -10,7 +10,7 @@ from vmffl.errors import InputError, suggestion
 
 
 class StoredBest(TypedDict):
-    """What a checkpoint keeps of a `Best`."""
+    """The fields of a `Best` that a checkpoint stores."""
 
     key: str
     value: float | None
@@ -19,7 +19,7 @@ class StoredBest(TypedDict):
 
 @dataclass(frozen=True)
 class Best:
-    """A metric's best value so far, if it has had one, and the step at which it had it."""
+    """A metric's best value so far, or None before the first measurement, and the step of that value."""
 
     metric: Metric
     value: float | None = None
@@ -40,7 +40,7 @@ class Best:
         return replace(self, value=value, step=step)
 
     def stored(self) -> StoredBest:
-        """Return what a checkpoint keeps."""
+        """Return the fields that a checkpoint stores."""
         return StoredBest(key=self.key, value=self.value, step=self.step)
 
 
@@ -48,8 +48,8 @@ def choose_metric(wanted: str, metrics: Sequence[Metric]) -> Metric:
     """Return the metric that `validation.best` names. `eer` is enough if only one key ends in `/eer`."""
     if not metrics:
         raise InputError(
-            "validation.best: this run validates nothing; raise data.held_out_people, name "
-            "validation.benchmarks, or set validation.best=null"
+            "validation.best: this run has no validation metrics. Increase data.held_out_people, add a "
+            "benchmark to validation.benchmarks, or set validation.best=null"
         )
     matches = [metric for metric in metrics if wanted in (metric.key, metric.key.rpartition("/")[2])]
     if len(matches) == 1:

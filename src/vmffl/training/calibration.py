@@ -21,7 +21,10 @@ def calibrate(model: FaceModel, data: TrainingData) -> None:
 
 
 def add_ratio(model: FaceModel, data: TrainingData) -> bool:
-    """Give a model without a likelihood ratio one, if enough identities were held out. Return if it did."""
+    """Fit a likelihood ratio if the model has none and enough identities were held out.
+
+    Return whether a ratio was fitted.
+    """
     # The model that the run started from may have been trained on some of them.
     known = set(shared_people(model.trained_on, data.unseen_people.values()))
     new_labels = [label for label, name in data.unseen_people.items() if name not in known]

@@ -44,8 +44,8 @@ def load_checkpoint(
     tensors, progress = read_tensors(path, "checkpoint")
     if progress["data"] != data_fingerprint:
         raise InputError(
-            f"cannot resume {path}: the people or their photographs have changed. Put back those of "
-            f"{path.parent / 'people.txt'}, or start a new run with another --output"
+            f"cannot resume {path}: the training identities or their images have changed. Restore the data "
+            f"of the identities in {path.parent / 'people.txt'}, or start a new run with another --output"
         )
     shard = stepper.objective.shard
     if shard is not None:
@@ -57,12 +57,13 @@ def load_checkpoint(
         stepper.objective.load_state_dict(_without_prefix("objective/", tensors))
     except RuntimeError:
         raise InputError(
-            f"cannot resume {path}: its weights do not fit; has a plugin's network or loss changed?"
+            f"cannot resume {path}: its weights do not match the network or the loss. "
+            "If one of them comes from a plugin, check whether the plugin has changed"
         ) from None
     if average is not None:
         average.network.load_state_dict(_without_prefix("average/", tensors))
     _restore_optimizer(stepper.optimizer, tensors)
-    # With `optim.relative`, the rates come from the run's first weights, which may no longer be at hand.
+    # With `optim.relative`, the learning rates come from the initial weights, which may be unavailable.
     stepper.optimizer.restore_learning_rates(progress.get("learning_rates", {}))
     return progress
 

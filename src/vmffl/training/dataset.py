@@ -1,4 +1,4 @@
-"""From a data section to the faces that are trained on and those that are held out."""
+"""Loading the faces that the `data` section names, and dividing them into training and held-out sets."""
 
 import hashlib
 import logging
@@ -90,8 +90,8 @@ def with_lists_found(settings: DataSettings) -> DataSettings:
             continue
         found[key] = find_list([str(path.expanduser())], folders)
         if found[key] is None:
-            elsewhere = f", in {settings.root} or beside it" if settings.root else ""
-            raise InputError(f"data.{key}: no file '{path}' here{elsewhere}")
+            elsewhere = f", in {settings.root} or in its parent folder" if settings.root else ""
+            raise InputError(f"data.{key}: there is no file '{path}' in the current folder{elsewhere}")
     return settings.model_copy(update=found)
 
 
@@ -167,8 +167,10 @@ def _select_identities(faces: LabelledFaces, settings: DataSettings) -> Labelled
         included = read_people(settings.include, faces.people)
         if not included:
             named = [name for name in faces.people if name != UNLABELLED]
-            example = f"such as {named[0]}" if named else "whose images have no labels"
-            raise InputError(f"{settings.include}: names none of the people in {settings.origin}, {example}")
+            example = f"They have names such as {named[0]}" if named else "Its images have no labels"
+            raise InputError(
+                f"{settings.include}: this file lists none of the identities in {settings.origin}. {example}"
+            )
         is_wanted &= np.array([person_key(name) in included for name in faces.people], bool)
     if excluded_people is not None:
         excluded = read_people(excluded_people, faces.people)
@@ -179,7 +181,8 @@ def _select_identities(faces: LabelledFaces, settings: DataSettings) -> Labelled
     if not is_selected.any():
         most = image_counts[is_wanted].max(initial=0)
         raise InputError(
-            f"data.min_images={settings.min_images} leaves nobody: the most that anyone has is {most}"
+            f"data.min_images={settings.min_images} leaves no identity to train on. "
+            f"The largest number of images per identity is {most}"
         )
     return faces.of_people(is_selected)
 
@@ -197,7 +200,8 @@ def _open_crops(
     if needs_detector:
         if not settings.cache:
             raise InputError(
-                "data.cache: false needs aligned crops, or every epoch would detect every face again"
+                "data.cache=false needs aligned crops, because otherwise every face would be detected again "
+                "in every epoch. Set data.cache=true, or train on crops with data.aligned=true"
             )
         return CachedCrops(faces, crop, device, reports_several_faces)
     if settings.root is None:  # A dataset is read at each step, so that its transforms stay random.
@@ -217,9 +221,7 @@ def _find_usable(faces: LabelledFaces, statuses: list[np.ndarray]) -> np.ndarray
         failed = np.flatnonzero(np.any(np.equal(statuses, STATUSES.index(status)), axis=0))
         if len(failed):
             examples = ", ".join(faces[index].name for index in failed[:_NAMED_EXAMPLES])
-            logger.warning(
-                f"left out {len(failed)} of {len(faces)} photographs that {reason}, such as {examples}"
-            )
+            logger.warning(f"left out {len(failed)} of {len(faces)} images that {reason}, such as {examples}")
             is_usable[failed] = False
     return is_usable
 
@@ -231,7 +233,7 @@ def _left_out_earlier(resumed: Progress, faces: LabelledFaces, crops: Crops) -> 
         indices = [index for index in resumed["left_out"] if index < len(faces)]
         was_left_out[indices] = True
     elif isinstance(crops, CachedCrops):
-        # A checkpoint from before format 3 has no list. Its run looked for a face once, and read no HEIC.
+        # A checkpoint from before format 3 has no list. Its run tried detection once, and skipped HEIC.
         was_left_out |= crops.needed_second_look
         was_left_out |= [
             faces[index].name.lower().endswith((".heic", ".heif")) for index in range(len(faces))
@@ -250,8 +252,9 @@ def _divide_identities(
     is_unseen = has_enough_images & is_drawn
     if seen and (memorised := shared_people(seen, compress(people, is_unseen))):
         logger.warning(
-            f"κ will be calibrated on people whom the network was trained on, such as {memorised[0]}, and so "
-            "overrates new people: add two or more people whom it has not seen to the data"
+            f"κ will be calibrated on identities that the network was trained on, such as {memorised[0]}, "
+            "so it will be too high for new identities. Add at least two identities that the network was not "
+            "trained on to the data"
         )
     return is_trained, is_unseen
 
@@ -261,11 +264,13 @@ def _check_enough(
 ) -> None:
     image_count = np.count_nonzero(is_trained[usable_labels])
     if not uses_labels and image_count < 2:
-        raise InputError(f"{settings.origin}: training needs two usable photographs, and found {image_count}")
+        raise InputError(
+            f"{settings.origin}: training needs at least two usable images, but found {image_count}"
+        )
     if uses_labels and is_trained.sum() < 2:
         raise InputError(
-            f"{settings.origin}: training needs two people with at least "
-            f"data.min_images={settings.min_images} usable photographs each, and found {is_trained.sum()}"
+            f"{settings.origin}: training needs at least two identities that each have "
+            f"data.min_images={settings.min_images} or more usable images, but found {is_trained.sum()}"
         )
 
 

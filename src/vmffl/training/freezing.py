@@ -24,7 +24,8 @@ def freeze(backbone: nn.Module, loss: nn.Module, patterns: Sequence[str]) -> lis
         if not any(_matches(name, pattern) for name in [*parameters, *owners]):
             modules = _outer_modules(parameters)[:_MOST_LISTED_MODULES]
             raise InputError(
-                f"optim.freeze: '{pattern}' matches no parameter. They are in: {', '.join(modules)}"
+                f"optim.freeze: '{pattern}' matches no parameter. "
+                f"The parameters are in these modules: {', '.join(modules)}"
             )
 
     frozen = {parameter for name, parameter in parameters.items() if _matches_any(name, patterns)}

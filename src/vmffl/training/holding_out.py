@@ -6,7 +6,7 @@ import numpy as np
 
 from vmffl.images.people import draw_for, person_key
 
-# A small share of a small set may draw nobody, so a set of at least _SMALLEST_SET gives at least this many.
+# A small fraction of a small set may select no identity, so sets of _SMALLEST_SET or more hold out this many.
 _FEWEST_HELD_OUT = 3
 _SMALLEST_SET = 4 * _FEWEST_HELD_OUT
 
@@ -18,7 +18,7 @@ def held_out_identities(
 
     `is_eligible` flags the identities that have enough images. If `seen` names the identities that a frozen
     model was trained on, the others are held out, provided that each side has at least two. Otherwise about
-    `share` of the identities are drawn by their names.
+    `share` of the identities are selected by a hash of their names.
     """
     if seen is not None:
         seen_keys = {person_key(name) for name in seen}

@@ -1,4 +1,4 @@
-"""What a config inherits from the one that it is laid over.
+"""What a config inherits from the one that it extends.
 
 Most keys are simply inherited. There are two exceptions:
 
@@ -53,7 +53,7 @@ def prepared_for_overrides(values: Mapping[str, object], overrides: Sequence[str
 
 
 def _prepared_for(values: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, object]:
-    """Make way for changes that are given by dotted key, as in `{"loss.name": "softmax"}`."""
+    """Prepare for changes that are given by dotted key, as in `{"loss.name": "softmax"}`."""
     result = copy.deepcopy(dict(values))
 
     optim = result.get("optim")

@@ -30,7 +30,7 @@ from vmffl.training.validation import MetricValues, Validator
 from vmffl.training.world import World
 
 logger = logging.getLogger(__name__)
-_MOST_BAD_STEPS = 20  # In a row. This is enough for an fp16 loss scale to find its level.
+_MOST_BAD_STEPS = 20  # In a row. This is enough for the fp16 loss scale to settle.
 _SECONDS_BETWEEN_LINES = 30  # Between progress lines, where there is no progress bar.
 
 
@@ -131,7 +131,7 @@ class Loop:
                 self._between_steps(self._stop.is_agreed())
 
     def _train_step(self, micro_batches: list[MicroBatch]) -> None:
-        # The seed depends on the step, so that no random draw depends on where a run was resumed.
+        # The seed depends on the step, so that no random number depends on where a run was resumed.
         seed_all(hash((self._config.seed, self.step, self._world.rank)))
         loss = self._stepper(micro_batches, self._learning_rate_factor(self.step))
         self._unlogged_losses.append(loss)
@@ -226,7 +226,7 @@ class Loop:
             logger.warning(warning)
 
     def _validate(self) -> None:
-        # Only a run's final metrics are resampled. Those of a confidence head come after its calibration.
+        # Only the final metrics get bootstrap samples. A confidence run measures those after calibration.
         is_final = self.step == self.last_step and self._config.stage == "backbone"
         metrics = self._validator(self._stepper.objective, self._stop, resample=is_final)
         if metrics is None:
@@ -271,9 +271,9 @@ class Loop:
         if self._saved_step > 0:
             kept = f"The checkpoint of step {self._saved_step} is kept"
         else:
-            kept = "No checkpoint was due yet"
-        advice = ", or run.precision=bf16 or fp32" if self._stepper.dtype == torch.float16 else ""
+            kept = "No checkpoint had been saved yet"
+        advice = ", or set run.precision to bf16 or fp32" if self._stepper.dtype == torch.float16 else ""
         return Diverged(
-            f"the loss or the weights are not finite at step {self.step}. {kept}. "
-            f"Start again with a lower optim.lr or with optim.warmup_steps{advice}"
+            f"training has diverged: the loss or the weights are not finite at step {self.step}. {kept}. "
+            f"Start again with a lower learning rate (optim.lr) or a warm-up (optim.warmup_steps){advice}"
         )

@@ -107,7 +107,7 @@ def _create_backbone_loss(
     """Return the config's loss. Each member of an ensemble gets one of its own."""
     members = config.model.members
     dim = model.encoder.traits.dim // members
-    # The prior must be what the loss sees, and `data.balance` changes how often each identity is drawn.
+    # The prior must be what the loss sees, and `data.balance` changes how often each identity is sampled.
     frequencies = torch.from_numpy(np.bincount(data.train.labels) ** (1.0 - config.data.balance)).float()
     losses = [
         create_loss(config.loss, dim, len(data.people), frequencies).to(model.device) for _ in range(members)
@@ -121,7 +121,7 @@ def _create_backbone_loss(
 
 
 def _check_loss(loss: nn.Module, name: str, dim: int, device: torch.device) -> None:
-    """Call the loss on four made-up features, and raise InputError unless it can be trained with."""
+    """Call the loss on four synthetic features, and raise InputError if it cannot be used for training."""
     features = torch.linspace(-1, 1, 4 * dim, device=device).view(4, dim).requires_grad_()
     labels = torch.tensor([0, 0, 1, 1], device=device)
     with evaluating(loss), torch.random.fork_rng([]):
@@ -129,13 +129,15 @@ def _check_loss(loss: nn.Module, name: str, dim: int, device: torch.device) -> N
             value = loss(features, labels)
         except Exception as error:  # A user's code can raise anything.
             raise InputError.caused_by(
-                f"the loss '{name}' failed as loss(features, labels)", error
+                f"the loss '{name}' failed when it was called as loss(features, labels)", error
             ) from error
     if not isinstance(value, Tensor) or value.dim() > 0:
         found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-        raise InputError(f"the loss '{name}' must give a scalar tensor, the batch's mean, but gave {found}")
+        raise InputError(
+            f"the loss '{name}' must return the mean over the batch as a scalar tensor, but returned {found}"
+        )
     if not value.requires_grad:
-        raise InputError(f"the loss '{name}' gives a value that has no gradient")
+        raise InputError(f"the loss '{name}' returns a value that has no gradient")
 
 
 class _LossWithDirections(Protocol):
@@ -148,9 +150,9 @@ def _have_directions(losses: Sequence[object]) -> TypeGuard[Sequence[_LossWithDi
 
 
 def _fit_directions(losses: Sequence[nn.Module], name: str, model: FaceModel, data: TrainingData) -> None:
-    """Start each class at the mean of its faces. Random directions would pull a good network apart."""
+    """Start each class at the mean of its faces. Random directions would damage a trained network."""
     if not _have_directions(losses):
-        raise InputError(f"the loss '{name}' has no class directions to fit: add optim.fit_directions=false")
+        raise InputError(f"the loss '{name}' has no class directions to fit. Add optim.fit_directions=false")
     faces = data.train.where(few_of_each(data.train.labels, _FACES_PER_DIRECTION, in_all=None))
     embedded = Embeddings.join(model.embed_stored(data.crops, faces.indices))
     features = torch.from_numpy(embedded.embeddings).to(model.device)
@@ -160,7 +162,7 @@ def _fit_directions(losses: Sequence[nn.Module], name: str, model: FaceModel, da
         try:
             loss.fit_directions(member_features, labels)
         except ValueError as error:
-            raise InputError(f"{error}: add optim.fit_directions=false") from None
+            raise InputError(f"{error}. Add optim.fit_directions=false") from None
 
 
 def _class_directions(model: FaceModel, data: TrainingData) -> Tensor:

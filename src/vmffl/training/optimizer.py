@@ -13,7 +13,7 @@ from vmffl.training.objective import Objective
 from vmffl.training.torch_optimizers import create_optimizers
 from vmffl.training.world import World
 
-# An fp16 loss is multiplied by a scale, which halves after a bad step and doubles after many good ones.
+# An fp16 loss is multiplied by a scale, which halves after an overflow and doubles after many good steps.
 _FIRST_LOSS_SCALE = 2.0**14
 _GOOD_STEPS_TO_DOUBLE = 2000
 
@@ -53,7 +53,7 @@ class Optimizer:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["initial_lr"] = group["lr"]
-        if settings.name == "sgd":  # Fused SGD would leave these as garbage if it skipped the first step.
+        if settings.name == "sgd":  # Fused SGD would leave these uninitialised if it skipped the first step.
             for trained in self.states():
                 trained.state["momentum_buffer"] = torch.zeros_like(trained.parameter)
         self._scales_loss = dtype == torch.float16

@@ -20,14 +20,14 @@ _FREE_KEYS = (
     "data.list",
     "data.include",
     "data.exclude",
-    # How the work is divided and watched.
+    # How the work is divided and monitored.
     "run",
     "validation",
     "loss.shard",
     "optim.accumulate",
     "data.cache",
     "data.workers",
-    # How long the run goes on.
+    # The length of the run.
     "optim.epochs",
     "optim.max_steps",
 )
@@ -53,9 +53,9 @@ def read_progress(path: Path, config: TrainConfig) -> Progress:
     _, progress = read_tensors(path, "checkpoint", header_only=True)
     if changed := config.changes_since(progress["config"], _FREE_KEYS):
         raise InputError(
-            f"cannot resume {path}: {'; '.join(changed)}. Resume with --config "
-            f"{path.parent / 'config.yaml'} and without those changes, or start a new run with another "
-            "--output"
+            f"cannot resume {path}: the config has changed ({'; '.join(changed)}). "
+            f"Resume with --config {path.parent / 'config.yaml'} and without those changes, "
+            "or start a new run with another --output"
         )
     return progress
 
@@ -69,10 +69,10 @@ def check_teacher(progress: Progress, teacher: FaceModel | None, path: Path) -> 
         is_same = teacher is not None and TeacherLink.parse(stored, path).is_to(teacher.signature())
     if not is_same:
         earlier = progress["config"].get("teacher", {}).get("model")
-        had = f"the teacher that was in {earlier} at that time" if earlier else "no teacher"
+        had = f"the teacher that {earlier} contained at that time" if earlier else "no teacher"
         raise InputError(
-            f"cannot resume {path}: teacher.model has changed, and the run had {had}. To go on from its "
-            f"weights, start a new run with init={path.parent} and another --output"
+            f"cannot resume {path}: teacher.model has changed. The run was trained with {had}. To continue "
+            f"from its weights, start a new run with init={path.parent} and another --output"
         )
 
 
@@ -85,7 +85,7 @@ def may_validate_on_other_data(progress: Progress, config: TrainConfig) -> bool:
 
 
 def replaces_first_weights(progress: Progress | None, config: TrainConfig) -> bool:
-    """Return whether there is a checkpoint with everything that the run took from its first weights."""
+    """Return whether there is a checkpoint with everything that the run took from its initial weights."""
     if progress is None:
         return False
     return "learning_rates" in progress or not config.optim.relative

@@ -1,4 +1,4 @@
-"""Finding a config by file or recipe name, and laying other configs and overrides over it.
+"""Finding a config by file or recipe name, and merging other configs and overrides into it.
 
 A config is built in layers: `extended` and `overlaid` add a layer each, and `overridden` adds the last.
 """
@@ -26,7 +26,30 @@ RECIPES = _recipe_folder()
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
     """Read and validate a training config.
 
-    `name` is a YAML file or the name of a recipe. Each override has the form `section.key=value`.
+    If the file has an `extends` key, it inherits the values of the file or recipe that this key names. The
+    overrides are applied last. The training images are not opened until `train` runs.
+
+    Args:
+        name: The path of a YAML file, or the name of a built-in recipe such as `small-data`. A file takes
+            precedence over a recipe of the same name.
+        overrides: Changes of the form `section.key=value`, as on the command line. A value can also be a
+            YAML list or mapping, or `null`.
+
+    Returns:
+        The validated config. Unless `output` is set, it is `runs/NAME` in the current folder, where `NAME` is
+        the file's name without its extension.
+
+    Raises:
+        InputError: If there is no such file or recipe, the file is not valid YAML, a key is unknown, or a
+            value is invalid.
+
+    Example:
+        >>> from vmffl.training import load_config
+        >>> config = load_config("small-data", ["optim.lr=0.05", "optim.epochs=10"])
+        >>> config.optim.lr, config.optim.epochs
+        (0.05, 10)
+        >>> config.output.name
+        'small-data'
     """
     path = find_config(name)
     values = {"output": f"runs/{path.stem}", **read_config(path)}
@@ -43,14 +66,14 @@ def find_config(name: str | Path, beside: Path = Path()) -> Path:
 
 
 def read_config(path: Path, extending: tuple[Path, ...] = ()) -> dict[str, object]:
-    """Return a file's values, laid over those that it extends. `extending` lists the files that led here."""
+    """Return a file's values, merged with those it inherits. `extending` lists the files that led here."""
     if path.resolve() in extending:
-        raise InputError(f"{path}: extends itself")
+        raise InputError(f"{path}: this config extends itself, directly or through other configs")
     return extended(read_yaml(path), path.parent, (*extending, path.resolve()))
 
 
 def extended(values: dict[str, object], beside: Path, extending: tuple[Path, ...] = ()) -> dict[str, object]:
-    """Return `values` laid over those of the file or recipe that their `extends` key names, if any."""
+    """Return `values` merged into those of the file or recipe that `extends` names, if there is one."""
     if "extends" not in values:
         return values
     parent_path = find_config(str(values["extends"]), beside)
@@ -61,7 +84,7 @@ def extended(values: dict[str, object], beside: Path, extending: tuple[Path, ...
 
 
 def overlaid(base: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, object]:
-    """Return `base` with `changes` laid over it. The result must still go through `overridden`."""
+    """Return `base` with `changes` merged into it. The result must still go through `overridden`."""
     return merged(prepared_for_layer(base, changes), changes)
 
 

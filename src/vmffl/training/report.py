@@ -1,4 +1,4 @@
-"""A run's report.html, and the table of results that ends it."""
+"""A run's report.html, and the table of results that is printed when the run ends."""
 
 from vmffl.page import Page
 from vmffl.training.config import TrainConfig
@@ -9,7 +9,7 @@ from vmffl.training.validation import HELD_OUT_LOSS, is_fraction
 # These are plotted only if they change during the run.
 _TRAINING_CURVES = {
     "lr": "Learning rate",
-    "resultant_length": "Features' mean resultant length (1: collapsed)",
+    "resultant_length": "Mean resultant length of the features (1 = collapsed)",
     "kappa": "κ",
 }
 
@@ -59,17 +59,18 @@ def write_report(folder: RunFolder, config: TrainConfig, data: TrainingData, war
 
 
 def _description(config: TrainConfig, data: TrainingData) -> str:
-    text = f"{data.summary} from {config.data.origin}"
+    text = f"The training set has {data.summary} from {config.data.origin}."
     if data.uses_labels:
         text += (
-            f", who are listed in people.txt. Held out: {len(data.held_out):,} images of theirs and "
-            f"{len(data.unseen):,} of other people."
+            f" These identities are listed in people.txt. The run held out {len(data.held_out):,} images of "
+            f"the same identities and {len(data.unseen):,} images of other identities."
         )
     else:
-        text += f". Held out: {len(data.held_out):,} images."
+        text += f" The run held out {len(data.held_out):,} images."
     if config.teacher.model is not None:
         text += (
-            f" The teacher is {config.teacher.model}, and agreement is the mean cosine with its embeddings."
+            f" The teacher is {config.teacher.model}. The agreement is the mean cosine similarity between "
+            "the embeddings of the model and those of the teacher."
         )
     return text
 

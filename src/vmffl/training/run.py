@@ -44,15 +44,56 @@ def train(
     dataset: object = None,
     on_record: Callable[[Record], object] | None = None,
 ) -> RunFolder:
-    """Run `config`, alone or as one of `torchrun`'s processes, and return the run's folder.
+    """Train a model or a confidence head, and write it to the run's folder, `config.output`.
 
-    `resume` continues from the folder's checkpoint, and `overwrite` replaces the run that is in the folder.
-    `dataset` is any map-style dataset of (image, label), in place of `data.root`; with `loss.name: none`, its
-    items may be bare images. `on_record` is called, in the first process, with each line of `metrics.jsonl`
-    as a dict. Raise RunStopped if the run ends early.
+    The config, the data and the validation benchmarks are checked before the first step. For distributed
+    training, call this function in every process that `torchrun` starts. Only the first process writes to
+    the run's folder.
+
+    Args:
+        config: The training config, usually from `load_config`.
+        resume: Whether to continue from the checkpoint in the run's folder. If the run has no checkpoint yet,
+            it starts from the first step. The config may differ from the checkpoint's only in `run`,
+            `validation`, `data.cache`, `data.workers`, `loss.shard`, `optim.accumulate`, `optim.epochs`,
+            `optim.max_steps` and the paths of files.
+        overwrite: Whether to replace the run that is already in the folder.
+        dataset: A map-style dataset of (image, label) pairs, which replaces `data.root` and `data.list`. An
+            image is a PIL image, a path, or an array or tensor that is not normalised. A label is an integer
+            or a name. With `loss.name: none`, the items may be images without labels. With None, the images
+            come from `data.root`.
+        on_record: A function that is called with each line of `metrics.jsonl` as a dict, in the first process
+            only. Use it to send the metrics to your own logger.
+
+    Returns:
+        The run's folder. Its attributes `path`, `model`, `best`, `checkpoint`, `config`, `metrics` and
+        `report` are the paths of the folder and its files. Its method `records()` returns the lines of
+        `metrics.jsonl` as dicts.
+
+    Raises:
+        InputError: If the config or the data cannot be used, the checkpoint does not match them, both
+            `resume` and `overwrite` are set, another run is using the folder, or the folder is not empty and
+            neither option is set.
+        RunStopped: If the run ends early because it receives Ctrl-C or SIGTERM, the loss or the weights
+            diverge, or another process of the job ends.
+
+    Example:
+        Train a very small network for two steps, on whole images that are resized without face detection:
+
+        >>> from vmffl.training import load_config, train
+        >>> overrides = [
+        ...     "data.root=photos",
+        ...     "model.crop={template: resize, size: [32, 32]}",
+        ...     "model.backbone.width=4",
+        ...     "optim.max_steps=2",
+        ... ]
+        >>> run = train(load_config("small-data", overrides))
+        >>> run.model.name, run.model.exists()
+        ('model.safetensors', True)
+        >>> run.records()[-1]["step"]
+        2
     """
     if resume and overwrite:
-        raise InputError("choose one of --resume and --overwrite")
+        raise InputError("--resume and --overwrite cannot be used together. Choose one of them")
     if config.run.tensorboard:
         require_extra("tensorboard", "tensorboard")
     world = World.from_environment(config.run.device)
@@ -76,7 +117,7 @@ def train(
             check_teacher(progress, teacher, folder.checkpoint)
         model = starting_model(config, start, world, resumes=replaces_first_weights(progress, config))
         link = None if teacher is None else make_student(model, teacher, config)
-        with keeping_random_state():  # A dataset's transforms must not change the loss's first weights.
+        with keeping_random_state():  # A dataset's transforms must not change the loss's initial weights.
             benchmarks = open_benchmarks(config)
             seen = model.trained_on if config.stage == "confidence" else None
             data = load_data(
@@ -106,7 +147,7 @@ def train(
             loop.resume()
             check_frozen_backbone(config, model, start)
         elif resume:
-            logger.warning(f"{folder.path} has no checkpoint yet: starting from the first step")
+            logger.warning(f"{folder.path} has no checkpoint yet, so training starts from the first step")
         if warning := brevity_warning(config, batches.sampler.steps_per_epoch):
             logger.warning(warning)
         if world.is_first:
@@ -129,8 +170,9 @@ def _check_micro_batch_size(batches: Batches, objective: nn.Module) -> None:
     needed = 2 if trains_batch_norm else 1
     if batches.smallest_micro_batch < needed:
         raise InputError(
-            f"a batch of {batches.sampler.batch_size} leaves a forward pass with fewer than {needed} images "
-            "when divided among the processes and optim.accumulate: raise optim.batch_size"
+            f"a batch of {batches.sampler.batch_size} images is too small to divide among the processes and "
+            f"the gradient accumulation steps, because each forward pass needs at least {needed}. "
+            "Increase optim.batch_size, or reduce optim.accumulate"
         )
 
 
@@ -147,7 +189,7 @@ def _run_and_write(
     is_finished = has_no_work and _has_same_weights(folder.model, validator.model)
     folder.begin(config, data.people, loop.step)
     if is_finished:
-        logger.info(f"This run had finished: {folder.model} stays as it is")
+        logger.info(f"This run has already finished, so {folder.model} is not changed")
         return
     try:
         loop.run()
@@ -168,32 +210,38 @@ def _run_and_write(
 def _add_ratios(
     config: TrainConfig, data: TrainingData, model: FaceModel, folder: RunFolder, start: FaceModel | None
 ) -> None:
-    """Give the last and the best model a likelihood ratio each, and say what became of that of `start`."""
-    seed_all(config.seed)  # A dataset's transforms then draw the same numbers after a resume.
-    if add_ratio(model, data):
-        logger.info("The model has a likelihood ratio, fitted on the held-out identities")
+    """Fit a likelihood ratio for the final model and for the best model, and log what has changed."""
+    seed_all(config.seed)  # A dataset's transforms then get the same random numbers after a resume.
+    has_new_ratio = add_ratio(model, data)
     if config.validation.best and folder.best.exists():
         best = FaceModel.load(folder.best, model.device)
         if add_ratio(best, data):
             best.save(folder.best)
+    _note_dropped_ratio(config, model, start)
+    if has_new_ratio:
+        logger.info("The trained model has a new likelihood ratio, fitted on the held-out identities")
 
+
+def _note_dropped_ratio(config: TrainConfig, model: FaceModel, start: FaceModel | None) -> None:
     ratio = model.card.likelihood_ratio
     if start is None or start.card.likelihood_ratio in (None, ratio):
         return
+    reason = "the κ head is new" if config.stage == "confidence" else "the weights have changed"
     if ratio is None:
         logger.warning(
-            f"the likelihood ratio of {config.init} is dropped, because the weights have changed. For a new "
-            f"one, run `vmffl calibrate`, or hold out at least {FEWEST_IDENTITIES} identities"
+            f"the likelihood ratio of the starting model {config.init} is dropped, because {reason}. "
+            f"To fit a new one, run `vmffl calibrate`, or hold out at least {FEWEST_IDENTITIES} identities"
         )
     else:
-        logger.info(f"The likelihood ratio of {config.init} is dropped, because the weights have changed")
+        logger.info(f"The likelihood ratio of the starting model {config.init} is dropped, because {reason}")
 
 
 def _note_dropped_teacher(config: TrainConfig, model: FaceModel, start: FaceModel | None) -> None:
     if start is not None and start.card.teacher is not None and model.card.teacher is None:
         logger.warning(
-            f"this run had no teacher, so unlike {config.init}, the model cannot be compared with the "
-            f"embeddings of {start.card.teacher.name}. To keep that link, train with teacher.model"
+            "this run had no teacher, so the trained model's embeddings cannot be compared with those of "
+            f"{start.card.teacher.name}, the teacher of {config.init}. To keep them comparable, train with "
+            "teacher.model"
         )
 
 
@@ -212,7 +260,10 @@ def _save_model(model: FaceModel, folder: RunFolder) -> None:
     if folder.model.exists():
         _, earlier_card = read_tensors(folder.model, "model", header_only=True)
         if earlier_card.get("threshold") not in (None, model.card.model_dump(mode="json")["threshold"]):
-            logger.warning(f"the threshold in {folder.model} was for its earlier weights: store one again")
+            logger.warning(
+                f"the threshold in {folder.model} is dropped, because it was chosen for its earlier weights. "
+                "Store a new one with `vmffl eval --store-threshold`"
+            )
     model.save(folder.model)
     folder.forget_previous()
 
@@ -222,7 +273,9 @@ def _announce_best(loop: Loop, folder: RunFolder) -> None:
     if best is None:
         return
     if best.value is None:
-        logger.warning(f"{best.key} was never measurable, so there is no {folder.best.name}")
+        logger.warning(
+            f"{best.key} could not be measured at any validation, so there is no {folder.best.name}"
+        )
         return
     if warning := _harm_warning(best, folder):
         loop.warnings.append(warning)
@@ -239,8 +292,8 @@ def _harm_warning(best: Best, folder: RunFolder) -> str | None:
     last = values[max(values)]
     if not best.metric.is_better(start, than=last):
         return None
-    remark = ", which has the starting weights" if best.step == 0 else ""
+    remark = " (the starting weights)" if best.step == 0 else ""
     return (
-        f"training made things worse: {best.key} went from {start:.4f} to {last:.4f}. "
-        f"Use {folder.best.name}{remark}, not {folder.model.name}"
+        f"training made the model worse: {best.key} went from {start:.4f} to {last:.4f}. "
+        f"Use {folder.best.name}{remark} instead of {folder.model.name}"
     )

@@ -1,4 +1,4 @@
-"""A run's folder: who may write to it, and its log of metrics."""
+"""A run's folder: its files, its lock and its log of metrics."""
 
 import json
 import logging
@@ -48,9 +48,9 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, resume: bool, overwrite: bool) -> Iterator[None]:
-        """Hold the folder against other runs. The system releases the lock even after kill -9."""
+        """Lock the folder against other runs. The system releases the lock even after kill -9."""
         if self.path.is_file():
-            raise InputError(f"{self.path} is a file: name a folder for the run")
+            raise InputError(f"{self.path} is a file, but the run's output must be a folder")
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
             lock.acquire()
@@ -71,10 +71,10 @@ class RunFolder:
         if resume and occupied and not can_resume:
             raise InputError(f"cannot resume: {self.checkpoint} does not exist")
         if occupied and not (resume or overwrite):
-            resume_hint = "go on with --resume, " if can_resume else ""
+            resume_hint = "continue with --resume, " if can_resume else ""
             raise InputError(
-                f"{self.path} is not empty: {resume_hint}"
-                "start again with --overwrite, or give another --output"
+                f"{self.path} is not empty. You can {resume_hint}"
+                "start again with --overwrite, or choose another --output"
             )
 
     def begin(self, config: TrainConfig, people: list[str], step: int) -> None:
@@ -100,7 +100,7 @@ class RunFolder:
         for path in self.model, self.best:
             if path.exists():
                 previous = _set_aside(path, "previous")
-                logger.info(f"Until this run ends, the earlier model is {previous}")
+                logger.info(f"Until this run ends, the earlier model is kept as {previous}")
         for path in self.checkpoint, self.report, self.bootstrap:
             path.unlink(missing_ok=True)
         shutil.rmtree(self._events, ignore_errors=True)
@@ -112,11 +112,11 @@ class RunFolder:
                 path.unlink()
 
     def keep_earlier_best(self) -> None:
-        """Give a lasting name to a best model that this run chose by another metric or on other data."""
+        """Rename, and so keep, a best model that this run chose by another metric or on other data."""
         if self.best.exists():
             earlier = _set_aside(self.best, "earlier")
             logger.warning(
-                f"{self.best} may have been chosen by another validation.best or on other data, "
+                f"{self.best} may have been chosen by another validation.best metric or on other data, "
                 f"so that model is kept as {earlier}"
             )
 
@@ -124,7 +124,8 @@ class RunFolder:
         """Raise InputError if one of these lists is the people.txt that this run will write."""
         if self.people.resolve() in [path.resolve() for path in lists if path]:
             raise InputError(
-                f"{self.people} is a list of this run, which would overwrite it: copy it elsewhere"
+                f"{self.people}: this run reads the file as a list, and would overwrite it. "
+                "Copy it to another folder, and use the copy"
             )
 
     def log(self, record: Record) -> None:

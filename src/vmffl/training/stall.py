@@ -1,4 +1,4 @@
-"""Noticing a run that will not learn, or has stopped learning, and saying what to change."""
+"""Warnings about a run that is too short or has stalled, with advice on what to change."""
 
 import math
 
@@ -11,8 +11,8 @@ from vmffl.training.dataset import TrainingData
 JUDGED_STEPS = (100, 200, 300)  # A run is checked for a stall at these steps, however seldom it logs.
 _SETTLING_STEPS = 100  # A run gets this long to start learning.
 _FEWEST_STEPS = 300  # A shorter run from scratch is warned about.
-_NEAR_CHANCE = 0.9  # A loss above this share of the chance loss is hardly better than guessing.
-# Limits on the mean resultant length. During a warm-up, features can pass 0.999 and still come apart.
+_NEAR_CHANCE = 0.9  # A loss above this fraction of the chance loss is hardly better than guessing.
+# Limits on the mean resultant length. During a warm-up, it can exceed 0.999 and still recover.
 _ALIKE = 0.9
 _COLLAPSED = 0.9999
 _SAMPLED_TARGETS = 10_000
@@ -37,7 +37,7 @@ def chance_loss_of_run(config: TrainConfig, data: TrainingData) -> float:
 
 
 def brevity_warning(config: TrainConfig, epoch_steps: int) -> str | None:
-    """Return a warning if a recipe's epochs are too few steps, as they are on a very small set."""
+    """Return a warning if the epochs add up to too few steps, as they do on a very small data set."""
     optim = config.optim
     steps = optim.epochs * epoch_steps
     has_weights = config.init is not None or config.model.backbone.options().get("pretrained")
@@ -52,7 +52,7 @@ def brevity_warning(config: TrainConfig, epoch_steps: int) -> str | None:
         # The milestones must move too, or the added epochs would have a learning rate of almost zero.
         milestones = ",".join(f"{factor * epoch:g}" for epoch in optim.milestones)
         changes.append(f'"optim.milestones=[{milestones}]"')
-    return f"this run has only {steps} steps, too few to learn much: try {' '.join(changes)}"
+    return f"this run has only {steps} steps, which is too few to learn much. Try {' '.join(changes)}"
 
 
 def stall_warning(
@@ -65,14 +65,14 @@ def stall_warning(
     changes = []
     if config.model.backbone.options().get("batch_norm") == "none" and config.init is None:
         changes.append(
-            "batch norm on the feature (model.backbone.batch_norm=feature, which is all that the recipes "
-            "msceleb-stable and casia-stable add to the paper's)"
+            "batch norm on the feature (model.backbone.batch_norm=feature, the only difference between the "
+            "recipes msceleb-stable and casia-stable and the paper's settings)"
         )
     if not warmup:
         changes.append("a warm-up (optim.warmup_steps=100)")
     changes.append(f"a lower learning rate (optim.lr={config.optim.lr / 10:g})")
     return (
-        f"training has stalled: at step {step} the loss is {loss:.2f}, where guessing gives "
-        f"{chance:.2f}, and all features point the same way (mean resultant length "
+        f"training has stalled: at step {step} the loss is {loss:.2f}, and chance level is {chance:.2f}. "
+        "All features point in the same direction (mean resultant length "
         f"{resultant_length:.5f}). Start again with {', or '.join(changes)}"
     )

@@ -1,4 +1,4 @@
-"""What a run starts from: its completed config, and its first model."""
+"""What a run starts from: its completed config and its initial model."""
 
 import logging
 import sys
@@ -36,13 +36,13 @@ def resolve_config(config: TrainConfig, has_dataset: bool) -> tuple[TrainConfig,
 
 
 def _resolve_data(data: DataSettings, has_dataset: bool) -> DataSettings:
-    advice = "name your photographs with data.root=DIR"
+    advice = "Set data.root=DIR to the location of your training images"
     if has_dataset:
         data = data.model_copy(update={"root": None, "list": None})
     elif data.root is None:
-        raise InputError(f"'data.root' is required; {advice}")
+        raise InputError(f"'data.root' is required. {advice}")
     elif not data.root.exists():
-        raise InputError(f"data.root: {data.root} does not exist; {advice}")
+        raise InputError(f"data.root: {data.root} does not exist. {advice}")
     return with_lists_found(data)
 
 
@@ -50,17 +50,22 @@ def refuse_own_folder(key: str, model: Path, output: Path) -> None:
     """Raise InputError if the model that a config's `key` names is one that the run would replace."""
     is_published = name_in(model) is not None
     if not is_published and output.resolve() in (model.resolve(), model.resolve().parent):
-        raise InputError(f"{key} is the model of this run's own folder, {output}: give another --output")
+        raise InputError(
+            f"{key} names a model in this run's own folder, {output}, where the run could overwrite it. "
+            "Choose another --output"
+        )
 
 
 def _model_section(config: TrainConfig, start: FaceModel) -> ModelSettings:
-    """Return the starting model's settings. Only the detector may be chosen: it is no part of the weights."""
+    """Return the starting model's settings. Only the detector may differ, as the weights do not use it."""
     crop = config.model.crop
     crop_changes = {"detector": crop.detector} if "detector" in crop.model_fields_set else {}
     model = start.card.model.with_crop(**crop_changes)
     other_choices = config.model.model_dump(exclude_unset=True, exclude={"crop": {"detector"}})
     if any(other_choices.values()) and config.model != model:
-        logger.warning(f"the network and crops are those of {config.init}, not of the config's model section")
+        logger.warning(
+            f"the network and the crop settings come from {config.init}, not from the config's model section"
+        )
     return model
 
 
@@ -96,7 +101,7 @@ def _starting_card(config: TrainConfig, start: FaceModel | None) -> ModelCard:
 def model_to_write(
     model: FaceModel, start: FaceModel | None, teacher: TeacherLink | None = None
 ) -> FaceModel:
-    """Return the model for a file: `model`, or else `start` for as long as training has not changed it.
+    """Return the model to save: `start` if training has not changed its weights, and otherwise `model`.
 
     The thresholds and the κ of `start` are then still valid, and it has learned no new identities. Otherwise
     the model gets its link to the run's `teacher`.
@@ -131,7 +136,7 @@ def _has_same_backbone(model: FaceModel, start: FaceModel) -> bool:
 
 def _synchronise_batch_norm(encoder: Encoder, world: World) -> None:
     if world.device.type != "cuda":
-        raise InputError("run.sync_batch_norm: torch does this only on GPUs; set it to false")
+        raise InputError("run.sync_batch_norm: PyTorch synchronises batch norm only on GPUs. Set it to false")
     if "timm" in sys.modules:  # torch's own conversion would drop the activations inside timm's batch norms.
         from timm.layers import convert_sync_batchnorm
 

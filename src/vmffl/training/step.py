@@ -62,7 +62,8 @@ def _compile_mode(config: TrainConfig) -> str | None:
     # A CUDA graph's next replay would overwrite the gradients that accumulation must add up.
     if mode in _MODE_WITHOUT_CUDA_GRAPHS and config.optim.accumulate > 1:
         logger.warning(
-            f"run.compile={mode} cannot use CUDA graphs with optim.accumulate, so it compiles without"
+            f"run.compile={mode} cannot use CUDA graphs with gradient accumulation (optim.accumulate), "
+            "so the step is compiled without them"
         )
         return _MODE_WITHOUT_CUDA_GRAPHS[mode]
     return mode
@@ -142,6 +143,6 @@ class Stepper:
         return loss, features.detach()
 
     def resultant_length(self) -> float:
-        """Return how alike the last features point: near 0 when spread over the sphere, 1 when collapsed."""
+        """Return the last features' mean resultant length: near 0 when spread out, and 1 when collapsed."""
         directions, _ = split_direction(self._last_features)
         return float(directions.mean(0).norm())

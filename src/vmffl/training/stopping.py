@@ -9,9 +9,9 @@ from vmffl.training.world import World
 
 
 class StopRequests:
-    """Notes Ctrl-C and SIGTERM, so that all processes can stop at the same step.
+    """Records Ctrl-C and SIGTERM, so that all processes can stop at the same step.
 
-    A second Ctrl-C ends a lone process at once. Any other repeated signal changes nothing, because a
+    A second Ctrl-C ends a single-process run at once. Any other repeated signal changes nothing, because a
     scheduler and a launcher may each send their own.
     """
 
@@ -21,7 +21,7 @@ class StopRequests:
         self._interrupts = False
 
     def listening(self) -> AbstractContextManager[None]:
-        """Return the context in which the two signals are requests."""
+        """Return a context in which SIGINT and SIGTERM request a stop instead of ending the process."""
         return handling([signal.SIGINT, signal.SIGTERM], self._note)
 
     def is_agreed(self) -> bool:

@@ -52,7 +52,7 @@ def make_student(student: FaceModel, teacher: FaceModel, config: TrainConfig) ->
     _check_dimension(student.encoder.traits.dim, len(teacher.signature()), config)
     licence = _joined_licences(student.card.licence, teacher.card.licence)
     student.card = student.card.model_copy(update={"licence": licence})
-    # A student learns what its teacher has memorised, so those identities are no fair test of it either.
+    # A student learns what its teacher has memorised, so it cannot be tested on those identities either.
     student.trained_on += teacher.trained_on
     threshold = teacher.card.threshold
     return TeacherLink(
@@ -67,21 +67,21 @@ def _check_dimension(student_dim: int, teacher_dim: int, config: TrainConfig) ->
         return
     members = config.model.members
     if config.init is not None:
-        remedy = "choose another init, or another teacher"
+        remedy = "Choose another model for init, or another teacher"
     elif "dim" not in config.model.backbone.options():
-        remedy = "choose another backbone, or another teacher"
+        remedy = "Choose another backbone, or another teacher"
     elif teacher_dim % members == 0:
-        remedy = f"set model.backbone.dim={teacher_dim // members}"
+        remedy = f"Set model.backbone.dim={teacher_dim // members}"
     else:
-        remedy = f"set model.members=1 model.backbone.dim={teacher_dim}"
+        remedy = f"Set model.members=1 model.backbone.dim={teacher_dim}"
     raise InputError(
         f"the student's embeddings have dimension {student_dim}, but those of the teacher "
-        f"{config.teacher.model} have dimension {teacher_dim}: {remedy}"
+        f"{config.teacher.model} have dimension {teacher_dim}. {remedy}"
     )
 
 
 def _short_name(path: Path) -> str:
-    """Return a name without the user's folders. A run's files all have the same names, so its own is kept."""
+    """Return the file's name. Every run uses the same file names, so a run's model keeps its folder name."""
     is_in_run = path.name in ("model.safetensors", "best.safetensors")
     return f"{path.parent.name}/{path.name}" if is_in_run else path.name
 

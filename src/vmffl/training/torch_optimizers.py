@@ -11,7 +11,7 @@ from vmffl.training.config import OptimSettings
 from vmffl.training.objective import Objective
 
 _ADAMW_BETA2 = 0.999  # This is torch's default. `optim.momentum` gives the first beta.
-_ADAMW_SHARE = 1 / 6  # Beside Muon, AdamW takes this share of the learning rate.
+_ADAMW_SHARE = 1 / 6  # When it is used with Muon, AdamW takes this fraction of the learning rate.
 _SMALLEST_RMS = 1e-3  # With `optim.relative`, this lets a tensor of zeros learn.
 
 
@@ -29,7 +29,7 @@ def create_optimizers(objective: Objective, settings: OptimSettings) -> list[tor
         optimizers = _muon_and_adamw(objective, settings)
 
     if sampled := _sampled_class_weights(objective):
-        # A decoupled decay would be far too strong as SGD's, and the rows' lengths do not matter.
+        # A value meant for decoupled weight decay is far too strong for SGD, and row lengths do not matter.
         weight_decay = settings.weight_decay if settings.name == "sgd" else 0
         optimizers.append(SparseRowSGD(sampled, settings.lr, settings.momentum, weight_decay))
     return optimizers

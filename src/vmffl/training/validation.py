@@ -1,4 +1,4 @@
-"""Measuring a run as it goes: on held-out images, on held-out identities, and on benchmarks."""
+"""Validation during training: on held-out images, on held-out identities, and on benchmarks."""
 
 import logging
 import math
@@ -42,8 +42,8 @@ HELD_OUT_LOSS = Metric("held_out/loss", "loss", higher_is_better=False)
 HELD_OUT_ACCURACY = Metric("held_out/accuracy", "accuracy")
 HELD_OUT_AGREEMENT = Metric("held_out/agreement", "agreement")  # The mean cosine with the teacher.
 _DECIMALS_OF_DRAWS = 5
-_SAME_VALUE = 1e-5  # Two measurements of one model may differ by this share, through rounding.
-_SEED = 0  # A dataset's transforms, the network and the loss draw the same numbers at every validation.
+_SAME_VALUE = 1e-5  # Two measurements of one model may differ by this fraction, through rounding.
+_SEED = 0  # A dataset's transforms, the network and the loss get the same seed at every validation.
 
 
 class StoredDraws(TypedDict):

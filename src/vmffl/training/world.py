@@ -1,4 +1,4 @@
-"""This process's place among those that `torchrun` started. Alone, it is a world of one."""
+"""This process's place in a distributed run that `torchrun` started. A single process has world size 1."""
 
 import logging
 import warnings
@@ -83,7 +83,7 @@ class World:
         return dist.is_initialized() and dist.get_world_size() == self.size
 
     def wait_for_all(self) -> None:
-        """Return once every process has called this: none has the answer of `any` before that."""
+        """Return once every process has called this. `any` is a collective call, so it acts as a barrier."""
         self.any(False)
 
     def replicate(self, module: nn.Module, find_unused: bool) -> nn.Module:

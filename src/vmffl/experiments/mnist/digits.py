@@ -55,7 +55,9 @@ def _read_csv(path: Path) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):  # `_digits` reports an empty file.
             return np.loadtxt(path, np.float32, delimiter=",", ndmin=2, encoding="utf-8-sig")
     except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise InputError(f"{path}: expected rows of numbers with commas and no header: {error}") from None
+        raise InputError(
+            f"{path}: expected rows of comma-separated numbers without a header: {error}"
+        ) from None
 
 
 def _read_idx_set(folder: Path, prefix: str) -> Digits:
@@ -67,19 +69,20 @@ def _read_idx_set(folder: Path, prefix: str) -> Digits:
 def _read_idx(folder: Path, name: str, header_bytes: int) -> np.ndarray:
     matches = sorted(path for path in folder.rglob(f"{name}?idx?-ubyte*") if path.is_file())
     if not matches:
-        raise InputError(f"{folder}: found no {name}-idx?-ubyte file of MNIST here")
+        raise InputError(f"{folder}: the MNIST file {name}-idx?-ubyte is not in this folder")
     path = matches[0]
     try:
         data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     except (EOFError, gzip.BadGzipFile, zlib.error):
-        raise InputError(f"{path}: truncated, or not a gzip file") from None
+        raise InputError(f"{path}: the file is truncated, or is not a gzip file") from None
     return np.frombuffer(data[header_bytes:], np.uint8)
 
 
 def _digits(origin: Path, pixels: np.ndarray, labels: np.ndarray) -> Digits:
     if pixels.size != len(labels) * SIDE**2 or set(labels.tolist()) != set(range(CLASSES)):
         raise InputError(
-            f"{origin}: expected {SIDE**2} pixels and then a label for each image, and all ten digits"
+            f"{origin}: expected {SIDE**2} pixels followed by a label for each image. "
+            "All ten digits must occur in both the training set and the test set"
         )
     images = torch.tensor(pixels).reshape(-1, 1, SIDE, SIDE) / 255
     return Digits(images, torch.tensor(labels).long())
