@@ -53,7 +53,7 @@ def test_every_kind_of_input_gives_one_embedding(trained, people, device):
     for bad, message in (
         (pattern(0, size=(99, 99)), "picture 1: no face"),
         ("gone.jpg", "no such file"),
-        (3, "is a int"),
+        (3, "has the type int"),
     ):
         with pytest.raises(InputError, match=message):
             model.embed([pixels, bad])
