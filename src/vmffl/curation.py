@@ -33,19 +33,36 @@ def cluster(
     unsure_below: float | None = None,
     device: str | torch.device | None = None,
 ) -> np.ndarray:
-    """Cluster faces by identity, with exact average linkage on cosines.
+    """Cluster unlabelled faces by identity.
+
+    The method is exact agglomerative clustering, with average linkage on cosine similarities. You do not need
+    to know the number of clusters.
 
     Args:
-        embeddings: An `Embeddings`, or an (N, d) array or tensor. The rows may have any length.
-        threshold: Two clusters merge if the mean cosine between their faces is at least this. By default
-            it is the model's threshold for clusters, which is stricter than that for one pair.
-        model: The model that made the embeddings. It gives the defaults of `threshold`, `unsure_below`
-            and `device`. Another model's embeddings are refused.
-        unsure_below: A face whose κ is below this gets a cluster of its own. 0 turns the model's limit off.
-        device: Where the cosines are computed. Without a model, the default is "auto".
+        embeddings: An `Embeddings`, or an (N, dim) array or tensor. The rows need not have unit length.
+        threshold: Two clusters merge if the mean cosine between their faces is at least this value, from -1
+            to 1. None means the model's clustering threshold, which is stricter than its 1:1 threshold.
+        model: The model that made the embeddings. It supplies the defaults of `threshold`, `unsure_below`
+            and `device`.
+        unsure_below: A face whose κ is below this value gets a cluster of its own. None means the model's
+            limit, if there is one, and 0 means no limit.
+        device: The device that computes the cosines. None means the model's device, or "auto" without a
+            model.
 
     Returns:
-        An (N,) array with each face's cluster, numbered from 0 with the largest cluster first.
+        An (N,) integer array with each face's cluster. The clusters are numbered from 0, with the largest
+        first. A face that matches no other has a label of its own, never -1.
+
+    Raises:
+        InputError: There is no threshold, or an argument is out of range. Or the embeddings have the wrong
+            shape, hold NaN or infinity, come from a model other than `model`, or lack the κ that
+            `unsure_below` needs.
+
+    Example:
+        >>> import vmffl
+        >>> vectors = [[1.0, 0.0], [0.0, 1.0], [0.9, 0.1], [-1.0, 0.0]]
+        >>> vmffl.cluster(vectors, threshold=0.5).tolist()
+        [0, 1, 0, 2]
     """
     threshold = choose_threshold(threshold, model)
     device = _chosen_device(device, model)
@@ -65,22 +82,42 @@ def audit(
     model: "FaceModel | None" = None,
     device: str | torch.device | None = None,
 ) -> list[Finding]:
-    """Find wrong labels, duplicates, people with two identities, and identities that another set has too.
+    """Find label noise, duplicates and leaks in a labelled dataset.
+
+    The audit finds images with a wrong label, duplicate images, and people who appear under two identities.
+    With `against`, it also finds identities that are in a second dataset. The findings are suspicions, so
+    review them before you exclude anything.
 
     Args:
-        embeddings: The labelled set. A face's identity comes from `people`, or else from the folder in its
-            name. Faces without one are ignored, and κ plays no part. Without `against`, a set that is not
-            empty needs at least two identities.
-        threshold: The mean cosine from which faces count as one person's. By default it is the model's
-            threshold for clusters.
-        against: A second labelled set, such as a test set, in which to look for the same people.
-        model: The model that made the embeddings. It gives the defaults of `threshold` and `device`.
-            Another model's embeddings are refused.
-        device: Where the cosines are computed. Without a model, the default is "auto".
+        embeddings: The labelled faces. Each face's identity comes from `people`, or else from the folder in
+            its name. Faces without an identity are ignored, and κ is not used.
+        threshold: Faces count as one identity if their mean cosine is at least this value, from -1 to 1. Two
+            images are duplicates if their cosine is at least nine tenths of the way from this value to 1.
+            None means the model's clustering threshold.
+        against: A second labelled dataset, such as a test set, in which to look for the same people. If None,
+            there are no `leak` findings.
+        model: The model that made the embeddings. It supplies the defaults of `threshold` and `device`.
+        device: The device that computes the cosines. None means the model's device, or "auto" without a
+            model.
 
     Returns:
-        The findings in the order `wrong_label`, `duplicate`, `same_person` and `leak`, and within each
-        kind the most certain first. See `vmffl.embeddings.Finding`.
+        The findings, in the order `wrong_label`, `duplicate`, `same_person` and `leak`. Within each kind, the
+        most certain comes first. See `vmffl.embeddings.Finding`.
+
+    Raises:
+        InputError: The threshold is missing or out of range, or the embeddings are invalid or come from
+            different models. Or a dataset has faces but no identities, or there is only one identity and no
+            second dataset.
+
+    Example:
+        >>> import numpy as np
+        >>> import vmffl
+        >>> from vmffl.embeddings import Embeddings
+        >>> names = ["Ada/1.jpg", "Ada/2.jpg", "Ada/3.jpg", "Grace/1.jpg"]
+        >>> vectors = np.array([[1.0, 0.0, 0.0], [0.8, 0.6, 0.0], [0.0, 0.6, 0.8], [0.0, 0.0, 1.0]])
+        >>> for finding in vmffl.audit(Embeddings(names, vectors), threshold=0.35):
+        ...     print(finding.kind, finding.name, finding.other)
+        wrong_label Ada/3.jpg Grace
     """
     threshold = choose_threshold(threshold, model)
     device = _chosen_device(device, model)
@@ -101,20 +138,20 @@ def unsure_faces(
     if not _is_between(unsure_below, 0, math.inf):
         raise InputError(f"unsure_below must be a κ of 0 or more, not {unsure_below!r}")
     if faces.kappa is None and unsure_below > 0:
-        raise InputError("unsure_below needs each face's κ: give an Embeddings that has `kappa`")
+        raise InputError("unsure_below needs each face's κ. Give an Embeddings that has `kappa`")
     return below_kappa(faces.kappa, unsure_below, len(faces))
 
 
 def choose_threshold(threshold: float | None, model: "FaceModel | None") -> float:
     """Return the given threshold after checking it, or else the model's threshold for clusters."""
     if isinstance(model, str | os.PathLike):
-        raise InputError(f"model must be a FaceModel, not a name or a path: use FaceModel.load('{model}')")
+        raise InputError(f"model must be a FaceModel, not a name or a path. Use FaceModel.load('{model}')")
     if threshold is None and model is not None:
         threshold = model.card.group_threshold()
     if threshold is None:
         raise InputError(
-            "there is no threshold: give `threshold` (--threshold), a cosine somewhat stricter than for one "
-            "pair, or a model that has one from `vmffl eval ... --store-threshold`"
+            "there is no threshold. Give `threshold` (--threshold), a cosine somewhat higher than the 1:1 "
+            "threshold, or use a model that has one from `vmffl eval ... --store-threshold`"
         )
     if not _is_between(threshold, -1, 1):
         raise InputError(f"threshold must be a cosine from -1 to 1, not {threshold!r}")
@@ -140,15 +177,15 @@ def _labelled_set(faces: Embeddings, argument: str, model: "FaceModel | None") -
     if not isinstance(faces, Embeddings):
         raise InputError(
             f"{argument} must be an Embeddings, not {type(faces).__name__}, because an audit needs each "
-            "face's name and identity: use Embeddings(names, vectors, people=identities)"
+            "face's name and identity. Use Embeddings(names, vectors, people=identities)"
         )
     faces = _checked_faces(faces, argument, model)
     if not len(faces):
         return None
     if not any(identity != "" for identity in faces.whose()):
         raise InputError(
-            f"{argument}: no face has an identity. Set `people`, or use names with a folder for each "
-            f"person, such as 'Ada/1.jpg' rather than '{faces.names[0]}'"
+            f"{argument}: no face has an identity. Set `people`, or use names with one subfolder per "
+            f"identity, such as 'Ada/1.jpg' rather than '{faces.names[0]}'"
         )
     return auditing.People(faces)
 
@@ -172,7 +209,10 @@ def _checked_faces(faces: Embeddings, argument: str, model: "FaceModel | None") 
     if kappa is not None:
         _refuse_rows(faces, ~np.isfinite(kappa), argument, "has a κ that is NaN or infinite")
     if model is not None and not model.has_made(faces):
-        raise InputError(f"{argument}: these embeddings are not this model's")
+        raise InputError(
+            f"{argument}: these embeddings are not this model's. Use the model that made them, or embed the "
+            "images again"
+        )
     warn_of_zeros(faces.names, row_lengths(vectors))
     return faces
 
@@ -186,14 +226,14 @@ def _refuse_rows(faces: Embeddings, is_wrong: np.ndarray, argument: str, problem
         message += f" ({faces.names[rows[0]]})"
     message += f" {problem}"
     if len(rows) > 1:
-        message += f"; {len(rows):,} rows do in all"
+        message += f". In all, {len(rows):,} rows have this problem"
     raise InputError(message)
 
 
 def _refuse_path(value: object, argument: str) -> None:
     if isinstance(value, str | os.PathLike):
         raise InputError(
-            f"{argument} is a path, '{value}': read an .npz file with Embeddings.load(path), or embed "
+            f"{argument} is a path, '{value}'. Read an .npz file with Embeddings.load(path), or embed "
             "images with model.embed(path)"
         )
 

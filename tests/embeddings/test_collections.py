@@ -126,7 +126,7 @@ def test_what_cannot_be_audited(cli, trained):
     made_up_faces([3], 16).save("one.npz")
     made_up_faces([2, 2], 8).save("two.npz")
     arguments = "audit", "--output", "f.csv", "--threshold", 0.5, "--embeddings"
-    assert "one person's, p0" in cli(*arguments, "one.npz", code=2).err
+    assert "the same identity, p0" in cli(*arguments, "one.npz", code=2).err
     assert "different models" in cli(*arguments, "two.npz", "--against", "one.npz", code=2).err
     assert "not this model's" in cli(*arguments, "two.npz", "--model", trained, code=2).err
-    assert "photographs need a --model" in cli(*arguments, "two.npz", "--against", ".", code=2).err
+    assert "a model is needed to embed images" in cli(*arguments, "two.npz", "--against", ".", code=2).err

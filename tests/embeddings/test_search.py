@@ -88,12 +88,12 @@ def test_a_models_threshold_is_not_taken_for_the_users_because_of_its_origin():
     assert result.threshold_origin.startswith("FPIR 10%")
 
 
-def test_a_large_gallery_accepts_the_share_of_strangers_asked_for(device):
+def test_a_large_gallery_accepts_the_share_of_non_mated_probes_asked_for(device):
     gallery = Gallery(made_up_faces([3] * 1000, 32), device)
-    strangers = made_up_faces([1] * 5000, 32, seed=1)
+    non_mated = made_up_faces([1] * 5000, 32, seed=1)
 
     def accepted(**options):
-        return np.mean([result.decision == "known" for result in gallery.search(strangers, 1, **options)])
+        return np.mean([result.decision == "known" for result in gallery.search(non_mated, 1, **options)])
 
     assert accepted() == pytest.approx(0.01, abs=0.006)
     assert accepted(fpir=0.1) == pytest.approx(0.1, abs=0.025)
@@ -147,11 +147,14 @@ def test_a_removed_person_leaves_nothing_in_the_file():
     ("use", "message"),
     [
         (lambda faces: Gallery().search(faces), "the gallery is empty"),
-        (lambda faces: Gallery(faces.take(np.arange(2))).search(faces, fpir=0.1), "has one person, p0"),
+        (
+            lambda faces: Gallery(faces.take(np.arange(2))).search(faces, fpir=0.1),
+            "has only one identity, p0",
+        ),
         (lambda faces: Gallery(faces).search(made_up_faces([1], 5)), "not this model's"),
-        (lambda faces: Gallery(faces).search(faces, fpir=1), "a share of strangers"),
+        (lambda faces: Gallery(faces).search(faces, fpir=1), "a fraction above 0 and below 1"),
         (lambda faces: Gallery(faces).search(faces, fpir=0.1, threshold=0.5), "one of fpir and threshold"),
-        (lambda faces: Gallery(faces).remove("p11"), "no 'p11'. Did you mean 'p1'"),
+        (lambda faces: Gallery(faces).remove("p11"), "no identity 'p11'. Did you mean 'p1'"),
     ],
 )
 def test_mistakes(use, message):
@@ -173,7 +176,7 @@ def test_every_face_of_a_photograph_is_named_as_when_alone(cli, trained, orl):
     }
     assert len(found) == 4
     assert [places[key] for key in sorted(places)] == [f"s{person}" for person in people]
-    assert "several times as many strangers" in cli(*arguments, "--fpir", 0.01).out
+    assert "the true FPIR may be several times as high" in cli(*arguments, "--fpir", 0.01).out
 
     cli("embed", "--model", trained, "group.png", "--face", "all", "--output", "all.npz")
     stored = Embeddings.load("all.npz")

@@ -42,7 +42,7 @@ def as_training_process() -> Iterator[bool]:
     from vmffl.devices.meeting import meeting
 
     # The machines of one `torchrun` job may have their data at different paths.
-    with meeting(_command(), trusts_torchrun=True), _stopping_politely("go on with --resume"):
+    with meeting(_command(), trusts_torchrun=True), _stopping_politely("continue with --resume"):
         yield Place.from_environment().rank == 0
 
 

@@ -1,4 +1,7 @@
-"""Embeddings and what is made of them: templates, scores and decisions. Nothing here sees a network."""
+"""Face embeddings, galleries, and the results of verification, identification and audits.
+
+This package works on embeddings alone, so they may come from any model.
+"""
 
 from vmffl.embeddings.audit import Finding
 from vmffl.embeddings.cropping import Cropping

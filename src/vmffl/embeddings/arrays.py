@@ -51,7 +51,7 @@ def row_lengths(vectors: np.ndarray) -> np.ndarray:
 
 
 def unit_rows(vectors: np.ndarray) -> np.ndarray:
-    """Return the rows at unit length in float32. Rows that are so already are not copied."""
+    """Return the rows at unit length in float32. If they already are, they are not copied."""
     lengths = row_lengths(vectors)
     if vectors.dtype == np.float32 and np.allclose(lengths, 1, atol=_UNIT_TOLERANCE):
         return vectors

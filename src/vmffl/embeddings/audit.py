@@ -1,4 +1,4 @@
-"""Finding label noise in a labelled set before it is trained on. The public front is `vmffl.audit`."""
+"""Finding label noise in a labelled dataset before training. The public function is `vmffl.audit`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,14 +26,24 @@ _FACES_AT_A_TIME = 8192
 
 @dataclass(frozen=True)
 class Finding:
-    """One suspected fault in a labelled set. `name` is the image or identity to leave out.
+    """One suspected problem in a labelled dataset, from `vmffl.audit`.
 
-    - `wrong_label`: the image `name` is nearer the identity `other` than the rest of its own identity.
-      `score` is the difference between those two cosines.
+    There are four kinds of finding:
+
+    - `wrong_label`: the image `name` is closer to the identity `other` than to the other images of its own
+      identity. `score` is its cosine with the template of `other`, minus its cosine with the template of
+      those other images.
     - `duplicate`: the image `name` is nearly the same as the earlier image `other`. `score` is their cosine.
-    - `same_person`: the identities `name` and `other` are one person, and `other` has no fewer faces.
-      `score` is the mean cosine between their faces.
-    - `leak`: the identity `name` is the identity `other` of the second set. `score` is that mean cosine too.
+    - `same_person`: the identities `name` and `other` seem to be the same person, and `other` has at least as
+      many faces. `score` is the mean cosine between their faces.
+    - `leak`: the identity `name` seems to be the identity `other` of the second dataset. `score` is the mean
+      cosine between their faces.
+
+    Attributes:
+        kind: The kind of problem.
+        name: The image or the identity to exclude from training.
+        other: The image or the identity that `name` resembles.
+        score: The strength of the evidence. Within one kind, a higher score is more certain.
     """
 
     kind: Kind
@@ -62,7 +72,8 @@ class People:
         has_identity = identities != ""
         if not has_identity.any():
             raise InputError(
-                f"expected a folder for each person, but the images are named like {faces.names[0]}"
+                f"no image has an identity. Expected one subfolder per identity, but the images have names "
+                f"such as {faces.names[0]}"
             )
         names, labels, counts = np.unique(identities[has_identity], return_inverse=True, return_counts=True)
         largest_first = np.argsort(-counts, kind="stable")
@@ -95,7 +106,7 @@ class People:
         """Return the `count` identities of lowest fitted κ, with their κ. Each may mix two people."""
         labels = np.flatnonzero(self.counts >= _FEWEST_FOR_KAPPA)
         sizes = self.counts[labels]
-        # The length of a mean overrates κ for few faces. The mean cosine between two different faces
+        # The length of a mean overestimates κ for few faces. The mean cosine between two different faces
         # estimates the square of that length without this bias.
         mean_cosines = (self.sum_lengths()[labels] ** 2 - sizes) / (sizes * (sizes - 1))
         mean_lengths = np.sqrt(mean_cosines.clip(0, _LARGEST_COSINE))
@@ -113,10 +124,13 @@ def audit(
     faces, so it has the same scale as the cosine of one pair.
     """
     if len(people.names) < 2 and against is None:
-        raise InputError(f"all the images are one person's, {people.names[0]}: give each person a folder")
+        raise InputError(
+            f"all the images have the same identity, {people.names[0]}. An audit needs two or more, with one "
+            "subfolder per identity"
+        )
     if against is not None:
         if not people.faces.is_comparable_with(against.faces):
-            raise InputError("the two sets were embedded by different models: embed both with one")
+            raise InputError("the two datasets were embedded by different models. Embed both with one model")
         warn_if_cropped_differently(people.faces.cropping, against.faces.cropping, ("one set", "the other"))
     findings = _wrong_labels(people, threshold, device)
     findings += _duplicates(people, threshold, device)

@@ -1,4 +1,4 @@
-"""Exact average-linkage clustering on cosines, cut at a threshold. The public front is `vmffl.cluster`."""
+"""Exact average-linkage clustering on cosines, cut at a threshold. The public function is `vmffl.cluster`."""
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ def cluster(
         rows = np.flatnonzero(~alone)
         units = unit_rows(vectors[rows])
 
-    # Until the last step, a cluster is known by the row of its first face.
+    # Until the last step, a cluster is identified by the row of its first face.
     clusters = np.arange(len(vectors))
     # Two clusters merge only if some pair across them passes the threshold, so none spans two components.
     for members in _components(units, threshold, device):

@@ -1,7 +1,7 @@
 """Standardising a face's best score by its scores with a cohort of the gallery's identities (T-norm).
 
-A student's non-mated scores have another spread than its teacher's. Measured in standard deviations of each
-face's own scores, they agree well enough for one threshold to serve both.
+A student's non-mated scores have a different spread from its teacher's. Measured in standard deviations of
+each face's own scores, they agree well enough for one threshold to serve both.
 """
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""Grouping things that a chain of links connects."""
+"""The connected components of a graph."""
 
 import numpy as np
 from scipy.sparse import coo_array

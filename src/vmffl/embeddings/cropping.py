@@ -17,14 +17,19 @@ _COMPARED = ("detector", "template", "size", "color")
 
 
 class Cropping(Settings):
-    """A model's crop settings, as they were used for some embeddings.
+    """The face detector and the crop settings that some embeddings were made with.
+
+    Faces that were cropped differently match less accurately, so galleries and audits warn if their inputs
+    differ in any of these fields except `face`.
 
     Attributes:
-        template: Where the landmarks were put, or "resize" for whole images.
-        size: The height and width of a crop.
-        color: "grey" or "rgb".
-        face: Which of an image's faces was taken, or "all".
-        detector: The face detector. It is None if none was needed, or if the crops came from elsewhere.
+        template: The landmark template that the faces were aligned to, or "resize" if whole images were
+            resized.
+        size: The height and the width of a crop, in pixels.
+        color: The colour mode of the crops: "grey" or "rgb".
+        face: Which face was used in an image with several: "central", "largest", "confident" or "all".
+        detector: The face detector: "mtcnn" or "yunet". It is None if no detector was needed, or if the
+            crops were aligned by another program.
     """
 
     template: str
@@ -35,11 +40,22 @@ class Cropping(Settings):
 
     @classmethod
     def from_json(cls, text: str, path: Path) -> "Cropping":
-        """Parse the record in the embeddings file at `path`."""
+        """Parse the `cropping` entry of an embeddings file.
+
+        Args:
+            text: The entry's JSON text.
+            path: The embeddings file. It is used only in error messages.
+
+        Returns:
+            The settings in the text.
+
+        Raises:
+            InputError: The text is not JSON, or does not hold valid settings.
+        """
         try:
             values = json.loads(text)
         except ValueError:
-            raise InputError(f"{path}: 'cropping' is not JSON text") from None
+            raise InputError(f"{path}: 'cropping' is not valid JSON") from None
         return cls.parse(values, f"{path}: 'cropping'")
 
 

@@ -15,44 +15,87 @@ from vmffl.embeddings.templates import log10_lr_of_pairs, pool, score_pairs
 
 @dataclass(frozen=True)
 class Verification:
-    """The result of comparing two sets of faces."""
+    """The result of a 1:1 verification, from `FaceModel.verify`.
 
-    decision: Literal["same", "different", "unsure"] | None  # None without a threshold.
-    same: bool | None  # Whether the score reaches the threshold, whatever the faces' κ.
+    Attributes:
+        decision: "same", "different" or "unsure", or None if there is no threshold. It is "unsure" if either
+            κ is below `unsure_below`, unless the likelihood ratio supports the threshold's answer by at least
+            10 to 1.
+        same: Whether the score is at least the threshold, regardless of κ. It is None if there is no
+            threshold.
+        score: The similarity of the two sides. Higher means more similar.
+        score_kind: The kind of score: "cosine", or "mls" for the mutual likelihood score.
+        threshold: The threshold that was used, or None if there is none for this kind of score.
+        threshold_origin: A description of how the threshold was chosen, or None if there is no threshold.
+        kappa: The confidence κ of each side's template, or None if the model gives no κ.
+        unsure_below: The κ below which the decision can be "unsure", or None if the model has no such limit.
+        log10_lr: The base-10 logarithm of the likelihood ratio. Positive values are evidence for the same
+            identity, and negative values for different identities. It is None if the model is not calibrated.
+        probability: The posterior probability that the identity is the same, given `prior`. It is None if the
+            model is not calibrated.
+        prior: The prior probability that the identity is the same. It is None if the model is not calibrated.
+    """
+
+    decision: Literal["same", "different", "unsure"] | None
+    same: bool | None
     score: float
     score_kind: Score
     threshold: float | None
-    threshold_origin: str | None  # How the threshold was chosen.
-    kappa: tuple[float, float] | None  # Of each side's template.
-    unsure_below: float | None  # If either κ is lower, only a strong `log10_lr` gives a decision.
-    # The rest is None for a model without a likelihood ratio.
-    log10_lr: float | None = None  # Positive values are evidence of one identity, and negative ones of two.
-    probability: float | None = None  # Of one identity, given `prior`.
+    threshold_origin: str | None
+    kappa: tuple[float, float] | None
+    unsure_below: float | None
+    log10_lr: float | None = None
+    probability: float | None = None
     prior: float | None = None
 
 
 @dataclass(frozen=True)
 class Match:
-    """An identity in a gallery, and a probe's score against its template."""
+    """One candidate identity for a probe, in an `Identification`.
+
+    Attributes:
+        person: The name of the enrolled identity.
+        score: The probe's score against that identity's template. Higher means more similar.
+        log10_lr: The base-10 logarithm of the likelihood ratio of this one comparison, which does not allow
+            for the size of the gallery. It is None unless the search used a calibrated model's rule. It is
+            also None if a κ that it needs is missing, or in a search between a teacher and its student.
+    """
 
     person: str
     score: float
-    log10_lr: float | None = None  # Of this one comparison. None for a model without a likelihood ratio.
+    log10_lr: float | None = None
 
 
 @dataclass(frozen=True)
 class Identification:
-    """The result of searching a gallery for one probe."""
+    """The result of a 1:N search for one probe, from `Gallery.search` or `FaceModel.identify`.
 
-    photo: str  # The probe's name.
-    decision: Literal["known", "unknown", "unsure"] | None  # None without a threshold.
-    person: str | None  # The best match, if the decision is "known".
-    matches: list[Match]  # The best first.
+    Attributes:
+        photo: The name of the probe's image.
+        decision: "known" if the best score is at least the threshold, "unknown" if it is lower, or None if
+            there is no threshold. A probe whose κ is below the model's limit gets "unsure" instead, unless
+            the best match's likelihood ratio is strong. For "known", that ratio must be at least 10 times the
+            number of enrolled identities. For "unknown", it must be at most 1/10.
+        person: The identity of the best match if the decision is "known", and otherwise None.
+        matches: The best matches in descending order of score, whatever the decision.
+        score_kind: The kind of score: "cosine", or "mls" for the mutual likelihood score.
+        threshold: The threshold that was used for this probe, or None if there is none.
+        kappa: The probe's confidence κ, or None if it has none.
+        threshold_origin: A description of how the threshold was chosen, including any FPIR that it was set
+            for. It is None if there is no threshold.
+        box: The face's left, top, right and bottom in pixels. It is None unless the probes have boxes, as
+            they do with `face="all"`.
+    """
+
+    photo: str
+    decision: Literal["known", "unknown", "unsure"] | None
+    person: str | None
+    matches: list[Match]
     score_kind: Score
     threshold: float | None
-    kappa: float | None  # The probe's.
-    threshold_origin: str | None = None  # How the threshold was chosen, and what it promises.
-    box: list[float] | None = None  # With face="all": the face's left, top, right and bottom.
+    kappa: float | None
+    threshold_origin: str | None = None
+    box: list[float] | None = None
 
 
 def verify(first: Embeddings, second: Embeddings, rule: Rule, prior: float = DEFAULT_PRIOR) -> Verification:

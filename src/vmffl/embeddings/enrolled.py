@@ -62,7 +62,7 @@ class EnrolledFaces:
 
     def __init__(self) -> None:
         self.has_kappa = True  # Whether every face that was not removed has κ.
-        self.reference: Embeddings | None = None  # The batch that tells best which model made the faces.
+        self.reference: Embeddings | None = None  # The batch that best identifies the faces' model.
         self._batches: list[Embeddings] = []
         self._first_rows: list[int] = []  # Of each batch.
         self._labels = GrowingArray(np.empty(0, np.int64))
@@ -171,6 +171,6 @@ def _all_have(key: str, batches: list[Embeddings]) -> bool:
     if 0 < len(lacking) < len(batches):
         logger.warning(
             f"the gallery is saved without its '{key}' array, because some faces have none, such as "
-            f"{lacking[0].names[0]}: remove those faces or embed them like the others, and save it again"
+            f"{lacking[0].names[0]}. Remove those faces or embed them like the others, and save it again"
         )
     return not lacking

@@ -18,7 +18,7 @@ def warn_of_group_images(faces: Embeddings, identities: Sequence[str]) -> None:
         if first_boxes.setdefault((name, identity), box) != box:
             logger.warning(
                 f"several faces of one image are enrolled as one identity, such as those of {name} as "
-                f"'{identity}': embed the gallery without `--face all`, or give each face its own identity"
+                f"'{identity}'. Embed the gallery without `--face all`, or give each face its own identity"
             )
             return
 
@@ -34,8 +34,8 @@ def warn_of_one_folder(faces: Embeddings, identities: Sequence[str], is_whole_ga
     if is_whole_gallery or all(PurePosixPath(name).parent.name == identity for name in faces.names):
         logger.warning(
             f"all {len(faces):,} faces are enrolled as one identity, '{identity}'. If each image shows "
-            "another person, embed their folder instead of a list of its files. If they show one person, "
-            "name that person in `Gallery.add`"
+            "a different person, embed their folder instead of a list of its files. If they all show the "
+            "same person, give that person's name to `Gallery.add`"
         )
 
 
@@ -48,6 +48,6 @@ def warn_of_reused_names(faces: Embeddings, identities: Sequence[str], enrolled:
         if identity in enrolled and identity != own_identity:
             logger.warning(
                 f"{name} is added to the identity '{identity}', only because their names are the same. "
-                "Name its identity in `Gallery.add`"
+                "Give the name of its identity to `Gallery.add`"
             )
             return

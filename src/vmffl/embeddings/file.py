@@ -26,24 +26,59 @@ logger = logging.getLogger(__name__)
 _NUMBER_KEYS = ("embeddings", "kappa", "norms", "boxes")
 _TEXT_KEYS = ("names", "people")
 _MODEL_KEYS = ("signature", "teacher_signature", "cropping")  # These say how all the faces were embedded.
-_SIGNATURE_TOLERANCE = 2e-3  # Signatures whose numbers differ by no more than this are one model's.
+_SIGNATURE_TOLERANCE = 2e-3  # Signatures whose numbers differ by no more than this match.
 _NO_IDENTITY = ("", None)  # The number 0 is an identity.
 _ZEROS_NAMED = 3  # A warning names this many of the embeddings that are all zeros.
 
 
 @dataclass(frozen=True)
 class Embeddings:
-    """N faces, one in each row. `numpy.asarray` of this gives the (N, d) array.
+    """The embeddings of N faces, with each face's name and other details.
 
-    - `names`: each face's image.
-    - `embeddings`: (N, d).
-    - `kappa`: (N,), each face's confidence κ.
-    - `norms`: (N,), the lengths of the features before they were made unit length.
-    - `signature`: (d,), the model's embedding of a fixed image, which tells models apart.
-    - `people`: each face's identity, or "" for an image that is in no identity's folder.
-    - `boxes`: (N, 4), each face's left, top, right and bottom, where an image may show several.
-    - `cropping`: the detector and the crop settings that the faces were embedded with.
-    - `teacher_signature`: (d,), the signature of the model's teacher, if the model was distilled.
+    `FaceModel.embed` returns this class, and `Gallery`, `vmffl.cluster` and `vmffl.audit` take it. To use
+    embeddings from another source, construct it from `names` and `embeddings`. Every other field is
+    optional, and is None if it is unknown. The constructor neither copies nor checks its arguments.
+
+    Row i of every per-face field describes face i. `len(faces)` is N, and `numpy.asarray(faces)` is the
+    (N, dim) array. The fields are read-only, so use `dataclasses.replace` to change one.
+
+    Attributes:
+        names: The name of each face's image, usually a path such as `Ada/1.jpg`. Faces from the same image
+            have the same name.
+        embeddings: The (N, dim) embeddings. Those from a `FaceModel` have unit length, but any length is
+            accepted.
+        kappa: The (N,) confidence κ of each face. A low κ means a poor image. It is None if the model gives
+            no κ.
+        norms: The (N,) lengths of the feature vectors before they were normalised.
+        signature: The model's (dim,) embedding of a fixed test image. It identifies the model, so that
+            embeddings from different models are not compared by mistake.
+        people: The identity of each face, or "" for a face that has none. If this is None, the identities
+            come from the folders in `names`. See `whose`.
+        boxes: The (N, 4) bounding boxes, as left, top, right and bottom in pixels. `FaceModel.embed` gives
+            them with `face="all"`.
+        cropping: The face detector and the crop settings that were used for these faces.
+        teacher_signature: The (dim,) signature of the model's teacher, if the model was distilled.
+
+    Example:
+        Embed a folder that has one subfolder per identity, and save the result:
+
+        >>> from vmffl import FaceModel
+        >>> from vmffl.embeddings import Embeddings
+        >>> faces = FaceModel.load("model.safetensors").embed("photos")
+        >>> faces.embeddings.shape
+        (12, 16)
+        >>> faces.names[0], faces.people[0]
+        ('s31/1.jpg', 's31')
+        >>> faces.save("faces.npz")
+        >>> len(Embeddings.load("faces.npz"))
+        12
+
+        Wrap embeddings from another source:
+
+        >>> import numpy as np
+        >>> own = Embeddings(["1.jpg", "2.jpg", "3.jpg"], np.eye(3), people=["Ada", "Ada", "Grace"])
+        >>> own.take([0, 2]).people
+        ['Ada', 'Grace']
     """
 
     names: Sequence[str]
@@ -63,7 +98,12 @@ class Embeddings:
         return np.array(self.embeddings, dtype) if copy else np.asarray(self.embeddings, dtype)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """Return those of `embeddings`, `kappa`, `norms` and `boxes` that are present, by name."""
+        """Return the per-face numeric arrays by name.
+
+        Returns:
+            A dict with those of `embeddings`, `kappa`, `norms` and `boxes` that are not None. The arrays are
+            not copied.
+        """
         arrays = {
             "embeddings": self.embeddings,
             "kappa": self.kappa,
@@ -77,13 +117,26 @@ class Embeddings:
         return {key: values for key, values in texts.items() if values is not None}
 
     def whose(self) -> Sequence[str]:
-        """Return each face's identity: `people`, or else the folder in its name. It is "" if it has none."""
+        """Return the identity of each face.
+
+        This is `people` if that is set. Otherwise, a face's identity is the first folder in its name. Outer
+        folders that contain all the identities are skipped, so the names `data/Ada/1.jpg` and
+        `data/Grace/1.jpg` give `Ada` and `Grace`.
+
+        Returns:
+            N identities, with "" for a face that has none.
+        """
         return people_of(self.names) if self.people is None else self.people
 
     def owners(self) -> list[str]:
-        """Return each face's identity in a gallery, where a face without one goes by its file's name.
+        """Return the identity under which a `Gallery` enrols each face.
 
-        Several such faces in one image are different people: `party, face 1`, `party, face 2`, etc.
+        This is the same as `whose`, except that a face without an identity gets its file name without the
+        extension. If `boxes` is set, several such faces in one image get different identities:
+        `party, face 1`, `party, face 2`, etc.
+
+        Returns:
+            N identities.
         """
         people = self.whose()
         if all(person not in _NO_IDENTITY for person in people):
@@ -107,7 +160,15 @@ class Embeddings:
         return identities
 
     def is_comparable_with(self, other: "Embeddings") -> bool:
-        """Return whether one model made both, as far as their dimensions and signatures tell."""
+        """Check whether these embeddings and `other` can come from the same model.
+
+        Args:
+            other: The embeddings to compare with.
+
+        Returns:
+            False if the dimensions or the signatures differ, and True otherwise. If either signature is
+            None, only the dimensions are compared.
+        """
         if self.embeddings.shape[1] != other.embeddings.shape[1]:
             return False
         if self.signature is None or other.signature is None:
@@ -115,13 +176,28 @@ class Embeddings:
         return same_signature(self.signature, other.signature)
 
     def is_from_student_of(self, other: "Embeddings") -> bool:
-        """Return whether these were made by a model that was distilled from the one that made `other`."""
+        """Check whether these embeddings come from a student of the model that made `other`.
+
+        Args:
+            other: The embeddings of the possible teacher.
+
+        Returns:
+            Whether `teacher_signature` matches `other.signature`. It is False if either is None.
+        """
         if self.teacher_signature is None or other.signature is None:
             return False
         return same_signature(self.teacher_signature, other.signature)
 
     def take(self, rows: np.ndarray) -> "Embeddings":
-        """Return the faces that these row numbers, or this boolean mask, select."""
+        """Select some of the faces.
+
+        Args:
+            rows: An array or list of row numbers, which may repeat or be negative, or an (N,) boolean mask.
+
+        Returns:
+            The selected faces with all their fields, in the order of `rows`. If `rows` selects every face in
+            its present order, the result is this object itself and not a copy.
+        """
         is_mask = np.asarray(rows).dtype == bool
         rows = np.flatnonzero(rows) if is_mask else np.asarray(rows, int)
         if len(rows) == len(self) and (rows == np.arange(len(self))).all():
@@ -138,14 +214,24 @@ class Embeddings:
 
     @staticmethod
     def join(parts: Iterable["Embeddings"]) -> "Embeddings":
-        """Return the rows of all parts in order.
+        """Concatenate several sets of embeddings from the same model.
 
-        κ, norms and boxes are kept if every part has them. The result has the first part's `cropping`.
+        `kappa`, `norms` and `boxes` are each kept only if every part has them. A warning is logged if κ is
+        lost in this way, or if the parts were cropped differently.
+
+        Args:
+            parts: One or more sets of embeddings.
+
+        Returns:
+            The faces of all the parts in order, with the first part's `cropping`.
+
+        Raises:
+            InputError: The parts have different dimensions or signatures.
         """
         parts = list(parts)
         reference = next((part for part in parts if part.signature is not None), parts[0])
         if not all(part.is_comparable_with(reference) for part in parts):
-            raise InputError("these embeddings were made by different models, and cannot be joined")
+            raise InputError("these embeddings were made by different models, so they cannot be joined")
         if len({part.kappa is None for part in parts}) > 1:
             logger.warning("the joined embeddings have no κ, because some of the parts have none")
         for cropping in dict.fromkeys(part.cropping for part in parts):
@@ -166,12 +252,36 @@ class Embeddings:
         )
 
     def save(self, path: str | Path) -> None:
-        """Write an `.npz` file, with the numbers in float32."""
+        """Write the embeddings to an `.npz` file, which `load` and `numpy.load` can read.
+
+        Each field that is not None is stored as an array of the same name. The per-face numbers are stored in
+        float32.
+
+        Args:
+            path: The file to write. An existing file is replaced only once the new one is complete.
+
+        Raises:
+            InputError: There are no faces.
+        """
         write_embeddings(Path(path), [self], self.signature, teacher_signature=self.teacher_signature)
 
     @staticmethod
     def load(path: str | Path) -> "Embeddings":
-        """Read and check an `.npz` file. It needs only the arrays `names` and `embeddings`."""
+        """Read and validate an `.npz` embeddings file.
+
+        The file may come from `save`, `Gallery.save`, `vmffl embed` or your own call to `numpy.savez`. Only
+        the arrays `names` and `embeddings` are required. Nothing is unpickled, so loading runs no code.
+
+        Args:
+            path: The file to read.
+
+        Returns:
+            The faces in the file.
+
+        Raises:
+            InputError: The file is missing, damaged or from a newer version of vmffl. Or a required array is
+                missing, or a per-face array has the wrong shape or an invalid value such as NaN.
+        """
         path = Path(path)
         arrays = read_arrays(path, (*_MODEL_KEYS, "version", *_TEXT_KEYS, *_NUMBER_KEYS))
         version = arrays["version"].tolist() if "version" in arrays else 1
@@ -195,7 +305,7 @@ class Embeddings:
 
 
 def same_signature(first: np.ndarray, second: np.ndarray) -> bool:
-    """Return whether two signatures are those of one model, on whichever devices it ran."""
+    """Return whether two signatures come from the same model, even on different devices."""
     return first.shape == second.shape and np.allclose(first, second, atol=_SIGNATURE_TOLERANCE)
 
 
@@ -229,7 +339,7 @@ def _concatenate_if_complete(arrays: list[np.ndarray | None]) -> np.ndarray | No
 def _check_layout(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     for key in ("names", "embeddings"):
         if key not in arrays:
-            raise InputError(f"{path}: has no '{key}' array")
+            raise InputError(f"{path}: the file has no '{key}' array")
     names = arrays["names"]
     vectors = arrays["embeddings"]
     if names.ndim != 1 or vectors.ndim != 2 or len(names) != len(vectors) or not vectors.size:
@@ -237,7 +347,7 @@ def _check_layout(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
             f"{path}: expected N names and N × d embeddings, not {names.shape} and {vectors.shape}"
         )
     if "people" in arrays and arrays["people"].shape != names.shape:
-        raise InputError(f"{path}: 'people' must name a person for each of {len(names)} names")
+        raise InputError(f"{path}: 'people' must have one identity for each of the {len(names)} names")
 
 
 def _check_numbers(path: Path, key: str, values: np.ndarray, names: list[str]) -> None:
@@ -245,7 +355,7 @@ def _check_numbers(path: Path, key: str, values: np.ndarray, names: list[str]) -
     # The shape of the embeddings was checked with the layout.
     shapes = {"embeddings": values.shape, "kappa": (count,), "norms": (count,), "boxes": (count, 4)}
     if values.dtype.kind not in "fiu" or values.shape != shapes[key]:
-        raise InputError(f"{path}: '{key}' must hold numbers for each of {count} names")
+        raise InputError(f"{path}: '{key}' must hold numbers for each of the {count} names")
     is_wrong = ~finite_rows(values.reshape(count, -1))
     if key in ("kappa", "norms"):
         is_wrong |= values < 0
@@ -269,9 +379,10 @@ def read_arrays(path: Path, keys: Iterable[str]) -> dict[str, np.ndarray]:
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         if "Object arrays" in str(error):  # NumPy has no exception class of its own for this.
             raise InputError(
-                f"{path}: holds Python objects; save names as np.array(names, dtype=str)"
+                f"{path}: the file holds Python objects, which are not safe to load. Save the names as "
+                "np.array(names, dtype=str)"
             ) from None
-        raise InputError(f"{path}: truncated, or not an .npz file") from None
+        raise InputError(f"{path}: the file is truncated, or is not an .npz file") from None
 
 
 def write_embeddings(

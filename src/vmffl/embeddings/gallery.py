@@ -1,4 +1,4 @@
-"""1:N search among enrolled identities, with a threshold that the gallery sets for itself."""
+"""1:N identification among enrolled identities, with a threshold that the gallery can estimate itself."""
 
 import logging
 from dataclasses import replace
@@ -35,12 +35,45 @@ _PAIRS_NAMED = 3  # A message names this many of the pairs of identities that sh
 
 
 class Gallery:
-    """Enrolled faces, their identities, and one template for each identity.
+    """A set of enrolled identities to search, for open-set 1:N identification.
 
-    A face's identity comes from `embeddings.people`, or else from its name. Searches run on `device`.
-    A small gallery needs a `threshold` or an `fpir` to decide; `FaceModel.identify` brings the model's.
-    The gallery copies the faces that it is given. With `copy=False` it uses the arrays of `embeddings`
-    themselves, which saves their memory, but nothing may change them afterwards.
+    The gallery keeps every enrolled face, and one template for each identity, which is the normalised mean of
+    its unit embeddings. `search` compares each probe with every template, so the search is exact. Identities
+    can be added and removed at any time, and `len(gallery)` is their number.
+
+    A gallery holds no model, so it has no 1:1 threshold. For decisions as well as matches, give `search` an
+    `fpir`, a `threshold` or a model's `rule`, or call `FaceModel.identify`. With 500 or more identities, the
+    gallery sets a threshold by default.
+
+    Args:
+        embeddings: The faces to enrol, or None for an empty gallery. Each face's identity comes from
+            `embeddings.people`, or else from its name. See `Embeddings.owners`.
+        device: The device that searches run on: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
+        copy: Whether to copy the arrays of `embeddings`. False saves memory, but you must not change those
+            arrays afterwards.
+
+    Raises:
+        InputError: The device is not supported or not available.
+
+    Example:
+        Enrol a folder that has one subfolder per identity, add one more identity, and search:
+
+        >>> from vmffl import FaceModel, Gallery
+        >>> model = FaceModel.load("model.safetensors")
+        >>> gallery = Gallery(model.embed("photos"))
+        >>> gallery.people
+        ['s31', 's32', 's33', 's34']
+        >>> gallery.remove("s31")
+        >>> gallery.add(model.embed("a.jpg"), "Ada")
+        >>> [result] = gallery.search(model.embed("a.jpg"), threshold=0.5)
+        >>> result.decision, result.person
+        ('known', 'Ada')
+
+        Save the gallery and load it again:
+
+        >>> gallery.save("gallery.npz")
+        >>> Gallery.load("gallery.npz").people
+        ['s32', 's33', 's34', 'Ada']
     """
 
     def __init__(
@@ -65,7 +98,7 @@ class Gallery:
 
     @property
     def cropping(self) -> Cropping | None:
-        """The detector and the crop settings of the faces that were enrolled first, if they are known."""
+        """The detector and the crop settings of the first enrolled faces, or None if they are unknown."""
         return self._cropping
 
     def __len__(self) -> int:
@@ -73,19 +106,38 @@ class Gallery:
         return len(self._labels)
 
     def add(self, embeddings: Embeddings, person: str | None = None) -> None:
-        """Enrol these faces, all as `person` if that is given.
+        """Enrol faces, as new identities or as more faces of enrolled ones.
 
-        Only the identities that gain a face are pooled again.
+        The faces are copied. Only the templates of identities that gain a face are computed again. A warning
+        is logged if the faces were cropped differently from the gallery's, or if different people seem to be
+        enrolled as one identity.
+
+        Args:
+            embeddings: The faces to enrol. They must come from the same model as the gallery's faces.
+            person: The identity of all these faces. If None, each face's identity comes from
+                `embeddings.people`, or else from its name. See `Embeddings.owners`.
+
+        Raises:
+            InputError: `person` is empty, or the embeddings come from another model.
         """
         if person is not None and not person:
-            raise InputError("a person needs a name")
+            raise InputError("person must not be empty. Give the identity's name, or None")
         self._add(embeddings, person, copy=True)
 
     def remove(self, person: str) -> None:
-        """Remove an identity and all its faces."""
+        """Remove an identity and all its faces.
+
+        A file is not changed until you call `save`.
+
+        Args:
+            person: The identity's name, as in `people`.
+
+        Raises:
+            InputError: The gallery has no such identity.
+        """
         if person not in self._labels:
             hint = suggestion(person, self._labels, " ")
-            raise InputError(f"the gallery has no '{person}'. {hint}".strip())
+            raise InputError(f"the gallery has no identity '{person}'. {hint}".strip())
         label = self._labels.pop(person)
         self._faces.remove(label)
         self._cohort = None
@@ -103,17 +155,62 @@ class Gallery:
         score: Score | None = None,
         rule: Rule | None = None,
     ) -> list[Identification]:
-        """Return each probe's `top` matches, and a decision if there is a threshold.
+        """Find the best matches of each probe, and decide whether it is an enrolled identity.
 
-        `probes` may also be a (d,) or (N, d) array. `fpir` is the share of non-mated probes that may be
-        accepted. It is 0.01 from 500 identities on, unless a `threshold` is given instead. `score` is
-        "cosine" by default. A model's `rule()` takes the place of `threshold` and `score`, and brings its
-        likelihood ratio. The probes may also come from a student or the teacher of the gallery's model.
+        A probe is accepted if its best score is at least the threshold. The threshold is the first of these
+        that applies:
+
+        - The `threshold` that you give, here or to `FaceModel.rule`.
+        - The threshold for the `fpir` that you give.
+        - The threshold for an FPIR of 0.01, if the gallery has 500 or more identities.
+        - The model's 1:1 threshold in `rule`. It does not limit the FPIR, because every identity is another
+          chance of a false match.
+
+        If none applies, the results have matches but no decision.
+
+        The gallery estimates the threshold for an FPIR by scoring up to 5,000 of its own faces against the
+        other identities. It keeps these non-mated scores until more than 5% of the identities have changed.
+        The estimate holds for probes that are photographed like the gallery, and is rough with fewer than 500
+        identities. If `fpir` is too low to measure, a warning is logged and the lowest measurable FPIR is
+        used.
+
+        Args:
+            probes: The faces to search for, as `Embeddings` or as a (dim,) or (N, dim) array. They must come
+                from the gallery's model, or from its teacher or its student. With a teacher or a student, the
+                score is always the cosine, and there are no likelihood ratios.
+            top: The number of matches for each probe. A gallery with fewer identities gives all of them.
+            fpir: The target false-positive identification rate, above 0 and below 1. It is the fraction of
+                non-mated probes (people who are not enrolled) that are wrongly accepted.
+            threshold: The lowest score that is accepted. It cannot be combined with `fpir`.
+            score: "cosine", or "mls" for the mutual likelihood score, which needs the κ of every probe and
+                enrolled face. None means "cosine".
+            rule: A model's decision rule, from `FaceModel.rule`. It supplies the model's score, threshold and
+                likelihood ratio, and the κ below which a decision can be "unsure". With a rule, the arguments
+                `threshold` and `score` are ignored.
+
+        Returns:
+            One `Identification` for each probe, in order.
+
+        Raises:
+            InputError: The gallery is empty, the probes come from an unrelated model, or the score needs a κ
+                that is missing. Or `top` or `fpir` is out of range, `fpir` is combined with a threshold, or
+                the gallery has no two distinct identities to measure an FPIR with.
+
+        Example:
+            >>> import numpy as np
+            >>> from vmffl.embeddings import Embeddings, Gallery
+            >>> gallery = Gallery(Embeddings(["Ada/1.jpg", "Grace/1.jpg"], np.eye(2, 3)))
+            >>> probes = np.array([[0.8, 0.6, 0.0], [0.0, 0.28, 0.96]])
+            >>> for result in gallery.search(probes, threshold=0.5):
+            ...     best = result.matches[0]
+            ...     print(result.decision, result.person, best.person, round(best.score, 2))
+            known Ada Ada 0.8
+            unknown None Grace 0.28
         """
         if top < 1:
             raise InputError(f"top must be at least 1, not {top}")
         if not len(self):
-            raise InputError("the gallery is empty")
+            raise InputError("the gallery is empty. Enrol faces with `Gallery.add` before searching")
         if not isinstance(probes, Embeddings):
             vectors = np.atleast_2d(probes)
             probes = Embeddings([f"probe {number}" for number in range(len(vectors))], vectors)
@@ -145,9 +242,20 @@ class Gallery:
         return identify(probes, matches, rule, len(self), thresholds)
 
     def save(self, path: str | Path) -> None:
-        """Write an embeddings file, with any non-mated scores. It holds nothing of a removed identity.
+        """Write the gallery to an `.npz` embeddings file.
 
-        If the file has changed since this gallery loaded or saved it, an `InputError` is raised instead.
+        The file holds every enrolled face with its identity, and any non-mated scores that were measured for
+        an FPIR. It holds no name or embedding of a removed identity. If only some faces have κ, norms or
+        boxes, that array is left out with a warning.
+
+        Processes that save to the same file take turns, by means of an empty lock file beside it.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            InputError: The gallery is empty, or the file has changed since this gallery loaded or saved it.
+                In the second case, load the file again and repeat your changes.
         """
         if not len(self):
             raise InputError(f"{path} was not written: the gallery is empty")
@@ -165,9 +273,20 @@ class Gallery:
 
     @classmethod
     def load(cls, path: str | Path, device: str | torch.device = "auto") -> "Gallery":
-        """Read any embeddings file as a gallery.
+        """Read a gallery from an `.npz` embeddings file.
 
-        Non-mated scores that the file lacks are kept in the cache, so that the file stays as it is.
+        The file may come from `save`, `Embeddings.save` or `vmffl embed`. Searching never changes it. If a
+        search measures non-mated scores that the file lacks, they are kept in vmffl's cache.
+
+        Args:
+            path: The file to read.
+            device: The device that searches run on, as in the constructor.
+
+        Returns:
+            A gallery with all the faces in the file.
+
+        Raises:
+            InputError: The file is missing or invalid, or the device is not supported or not available.
         """
         path = existing_file(Path(path))
         # The file is recorded before it is read, so that a change in between counts as a change.
@@ -230,7 +349,10 @@ class Gallery:
                 "a teacher and its student can search each other's galleries, but all the faces of one "
                 "gallery must be enrolled by the same model"
             )
-        raise InputError("the gallery's embeddings are not this model's: make them again with `vmffl embed`")
+        raise InputError(
+            "the gallery's embeddings are not this model's. Use the model that made them, or make them again "
+            "with `vmffl embed`"
+        )
 
     def _templates_for(self, pooling: Pooling) -> TemplateIndex:
         if pooling not in self._templates:
@@ -252,20 +374,26 @@ class Gallery:
 
     def _check_fpir(self, rule: Rule, fpir: float | None) -> None:
         if fpir is not None and rule.is_given:
-            raise InputError("give one of fpir and threshold")
+            raise InputError("give only one of fpir and threshold")
         if fpir is not None and not 0 < fpir < 1:
-            raise InputError(f"fpir is a share of strangers, such as 0.01, not {fpir}")
+            raise InputError(f"fpir must be a fraction above 0 and below 1, such as 0.01, not {fpir}")
         if len(self) == 1:
-            problem = f"the gallery has one person, {self.people[0]}; give each person a folder"
+            problem = (
+                f"the gallery has only one identity, {self.people[0]}. A gallery folder needs one "
+                "subfolder per identity"
+            )
             if fpir is not None:
-                raise InputError(f"{problem}: fpir is measured against other people")
+                raise InputError(f"{problem}. An FPIR can be measured only with two or more identities")
             logger.warning(problem)
 
     def _with_pair_threshold(self, rule: Rule) -> Rule:
-        """Return the rule with a model's threshold marked as one that promises no FPIR."""
+        """Return the rule with a model's threshold marked as one that does not limit the FPIR."""
         if rule.is_given or rule.threshold is None:
             return rule
-        promise = f"it is for one pair, and a stranger has {len(self)} chances of passing it: see --fpir"
+        promise = (
+            f"this is a 1:1 threshold, and a non-mated probe has {len(self)} chances of passing it, "
+            "so consider --fpir"
+        )
         return replace(rule, origin=f"{rule.origin}; {promise}")
 
     def _mixed_thresholds_at(
@@ -286,18 +414,18 @@ class Gallery:
         return replace(rule, origin=origin), self._cohort.thresholds(probes, standardised.threshold)
 
     def _with_threshold_at(self, rule: Rule, fpir: float, cohort: Cohort | None = None) -> Rule:
-        """Return the rule with the threshold for this FPIR. Its origin says what it promises."""
+        """Return the rule with the threshold for this FPIR. Its origin says how reliable it is."""
         sample = self._non_mated_sample(rule, cohort)
         lowest_fpir = 1 / sample.effective_size
         promise = f"FPIR {100 * fpir:g}%"
         if fpir < lowest_fpir:
             promise = f"FPIR {100 * lowest_fpir:.2g}%, the lowest that can be measured"
             logger.warning(
-                f"this gallery cannot measure an FPIR of {100 * fpir:g}%: its threshold is for {promise}"
+                f"this gallery cannot measure an FPIR of {100 * fpir:g}%. The threshold is set for {promise}"
             )
-        origin = f"{promise}, from {len(sample.scores):,} of the gallery's faces against its other people"
+        origin = f"{promise}, estimated from the non-mated scores of {len(sample.scores):,} enrolled faces"
         if len(self) < _LARGE_GALLERY or fpir * sample.effective_size < _FEWEST_FALSE_POSITIVES:
-            origin += "; with so few, several times as many strangers may pass"
+            origin += "; with so little data, the true FPIR may be several times as high"
         return replace(rule, threshold=sample.threshold_at(fpir), origin=origin)
 
     def _non_mated_sample(self, rule: Rule, cohort: Cohort | None) -> non_mated.Sample:
@@ -336,5 +464,5 @@ def _new_shares(new_labels: np.ndarray, all_labels: np.ndarray) -> float:
 
 
 def _pooling_of(rule: Rule) -> Pooling:
-    """Return the pooling for a gallery, which knows of no media and so pools them as `mean` does."""
+    """Return the pooling for a gallery, which has no media labels and so treats `media` as `mean`."""
     return "kappa" if rule.pooling == "kappa" else "mean"

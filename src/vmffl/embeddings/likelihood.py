@@ -19,16 +19,21 @@ class LikelihoodRatio(Settings):
 
     There are three lines: for two poor faces, for a poor and a good one, and for two good ones. A pair gets
     a blend of them (`line_weights`). No slope is negative, so the ratio never falls as the cosine rises.
-    Without a `kappa_range` there is one line, and κ plays no part.
+
+    Attributes:
+        kappa_range: A face counts as poor up to the first κ, and as good from the second. If this is None,
+            there is one line and κ is not used.
+        slopes: The slope of each line.
+        intercepts: The intercept of each line.
+        bounds: The lowest and the highest log₁₀ LR that the calibration data support.
+        fitted_on: The name of the calibration data.
     """
 
-    kappa_range: tuple[float, float] | None  # A face is poor up to the first κ, and good from the second.
+    kappa_range: tuple[float, float] | None
     slopes: tuple[NonNegativeFloat, ...]
     intercepts: tuple[float, ...]
-    bounds: tuple[
-        NonPositiveFloat, NonNegativeFloat
-    ]  # The lowest and highest log₁₀ LR that the data support.
-    fitted_on: str  # The name of the calibration data.
+    bounds: tuple[NonPositiveFloat, NonNegativeFloat]
+    fitted_on: str
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -58,7 +63,7 @@ def line_weights(kappa_range: tuple[float, float] | None, kappa: np.ndarray | No
         return np.ones((count, 1))
     assert kappa is not None
     poor, good = kappa_range
-    # Each face's goodness runs from 0 to 1. It is clipped, so that nothing is extrapolated.
+    # Each face's quality runs from 0 to 1. It is clipped, so that nothing is extrapolated.
     first, second = ((kappa.astype(np.float64) - poor) / (good - poor)).clip(0, 1)
     both_good = first * second
     both_poor = (1 - first) * (1 - second)

@@ -47,7 +47,7 @@ def _of_block(
         faces = replace(faces, kappa=None)
     elif probes.kappa is None or faces.kappa is None:
         lacking = "probes" if probes.kappa is None else "gallery's faces"
-        logger.warning(f"there are no likelihood ratios, because the {lacking} have no κ: embed them again")
+        logger.warning(f"there are no likelihood ratios, because the {lacking} have no κ. Embed them again")
         return None
 
     # The probes are the first templates, and the matched identities follow.

@@ -21,12 +21,12 @@ def mixed_rule(rule: Rule, probes: Embeddings, enrolled: Embeddings) -> Rule:
     """Return the rule for a mixed search, given that of the probes' model.
 
     Each model has a κ of its own kind, and a likelihood ratio that was fitted on its own scores alone. So the
-    score is the cosine, and there is no ratio. The threshold for one pair is the teacher's.
+    score is the cosine, and there is no ratio. The 1:1 threshold is the teacher's.
     """
     if rule.score != "cosine":
-        problem = f"the score {rule.score} cannot compare a teacher's embeddings with its student's"
+        problem = f"the {rule.score} score cannot compare a teacher's embeddings with its student's"
         if rule.is_given:
-            raise InputError(f"{problem}: use the score cosine, with a threshold for that")
+            raise InputError(f"{problem}. Use the cosine score, with a cosine threshold")
         logger.warning(f"{problem}, so the cosine is used")
         rule = replace(rule, score="cosine", threshold=None, origin=None)
     rule = replace(rule, pooling="mean", ratio=None)

@@ -23,7 +23,7 @@ _ROUNDING = 1e-12  # Of a sum of weights.
 
 @dataclass
 class Sample:
-    """The non-mated scores of a sample of faces. They name nobody, so they may outlive a removed identity."""
+    """A sample of faces' non-mated scores. They hold no names, so they may outlive a removed identity."""
 
     scores: list[float]  # In descending order.
     weights: list[float]  # Those of each identity's faces sum to 1.
@@ -41,7 +41,7 @@ class Sample:
         return np.cumsum(self.weights) / sum(self.weights)
 
     def threshold_at(self, fpir: float) -> float:
-        """Return the threshold for this FPIR. For too low a rate, it is just above the highest score."""
+        """Return the threshold for this FPIR. For too low an FPIR, it is just above the highest score."""
         allowed = int(np.searchsorted(self._rates, fpir + _ROUNDING))
         highest_rejected = self.scores[max(allowed - 1, 0)]
         return float(np.nextafter(highest_rejected, np.inf))

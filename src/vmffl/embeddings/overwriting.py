@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from vmffl.errors import InputError
 
-_LOCK_MODE = 0o666  # The processes that share a gallery may be different users'. The lock file is empty.
+_LOCK_MODE = 0o666  # The processes that share a gallery may belong to different users.
 
 
 class SeenFiles:
@@ -18,7 +18,7 @@ class SeenFiles:
         self._versions: dict[Path, tuple[int, int, int]] = {}
 
     def remember(self, path: Path) -> None:
-        """Record the file as it is now."""
+        """Record the file's current state."""
         self._versions[path.resolve()] = _version(path)
 
     @contextmanager
@@ -30,7 +30,8 @@ class SeenFiles:
             if seen is not None and target.exists() and _version(target) != seen:
                 raise InputError(
                     f"{path} was not written: it has changed since this gallery loaded or saved it, and "
-                    "those changes would be lost. Load it again and repeat yours, or save to another file"
+                    "those changes would be lost. Load it again and repeat your changes, or save to another "
+                    "file"
                 )
             yield
             self.remember(path)

@@ -28,10 +28,16 @@ def below_kappa(kappa: np.ndarray | None, limit: float | None, count: int) -> np
 
 
 class Threshold(Settings):
-    """Two faces have the same identity when their score is at least `value`.
+    """A decision threshold for 1:1 verification, as it is stored with a model.
 
-    The value holds only for this `score` and this pooling (`pool`). `origin` says how it was chosen, and
-    `detector` which face detector found the faces, if that is known.
+    Attributes:
+        value: Two faces are accepted as the same identity if their score is at least this value.
+        score: The kind of score that the value applies to: "cosine", or "mls" for the mutual likelihood
+            score. The threshold is not used with any other kind.
+        pool: How the faces of a template were combined when the value was chosen. "mean" averages them,
+            "media" first averages within each video or image, and "kappa" weights them by κ.
+        origin: A description of how the value was chosen, such as the benchmark and the target FAR.
+        detector: The face detector that was used when the value was chosen, or None if it is unknown.
     """
 
     value: float
@@ -42,26 +48,38 @@ class Threshold(Settings):
 
     @model_serializer(mode="wrap")
     def _without_unknown_detector(self, serialise: SerializerFunctionWrapHandler) -> dict[str, object]:
-        """A threshold from an earlier release is written back exactly as it was read."""
+        """Omit an unknown detector, so that a threshold without one is written exactly as it was read."""
         return {key: value for key, value in serialise(self).items() if value is not None}
 
 
 @dataclass(frozen=True)
 class Rule:
-    """Everything that turns two sets of faces into a decision."""
+    """Everything that is needed to turn two sets of faces into a decision. `FaceModel.rule` returns it.
+
+    Attributes:
+        score: The kind of score: "cosine" or "mls".
+        pooling: How the faces of a template are combined: "mean", "media" or "kappa".
+        threshold: The lowest score that is accepted, or None if there is no threshold.
+        origin: A description of how the threshold was chosen.
+        unsure_below: Below this κ, only a strong likelihood ratio gives a decision. None means no limit.
+        is_given: Whether the user gave the threshold. If so, a gallery never replaces it.
+        ratio: The model's likelihood ratio, or None if the model is not calibrated.
+        with_current_kappa: A function that gives stored faces the κ that the ratio was fitted for, since they
+            may have been embedded before the calibration.
+        teacher_threshold: The threshold of the model's teacher, if the model was distilled.
+    """
 
     score: Score
     pooling: Pooling
     threshold: float | None = None
-    origin: str | None = None  # How the threshold was chosen, in words for the user.
-    unsure_below: float | None = None  # Below this κ, only a strong likelihood ratio gives a decision.
-    is_given: bool = False  # Whether the user gave the threshold. A gallery never replaces such a one.
+    origin: str | None = None
+    unsure_below: float | None = None
+    is_given: bool = False
     ratio: LikelihoodRatio | None = None
-    # Gives stored faces the κ that the ratio was fitted for. They may be older than the calibration.
     with_current_kappa: Callable[[Embeddings], Embeddings] | None = field(
         default=None, repr=False, compare=False
     )
-    teacher_threshold: Threshold | None = None  # That of a distilled model's teacher.
+    teacher_threshold: Threshold | None = None
 
     @classmethod
     def of(

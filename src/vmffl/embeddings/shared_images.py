@@ -1,11 +1,11 @@
-"""Telling whether one image is enrolled under two identities of a gallery."""
+"""Detecting whether one image is enrolled under two identities of a gallery."""
 
 import numpy as np
 
 from vmffl.embeddings.enrolled import EnrolledFaces
 from vmffl.embeddings.nearest import nearest
 
-_COPY_SHARE = 0.05  # A copy is within this share of the usual distance between neighbouring identities.
+_COPY_SHARE = 0.05  # A copy is within this fraction of the usual distance between neighbouring identities.
 _ROUNDING = 1e-5  # The cosine distance between exact copies is below this in float32.
 _NEIGHBOURS_MEASURED = 15
 

@@ -16,7 +16,7 @@ _CACHE_NAME_LENGTH = 32
 
 
 class StoredSamples:
-    """The sample for each way of scoring, which is kept until the gallery has changed much.
+    """The sample for each way of scoring, which is kept until the gallery has changed substantially.
 
     The cache only saves time, so a gallery works without it.
     """
@@ -67,7 +67,7 @@ def _fields_of(sample: Sample) -> dict[str, object]:
 def _parse(text: str | bytes) -> dict[str, Sample]:
     """Return the samples in this JSON, or none if it cannot be used.
 
-    Earlier releases stored scores without `weights`. Those can give a wrong threshold, and are not used.
+    Stored scores without `weights` can give a wrong threshold, so they are not used.
     """
     try:
         return {key: Sample(**values) for key, values in json.loads(text).items()}

@@ -49,7 +49,7 @@ def require_kappa(has_kappa: bool, score: Score, pooling: Pooling | None = None)
     if not has_kappa and (score == "mls" or pooling == "kappa"):
         method = "the mls score" if score == "mls" else "kappa pooling"
         raise InputError(
-            f"{method} needs each face's κ: give the model one with `vmffl calibrate` or "
+            f"{method} needs each face's κ. Add κ to the model with `vmffl calibrate` or "
             "`vmffl train --config confidence`, or use embeddings with a 'kappa' array"
         )
 
@@ -66,7 +66,7 @@ def pool(
     Template `owners[i]` contains face `members[i]` (by default face i), which came from `media[i]`.
 
     - `mean` gives the faces equal weights. The template's κ is their mean κ.
-    - `media` does the same, but first averages the faces of each photograph or video.
+    - `media` does the same, but first averages the faces of each image or video.
     - `kappa` weights each face by its κ, and the template's κ is the length of the sum. This is
       `vmffl.vmf.fuse` for every template at once.
     """

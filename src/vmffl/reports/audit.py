@@ -15,10 +15,10 @@ _FACES_PER_IDENTITY = 2  # In a finding about two identities.
 _LOOSEST_SHOWN = 10
 _SCORE_DECIMALS = 6
 _TITLES: dict[Kind, str] = {
-    "wrong_label": "Wrong labels: the face, another from its folder, and the identity that it is closer to",
+    "wrong_label": "Wrong labels: the face, another with the same label, and one of the closer identity",
     "duplicate": "Duplicate images",
-    "same_person": "One person in two folders",
-    "leak": "People who are also in the other set",
+    "same_person": "The same person under two identities",
+    "leak": "Identities that are also in the second dataset",
 }
 
 
@@ -58,7 +58,7 @@ def write_audit_report(
             captions = [finding.name, finding.other, f"score {finding.score:.3f}"]
             page.images(_side_by_side(finding, audited, second_set), captions)
 
-    page.add("h2", "Folders of lowest κ, which may mix two people")
+    page.add("h2", "Identities with the lowest κ, each of which may mix two people")
     for identity, kappa in people.loosest(_LOOSEST_SHOWN).items():
         rows = audited.rows_of(identity)
         captions = [identity, f"κ {kappa:.0f}, {len(rows):,} faces"]

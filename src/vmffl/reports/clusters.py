@@ -35,7 +35,7 @@ def write_clusters_report(
     path: Path, faces: Embeddings, labels: np.ndarray, root: Path | None, summary: str
 ) -> None:
     """Write a page with some faces of the largest clusters, and some of the faces that are alone."""
-    page = Page("Faces grouped by person")
+    page = Page("Faces clustered by identity")
     images = FaceImages(faces, root)
 
     def add_section(title: str, is_member: np.ndarray) -> None:
@@ -44,10 +44,10 @@ def write_clusters_report(
         for row in evenly_spaced(rows):
             page.images(images.thumbnails([row]), [faces.names[row]])
 
-    shown = f"up to {MOST_FACES_SHOWN} faces of each of the {_MOST_CLUSTERS_SHOWN} largest groups"
-    page.add("p", f"{summary}. Shown: {shown}.")
+    shown = f"up to {MOST_FACES_SHOWN} faces of each of the {_MOST_CLUSTERS_SHOWN} largest clusters"
+    page.add("p", f"{summary}. This page shows {shown}.")
     sizes = np.bincount(labels)
     for label in np.flatnonzero(sizes > 1)[:_MOST_CLUSTERS_SHOWN]:
-        add_section(f"Group {label + 1}", labels == label)
-    add_section("Alone", sizes[labels] == 1)
+        add_section(f"Cluster {label + 1}", labels == label)
+    add_section("Not clustered with any other face", sizes[labels] == 1)
     page.save(path)

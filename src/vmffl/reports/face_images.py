@@ -51,5 +51,5 @@ def _locators(root: Path | None) -> list[Locator]:
         return []
     if root.is_file():
         return [Locator(root.parent)]
-    # Names may start at the root, or below the folders that only wrap the identities.
+    # Names may start at the root, or below outer folders that contain all the identities.
     return [Locator(root), Locator(people_root(root))]
