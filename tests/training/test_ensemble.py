@@ -38,7 +38,7 @@ def test_the_members_vote():
 
 
 def test_what_does_not_fit_is_refused(cli, crops):
-    with pytest.raises(ValueError, match="one size"):
+    with pytest.raises(ValueError, match="the same dim and the same map_shape"):
         Ensemble([network(8), network(4)])
     with pytest.raises(ValueError, match="among 2 members"):
         EnsembleLoss([VMFMixtureLoss(4, 3), VMFMixtureLoss(4, 3)])(torch.ones(1, 7), torch.tensor([0]))

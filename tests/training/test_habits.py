@@ -89,8 +89,8 @@ def test_labels_are_the_items_not_the_targets(crops):
         ([], "it is empty"),
         (iter([1]), "not map-style"),
         ([pattern(0)] * 4, r"dataset\[0\] must be a pair"),
-        ([(pattern(0), 0.5)] * 4, "must be a whole number or a name"),
-        ([(torch.randn(3, 112, 96), n % 2) for n in range(4)], "cannot tell white"),
+        ([(pattern(0), 0.5)] * 4, "must be an integer or a string"),
+        ([(torch.randn(3, 112, 96), n % 2) for n in range(4)], "cannot tell which value is white"),
     ],
 )
 def test_a_dataset_that_will_not_do_is_refused(dataset, message):

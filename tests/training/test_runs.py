@@ -154,8 +154,8 @@ def test_shared_people_are_warned_of(cli, crops):
         "--output",
         "run",
     )
-    assert "share 7 of its 7 people" in result.err
-    assert "share 7 of its 7 people" in Path("run/report.html").read_text()
+    assert "includes 7 of the 7 identities" in result.err
+    assert "includes 7 of the 7 identities" in Path("run/report.html").read_text()
     assert any(Path("run/tensorboard").iterdir())
 
 
@@ -253,19 +253,19 @@ def test_a_run_folder_is_never_overwritten_unasked(cli, crops):
         ("optim.freeze=stem", "'stem' matches no parameter. The parameters are in these modules: body.1"),
         ("optim.freeze=*", "nothing to train"),
         ("validation.best=eer", "this run has no validation metrics"),
-        ("model.crop.size=[64,64]", "size is for template: resize"),
+        ("model.crop.size=[64,64]", "has a fixed size. Remove `size`, or set `template: resize`"),
         ("model.backbone={width: 4096}", "parameters, and the limit is 2,000,000,000"),
         ("model.backbone.blocks=[100000000]", "less than or equal to 200"),
         (f"seed={2**64}", "seed: Input should be less than"),
         ("optim.accumulate=1000000000000", "less than or equal to 65536"),
         ("loss.kappa=1e300", "loss.kappa: Input should be less than"),
-        ("seed=" + "[" * 30 + "]" * 30, "nested 20 deep"),
-        ("seed=[&a [*a]]", "past the limit"),
+        ("seed=" + "[" * 30 + "]" * 30, "20 levels of nesting"),
+        ("seed=[&a [*a]]", "exceeds the limit"),
         (
             "seed=[&a [1,1,1,1,1,1,1,1,1,1,1,1]"
             + "".join(f", &{b} [{f'*{a},' * 12}]" for a, b in ("ab", "bc", "cd"))
             + "]",
-            "past the limit",
+            "exceeds the limit",
         ),
         ("seed=[2026-13-45]", "seed: Input should be a valid integer"),
         ("stage=confidence", "needs a trained model"),
