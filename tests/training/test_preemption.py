@@ -65,7 +65,7 @@ def test_sigterm_loses_nothing(cli, crops, monkeypatch, owner, name, number, act
     command = tiny_run(crops, *VALIDATED, "optim.max_steps=6", "--resume", "--output")
     cli(*command, "whole")
     on_call(monkeypatch, owner, name, number, action)
-    assert f"{message}; go on with --resume" in cli(*command, "broken", code=1).err
+    assert f"{message}; continue with --resume" in cli(*command, "broken", code=1).err
     cli(*command, "broken")
     for file in "checkpoint", "model", "best":
         torch.testing.assert_close(weights("broken", file), weights("whole", file), atol=0, rtol=0)

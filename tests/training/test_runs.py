@@ -90,10 +90,10 @@ def test_a_killed_run_resumes_to_the_same_weights(cli, crops, number):
         message = process.communicate()[1]
     if is_killed:
         assert process.returncode == -9
-        assert "go on with --resume" not in message
+        assert "continue with --resume" not in message
     else:
         assert process.returncode == 1
-        assert "go on with --resume" in message
+        assert "continue with --resume" in message
     cli(*arguments, "--output", "broken", "--resume")
     cli(*arguments, "--output", "whole")
     assert_same_run("whole", "broken")

@@ -171,7 +171,7 @@ class Loop:
     def _stopped(self) -> RunStopped:
         # A launcher may kill the first process as soon as another one ends.
         self._world.wait_for_all()
-        return RunStopped(f"stopped at step {self.step} of {self.last_step}; go on with --resume")
+        return RunStopped(f"stopped at step {self.step} of {self.last_step}; continue with --resume")
 
     def _every(self, steps: int) -> bool:
         return self.step % steps == 0

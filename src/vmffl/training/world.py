@@ -69,7 +69,7 @@ class World:
             dist.init_process_group(backend, timeout=_TIMEOUT)
         if self._is_distributed and "gloo" not in dist.get_backend_config():
             self._host_group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_TIMEOUT))
-        with reporting_lost_processes("go on with --resume"):
+        with reporting_lost_processes("continue with --resume"):
             yield
             # The rest is skipped after an error, when it could wait for ever on a dead process.
             if starts_group:
