@@ -12,7 +12,9 @@ from helpers import pattern, read_json, save, tiny_run, write, write_people
 
 from vmffl import FaceModel, InputError
 from vmffl.align import pipeline
+from vmffl.backbones import Res27
 from vmffl.data.cache import RecordCache, keys_of
+from vmffl.evaluation import evaluate_model
 
 
 @pytest.fixture(autouse=True)
@@ -135,6 +137,30 @@ def test_a_read_error_is_not_kept_and_a_run_resumes_without_that_picture(cli, cr
         assert "p1/2.png" in cli(*tiny_run(crops, "optim.max_steps=1")).err
     assert "Training on 41 images of 7 people: steps 1 to" in cli(*tiny_run(crops), "--resume").err
     assert "Training on 42 images" in cli(*tiny_run(crops), "--overwrite").err
+
+
+def test_a_read_error_during_a_repair_names_the_file_and_is_not_kept(monkeypatch):
+    def failing(path):
+        if path.match("p1/2.png"):
+            raise pipeline.UnusableImage("Input/output error")
+        return reading(path)
+
+    def threshold():
+        return evaluate_model("m.safetensors", "folder", root="set", aligned=True).figures["threshold"]
+
+    reading = pipeline.read_image
+    options = {"dim": 8, "width": 2, "downsample": 4}
+    preprocessing = {"template": "112x96", "color": "grey"}
+    FaceModel.from_module(Res27(**options), preprocessing, {"name": "res27", **options}).save("m.safetensors")
+    write_people("set", people=2, each=3)
+    wanted = threshold()
+    for path in Path("cache").glob("*/*.records"):
+        path.write_bytes(bytes(path.stat().st_size))
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "read_image", failing)
+        with pytest.raises(InputError, match=r"p1.2\.png: Input/output error"):
+            threshold()
+    assert threshold() == pytest.approx(wanted)
 
 
 def test_crops_reach_a_spawned_process_without_their_pixels(crops):

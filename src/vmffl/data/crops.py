@@ -40,19 +40,25 @@ class _Cropper:
         self._faces = faces
         self._settings = settings
         self._aligner = Aligner(settings, device)
+        self._is_repairing = False
 
-    def move_to_cpu(self) -> None:
-        """Detect on the CPU from now on."""
+    def start_repairing(self) -> None:
+        """Make only damaged records from now on. This uses the CPU, as a data-loading worker may do it."""
         self._aligner = Aligner(self._settings, "cpu")
+        self._is_repairing = True
 
     def __call__(self, indices: np.ndarray) -> Iterator[tuple[int, bytes]]:
         faces = (self._faces[index] for index in indices.tolist())
         for crop in self._aligner.crops(faces):
-            if crop.pixels is None:  # The file may be readable next time.
-                blank = bytes(math.prod(self._settings.shape))
-                yield _tag(crop) + PASSING, blank
-            else:
+            if crop.pixels is not None:
                 yield _tag(crop), crop.pixels.tobytes()
+            elif self._is_repairing:  # Its status says that it is readable, so a blank crop would be used.
+                raise InputError(
+                    f"{crop.face.place}: {crop.problem}. The image is needed because its cached crop is "
+                    "damaged"
+                )
+            else:  # The file may be readable next time.
+                yield _tag(crop) + PASSING, bytes(math.prod(self._settings.shape))
 
 
 def _tag(crop: Crop) -> int:
@@ -109,7 +115,7 @@ class CachedCrops:
         cropper = _Cropper(faces, settings, device)
         self._cache = RecordCache("crops", self.fingerprint, self.keys, math.prod(settings.shape), cropper)
         self._cache.fill("Cropping")
-        cropper.move_to_cpu()  # A data-loading worker may have to repair a record.
+        cropper.start_repairing()
 
         tags = self._cache.tags
         self.statuses = tags & _STATUS_BITS
@@ -122,7 +128,10 @@ class CachedCrops:
             report_several_faces(len(several), faces[int(several[0])].place, settings.face)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
-        """Return these crops as an (N, height, width, channels) array of uint8."""
+        """Return these crops as an (N, height, width, channels) array of uint8.
+
+        A damaged crop is made again. If its image can no longer be read, an `InputError` names the file.
+        """
         return self._cache.take(indices).reshape(len(indices), *self._shape)
 
 

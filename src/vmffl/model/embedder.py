@@ -220,6 +220,9 @@ class Embedder:
         Returns:
             One row per crop, with empty names and no signature. The row of an unreadable image has no
             meaning.
+
+        Raises:
+            InputError: A cached crop is damaged, and its image can no longer be read.
         """
         if not (self.runner.is_fixed and isinstance(crops, CachedCrops)):
             return Embeddings.join(self.embed_stored(crops, np.arange(len(crops.statuses))))
