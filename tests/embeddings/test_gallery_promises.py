@@ -170,6 +170,11 @@ def test_joining_warns_when_it_drops_kappa(caplog):
     assert "no κ" in caplog.text
 
 
+def test_joining_needs_at_least_one_part():
+    with pytest.raises(InputError, match="no embeddings to join"):
+        Embeddings.join(iter([]))
+
+
 def test_kappa_can_be_used_again_once_the_face_without_it_is_removed():
     faces = made_up_faces([1, 1], 8)
     gallery = Gallery(faces, "cpu")

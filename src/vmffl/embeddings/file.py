@@ -226,9 +226,11 @@ class Embeddings:
             The faces of all the parts in order, with the first part's `cropping`.
 
         Raises:
-            InputError: The parts have different dimensions or signatures.
+            InputError: There are no parts, or the parts have different dimensions or signatures.
         """
         parts = list(parts)
+        if not parts:
+            raise InputError("there are no embeddings to join. Give at least one set of embeddings")
         reference = next((part for part in parts if part.signature is not None), parts[0])
         if not all(part.is_comparable_with(reference) for part in parts):
             raise InputError("these embeddings were made by different models, so they cannot be joined")
