@@ -108,7 +108,7 @@ class JobSettings(BenchmarkSettings):
             model's own detector is used.
         precision: The floating-point precision in which the model runs. `fp32` is full precision, and `bf16`
             and `fp16` are 16-bit types that are faster on a GPU, but not available for a model that runs in
-            onnxruntime. `auto` uses 16 bits only if the hardware supports them.
+            onnxruntime. `auto` uses 16 bits only if both the hardware and the model support them.
         groups: A CSV file that assigns identities or images to groups, such as cameras or age ranges. The
             false match and false non-match rates are reported for each group, at one shared threshold. With
             `null`, only the benchmark's own groups are reported, if it has any.

@@ -78,14 +78,17 @@ class Embedder:
 
         Args:
             precision: "fp32", "fp16", "bf16" or "auto". "auto" chooses a 16-bit type if the hardware supports
-                one, and otherwise fp32.
+                one, and otherwise fp32. For a model that runs in onnxruntime, it always chooses fp32.
 
         Raises:
-            InputError: The precision is unknown, or a 16-bit type is chosen for a model that runs in
+            InputError: The precision is unknown, or "fp16" or "bf16" is given for a model that runs in
                 onnxruntime.
         """
+        can_use_16_bits = isinstance(self.runner, TorchRunner)
+        if precision == "auto" and not can_use_16_bits:
+            precision = "fp32"
         dtype = choose_dtype(precision, self.device)
-        if dtype != torch.float32 and not isinstance(self.runner, TorchRunner):
+        if dtype != torch.float32 and not can_use_16_bits:
             raise InputError(
                 "the precision of an ONNX file cannot be changed. Use fp32, or convert the file with `vmffl "
                 "import`"
