@@ -37,6 +37,12 @@ def test_a_flag_overrides_a_models_own_key():
     assert [job.pool for job in jobs] == ["kappa", "kappa"]
 
 
+@pytest.mark.parametrize(("listed", "named"), [("IJB-A", "ijba"), ("ijba", "IJB-A")])
+def test_any_spelling_selects_a_benchmark_of_the_config(listed, named):
+    config = write("c.yaml", [f"benchmarks: [lfw, {listed}]", "embeddings: a.npz"])
+    assert [job.benchmark for job in load_settings(config, {"benchmark": named}).benchmarks] == ["ijba"]
+
+
 @pytest.mark.parametrize(("key", "value"), [("detector", "yunet"), ("precision", "bf16"), ("frames", 3)])
 def test_an_option_without_effect_is_named(caplog, key, value):
     load_settings(None, {"benchmark": "folder", "embeddings": "a.npz", key: value})

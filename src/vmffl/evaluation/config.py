@@ -19,6 +19,12 @@ OUTPUT_KEYS = ("json", "report", "table", "scores")
 LowerCase = Annotated[str, StringConstraints(to_lower=True)]
 
 
+def registered_name(name: str) -> str:
+    """Return the name under which a benchmark is registered, such as `ijba` for `IJB-A`."""
+    plain = name.lower().replace("-", "")
+    return plain if plain in READERS and name not in READERS else name
+
+
 class BenchmarkSettings(PartSettings):
     """A benchmark, the location of its files, and how its faces are compared.
 
@@ -70,9 +76,7 @@ class BenchmarkSettings(PartSettings):
 
     @classmethod
     def _spelled(cls, name: str) -> str:
-        """Read `IJB-A` as `ijba`."""
-        plain = name.lower().replace("-", "")
-        return plain if plain in READERS and name not in READERS else name
+        return registered_name(name)
 
     @model_validator(mode="after")
     def _subset_exists(self) -> Self:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vmffl.benchmarks import READERS
 from vmffl.errors import InputError, suggestion
-from vmffl.evaluation.config import OUTPUT_KEYS, EvaluationSettings, JobSettings
+from vmffl.evaluation.config import OUTPUT_KEYS, EvaluationSettings, JobSettings, registered_name
 from vmffl.evaluation.labels import with_labels
 from vmffl.settings import read_yaml
 
@@ -91,7 +91,8 @@ def _chosen_entries(listed: object, wanted: object, origin: object) -> list[Sect
     entries: list[Section] = [{"benchmark": entry} if isinstance(entry, str) else entry for entry in listed]
     if not wanted:
         return entries
-    chosen = [entry for entry in entries if str(entry.get("benchmark")).lower() == str(wanted).lower()]
+    name = registered_name(str(wanted)).lower()
+    chosen = [entry for entry in entries if registered_name(str(entry.get("benchmark"))).lower() == name]
     if not chosen:
         raise InputError(f"{origin} does not list the benchmark '{wanted}'")
     return chosen
