@@ -120,7 +120,7 @@ def check_log(output: str, stops: int) -> None:
     log = Path(f"{output}.log").read_text()
     assert "Traceback" not in log, log
     assert set(re.findall(r"on (\d+) × cpu", log)) == {"2"}, log
-    stopped = re.findall(r"stopped at step (\d+) of \d+; go on with --resume", log)
+    stopped = re.findall(r"stopped at step (\d+) of \d+; continue with --resume", log)
     assert len(stopped) == stops, log
     assert re.findall(r"steps (\d+) to", log) == ["0", *stopped], log  # No step was lost.
 

@@ -1,6 +1,7 @@
 """The README's and the docs' examples, run on miniature data with training cut short."""
 
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -8,14 +9,14 @@ from pathlib import Path
 import layouts
 import pytest
 from helpers import REPOSITORY, TINY, photograph, save, write
+from interface import DOCUMENTED, PACKAGES
 
-from vmffl.backbones import BACKBONES
 from vmffl.experiments.study import load_study
-from vmffl.losses.factory import LOSSES
 from vmffl.plugins import load_plugins
 from vmffl.training import TrainConfig
 
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+DOCS = REPOSITORY / "docs"
+PAGES = [REPOSITORY / "README.md", *sorted(DOCS.glob("*/*.md"))]
 BLOCK = re.compile(r"^```(sh|python|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 BRIEFLY = ["optim.max_steps=2", "optim.batch_size=16", "data.min_images=2"]
 
@@ -38,6 +39,7 @@ def data(tmp_path_factory, orl):
     write(lfw / "peopleDevTrain.txt", [f"P_{person}\t2" for person in range(4, 12)])
     write(lfw / "peopleDevTest.txt", [f"P_{person}\t2" for person in range(4)])
     write(root / "test-people.txt", ["s1"])
+    write(root / "groups.csv", ["name,camera", "s21,door", "s22,door", "s23,lobby", "s24,lobby"])
     write(
         root / "clean_list.txt",
         [f"{p.parent.name}/{p.name} {p.parent.name[1:]}" for p in root.glob("photos/*/*")],
@@ -92,26 +94,32 @@ def test_the_examples_run(page, cli, data, trained, stand_in, blob_yunet):
                 run_line(cli, line)
 
 
+def test_the_generated_pages_are_up_to_date():
+    generator = runpy.run_path(str(REPOSITORY / "scripts/write_reference.py"))
+    for name, text in generator["pages"]().items():
+        assert (DOCS / "reference" / name).read_text() == text, "run scripts/docs"
+
+
 def keys(settings, prefix=""):
     for name, field in settings.model_fields.items():
         is_section = hasattr(field.annotation, "model_fields")
         yield from keys(field.annotation, f"{prefix}{name}.") if is_section else [prefix + name]
 
 
-def test_every_config_key_is_described():
-    table = (REPOSITORY / "docs/configuration.md").read_text().partition("## Keys")[2]
-    described = re.findall(r"`(.*?)`", " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))
-    parts = {
-        "model.backbone": (BACKBONES, ["res27", "iresnet50", "timm/resnet18"]),
-        "loss": (LOSSES, ["vmf"]),
-    }
-    options = {
-        f"{key}.{option}"
-        for key, (kind, names) in parts.items()
-        for name in names
-        for option in kind.options(name)
-    }
-    assert sorted(described) == sorted({*keys(TrainConfig), *options})
+def test_the_config_reference_has_every_key():
+    listed = re.findall(r"^\| `(.*?)`", (DOCS / "reference/config.md").read_text(), re.MULTILINE)
+    assert set(keys(TrainConfig)) <= set(listed)
+
+
+def test_the_api_reference_has_every_public_package():
+    pages = {page.stem for page in (DOCS / "reference/api").glob("*.rst")}
+    assert pages == {"vmffl", *(f"vmffl.{name}" for name in PACKAGES), *DOCUMENTED}
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([^)#]*)", (REPOSITORY / "README.md").read_text()))
+    pages = {page.relative_to(DOCS).as_posix() for page in DOCS.glob("*/*.md")}
+    assert linked == pages
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -127,7 +135,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_architecture_page_names_files_that_exist():
-    text = (REPOSITORY / "docs/architecture.md").read_text()
+    text = (DOCS / "reference/architecture.md").read_text()
     paths = re.findall(r"`(\w+/[\w/]*(?:\.py)?)`", text)
     missing = [
         path for path in paths if not any((REPOSITORY / base / path).exists() for base in ("", "src/vmffl"))

@@ -114,11 +114,14 @@ def test_no_config_loads_code(cli, crops):
         ("validation.benchmarks=[{benchmark: neighbours, cont: 1}]", "mean 'validation.benchmarks.0.count'?"),
         (
             "model.backbone.name=unflattened",
-            "must give a tensor of shape (N, dim), but gave shape (3, 2, 7, 6)",
+            "must return a tensor of shape (N, dim), but returned the shape (3, 2, 7, 6)",
         ),
         ("model.backbone.name=deaf", "'deaf' must give shape (N, dim) with dim=128, but gave (N, 5)"),
         ("model.backbone.name=broken", f"'broken' could not be built: KeyError: 'oops' ({PLUGIN}, line"),
-        ("loss={name: proxy, reduction: none}", "'proxy' must give a scalar tensor"),
+        (
+            "loss={name: proxy, reduction: none}",
+            "'proxy' must return the mean over the batch as a scalar tensor",
+        ),
     ],
 )
 def test_mistakes_are_named_before_the_first_step(cli, crops, override, message):

@@ -111,9 +111,9 @@ def test_a_pairs_files_columns_go_by_heading_and_content(cli, header, row, folds
 @pytest.mark.parametrize(
     ("header", "row", "message"),
     [
-        ("", "{a},{b},{two},{same}", "column 3 or column 4 could say"),
+        ("", "{a},{b},{two},{same}", "the label column could be column 3 or column 4"),
         ("a,b,label,match", "{a},{b},{two},{same}", "column 3 (label) or column 4 (match)"),
-        ("a,b,is_different", "{a},{b},{same}", "head it 'same'"),
+        ("a,b,is_different", "{a},{b},{same}", "use the heading 'same'"),
         ("a,b,fold", "{a},{b},{two}", "found no column"),
         ("a,b,same", "{a},{b},{five}", "line 4: expected 1 or 0 in column 3, found '2'"),
     ],

@@ -164,7 +164,7 @@ def test_embed_lists_what_it_could_not_use(cli, confident, people):
     save("people/=1+1/wall.png", pattern(0, size=(99, 99)))
     Path("people/=1+1/empty.jpg").touch()
     assert (
-        "2 photographs could not be used"
+        "2 images could not be used"
         in cli("embed", "--model", confident, "people", "--output", "out.npz").err
     )
     with Path("out.skipped.csv").open(encoding="utf-8") as file:

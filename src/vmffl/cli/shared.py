@@ -100,7 +100,7 @@ class PlainCommand(TyperCommand):
     """A command whose help shows each argument by its metavar, without the Python type that Typer may add."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[OPTIONS]", *(_usage_of(argument) for argument in self.params if _is_argument(argument))]
+        return ["[OPTIONS]", *(usage_of(argument) for argument in self.params if is_argument(argument))]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
@@ -108,7 +108,7 @@ class PlainCommand(TyperCommand):
             record = parameter.get_help_record(ctx)
             if record is None:
                 continue
-            if _is_argument(parameter):
+            if is_argument(parameter):
                 sections["Arguments"].append((str(parameter.metavar), record[1]))
             else:
                 sections["Options"].append(record)
@@ -118,14 +118,15 @@ class PlainCommand(TyperCommand):
                     formatter.write_dl(rows)
 
 
-def _is_argument(parameter: Any) -> bool:
+def is_argument(parameter: Any) -> bool:
+    """Return whether a command's parameter is positional, as opposed to an option."""
     return bool(parameter.param_type_name == "argument")
 
 
-def _usage_of(argument: Any) -> str:
+def usage_of(argument: Any) -> str:
     """Return the usual notation: `[NAME]` if the argument is optional, and `...` if it may be repeated."""
-    name = argument.metavar if argument.required else f"[{argument.metavar}]"
-    return f"{name}" if argument.nargs == 1 else f"{name}..."
+    name = str(argument.metavar) if argument.required else f"[{argument.metavar}]"
+    return name if argument.nargs == 1 else f"{name}..."
 
 
 def load_model(

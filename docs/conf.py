@@ -1,0 +1,67 @@
+"""The settings of Sphinx, which builds the manual as a site. Run `scripts/docs`."""
+
+import inspect
+from typing import Any
+
+from docutils import nodes
+from latex2mathml.converter import convert
+from pydantic import BaseModel
+from sphinx.application import Sphinx
+from sphinx.writers.html5 import HTML5Translator
+
+import vmffl
+
+project = "vmffl"
+release = vmffl.__version__
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build"]
+
+html_theme = "furo"
+html_title = f"vmffl {release}"
+html_show_copyright = False
+html_copy_source = False
+html_math_renderer = "mathml"
+
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 4  # Links to headings then have the same form as on GitHub.
+
+default_role = "code"  # In docstrings, single backticks mark code.
+napoleon_use_ivar = True
+napoleon_use_rtype = False
+strip_signature_backslash = True  # Napoleon escapes the underscore of names such as `classes_`.
+autodoc_member_order = "groupwise"
+autodoc_default_options = {
+    "members": True,
+    # Inherited members are documented, except for those of these classes from other libraries.
+    "inherited-members": "Module, Optimizer, Distribution, BaseModel, BaseEstimator, ClassifierMixin, "
+    "DensityMixin, _MetadataRequester, BaseException, dict, tuple, str, object",
+    "exclude-members": "model_config, extra_repr",
+}
+python_maximum_signature_line_length = 88
+python_use_unqualified_type_names = True
+toc_object_entries_show_parents = "hide"
+
+
+def write_inline_math(translator: HTML5Translator, node: nodes.math) -> None:
+    """Write an equation as MathML, which browsers display without a script from the internet."""
+    translator.body.append(convert(node.astext()))
+    raise nodes.SkipNode
+
+
+def write_block_math(translator: HTML5Translator, node: nodes.math_block) -> None:
+    """Write a displayed equation as MathML, in a box that scrolls on a narrow screen."""
+    translator.body.append(f'<div class="math-wrapper">{convert(node.astext(), display="block")}</div>')
+    raise nodes.SkipNode
+
+
+def hide_settings_signature(app: Sphinx, kind: str, name: str, value: object, *rest: Any) -> Any:
+    """Hide the signature of a settings class, which repeats its attributes with pydantic's validators."""
+    if inspect.isclass(value) and issubclass(value, BaseModel):
+        return "", None
+    return None
+
+
+def setup(app: Sphinx) -> None:
+    """Register the functions above."""
+    app.add_html_math_renderer("mathml", (write_inline_math, None), (write_block_math, None))
+    app.connect("autodoc-process-signature", hide_settings_signature)
