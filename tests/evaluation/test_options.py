@@ -37,6 +37,22 @@ def test_a_flag_overrides_a_models_own_key():
     assert [job.pool for job in jobs] == ["kappa", "kappa"]
 
 
+@pytest.mark.parametrize(
+    ("lines", "labels"),
+    [
+        (["benchmark: lfw", "embeddings: a.npz", "title: 2024"], ["2024"]),
+        (["benchmarks: [{benchmark: lfw, title: mine}, ytf]", "embeddings: a.npz"], ["mine", "a.npz"]),
+        (["benchmark: lfw", "embeddings: {own: a.npz}", "title: mine"], ["own"]),
+        (["benchmark: lfw", "embeddings: a.npz", "title: null"], ["a.npz"]),
+        (["benchmark: lfw", "embeddings: [a.npz, b.npz]", "title: mine"], ["a.npz", "b.npz"]),
+    ],
+)
+def test_a_title_labels_a_single_model_that_has_no_label(caplog, lines, labels):
+    settings = load_settings(write("c.yaml", lines), {})
+    assert [job.title for job in settings.benchmarks] == labels
+    assert ("'title' has no effect" in caplog.text) == (settings.side_by_side > 1)
+
+
 @pytest.mark.parametrize(("listed", "named"), [("IJB-A", "ijba"), ("ijba", "IJB-A")])
 def test_any_spelling_selects_a_benchmark_of_the_config(listed, named):
     config = write("c.yaml", [f"benchmarks: [lfw, {listed}]", "embeddings: a.npz"])

@@ -119,9 +119,10 @@ class JobSettings(BenchmarkSettings):
         quality: A CSV file with a `name` column and one column of scores for each image quality method, where
             higher is better. Each method gets an error-versus-discard curve. With `null`, only κ and the
             feature norm get a curve.
-        title: The model's name in tables and reports. In a config file, set it with `label` in the model's
-            section or with a mapping from labels to models, because `title` itself has no effect there. By
-            default, it is the shortest end of the model's path that distinguishes it from the other models.
+        title: The model's name in tables and reports. In a config file, it applies only to a single model
+            that has no label. To name several models, use `label` in each model's section, or a mapping from
+            labels to models. By default, it is the shortest end of the model's path that distinguishes it
+            from the other models.
     """
 
     model: ModelPath | None = None

@@ -80,6 +80,8 @@ def load_settings(path: Path | None, flags: Mapping[str, object]) -> EvaluationS
         )
     jobs = [job for row in with_labels(grid, origin) for job in row]
     _warn_of_idle_options(jobs)
+    if max(widths, default=1) > 1 and any(layer.get("title") for layer in (shared, *entries)):
+        logger.warning("'title' has no effect when models are compared. Give each model a 'label' instead")
     values = {"benchmarks": jobs, "side_by_side": max(widths, default=1), **outputs}
     return EvaluationSettings.parse(values, origin)
 
@@ -107,6 +109,8 @@ def _jobs_of_benchmark(shared: Section, entry: Section, flags: Section, origin: 
     jobs = []
     for model in models:
         own = _own_values(model, origin)
+        if len(models) == 1 and not own["title"]:  # Several models cannot share one title.
+            own["title"] = str(values.get("title") or "")
         job = values | own | overrides
         if len(models) > 1 and not _has_suffix(model.get("model"), ".onnx"):
             job["preprocessing"] = own.get("preprocessing")  # A shared value applies only to ONNX files.
