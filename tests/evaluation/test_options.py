@@ -65,6 +65,23 @@ def test_an_option_without_effect_is_named(caplog, key, value):
     assert f"'{key}' has no effect" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("source", "key", "value"),
+    [
+        ("faces.npz", "detector", "yunet"),
+        ("faces.npz", "precision", "bf16"),
+        ("faces.npz", "preprocessing", "arcface"),
+        ("faces.npz", "frames", 3),
+        (FACES, "frames", 3),
+    ],
+)
+def test_evaluate_model_also_names_an_option_without_effect(caplog, source, key, value):
+    FACES.save("faces.npz")
+    evaluate_model(source, "retrieval", **{key: value})
+    assert caplog.text.count("has no effect") == 1
+    assert f"'{key}' has no effect" in caplog.text
+
+
 @pytest.mark.parametrize("source", [FACES, "faces.npz"], ids=["object", "path"])
 def test_evaluate_model_writes_the_commands_files(pairs_file, source):
     outputs = {"json": "o.json", "report": "o.html", "table": "o.md", "scores": "o.csv"}

@@ -10,6 +10,7 @@ from vmffl.data.crops import STATUSES
 from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
 from vmffl.evaluation.config import OUTPUT_KEYS, BenchmarkSettings, JobSettings, OutputSettings
+from vmffl.evaluation.loading import warn_of_idle_frames, warn_of_idle_options
 from vmffl.evaluation.models import ModelChoice, Models
 from vmffl.evaluation.outputs import check_paths, input_files, require_listed_pairs, write_outputs
 from vmffl.evaluation.result import Result
@@ -98,7 +99,7 @@ def evaluate_model(
     - With the path of a model, also `device`, `detector`, `precision`, `preprocessing`, `store_threshold`
       (see `run_benchmark`) and `title` (the model's name in the report; it has no flag).
     - With the path of an `.npz` file, also `title`. `device`, `detector`, `precision` and `preprocessing` are
-      accepted but have no effect.
+      accepted but have no effect. A warning is logged for the last three.
 
     `config` and `batch_size` are never accepted. To read a config file, use `load_settings` and
     `run_benchmark`. To set the batch size, pass a model that you loaded with `FaceModel.load`.
@@ -133,6 +134,7 @@ def evaluate_model(
     store_threshold = values.pop("store_threshold", None)
     key = "embeddings" if Path(model).suffix.lower() == ".npz" else "model"
     job = JobSettings.parse({**values, key: model}, "evaluate_model")
+    warn_of_idle_options([job])
     check_paths(outputs, input_files([job]))
     target = None if store_threshold is None else str(store_threshold)
     comparisons = run_grid([[job]], bool(outputs.report), target, with_scores=bool(outputs.scores))
@@ -146,6 +148,7 @@ def _evaluate_object(
     groups = _as_path(values.pop("groups", None))
     quality = _as_path(values.pop("quality", None))
     settings = BenchmarkSettings.parse(values, "evaluate_model")
+    warn_of_idle_frames([settings])
     check_paths(outputs, [groups, quality, *input_files([settings])])
     evaluation = Evaluation.open(settings, source).with_lists(groups, quality)
     if outputs.scores:

@@ -6,7 +6,13 @@ from pathlib import Path
 
 from vmffl.benchmarks import READERS
 from vmffl.errors import InputError, suggestion
-from vmffl.evaluation.config import OUTPUT_KEYS, EvaluationSettings, JobSettings, registered_name
+from vmffl.evaluation.config import (
+    OUTPUT_KEYS,
+    BenchmarkSettings,
+    EvaluationSettings,
+    JobSettings,
+    registered_name,
+)
 from vmffl.evaluation.labels import with_labels
 from vmffl.settings import read_yaml
 
@@ -79,7 +85,7 @@ def load_settings(path: Path | None, flags: Mapping[str, object]) -> EvaluationS
             "under the top-level key 'models'"
         )
     jobs = [job for row in with_labels(grid, origin) for job in row]
-    _warn_of_idle_options(jobs)
+    warn_of_idle_options(jobs)
     if max(widths, default=1) > 1 and any(layer.get("title") for layer in (shared, *entries)):
         logger.warning("'title' has no effect when models are compared. Give each model a 'label' instead")
     values = {"benchmarks": jobs, "side_by_side": max(widths, default=1), **outputs}
@@ -157,7 +163,7 @@ def _own_values(model: Section, origin: object) -> Section:
     return values
 
 
-def _warn_of_idle_options(jobs: Sequence[JobSettings]) -> None:
+def warn_of_idle_options(jobs: Sequence[JobSettings]) -> None:
     """Warn about an option that has no effect on any of the jobs."""
     if all(job.model is None for job in jobs):
         for key in _KEYS_FOR_IMAGES:
@@ -165,6 +171,11 @@ def _warn_of_idle_options(jobs: Sequence[JobSettings]) -> None:
                 logger.warning(
                     f"'{key}' has no effect on an embeddings file, because no images are processed"
                 )
+    warn_of_idle_frames(jobs)
+
+
+def warn_of_idle_frames(jobs: Sequence[BenchmarkSettings]) -> None:
+    """Warn if `frames` is set although none of the benchmarks has videos."""
     may_have_videos = any(job.benchmark == "ytf" or not READERS.is_built_in(job.benchmark) for job in jobs)
     if not may_have_videos and any(job.frames is not None for job in jobs):
         logger.warning("'frames' has no effect here. It only limits the number of frames per YTF video")
