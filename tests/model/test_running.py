@@ -8,7 +8,8 @@ import torch
 from helpers import pattern, unit
 from networks import PIXELS
 
-from vmffl import FaceModel
+from vmffl import FaceModel, register_backbone
+from vmffl.backbones import BACKBONES
 from vmffl.data.crops import CachedCrops
 from vmffl.data.sources import open_source
 from vmffl.embeddings import Embeddings
@@ -99,3 +100,22 @@ def test_a_heads_kappa_is_the_geometric_mean_over_the_image_and_its_flip(confide
     flipped = model.embed_crops(pixels[:, :, ::-1].copy()).kappa
     assert plain != pytest.approx(flipped, rel=1e-4)
     assert found == pytest.approx(np.sqrt(plain * flipped), rel=1e-5)
+
+
+def test_a_plugin_whose_feature_changes_only_in_length_gets_no_stale_norms(crops, request):
+    class Scaled(torch.nn.Linear):
+        gain = 1
+
+        def forward(self, images):
+            return self.gain * super().forward(images.flatten(1))
+
+    register_backbone("scaled")(lambda input_shape: Scaled(112 * 96, 8))
+    request.addfinalizer(lambda: BACKBONES.pop("scaled"))
+    preprocessing = {"template": "112x96", "color": "grey"}
+    FaceModel.from_module(Scaled(112 * 96, 8), preprocessing, {"name": "scaled"}).save("m.safetensors")
+    model = FaceModel.load("m.safetensors", "cpu")
+    stored = CachedCrops(open_source(crops, aligned=True), model.card.model.crop, "cpu")
+    before = model.embed_cached(stored).norms
+    Scaled.gain = 2
+    after = FaceModel.load("m.safetensors", "cpu").embed_cached(stored).norms
+    np.testing.assert_allclose(after, 2 * before, rtol=1e-5)

@@ -74,12 +74,14 @@ class TorchRunner:
         return Encoded(*(output.float().cpu().numpy() for output in outputs))
 
     def fingerprint(self) -> str:
-        """Return a hash of the weights and of one result."""
+        """Return a hash of the weights and of one image's embedding, norm and κ."""
         digest = hashlib.sha256()
         for tensor in self.read_only_encoder.state_dict().values():
             digest.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy())
         # A plugin's code may change while its weights do not. Its result for a fixed image shows that.
-        digest.update(self(noise_pixels(1, self.read_only_encoder.crop)).embeddings.tobytes())
+        for output in self(noise_pixels(1, self.read_only_encoder.crop)):
+            if output is not None:
+                digest.update(output.tobytes())
         return digest.hexdigest()
 
 
