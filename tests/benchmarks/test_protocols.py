@@ -12,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from vmffl import InputError
 from vmffl.benchmarks import READERS, SUBSETS, Location, register_benchmark
+from vmffl.evaluation import BenchmarkSettings, open_benchmark
 from vmffl.vmf import fuse, mutual_likelihood_score
 
 ROOT = Path("download")
@@ -125,6 +126,23 @@ def test_it_runs_from_images_and_drops_no_faceless_one(cli, name, trained):
     assert found["pairs"] == len(layout.pairs)
     assert found["auc"] > 0.75
     assert "<script>" not in Path("out.html").read_text()
+
+
+@pytest.mark.parametrize("root", ["crops", "crops/set"])
+@pytest.mark.parametrize("name", ["folder", "lfw", "ytf", "cfp", "pairs", "ijba", "ijbc"])
+def test_crops_without_a_face_are_found_above_a_wrapper_folder(name, root):
+    layout = LAYOUTS[name](Path("crops/set"))
+    files = list(layout.people)
+    # The first three files are a whole video in YTF. Readers find the folder of the images by the first one.
+    faceless = {*files[:3], files[-1]}
+    for file in files:
+        top = "crops/.no-face" if file in faceless else "crops"  # As `vmffl align` writes them.
+        save(Path(top, "set", layout.images, file).with_suffix(".png"), pattern(0))
+    protocol = None if name == "folder" else Path("crops/set/pairs.csv" if name == "pairs" else "crops/set")
+    settings = BenchmarkSettings(benchmark=name, root=root, protocol=protocol, aligned=True)
+    faces = open_benchmark(settings).faces
+    assert len({face.source for face in faces}) == len(files)
+    assert len({face.source for face in faces if face.aligned_as == "no_face"}) == len(faceless)
 
 
 def separated_by(mark):

@@ -11,6 +11,7 @@ from layouts import POINTS
 from scipy.io import savemat
 
 from vmffl import FaceModel
+from vmffl.evaluation import BenchmarkSettings, open_benchmark
 
 GROUPS = ["African", "Asian", "Caucasian", "Indian"]
 TESTING_SET = Path("download/tinyface/Testing_Set")
@@ -64,6 +65,13 @@ def test_tinyface_ranks_every_gallery_image(cli, tinyface, folders):
     assert found["rank"] == naive_ranks(vectors, tinyface)
     assert found["rank"]["1"] < found["rank"]["5"] < found["rank"]["20"]
     assert any("there are 60 distractors" in note for note in found["notes"])
+
+
+def test_tinyface_keeps_the_distractors_without_a_face(tinyface):
+    for row, name in enumerate(tinyface):
+        save(Path("aligned/.no-face" if row % 2 else "aligned", name), pattern(0))
+    settings = BenchmarkSettings(benchmark="tinyface", root="aligned", protocol=TESTING_SET, aligned=True)
+    assert {face.name for face in open_benchmark(settings).faces} == set(tinyface)
 
 
 def test_tinyface_resizes_its_images_or_takes_an_aligned_copy_and_says_which(cli, tinyface, trained):

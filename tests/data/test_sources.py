@@ -164,3 +164,10 @@ def test_keys_past_float32s_whole_numbers_lose_no_image(count):
     labels = [0, 0, 1, 1, 1, 2, 3, 3, 4][:count]
     faces = open_source(write_recordio("set", [b"x"] * count, labels, first_key=2**24 - 3))
     assert faces.labels.tolist() == labels
+
+
+def test_a_listed_crop_without_a_face_is_found_above_a_wrapper_folder():
+    save("crops/set/a/1.png", pattern(0))
+    save("crops/.no-face/set/a/2.png", pattern(0))
+    faces = open_source(Path("crops/set"), write("list.txt", ["a/1.jpg 0", "a/2.jpg 0"]), aligned=True)
+    assert cached(faces).usable.tolist() == [True, False]

@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from vmffl.align import Face
+from vmffl.align.no_face import no_face_images
 from vmffl.benchmarks.description import Benchmark, all_pairs_of
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.images.folders import NO_FACE_FOLDER, list_images, people_root, walk_images
+from vmffl.images.folders import list_images, people_root
 from vmffl.images.people import people_of, person_in, person_key, read_people
 
 
@@ -62,9 +63,7 @@ def _all_faces(location: Location, root: Path | None) -> list[Face]:
         return [Face(name, person=person) for name, person in zip(location.names, identities, strict=True)]
     if root is None:
         raise InputError(f"give {location.option('root')}, a folder with one subfolder per identity")
-    names = list_images(root)
-    if (root / NO_FACE_FOLDER).is_dir():
-        names.extend(walk_images(root / NO_FACE_FOLDER))
+    names = [*list_images(root), *no_face_images(root)]
     return [Face(name, person=person_in(name)) for name in sorted(names)]
 
 

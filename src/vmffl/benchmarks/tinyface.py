@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from vmffl.align import Face, Status
+from vmffl.align.no_face import no_face_images
 from vmffl.benchmarks.comparisons import Search
 from vmffl.benchmarks.description import Benchmark
 from vmffl.benchmarks.location import Location
@@ -86,7 +87,8 @@ def _distractors(location: Location, root: Path | None) -> list[str]:
     """Return the distractors, which have no list: they are whatever their folder holds."""
     if location.names is None:
         assert root is not None
-        return [f"{_DISTRACTORS}/{name}" for name in list_images(root / _DISTRACTORS)]
+        folder = root / _DISTRACTORS
+        return [f"{_DISTRACTORS}/{name}" for name in (*list_images(folder), *no_face_images(folder))]
     names = set()
     for parts in map(path_parts, location.names):
         if len(parts) > 1 and parts[-2].lower() == _DISTRACTORS.lower():

@@ -15,11 +15,12 @@ import numpy as np
 
 from vmffl.align import Face
 from vmffl.align.description import Box
+from vmffl.align.no_face import no_face_folders
 from vmffl.benchmarks.comparisons import Pairs
 from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.images.folders import NO_FACE_FOLDER, walk_images
+from vmffl.images.folders import walk_images
 from vmffl.images.names import image_key
 from vmffl.lists import Line, cells, fields, flag, plain_number, read_lines, read_rows
 
@@ -135,7 +136,7 @@ def _frames_of(video: str, root: Path | None, embedded_frames: dict[str, list[st
         return embedded_frames[video]
     frames: list[str] = []
     if root is not None:
-        for folder in root / video, root / NO_FACE_FOLDER / video:
+        for folder in root / video, *no_face_folders(root / video):
             if folder.is_dir():
                 frames.extend(walk_images(folder, f"{video}/"))
     if not frames:
