@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from vmffl.align import Face
-from vmffl.align.no_face import no_face_images
 from vmffl.benchmarks.description import Benchmark, all_pairs_of
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.images.folders import list_images, people_root
+from vmffl.images.folders import list_images, no_face_images, people_root
 from vmffl.images.people import people_of, person_in, person_key, read_people
 
 

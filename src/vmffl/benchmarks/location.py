@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vmffl.align.no_face import CropLocator, no_face_folders
 from vmffl.errors import InputError
 from vmffl.files import existing_folder
-from vmffl.images.folders import wrappers
+from vmffl.images.folders import Locator, no_face_folders, wrappers
 from vmffl.lists import find_list
 
 # How many parent folders are searched for a list. The images may lie deep inside a download.
@@ -143,7 +142,7 @@ class Location:
             for subfolder in ("", *subfolders):
                 folder = base / subfolder
                 is_folder = any((top / sample).is_dir() for top in (folder, *no_face_folders(folder)))
-                if is_folder or CropLocator(folder).find(sample):
+                if is_folder or Locator(folder).find(sample):
                     return folder
         # The sample is missing. The likeliest folder gives the clearest error about it.
         for subfolder in subfolders:

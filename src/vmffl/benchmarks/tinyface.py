@@ -5,13 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from vmffl.align import Face, Status
-from vmffl.align.no_face import no_face_images
 from vmffl.benchmarks.comparisons import Search
 from vmffl.benchmarks.description import Benchmark
 from vmffl.benchmarks.location import Location
 from vmffl.benchmarks.matlab import matlab_variables
 from vmffl.errors import InputError
-from vmffl.images.folders import list_images
+from vmffl.images.folders import list_images, no_face_images
 from vmffl.images.names import path_parts
 
 _LIST_FOLDERS = ("", "Testing_Set/", "Face_Identification_Evaluation/")

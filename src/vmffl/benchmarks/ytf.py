@@ -15,12 +15,11 @@ import numpy as np
 
 from vmffl.align import Face
 from vmffl.align.description import Box
-from vmffl.align.no_face import no_face_folders
 from vmffl.benchmarks.comparisons import Pairs
 from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.images.folders import walk_images
+from vmffl.images.folders import no_face_folders, walk_images
 from vmffl.images.names import image_key
 from vmffl.lists import Line, cells, fields, flag, plain_number, read_lines, read_rows
 

@@ -12,12 +12,11 @@ from typing import Protocol
 import numpy as np
 
 from vmffl.align import Face, Status
-from vmffl.align.no_face import CropLocator
 from vmffl.data.label_lists import path_and_label, path_and_optional_label
 from vmffl.data.recordio import RecordFile
 from vmffl.errors import InputError
 from vmffl.files import existing_folder, file_stamp
-from vmffl.images.folders import NO_FACE_FOLDER, list_images, people_root, walk_images
+from vmffl.images.folders import NO_FACE_FOLDER, Locator, list_images, people_root, walk_images
 from vmffl.images.people import people_of, person_in
 from vmffl.lists import read_rows, separator_of
 
@@ -51,7 +50,7 @@ class _Files:
     """A `Store` of the files under a root. Their names are packed end to end."""
 
     def __init__(self, root: Path, aligned: bool | None) -> None:
-        self._locator = CropLocator(root)
+        self._locator = Locator(root)
         self._aligned = aligned
         self._packed_names = bytearray()
         self._boundaries = array("q", [0])

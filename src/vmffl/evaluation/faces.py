@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from vmffl.align import Aligner, CropSettings, Face, Status, refuse_aligned_crops
-from vmffl.align.no_face import CropLocator
 from vmffl.benchmarks import READERS, Benchmark, Location
 from vmffl.data.crops import STATUSES, CachedCrops
 from vmffl.data.sources import file_face
 from vmffl.errors import InputError
 from vmffl.evaluation.catalogue import check_own_metrics
 from vmffl.evaluation.config import BenchmarkSettings
+from vmffl.images.folders import Locator
 from vmffl.images.people import shared_people
 from vmffl.lists import find_list
 from vmffl.model import FaceModel
@@ -78,7 +78,7 @@ def locate(benchmark: Benchmark, indices: Iterable[int], aligned: bool | None) -
     """Return the faces with these indices, each with its file if that exists."""
     if benchmark.root is None:
         return [benchmark.faces[index] for index in indices]
-    locator = CropLocator(benchmark.root)
+    locator = Locator(benchmark.root)
     faces = []
     for index in indices:
         face = benchmark.faces[index]

@@ -53,6 +53,22 @@ def people_root(root: Path) -> Path:
     return wrappers(root)[-1]
 
 
+def no_face_folders(folder: Path) -> list[Path]:
+    """Return the folders with the crops that would be in `folder` if their images showed a face.
+
+    `vmffl align` keeps them at the top of its output folder, which may be any level above `folder`.
+    """
+    folder = folder.resolve()
+    candidates = (top / NO_FACE_FOLDER / folder.relative_to(top) for top in (folder, *folder.parents))
+    return list(filter(os.path.isdir, candidates))  # Path.is_dir raises an error for another user's folder.
+
+
+def no_face_images(folder: Path) -> Iterator[str]:
+    """Yield the names that the crops of images without a face would have under `folder`."""
+    for other in no_face_folders(folder):
+        yield from walk_images(other)
+
+
 class Locator:
     """Finds the file of a listed name under a root, by the rule of `NameIndex`.
 
@@ -61,6 +77,7 @@ class Locator:
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self._folders = [root, *no_face_folders(root)]
         self._indices: dict[Path, NameIndex] = {}
 
     def find(self, name: str) -> Path | None:
@@ -68,7 +85,11 @@ class Locator:
         exact = self.root / name
         if os.path.isfile(exact):  # noqa: PTH113 - a Path raises an error for a name that is too long
             return exact
-        return self._find_under(self.root, name) or self._find_under(self.root / NO_FACE_FOLDER, name)
+        for folder in self._folders:
+            path = self._find_under(folder, name)
+            if path is not None:
+                return path
+        return None
 
     def _find_under(self, path: Path, name: str) -> Path | None:
         for part in Path(name).parts:
