@@ -53,3 +53,8 @@ def __getattr__(name: str) -> Any:
     if is_public and find_spec(f"vmffl.{name}") is not None:
         return import_module(f"vmffl.{name}")
     raise AttributeError(f"module 'vmffl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    """Include the names that are not imported yet, for `help`, completion and the API reference."""
+    return sorted({*globals(), *__all__})

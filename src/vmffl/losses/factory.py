@@ -145,7 +145,7 @@ def _vmf(
             `loss.sample_rate` below 1 or `optim.fit_directions`.
         class_prior: If `true`, add the logarithm of each identity's frequency to its logit (logit adjustment;
             Menon et al., 2021), so that frequent identities do not dominate rare ones. The frequencies are
-            those in the training batches, so they depend on `data.balance`. The default is `false`.
+            those in the training batches, so they depend on `data.balance`.
         init_std: The standard deviation of a normal distribution from which the initial class weights are
             drawn. Shorter weight vectors change direction faster under SGD. If it is `null`, the weights are
             drawn uniformly, and each class's vector has a length of about 1.

@@ -36,3 +36,8 @@ def __getattr__(name: str) -> type:
     if name not in _MODULE_OF_ESTIMATOR:
         raise AttributeError(f"module 'vmffl.vmf' has no attribute {name!r}")
     return getattr(import_module(f"vmffl.vmf.{_MODULE_OF_ESTIMATOR[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    """Include the estimators that are not imported yet, for `help`, completion and the API reference."""
+    return sorted({*globals(), *__all__})
