@@ -12,7 +12,7 @@ from helpers import pattern, photograph, read_json, save, unit, write
 from layouts import write_recordio
 from PIL import Image
 
-from vmffl import FaceModel, InputError
+from vmffl import FaceModel, Gallery, InputError
 from vmffl.align import Aligner, CropSettings
 from vmffl.benchmarks import Location, pack
 from vmffl.data.sources import open_source
@@ -53,10 +53,22 @@ def test_every_kind_of_input_gives_one_embedding(trained, people, device):
     for bad, message in (
         (pattern(0, size=(99, 99)), "picture 1: no face"),
         ("gone.jpg", "no such file"),
+        ("data:image;base64," + "A" * 1000, "no such file"),
         (3, "has the type int"),
     ):
         with pytest.raises(InputError, match=message):
             model.embed([pixels, bad])
+
+
+@pytest.mark.parametrize("score", ["Cosine", "l2"])
+def test_an_unknown_score_is_refused(with_ratio, many_crops, score):
+    model = FaceModel.load(with_ratio, "cpu")
+    image = next(many_crops.glob("*/*"))
+    with pytest.raises(InputError, match=f"no score '{score}'"):
+        model.verify(image, image, aligned=True, score=score)
+    faces = model.embed(image, aligned=True)
+    with pytest.raises(InputError, match=f"no score '{score}'"):
+        Gallery(faces).search(faces, score=score)
 
 
 def test_verify_leaves_out_an_image_without_a_face_only_if_there_are_others(trained, people, caplog):

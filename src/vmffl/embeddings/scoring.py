@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from vmffl.embeddings.file import Embeddings
 from vmffl.embeddings.likelihood import LikelihoodRatio
+from vmffl.errors import InputError
 from vmffl.settings import Settings
 
 Score = Literal["cosine", "mls"]
@@ -95,6 +96,8 @@ class Rule:
         """
         if not score:
             score = "cosine" if stored is None else stored.score
+        if score not in get_args(Score):
+            raise InputError(f"there is no score {score!r}. Use 'cosine' or 'mls'")
         pooling = default_pooling(score)
         if threshold is not None:
             values = {"value": threshold, "score": score, "pool": pooling, "origin": "given by you"}

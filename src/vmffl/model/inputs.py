@@ -51,7 +51,7 @@ def _named_images(items: Iterable[object]) -> Iterator[tuple[str, ImageSource]]:
         source = as_source(item, f"picture {number}")
         if not isinstance(source, Path):
             yield f"picture {number}", source
-        elif source.is_dir():
+        elif os.path.isdir(source):  # noqa: PTH112 - a Path raises an error for a name that is too long
             for name in list_images(source):
                 yield name, source / name
         else:
