@@ -1,5 +1,5 @@
-# This recipe trains `small-ensemble` on all of LFW's peopleDevTrain, which takes about an hour on two CPU
-# cores. It never trains on the test identities.
+# This recipe trains `small-ensemble` on the identities of LFW's peopleDevTrain that have two or more images,
+# and holds none out. It never trains on the test identities.
 #
 #   vmffl download lfw data/lfw && vmffl train --config lfw-hour
 extends: small-ensemble

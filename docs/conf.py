@@ -38,8 +38,8 @@ autodoc_member_order = "groupwise"
 autodoc_default_options = {
     "members": True,
     # Inherited members are documented, except for those of these classes from other libraries.
-    "inherited-members": "Module, ModuleList, Optimizer, Distribution, BaseModel, BaseEstimator, ClassifierMixin, "
-    "DensityMixin, _MetadataRequester, BaseException, dict, tuple, str, object",
+    "inherited-members": "Module, ModuleList, Optimizer, Distribution, BaseModel, BaseEstimator, "
+    "ClassifierMixin, DensityMixin, _MetadataRequester, BaseException, dict, tuple, str, object",
     "exclude-members": "model_config, extra_repr, set_score_request, set_partial_fit_request",
 }
 python_maximum_signature_line_length = 88
