@@ -84,6 +84,7 @@ def test_the_examples_run(page, cli, data, trained, stand_in, blob_yunet):
         Path(entry.name).symlink_to(entry)
     if "--output runs/mine" not in page.read_text():
         shutil.copytree(trained.parent, "runs/mine")
+        shutil.copy(trained, "runs/mine/best.safetensors")
     for kind, text in BLOCK.findall(page.read_text()):
         if re.match(r"# \S+\.(py|yaml)\n", text):
             Path(text.split()[1]).write_text(text)
