@@ -61,7 +61,7 @@ def test_a_slow_warm_up_is_no_stall_unless_the_features_collapse(step, length, w
 def test_following_the_advice_to_train_longer_stretches_the_whole_schedule(given):
     recipe, *overrides = given
     brief = load_config(recipe, overrides)
-    advice = shlex.split(brevity_warning(brief, 2).partition(" try ")[2])
+    advice = shlex.split(brevity_warning(brief, 2).partition(" Try ")[2])
     longer = load_config(recipe, [*overrides, *advice])
     assert brevity_warning(longer, 2) is None
     assert longer.optim.warmup_steps == brief.optim.warmup_steps
