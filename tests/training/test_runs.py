@@ -45,7 +45,7 @@ def test_a_run_learns_validates_and_reports(cli, crops, device):
     assert log[-1]["held_out/accuracy"] > 0.7
     assert log[-1]["folder/eer"] < 0.3
     assert "untrained" in result.out
-    assert "share" not in result.err
+    assert "The training data includes" not in result.err
     assert Path("run/report.html").read_text().count("<img") >= 4
     people = [f"p{n}" for n in range(7)]
     assert FaceModel.load("run").trained_on == people
