@@ -25,6 +25,8 @@ html_theme = "furo"
 html_title = f"vmffl {release}"
 html_show_copyright = False
 html_copy_source = False
+html_static_path = ["_static"]
+html_css_files = ["manual.css"]
 html_math_renderer = "mathml"
 
 myst_enable_extensions = ["dollarmath"]
