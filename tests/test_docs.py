@@ -11,7 +11,9 @@ import pytest
 from helpers import REPOSITORY, TINY, photograph, save, write
 from interface import DOCUMENTED, PACKAGES
 
+from vmffl.backbones import BACKBONES
 from vmffl.experiments.study import load_study
+from vmffl.losses.factory import LOSSES, MARGINS
 from vmffl.plugins import load_plugins
 from vmffl.training import TrainConfig
 
@@ -108,8 +110,14 @@ def keys(settings, prefix=""):
 
 
 def test_the_config_reference_has_every_key():
-    listed = re.findall(r"^\| `(.*?)`", (DOCS / "reference/config.md").read_text(), re.MULTILINE)
-    assert set(keys(TrainConfig)) <= set(listed)
+    page = (DOCS / "reference/config.md").read_text()
+    training_section = page.partition("## Training configs")[2].partition("## Benchmark keys")[0]
+    listed = re.findall(r"^\| `(.*?)`", training_section, re.MULTILINE)
+    expected = set(keys(TrainConfig))
+    for section, registry in ("model.backbone", BACKBONES), ("loss", LOSSES), ("loss", MARGINS):
+        for name in filter(registry.is_built_in, registry.names()):
+            expected |= {f"{section}.{option}" for option in registry.options(name)}
+    assert set(listed) == expected
 
 
 def test_the_api_reference_has_every_public_package():
