@@ -121,9 +121,12 @@ def member_faults(cls):
             yield from (f"{name} {fault}" for fault in function_faults(getattr(cls, name)))
 
 
-@pytest.mark.parametrize("name", public_names())
+PUBLIC_NAMES = public_names()
+
+
+@pytest.mark.parametrize("name", PUBLIC_NAMES)
 def test_a_public_name_describes_its_arguments_and_result(name):
-    value = public_names()[name]
+    value = PUBLIC_NAMES[name]
     if inspect.isclass(value):
         faults = [*field_faults(value), *member_faults(value)]
     else:

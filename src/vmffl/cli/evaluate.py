@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from vmffl.cli.launched import as_team
-from vmffl.cli.shared import Aligned, BatchSize, Detector, PlainCommand, Precision, Preprocessing, print_table
+from vmffl.cli.shared import (
+    Aligned,
+    BatchSize,
+    Detector,
+    PlainCommand,
+    Precision,
+    Preprocessing,
+    Table,
+    print_table,
+)
 from vmffl.errors import InputError
 
 if TYPE_CHECKING:
@@ -141,14 +150,7 @@ def evaluate(
             help="Write an HTML report to this file. It has plots, and shows the faces of the worst errors.",
         ),
     ] = None,
-    table: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="Write the table of results to this file. Its extension chooses the format: `.csv`, `.md` "
-            "or `.tex`.",
-        ),
-    ] = None,
+    table: Table = None,
     scores: Annotated[
         Path | None,
         typer.Option(

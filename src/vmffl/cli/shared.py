@@ -89,6 +89,14 @@ Threshold = Annotated[
         help="Accept a match if its score is at least this value, instead of using the model's threshold.",
     ),
 ]
+Table = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="Write the table of results to this file. Its extension chooses the format: `.csv`, `.md` "
+        "or `.tex`.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 NO_THRESHOLD = (

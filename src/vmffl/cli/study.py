@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vmffl.cli.shared import print_table
+from vmffl.cli.shared import Table, print_table
 
 
 def study(
@@ -31,14 +31,7 @@ def study(
             "file name without its extension.",
         ),
     ] = None,
-    table: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE",
-            help="Write the table of results to this file. Its extension chooses the format: `.csv`, `.md` "
-            "or `.tex`.",
-        ),
-    ] = None,
+    table: Table = None,
 ) -> None:
     """Train and compare variants of a config over several seeds.
 

@@ -86,9 +86,11 @@ def load_settings(path: Path | None, flags: Mapping[str, object]) -> EvaluationS
         )
     jobs = [job for row in with_labels(grid, origin) for job in row]
     warn_of_idle_options(jobs)
-    if max(widths, default=1) > 1 and any(layer.get("title") for layer in (shared, *entries)):
+    model_count = max(widths, default=1)
+    has_title = any(layer.get("title") for layer in (shared, *entries))
+    if has_title and model_count > 1:
         logger.warning("'title' has no effect when models are compared. Give each model a 'label' instead")
-    values = {"benchmarks": jobs, "side_by_side": max(widths, default=1), **outputs}
+    values = {"benchmarks": jobs, "side_by_side": model_count, **outputs}
     return EvaluationSettings.parse(values, origin)
 
 

@@ -59,8 +59,12 @@ def no_face_folders(folder: Path) -> list[Path]:
     `vmffl align` keeps them at the top of its output folder, which may be any level above `folder`.
     """
     folder = folder.resolve()
-    candidates = (top / NO_FACE_FOLDER / folder.relative_to(top) for top in (folder, *folder.parents))
-    return list(filter(os.path.isdir, candidates))  # Path.is_dir raises an error for another user's folder.
+    found = []
+    for top in (folder, *folder.parents):
+        candidate = top / NO_FACE_FOLDER / folder.relative_to(top)
+        if os.path.isdir(candidate):  # noqa: PTH112 - a Path raises an error for another user's folder
+            found.append(candidate)
+    return found
 
 
 def no_face_images(folder: Path) -> Iterator[str]:
