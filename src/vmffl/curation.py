@@ -17,7 +17,8 @@ from vmffl.devices import choose_device
 from vmffl.embeddings import Embeddings, Finding, clusters
 from vmffl.embeddings import audit as auditing
 from vmffl.embeddings.arrays import row_lengths
-from vmffl.embeddings.file import finite_rows, warn_of_zeros
+from vmffl.embeddings.file import warn_of_zeros
+from vmffl.embeddings.npz import finite_rows
 from vmffl.embeddings.scoring import below_kappa
 from vmffl.errors import InputError
 

@@ -95,7 +95,7 @@ def identify(
 
 def _detector_of(gallery: Path) -> "DetectorName | None":
     """Return the detector that a gallery's file records."""
-    from vmffl.embeddings.file import read_cropping
+    from vmffl.embeddings.npz import read_cropping
 
     cropping = read_cropping(gallery) if gallery.is_file() else None
     return None if cropping is None else cropping.detector

@@ -16,10 +16,11 @@ from vmffl.embeddings.cropping import Cropping, warn_if_cropped_differently
 from vmffl.embeddings.decisions import Identification, Match, identify
 from vmffl.embeddings.enrolled import EnrolledFaces, copy_of
 from vmffl.embeddings.enrolment import warn_of_group_images, warn_of_one_folder, warn_of_reused_names
-from vmffl.embeddings.file import Embeddings, warn_of_zeros, write_embeddings
+from vmffl.embeddings.file import Embeddings, warn_of_zeros
 from vmffl.embeddings.index import Candidates, TemplateIndex
 from vmffl.embeddings.match_ratios import log10_lr_of_matches
 from vmffl.embeddings.mixed import are_teacher_and_student, mixed_rule
+from vmffl.embeddings.npz import write_embeddings
 from vmffl.embeddings.overwriting import SeenFiles
 from vmffl.embeddings.scoring import Pooling, Rule, Score
 from vmffl.embeddings.stored_samples import ARRAY_NAME, StoredSamples

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 
-from vmffl.embeddings.file import read_arrays
 from vmffl.embeddings.non_mated import Sample
+from vmffl.embeddings.npz import read_arrays
 from vmffl.files import cache_folder, write_text
 
 ARRAY_NAME = "calibration"  # The array of a gallery's file that holds the samples, as JSON.

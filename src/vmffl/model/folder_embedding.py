@@ -17,7 +17,7 @@ from vmffl.align.pipeline import detector_checksum
 from vmffl.data.sources import file_face
 from vmffl.devices.team import ALONE, Team, in_blocks
 from vmffl.embeddings import Embeddings
-from vmffl.embeddings.file import write_embeddings
+from vmffl.embeddings.npz import write_embeddings
 from vmffl.errors import InputError
 from vmffl.files import check_outputs, replacing
 from vmffl.images.folders import people_root, walk_images
