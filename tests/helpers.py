@@ -63,6 +63,15 @@ def write_dated_images(root, with_faceless=False):
         os.utime(save(Path(root, name), pixels), (1e9, 1e9))
 
 
+def write_dated_squares(root):
+    """Dated images, each with one bright square for the stand-in detector."""
+    from blob_detector import blobs
+
+    for number, name in enumerate(["p0/0.bmp", "p0/1.bmp", "p1/0.bmp"]):
+        pixels = blobs((240, 320), (130 + 20 * number, 120, 48, 1), seed=number)
+        os.utime(save(Path(root, name), pixels), (1e9, 1e9))
+
+
 def photograph(orl, person=31, number=1, size=(250, 250), scale=1.5, centre=None):
     """An ORL face on a plain background, as RGB."""
     face = np.array(Image.open(orl / "test" / f"s{person}" / f"{number}.pgm").convert("RGB"))

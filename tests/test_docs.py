@@ -9,7 +9,6 @@ from pathlib import Path
 import layouts
 import pytest
 from helpers import REPOSITORY, TINY, photograph, save, write
-from interface import DOCUMENTED, PACKAGES
 
 from vmffl.backbones import BACKBONES
 from vmffl.experiments.study import load_study
@@ -118,11 +117,6 @@ def test_the_config_reference_has_every_key():
         for name in filter(registry.is_built_in, registry.names()):
             expected |= {f"{section}.{option}" for option in registry.options(name)}
     assert set(listed) == expected
-
-
-def test_the_api_reference_has_every_public_package():
-    pages = {page.stem for page in (DOCS / "reference/api").glob("*.rst")}
-    assert pages == {"vmffl", *(f"vmffl.{name}" for name in PACKAGES), *DOCUMENTED}
 
 
 def test_the_readme_links_to_every_page():

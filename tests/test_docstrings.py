@@ -11,8 +11,7 @@ from typing import get_args, is_typeddict
 
 import docstring_parser
 import pytest
-from helpers import photograph, save
-from interface import DOCUMENTED, PACKAGES
+from helpers import REPOSITORY, photograph, save
 from pydantic import BaseModel
 
 import vmffl
@@ -33,11 +32,10 @@ def is_ours(value):
 
 def public_names():
     """Every public function and class, once, under the shortest name that offers it."""
-    packages = ["vmffl", *(f"vmffl.{name}" for name in PACKAGES)]
-    exported = {package: import_module(package).__all__ for package in packages} | DOCUMENTED
+    packages = sorted(page.stem for page in (REPOSITORY / "docs/reference/api").glob("*.rst"))
     found = {}
-    for package, names in exported.items():
-        for name in names:
+    for package in packages:
+        for name in import_module(package).__all__:
             value = getattr(import_module(package), name)
             is_documented_here = inspect.isfunction(value) or inspect.isclass(value)
             if is_documented_here and is_ours(value) and value not in found.values():

@@ -1,17 +1,20 @@
-"""What each release wrote keeps opening, and what it offered keeps working. See `stored/record.py`."""
+"""What each release wrote keeps opening, and its configs keep their meaning. See `stored/record.py`."""
 
 import json
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
-import interface
 import numpy as np
+import onnxruntime
 import pytest
-from helpers import REPOSITORY, pattern, read_json, write_dated_images, write_people
+from blob_detector import blobs
+from helpers import REPOSITORY, pattern, read_json, write_dated_images, write_dated_squares, write_people
 from networks import PIXELS
 
 from vmffl import FaceModel, Gallery
-from vmffl.model import Embeddings
+from vmffl.embeddings import Embeddings
+from vmffl.training import load_config
 
 STORED = REPOSITORY / "tests/stored"
 
@@ -23,6 +26,16 @@ def each_release_with(name):
 
 
 each_release = each_release_with("expected.json")
+
+
+def flattened(values, prefix=""):
+    for key, value in values.items() if isinstance(values, dict) else enumerate(values):
+        is_section = isinstance(value, dict) or (key == "benchmarks" and value)
+        yield from flattened(value, f"{prefix}{key}.") if is_section else [(f"{prefix}{key}", value)]
+
+
+def assert_card_has(model, expected):
+    assert dict(flattened(expected)).items() <= dict(flattened(model.card.model_dump(mode="json"))).items()
 
 
 def embedded(model):
@@ -40,8 +53,7 @@ def test_a_model_embeds_and_decides_as_it_did(release, name):
     model = FaceModel.load(path, "cpu")
     np.testing.assert_allclose(faces.embeddings, expected["model"]["embeddings"], atol=1e-4)
     np.testing.assert_allclose(faces.kappa, expected["model"]["kappa"], rtol=1e-4)
-    card = dict(interface.flattened(model.card.model_dump(mode="json")))
-    assert dict(interface.flattened(expected["card"])).items() <= card.items()
+    assert_card_has(model, expected["card"])
     assert name == "model.onnx" or model.trained_on == [f"p{number}" for number in range(7)]
 
 
@@ -82,7 +94,7 @@ def test_a_saved_gallery_decides_as_it_did(release):
     gallery = Gallery.load(release / "saved-gallery.npz")
     assert gallery.people == expected["people"]
     probes = model.embed([pattern(2, 9), pattern(20, 1), pattern(30)], aligned=True)
-    # The file's own non-mated scores gave more weight to identities with more faces, so they are not used.
+    # In 78d83dd, the file's non-mated scores gave more weight to identities with more faces.
     [measured_again] = Gallery(Embeddings.load(release / "saved-gallery.npz")).search(
         probes.take([0]), fpir=0.1
     )
@@ -118,34 +130,75 @@ def test_a_crop_folder_is_continued_and_evaluated(cli, release):
     assert read_json("result.json")["faces"] == 5  # A benchmark also finds the faceless crop.
 
 
-def recorded(release, kind):
-    lines = [json.loads(line) for line in (release / "interface.jsonl").read_text().splitlines()]
-    return {key: value for section, key, value in lines if section == kind}
+@each_release_with("calibrated.safetensors")
+@pytest.mark.parametrize("is_saved_again", [False, True])
+def test_a_calibrated_model_keeps_its_kappa_ratio_and_threshold(release, is_saved_again):
+    expected = read_json(release / "expected.json")["calibrated"]
+    model = FaceModel.load(release / "calibrated.safetensors", "cpu", detector="yunet")
+    if is_saved_again:
+        model.save("again.safetensors")
+        model = FaceModel.load("again.safetensors", "cpu")
+    assert_card_has(model, expected["card"])
+    verified = asdict(model.verify(pattern(0), pattern(0, 1), aligned=True))
+    for key in "decision", "threshold", "threshold_origin", "unsure_below":
+        assert verified[key] == expected["verified"][key]
+    for key in "score", "kappa", "log10_lr":
+        assert verified[key] == pytest.approx(expected["verified"][key], rel=1e-3, abs=1e-2)
 
 
-@each_release_with("interface.jsonl")
-def test_every_name_keeps_its_place_and_its_arguments(release):
-    now = interface.names(recorded(release, "exported"))
-    for name, before in recorded(release, "names").items():
-        assert name in now
-        if before is None:
-            continue
-        positional = [parameter for parameter in before if "POSITIONAL" in parameter]
-        assert now[name][: len(positional)] == positional, name
-        assert set(before) <= set(now[name]), name
-        added = set(now[name]) - set(before)
-        assert not [new for new in added if new.endswith("required") and "VAR" not in new], name
+@each_release_with("with-detector.onnx")
+def test_an_export_with_its_detector_still_agrees_with_its_model(release, blob_yunet):
+    expected = read_json(release / "expected.json")["calibrated"]["square"]
+    image = blobs((240, 320), (150, 120, 48, 1))
+    model = FaceModel.load(release / "calibrated.safetensors", "cpu", detector="yunet")
+    session = onnxruntime.InferenceSession(release / "with-detector.onnx")
+    np.testing.assert_allclose(model.embed(image).embeddings, expected, atol=1e-4)
+    np.testing.assert_allclose(session.run(["embedding"], {"image": image})[0], expected, atol=1e-2)
 
 
-@each_release_with("interface.jsonl")
-def test_every_flag_stays(release):
-    now = interface.flags()
-    for command, flags in recorded(release, "flags").items():
-        assert set(flags) <= set(now[command])
+@each_release_with("student.safetensors")
+def test_a_student_is_still_linked_to_its_teacher(release):
+    expected = read_json(release / "expected.json")["student"]
+    student = FaceModel.load(release / "student.safetensors", "cpu")
+    teacher = FaceModel.load(release / "calibrated.safetensors", "cpu")
+    assert_card_has(student, expected["card"])
+    faces = embedded(release / "student.safetensors")
+    np.testing.assert_allclose(faces.embeddings, expected["embeddings"], atol=1e-4)
+    teachers_faces = teacher.embed(write_people("gallery", 3, 2), aligned=True)
+    assert faces.is_from_student_of(teachers_faces)
+    assert Embeddings.load(release / "student-gallery.npz").is_from_student_of(teachers_faces)
 
 
-@each_release_with("interface.jsonl")
+@each_release_with("detected-gallery.npz")
+def test_a_gallery_keeps_its_boxes_and_its_cropping(cli, release, blob_yunet):
+    write_dated_squares("squares")
+    stored = Embeddings.load(release / "detected-gallery.npz")
+    model = FaceModel.load(release / "calibrated.safetensors", "cpu", detector="yunet")
+    again = model.embed("squares", face="all")
+    assert stored.cropping == again.cropping
+    assert stored.cropping.detector == "yunet"
+    np.testing.assert_allclose(stored.boxes, again.boxes, atol=0.02)
+    np.testing.assert_allclose(stored.embeddings, again.embeddings, atol=1e-4)
+    # The model names MTCNN, so only the gallery's record makes the command find the square.
+    options = "--model", release / "calibrated.safetensors", "--gallery", release / "detected-gallery.npz"
+    assert "p1" in cli("identify", "squares/p1/0.bmp", *options).out
+
+
+@each_release_with("detected")
+def test_a_folder_of_detected_faces_is_continued(cli, release, blob_yunet):
+    shutil.copytree(release / "detected", "detected")
+    write_dated_squares("squares")
+    dates = {path: path.stat().st_mtime_ns for path in Path("detected").rglob("*.png")}
+    model = release / "calibrated.safetensors"
+    assert "3 ok" in cli("align", "squares", "detected", "--model", model, "--detector", "yunet").out
+    assert {path: path.stat().st_mtime_ns for path in Path("detected").rglob("*.png")} == dates
+    assert FaceModel.load(model).embed("detected", aligned=True).cropping.detector == "yunet"
+
+
+@each_release_with("configs.jsonl")
 def test_every_config_resolves_as_it_did(release):
-    for arguments, before in recorded(release, "configs").items():
-        now = interface.resolved(*json.loads(arguments))
-        assert {key: now.get(key, "gone") for key in before} == before, arguments
+    for line in (release / "configs.jsonl").read_text().splitlines():
+        (recipe, *overrides), before = json.loads(line)
+        text = load_config(recipe, overrides).model_dump_json().replace(str(Path.cwd()), ".")
+        now = dict(flattened(json.loads(text)))
+        assert {key: now.get(key, "gone") for key in before} == before, recipe

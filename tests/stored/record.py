@@ -1,9 +1,9 @@
-"""Record what a release writes and offers, for the tests that hold later releases to it.
+"""Record what a release writes, for the tests that later releases still open it.
 
-    PYTHONPATH=RELEASE/src:tests python tests/stored/record.py tests/stored/COMMIT [--interface]
+    PYTHONPATH=RELEASE/src:tests python tests/stored/record.py tests/stored/COMMIT
 
-The networks are tiny, and the images are `helpers.pattern`'s, which show no face. The script records
-what the newest release offers; each earlier release was recorded by the script of its own time.
+The networks are tiny, and the images are patterns and bright squares, which show no face. The script records
+what the newest release can write; each earlier release was recorded by the script of its own time.
 """
 
 import json
@@ -14,8 +14,10 @@ from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import pytest
 import torch
-from helpers import pattern, write_dated_images, write_people
+from blob_detector import blobs, play_yunet
+from helpers import pattern, tiny_student, write_dated_images, write_dated_squares, write_people
 from networks import IMAGES, PIXELS, Assorted, as_if_trained
 
 from vmffl import FaceModel, Gallery
@@ -93,6 +95,44 @@ def record_foreign_onnx(target):
     }
 
 
+def record_calibrated_model(target):
+    """A model with a κ from its feature's length, a likelihood ratio and a threshold, and its two exports."""
+    write_people("many", people=24, each=3, first=100)
+    shutil.copy("run/model.safetensors", "calibrated.safetensors")
+    options = ["--model", "calibrated.safetensors", "--aligned"]
+    run("calibrate", "many", *options)
+    run("eval", "folder", "--root", "many", *options, "--store-threshold", "far=0.05")
+    shutil.copy("calibrated.safetensors", target)
+    model = FaceModel.load("calibrated.safetensors", "cpu", detector="yunet")
+    model.export_with_detector(target / "with-detector.onnx")
+    return {
+        "card": model.card.model_dump(),
+        "verified": asdict(model.verify(pattern(0), pattern(0, 1), aligned=True)),
+        "square": model.embed(blobs((240, 320), (150, 120, 48, 1))).embeddings.tolist(),
+    }
+
+
+def record_student(target):
+    """A student of the calibrated model, and its embeddings of the teacher's gallery."""
+    overrides = [*tiny_student("many", "calibrated.safetensors"), "model.backbone.width=2", "output=student"]
+    train(load_config("distill", overrides))
+    shutil.copy("student/model.safetensors", target / "student.safetensors")
+    student = FaceModel.load("student", "cpu")
+    student.embed("gallery", aligned=True).save(target / "student-gallery.npz")
+    return {"card": student.card.model_dump(), **embedded("student")}
+
+
+def record_detected_faces(target):
+    """Crops and a gallery whose faces the stand-in detector found, so that both name their detector."""
+    write_dated_squares("squares")
+    model = ["--model", "calibrated.safetensors", "--detector", "yunet"]
+    run("align", "squares", "detected", *model)
+    shutil.copytree(
+        "detected", target / "detected", ignore=shutil.ignore_patterns(".lock"), dirs_exist_ok=True
+    )
+    run("embed", "squares", *model, "--face", "all", "--output", str(target / "detected-gallery.npz"))
+
+
 def record_crop_folder(target):
     """Four images that were aligned already, and one in which no face was found."""
     write_dated_images("images")
@@ -111,6 +151,11 @@ def record_files(target):
     expected["gallery"] = record_gallery(target)
     expected["foreign"] = record_foreign_onnx(target)
     record_crop_folder(target)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        play_yunet(monkeypatch, Path("models").absolute())
+        expected["calibrated"] = record_calibrated_model(target)
+        record_detected_faces(target)
+    expected["student"] = record_student(target)
     (target / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
@@ -121,7 +166,3 @@ if __name__ == "__main__":
         os.chdir(scratch)
         os.environ["VMFFL_CACHE"] = f"{scratch}/cache"
         record_files(target)
-        if "--interface" in sys.argv:
-            from interface import record_interface
-
-            record_interface(target)
