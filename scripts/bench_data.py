@@ -19,8 +19,8 @@ from vmffl.devices import reuse_freed_memory
 from vmffl.images.reading import encode_png
 from vmffl.model.preprocessing import to_input
 from vmffl.training import load_config
-from vmffl.training.batches import Batches
 from vmffl.training.dataset import load_data
+from vmffl.training.step import Batches
 from vmffl.training.world import World
 
 PER_IDENTITY = 70

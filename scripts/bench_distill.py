@@ -13,11 +13,10 @@ from timing import compare, options, print_machine, report
 from vmffl import FaceModel
 from vmffl.devices import reuse_freed_memory
 from vmffl.training import load_config, train
-from vmffl.training.batches import Batches
 from vmffl.training.dataset import load_data
+from vmffl.training.models import starting_model
 from vmffl.training.objective import create_objective
-from vmffl.training.start import starting_model
-from vmffl.training.step import Stepper
+from vmffl.training.step import Batches, Stepper
 from vmffl.training.world import World
 
 STEP_ROUNDS = 41

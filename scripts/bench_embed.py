@@ -17,9 +17,9 @@ from timing import compare, options, print_machine
 
 from vmffl import FaceModel
 from vmffl.devices import reuse_freed_memory
+from vmffl.files.published import published_file
 from vmffl.images.folders import list_images
-from vmffl.model.onnx_graph import open_session, read_graph
-from vmffl.published import published_file
+from vmffl.model.interchange.onnx_graph import open_session, read_graph
 
 CPU = torch.device("cpu")
 

@@ -12,9 +12,9 @@ import torch
 from timing import compare, in_new_process, options, peak_gigabytes, print_machine, seconds
 
 from vmffl import Gallery
+from vmffl.curation.clustering import cluster
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.audit import People, audit
-from vmffl.embeddings.clusters import cluster
 from vmffl.evaluation import evaluate_model
 
 GALLERIES = [(100_000, 1), (1_000_000, 1), (1_000_000, 5)]  # Total faces, and faces per identity.

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from vmffl import VMFMixtureLoss
 from vmffl.data.augment import random_draws
-from vmffl.devices import choose_dtype, reuse_freed_memory
+from vmffl.devices import reuse_freed_memory
+from vmffl.devices.hardware import choose_dtype
 from vmffl.model import ModelSettings
 from vmffl.model.encoder import Encoder
 from vmffl.model.preprocessing import to_input
 from vmffl.training import TrainConfig
-from vmffl.training.batches import MicroBatch
 from vmffl.training.objective import Objective
-from vmffl.training.step import Stepper
+from vmffl.training.step import MicroBatch, Stepper
 from vmffl.training.world import World
 
 LEARNING_RATE = 1e-3

@@ -14,16 +14,16 @@ from scipy.stats import spearmanr
 
 from vmffl import FaceModel
 from vmffl.benchmarks import Benchmark, all_pairs_of
-from vmffl.confidence.degraded import DegradedFaces, embed_degraded
+from vmffl.calibration.samples import DegradedFaces, embed_degraded
+from vmffl.data.augment import KINDS
 from vmffl.data.crops import CachedCrops
-from vmffl.data.degrade import KINDS
 from vmffl.data.sources import open_source
 from vmffl.devices import reuse_freed_memory
+from vmffl.embeddings import Embeddings
 from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
-from vmffl.evaluation.matching import rows_for
-from vmffl.images.people import person_key, read_people, shared_people
-from vmffl.lists import find_list
-from vmffl.model import Embeddings
+from vmffl.evaluation.faces import rows_for
+from vmffl.files.lists import find_list
+from vmffl.images.identities import person_key, read_people, shared_people
 
 TEMPLATE_SIZE = 3
 PEOPLE_LIST = "peopleDevTest.txt"

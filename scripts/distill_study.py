@@ -10,12 +10,12 @@ import numpy as np
 
 from vmffl import FaceModel, Gallery
 from vmffl.benchmarks import Pairs
-from vmffl.confidence.selection import few_of_each
+from vmffl.calibration.samples import few_of_each
 from vmffl.devices import reuse_freed_memory
 from vmffl.embeddings import Embeddings
 from vmffl.evaluation import BenchmarkSettings, open_benchmark
 from vmffl.evaluation.faces import crops_of
-from vmffl.images.people import person_key, read_people
+from vmffl.images.identities import person_key, read_people
 from vmffl.metrics import FoldResult, best_threshold
 from vmffl.model.bulk import embed_collection
 

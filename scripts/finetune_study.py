@@ -14,7 +14,7 @@ import numpy as np
 
 from vmffl import FaceModel
 from vmffl.benchmarks import Benchmark, Pairs
-from vmffl.confidence.selection import few_of_each
+from vmffl.calibration.samples import few_of_each
 from vmffl.data.crops import CachedCrops
 from vmffl.devices import reuse_freed_memory
 from vmffl.embeddings import Embeddings

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from vmffl import FaceModel
-from vmffl.confidence.ratio import LabelledPairs, cross_validate, fit_ratio
-from vmffl.confidence.ratio_pairs import pairs_of_crops
+from vmffl.calibration.ratio import LabelledPairs, cross_validate, fit_ratio, pairs_of_crops
 from vmffl.data.crops import CachedCrops
 from vmffl.devices import reuse_freed_memory
 from vmffl.evaluation import BenchmarkSettings, open_benchmark

@@ -18,7 +18,7 @@ from gpu_inference_checks import InferenceChecks
 from gpu_training_checks import TrainingChecks
 from timing import options, print_machine
 
-from vmffl.files import write_text
+from vmffl.files.writing import write_text
 
 Stage = Callable[[], object]
 

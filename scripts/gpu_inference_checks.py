@@ -14,10 +14,10 @@ from timing import compare, report, seconds
 import vmffl
 from vmffl import FaceModel, Gallery
 from vmffl.align import Aligner, CropSettings, Face
-from vmffl.confidence.calibrating import calibrate_on_folder
+from vmffl.calibration.calibrate import calibrate_on_folder
 from vmffl.embeddings import Embeddings
 from vmffl.evaluation import BenchmarkSettings
-from vmffl.model.detector_graph.check import drawn_face
+from vmffl.model.interchange.detector_export import drawn_face
 from vmffl.training import load_config, train
 
 

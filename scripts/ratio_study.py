@@ -14,15 +14,13 @@ import numpy as np
 from fit_sface_ratio import TRAINING_LIST, crops_and_labels, training_pairs
 
 from vmffl import FaceModel, Gallery
-from vmffl.benchmarks.sampling import MOST_LISTED, sample_all_pairs
-from vmffl.confidence.degraded import embed_degraded
-from vmffl.confidence.ratio import fit_ratio
-from vmffl.confidence.selection import few_of_each
+from vmffl.benchmarks.description import MOST_LISTED, sample_all_pairs
+from vmffl.calibration.ratio import fit_ratio
+from vmffl.calibration.samples import embed_degraded, few_of_each
 from vmffl.data.crops import CachedCrops
 from vmffl.devices import reuse_freed_memory
 from vmffl.embeddings import Embeddings
-from vmffl.embeddings.likelihood import LikelihoodRatio, supports
-from vmffl.embeddings.templates import log10_lr_of_pairs, pool, score_pairs
+from vmffl.embeddings.scores import LikelihoodRatio, log10_lr_of_pairs, pool, score_pairs, supports
 from vmffl.metrics import cllr, min_cllr
 
 BATCH_SIZE = 64

@@ -9,10 +9,10 @@ import numpy as np
 
 from vmffl import FaceModel, Gallery, audit, cluster
 from vmffl.align import read_image
-from vmffl.confidence.selection import few_of_each
+from vmffl.calibration.samples import few_of_each
 from vmffl.devices import reuse_freed_memory
 from vmffl.embeddings import Embeddings, Identification
-from vmffl.images.people import person_key, read_people
+from vmffl.images.identities import person_key, read_people
 from vmffl.model.bulk import embed_collection
 
 PAIR_THRESHOLD = 0.363  # This is sface's threshold for one pair.

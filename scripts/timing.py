@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from vmffl.devices import choose_device
+from vmffl.devices.hardware import choose_device
 
 T = TypeVar("T")
 

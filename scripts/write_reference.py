@@ -13,11 +13,11 @@ from pydantic import BaseModel
 
 from vmffl.backbones import BACKBONES
 from vmffl.cli import app
-from vmffl.cli.shared import is_argument, usage_of
+from vmffl.cli.options import is_argument, usage_of
 from vmffl.evaluation.config import BenchmarkSettings, EvaluationSettings, JobSettings
-from vmffl.experiments.study import StudySettings
 from vmffl.losses.factory import LOSSES, MARGINS, LossSettings
 from vmffl.registry import Registry
+from vmffl.study import StudySettings
 from vmffl.training import TrainConfig
 from vmffl.training.recipes import RECIPES
 

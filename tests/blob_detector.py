@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from vmffl import published
+from vmffl.files import published
 
 STRIDES = (8, 16, 32)
 BGR_WEIGHTS = torch.tensor([0.1, 0.2, 0.7]).view(1, 3, 1, 1) / 255

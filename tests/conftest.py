@@ -11,9 +11,9 @@ from blob_detector import play_yunet
 from helpers import TINY, WELL_TAUGHT, tiny_run, tiny_student, write_people
 from hypothesis import settings
 
-from vmffl import published
 from vmffl.cli import main
-from vmffl.data.demo import demo_folder
+from vmffl.data.download import demo_folder
+from vmffl.files import published
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -101,7 +101,7 @@ def many_crops(tmp_path_factory):
 def with_ratio(tmp_path_factory, trained, many_crops):
     """The small model's file, with a κ from its feature's length and a likelihood ratio."""
     from vmffl import FaceModel
-    from vmffl.confidence.calibrating import calibrate_on_folder
+    from vmffl.calibration.calibrate import calibrate_on_folder
     from vmffl.evaluation import BenchmarkSettings
 
     model = FaceModel.load(trained, "cpu")
@@ -153,7 +153,7 @@ def distilled(tmp_path_factory, many_crops):
     """A teacher with a threshold, a ratio and a licence, and a student that learned from a flat folder."""
     from vmffl import FaceModel
     from vmffl.embeddings import Threshold
-    from vmffl.embeddings.likelihood import LikelihoodRatio
+    from vmffl.embeddings.scores import LikelihoodRatio
     from vmffl.training import load_config, train
 
     folder = tmp_path_factory.mktemp("distilled")

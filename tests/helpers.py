@@ -212,7 +212,7 @@ def stepper(network, loss, device, **sections):
 
 def micro_batch(device, count=6):
     from vmffl.data.augment import random_draws
-    from vmffl.training.batches import MicroBatch
+    from vmffl.training.step import MicroBatch
 
     pixels = torch.from_numpy(np.stack([pattern(person)[..., :1] for person in range(count)]))
     tensors = pixels, torch.arange(count), torch.from_numpy(random_draws(0, 0, count))

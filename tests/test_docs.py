@@ -11,9 +11,9 @@ import pytest
 from helpers import REPOSITORY, TINY, photograph, save, write
 
 from vmffl.backbones import BACKBONES
-from vmffl.experiments.study import load_study
 from vmffl.losses.factory import LOSSES, MARGINS
 from vmffl.plugins import load_plugins
+from vmffl.study import load_study
 from vmffl.training import TrainConfig
 
 DOCS = REPOSITORY / "docs"

@@ -17,8 +17,8 @@ from pydantic import BaseModel
 import vmffl
 from vmffl.backbones import BACKBONES
 from vmffl.evaluation.config import EvaluationSettings
-from vmffl.experiments.study import StudySettings
 from vmffl.losses.factory import LOSSES, MARGINS
+from vmffl.study import StudySettings
 from vmffl.training import TrainConfig
 
 SOURCE = Path(vmffl.__file__).parent

@@ -14,7 +14,7 @@ import torch
 from helpers import REPOSITORY, pattern, photograph, tiny_run, weights, write_people
 
 from vmffl import FaceModel, VMFMixtureLoss, losses
-from vmffl.devices import exact_inference
+from vmffl.devices.inference import exact_inference
 from vmffl.optim import Muon
 from vmffl.training import load_config, train
 

@@ -19,10 +19,11 @@ from helpers import REPOSITORY, pattern, photograph
 from torch import nn
 
 from vmffl import FaceModel
-from vmffl.data.cache import RecordCache, keys_of
-from vmffl.devices import Restartable, evaluating, exact_inference
-from vmffl.devices.opencv import QUIET_OPENCV
-from vmffl.files import cache_folder, reading
+from vmffl.align.opencv import QUIET_OPENCV
+from vmffl.devices.inference import evaluating, exact_inference
+from vmffl.devices.threads import Restartable
+from vmffl.files import reading
+from vmffl.files.cache import RecordCache, cache_folder, keys_of
 
 STORED = REPOSITORY / "tests/stored/2a69c62"
 

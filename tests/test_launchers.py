@@ -13,10 +13,9 @@ import torch
 from helpers import read_json, tiny_run, write, write_people
 
 from vmffl import FaceModel
-from vmffl.devices import meeting as meetings
-from vmffl.devices import team
-from vmffl.devices.launch import cores_for_each_process, local_device
-from vmffl.devices.slurm import first_host, torchrun_variables
+from vmffl.devices import processes as meetings
+from vmffl.devices import processes as team
+from vmffl.devices.processes import cores_for_each_process, first_host, local_device, torchrun_variables
 from vmffl.embeddings import Embeddings
 from vmffl.errors import RunStopped
 

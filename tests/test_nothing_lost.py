@@ -8,7 +8,7 @@ import pytest
 from helpers import tiny_run, write, write_people
 
 from vmffl import FaceModel
-from vmffl.files import write_text
+from vmffl.files.writing import write_text
 
 
 def evaluation(crops, model):

@@ -11,7 +11,7 @@ from helpers import PLUGIN, TINY, pattern, read_json, records, tiny_run, weights
 import vmffl
 from vmffl import FaceModel, InputError
 from vmffl.backbones import BackboneSettings
-from vmffl.model.spec import ModelCard
+from vmffl.model.card import ModelCard
 from vmffl.plugins import load_plugins
 from vmffl.training import load_config
 

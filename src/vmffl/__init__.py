@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vmffl.backbones import register_backbone
     from vmffl.benchmarks import register_benchmark
-    from vmffl.curation import audit, cluster
-    from vmffl.embeddings import Gallery
+    from vmffl.curation.collection import audit, cluster
     from vmffl.errors import InputError
+    from vmffl.gallery.gallery import Gallery
     from vmffl.losses import VMFMixtureLoss, parameter_groups
     from vmffl.losses.factory import register_loss, register_margin
     from vmffl.model import FaceModel
@@ -32,11 +32,11 @@ __all__ = [
 # Each name is imported on first use, so that the command line starts at once and the loss needs only torch.
 _MODULE_OF = {
     "FaceModel": "model",
-    "Gallery": "embeddings",
+    "Gallery": "gallery.gallery",
     "InputError": "errors",
     "VMFMixtureLoss": "losses",
-    "audit": "curation",
-    "cluster": "curation",
+    "audit": "curation.collection",
+    "cluster": "curation.collection",
     "parameter_groups": "losses",
     "register_backbone": "backbones",
     "register_benchmark": "benchmarks",

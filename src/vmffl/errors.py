@@ -1,11 +1,15 @@
 """The errors that reach a user as one message, without a traceback."""
 
+import shlex
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
 from traceback import FrameSummary, extract_tb
+
+_flags: set[str] = set()  # The options of the running command. A program that imports vmffl has none.
 
 
 class InputError(ValueError):
@@ -68,6 +72,32 @@ class ProcessLost(RunStopped):
 
 class Diverged(RunStopped):
     """The loss or the weights are no longer finite."""
+
+
+def setting(name: str, value: object = None) -> str:
+    """Spell a setting for a message, as its user would type it.
+
+    `setting("detector", "yunet")` is `--detector yunet` in a command that has this option, and
+    `detector='yunet'` in backticks anywhere else.
+    """
+    flag = name.replace("_", "-")
+    if f"--{flag}" not in _flags:
+        return f"`{name}`" if value is None else f"`{name}={value!r}`"
+    if value is None or value is True:
+        return f"--{flag}"
+    if value is False:
+        return f"--no-{flag}"
+    return f"--{flag} {shlex.quote(str(value))}"
+
+
+@contextmanager
+def spelling_flags(flags: Iterable[str]) -> Iterator[None]:
+    """Make `setting` spell these options of a command as flags, while the command runs."""
+    _flags.update(flags)
+    try:
+        yield
+    finally:
+        _flags.clear()
 
 
 def suggestion(word: str, choices: Iterable[str], otherwise: str = "") -> str:

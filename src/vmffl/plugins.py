@@ -11,7 +11,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
 from vmffl.errors import InputError
-from vmffl.files import existing_file
+from vmffl.files.reading import existing_file
 
 HOW_TO_SUPPLY = (
     "If it comes from a plugin, load the file that registers it: "

@@ -9,7 +9,7 @@ import yaml
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from vmffl.errors import InputError, suggestion
-from vmffl.files import existing_file
+from vmffl.files.reading import existing_file
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails

@@ -2,8 +2,7 @@ import pytest
 import torch
 from helpers import pattern
 
-from vmffl.align.cascade import Stage
-from vmffl.align.mtcnn import MTCNN
+from vmffl.align.mtcnn import MTCNN, Stage
 
 
 @pytest.mark.parametrize(("name", "side"), [("PNet", 31), ("RNet", 24), ("ONet", 48)])

@@ -2,8 +2,7 @@ import cv2
 import numpy as np
 import pytest
 
-from vmffl.align.detector import Confidences, Detection
-from vmffl.align.search import find_faces
+from vmffl.align.detection import Confidences, Detection, find_faces
 from vmffl.align.yunet import YuNet
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from vmffl.backbones import BackboneSettings, Res27, create_backbone
-from vmffl.backbones.prelu import PReLU
+from vmffl.backbones.layers import PReLU
 from vmffl.errors import InputError
 from vmffl.model import ModelSettings
 from vmffl.model.encoder import Encoder

@@ -10,9 +10,9 @@ from helpers import PLUGIN
 from vmffl import FaceModel, VMFMixtureLoss
 from vmffl.backbones import BACKBONES, IRESNET_BLOCKS
 from vmffl.model import ModelSettings
+from vmffl.model.card import ModelCard
 from vmffl.model.encoder import Encoder
 from vmffl.model.runners import TorchRunner
-from vmffl.model.spec import ModelCard
 from vmffl.plugins import load_plugins
 
 SMALL = {"width": 2, "dim": 8}

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vmffl.benchmarks import Benchmark, Pairs
-from vmffl.benchmarks.sampling import sample_all_pairs, sample_trial
+from vmffl.benchmarks.description import sample_all_pairs, sample_trial
 
 
 def as_rows(pairs):

@@ -9,8 +9,8 @@ import torch
 from helpers import tiny_run, write
 
 from vmffl import FaceModel
-from vmffl.confidence.calibrating import calibrate_on_folder
-from vmffl.confidence.ratio_pairs import pairs_of_crops
+from vmffl.calibration.calibrate import calibrate_on_folder
+from vmffl.calibration.ratio import pairs_of_crops
 from vmffl.data.crops import CachedCrops
 from vmffl.data.sources import open_source
 from vmffl.evaluation import BenchmarkSettings

@@ -8,8 +8,8 @@ from helpers import made_up_faces
 from scipy.stats import norm
 from sklearn.linear_model import LogisticRegression
 
-from vmffl.confidence import ratio as fitting
-from vmffl.confidence.ratio import LabelledPairs, cross_validate, fit_ratio
+from vmffl.calibration import ratio as fitting
+from vmffl.calibration.ratio import LabelledPairs, cross_validate, fit_ratio
 
 DEVIATION = 0.1
 GENUINE_MEANS = np.array([0.1, 0.2, 0.3])  # By the number of good faces in the pair.

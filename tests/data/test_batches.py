@@ -5,9 +5,8 @@ import torch
 from helpers import pattern
 from scipy.ndimage import gaussian_filter
 
-from vmffl.data.augment import AugmentSettings, augment, random_draws
-from vmffl.data.degrade import degrade
-from vmffl.data.sampler import BatchSampler
+from vmffl.data.augment import AugmentSettings, augment, degrade, random_draws
+from vmffl.data.loading import BatchSampler
 
 EVERYTHING = AugmentSettings(shift=0.1, rotate=10, zoom=0.1, lighting=0.3, erase=0.5, degrade=0.5)
 

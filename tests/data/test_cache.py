@@ -11,10 +11,10 @@ import pytest
 from helpers import pattern, read_json, save, tiny_run, write, write_people
 
 from vmffl import FaceModel, InputError
-from vmffl.align import pipeline
+from vmffl.align import aligner as pipeline
 from vmffl.backbones import Res27
-from vmffl.data.cache import RecordCache, keys_of
 from vmffl.evaluation import evaluate_model
+from vmffl.files.cache import RecordCache, keys_of
 
 
 @pytest.fixture(autouse=True)
@@ -175,7 +175,7 @@ def test_crops_reach_a_spawned_process_without_their_pixels(crops):
 
 
 def test_filling_never_looks_at_a_finished_segment_again(monkeypatch):
-    monkeypatch.setattr("vmffl.data.cache._SEGMENT_BYTES", 1000)  # Each block then fills a segment.
+    monkeypatch.setattr("vmffl.files.cache._SEGMENT_BYTES", 1000)  # Each block then fills a segment.
     looks = []
 
     def counted(function):

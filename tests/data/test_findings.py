@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vmffl import InputError
-from vmffl.data.findings import without_findings
+from vmffl.data.exclusions import without_findings
 from vmffl.data.sources import open_source
-from vmffl.images.people import read_people
+from vmffl.images.identities import read_people
 
 
 def make_set(names):

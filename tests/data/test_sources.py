@@ -16,7 +16,7 @@ from vmffl.data.datasets import open_dataset
 from vmffl.data.recordio import RecordFile
 from vmffl.data.sources import open_source
 from vmffl.errors import InputError
-from vmffl.images.people import read_people
+from vmffl.images.identities import read_people
 from vmffl.images.reading import encode_png, read_image
 
 

@@ -14,7 +14,9 @@ from sklearn.cluster import AgglomerativeClustering
 from sklearn.metrics import adjusted_rand_score
 
 from vmffl import FaceModel
-from vmffl.embeddings import Embeddings, clusters, nearest
+from vmffl.curation import clustering as clusters
+from vmffl.embeddings import Embeddings
+from vmffl.embeddings import arrays as nearest
 
 
 def rows(path):

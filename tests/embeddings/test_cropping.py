@@ -9,8 +9,8 @@ import pytest
 from blob_detector import blobs
 from helpers import REPOSITORY, made_up_faces, save
 
-from vmffl import FaceModel, InputError
-from vmffl.embeddings import Cropping, Embeddings, Gallery
+from vmffl import FaceModel, Gallery, InputError
+from vmffl.embeddings import Cropping, Embeddings
 from vmffl.model.bulk import embed_collection
 
 MTCNN = Cropping(template="112x96", size=(112, 96), color="grey", face="central", detector="mtcnn")

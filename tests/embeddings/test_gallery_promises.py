@@ -13,7 +13,8 @@ from sklearn.cluster import AgglomerativeClustering
 from sklearn.metrics import adjusted_rand_score
 
 from vmffl import Gallery, InputError
-from vmffl.embeddings import Embeddings, clusters
+from vmffl.curation import clustering as clusters
+from vmffl.embeddings import Embeddings
 
 AXES = np.eye(8, dtype=np.float32)
 BOXES = np.arange(12, dtype=np.float32).reshape(3, 4)

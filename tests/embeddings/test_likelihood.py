@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vmffl import Gallery, InputError
-from vmffl.embeddings import Embeddings, match_ratios
-from vmffl.embeddings.decisions import verify
-from vmffl.embeddings.likelihood import LikelihoodRatio
-from vmffl.embeddings.scoring import Rule
+from vmffl.embeddings import Embeddings
+from vmffl.embeddings.decisions import Rule, verify
+from vmffl.embeddings.scores import LikelihoodRatio
+from vmffl.gallery import search as match_ratios
 
 RATIO = LikelihoodRatio(
     kappa_range=(10, 40),

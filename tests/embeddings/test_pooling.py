@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from helpers import made_up_faces, unit
 
-from vmffl.embeddings import pooling, templates
+from vmffl.embeddings import scores as pooling
+from vmffl.embeddings import scores as templates
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -12,9 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vmffl import FaceModel, Gallery, InputError
-from vmffl.embeddings import Embeddings, Threshold, index, nearest
-from vmffl.embeddings.scoring import Rule
-from vmffl.embeddings.templates import pool, score_table
+from vmffl.embeddings import Embeddings, Threshold
+from vmffl.embeddings import arrays as nearest
+from vmffl.embeddings.decisions import Rule
+from vmffl.embeddings.scores import pool, score_table
+from vmffl.gallery import search as index
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from helpers import pattern, photograph, read_json, save, write
 
 from vmffl import FaceModel
 from vmffl.align import Aligner
-from vmffl.embeddings import templates
+from vmffl.embeddings import scores as templates
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from sklearn.metrics import roc_auc_score
 from vmffl import FaceModel
 from vmffl.embeddings import Embeddings
 from vmffl.evaluation import evaluate_model, intervals
+from vmffl.files.tables import write_table
 from vmffl.metrics.bootstrap import Resampling
-from vmffl.tables import write_table
 
 COUNTS = [2 + person % 4 for person in range(60)]
 
@@ -252,7 +252,7 @@ def test_retrieval_equals_pytorch_metric_learning(monkeypatch):
     from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
     from pytorch_metric_learning.utils.inference import CustomKNN
 
-    monkeypatch.setattr("vmffl.embeddings.templates._BLOCK", 900)
+    monkeypatch.setattr("vmffl.embeddings.scores._BLOCK", 900)
     faces = made_up_faces([1, 1, 30, *COUNTS], 8, noise=0.8)
     vectors = unit(faces.embeddings)
     _, labels = np.unique(faces.whose(), return_inverse=True)

@@ -11,8 +11,8 @@ from helpers import made_up_faces
 from vmffl.benchmarks import Benchmark, Face, Pairs
 from vmffl.embeddings import Embeddings
 from vmffl.evaluation import evaluate, evaluate_model
-from vmffl.evaluation.disagreements import disagreements
 from vmffl.evaluation.intervals import Bootstrap
+from vmffl.evaluation.report import disagreements
 
 FACES = made_up_faces([4] * 25, 8, noise=0.9)
 IDENTITIES = np.arange(100) // 4

@@ -12,7 +12,7 @@ from helpers import naive_cllr, pattern, read_json, save, write
 from vmffl import FaceModel
 from vmffl.benchmarks import lfw
 from vmffl.embeddings import Threshold
-from vmffl.embeddings.likelihood import LikelihoodRatio
+from vmffl.embeddings.scores import LikelihoodRatio
 from vmffl.evaluation import evaluate_model
 from vmffl.metrics import min_cllr
 

@@ -7,8 +7,8 @@ from helpers import write
 from vmffl import InputError
 from vmffl.benchmarks import Benchmark, Face, Location, folder
 from vmffl.embeddings import Embeddings
-from vmffl.evaluation.group_file import read_groups
-from vmffl.evaluation.matching import in_order_of, rows_for
+from vmffl.evaluation.faces import in_order_of, rows_for
+from vmffl.evaluation.groups import read_groups
 
 LISTED = Benchmark("listed", [Face("Ada/1.jpg"), Face("Ada/2.jpg"), Face("Kim/1.jpg")])
 

@@ -21,7 +21,7 @@ from PIL import ExifTags, Image
 
 from vmffl import FaceModel
 from vmffl.embeddings import Embeddings, Threshold, decisions
-from vmffl.embeddings.likelihood import LikelihoodRatio
+from vmffl.embeddings.scores import LikelihoodRatio
 
 PYTHON_EXAMPLE = REPOSITORY / "examples/verify_onnx.py"
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")

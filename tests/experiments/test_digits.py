@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from vmffl.experiments.mnist.digits import read_mnist
+from vmffl.digits import read_mnist
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 from filelock import FileLock
 from helpers import records, tiny_run, weights, write
 
-from vmffl.experiments.study import load_study
+from vmffl.study import load_study
 from vmffl.training.recipes import RECIPES
 from vmffl.training.step import Stepper
 

@@ -15,7 +15,7 @@ from vmffl import FaceModel
 from vmffl.data.sources import open_source
 from vmffl.embeddings import Embeddings
 from vmffl.images import folders
-from vmffl.images.people import people_of
+from vmffl.images.identities import people_of
 
 word = st.text("ab é.", min_size=1, max_size=3)
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 from helpers import naive_loss
 
-from vmffl.losses import ShardedVMFMixtureLoss, SparseRowSGD, confidence_loss
+from vmffl.losses import ShardedVMFMixtureLoss, confidence_loss
+from vmffl.optim import SparseRowSGD
 from vmffl.vmf import estimate_kappa
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from vmffl.model import ModelSettings, Threshold
-from vmffl.model.spec import LengthKappa, ModelCard
+from vmffl.embeddings import Threshold
+from vmffl.model import ModelSettings
+from vmffl.model.card import LengthKappa, ModelCard
 
 
 def test_kappa_rises_with_the_features_length_towards_its_ceiling():

@@ -15,7 +15,7 @@ from helpers import photograph
 from vmffl import FaceModel, InputError
 from vmffl.align import Aligner, Face
 from vmffl.embeddings import Threshold
-from vmffl.model.detector_graph import export
+from vmffl.model.interchange import detector_export as export
 from vmffl.model.onnx_runner import runs_on_cuda
 
 REAL = Path(os.environ.get("VMFFL_MODELS", "nowhere")).absolute()

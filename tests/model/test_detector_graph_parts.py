@@ -12,9 +12,8 @@ from onnx.inliner import inline_local_functions
 
 from vmffl.align import CropSettings
 from vmffl.align.warp import GEOMETRIES
-from vmffl.model.detector_graph.assembly import _settings
-from vmffl.model.detector_graph.cropping import warp
-from vmffl.model.detector_graph.resizing import shrunk
+from vmffl.model.interchange.detector_export import _settings
+from vmffl.model.interchange.detector_graph import shrunk, warp
 
 # Any aliasing or shift shows in noise.
 NOISE = np.random.default_rng(0).integers(256, size=(700, 900, 3), dtype=np.uint8)

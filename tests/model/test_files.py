@@ -10,8 +10,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from vmffl import FaceModel, InputError
-from vmffl.files import write_text
-from vmffl.model import Embeddings
+from vmffl.embeddings import Embeddings
+from vmffl.files.writing import write_text
 
 
 def with_header(source, **changes):

@@ -9,10 +9,11 @@ from networks import PIXELS, embeddings
 from torch import nn
 from torch.nn.functional import pad, prelu
 
-from vmffl import FaceModel, InputError, published
+from vmffl import FaceModel, InputError
 from vmffl.embeddings import Threshold
-from vmffl.model.file import write_model
-from vmffl.model.importing import import_model
+from vmffl.files import published
+from vmffl.model.files import write_model
+from vmffl.model.interchange.importing import import_model
 
 onnx = pytest.importorskip("onnx")
 

@@ -11,7 +11,7 @@ from helpers import pattern, save, write, write_people
 from vmffl import FaceModel, InputError
 from vmffl.embeddings import Embeddings
 from vmffl.errors import RunStopped
-from vmffl.model.bulk import embed_folder
+from vmffl.model.folder_embedding import embed_folder
 from vmffl.model.runners import TorchRunner, noise_pixels
 from vmffl.model.unfinished import FinishedBlocks
 

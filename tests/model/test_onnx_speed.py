@@ -5,7 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from vmffl.model.onnx_speed import write_prelus_as_convolutions
+from vmffl.model.interchange.onnx_rewrites import write_prelus_as_convolutions
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 from helpers import photograph
 
-from vmffl import FaceModel, published
+from vmffl import FaceModel
 from vmffl.align import Aligner, CropSettings, Face
+from vmffl.files import published
 
 REAL = Path(os.environ.get("VMFFL_MODELS", "nowhere")).absolute()
 
@@ -64,7 +65,7 @@ def test_it_is_fetched_once_from_a_hub(stand_in):
             self.wfile.write(data * self.do_HEAD())
 
     code = (
-        f"from vmffl.published import *; PUBLISHED['sface'] = {published.PUBLISHED['sface']!r}\n"
+        f"from vmffl.files.published import *; PUBLISHED['sface'] = {published.PUBLISHED['sface']!r}\n"
         "for _ in range(2): print(published_file('sface').name, flush=True)"
     )
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:

@@ -10,7 +10,7 @@ from helpers import pattern
 
 from vmffl import FaceModel, InputError
 from vmffl.embeddings import Embeddings
-from vmffl.embeddings.likelihood import LikelihoodRatio
+from vmffl.embeddings.scores import LikelihoodRatio
 
 FIRST = [pattern(0), pattern(1), pattern(2)]
 SECOND = [pattern(0, 1), pattern(5), pattern(2, 1)]

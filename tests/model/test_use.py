@@ -16,8 +16,8 @@ from vmffl import FaceModel, Gallery, InputError
 from vmffl.align import Aligner, CropSettings
 from vmffl.benchmarks import Location, pack
 from vmffl.data.sources import open_source
-from vmffl.devices import one_ahead
-from vmffl.model import Embeddings
+from vmffl.devices.threads import one_ahead
+from vmffl.embeddings import Embeddings
 from vmffl.model.preprocessing import to_input
 from vmffl.vmf import mutual_likelihood_score
 

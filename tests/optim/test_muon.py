@@ -3,8 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vmffl.losses import Muon
-from vmffl.optim.muon import orthogonalised
+from vmffl.optim import Muon, orthogonalised
 
 
 @given(st.integers(1, 24), st.integers(1, 24), st.integers(-8, 8), st.integers(0, 99))

@@ -9,11 +9,10 @@ from scipy.special import ive
 from sklearn.metrics import roc_auc_score
 
 from vmffl import FaceModel
-from vmffl.confidence.degraded import embed_degraded
-from vmffl.confidence.length import _best_candidate
-from vmffl.confidence.merit import Merit
+from vmffl.calibration.kappa import Merit, _best_candidate
+from vmffl.calibration.samples import embed_degraded
 from vmffl.embeddings import Embeddings
-from vmffl.model.spec import LengthKappa
+from vmffl.model.card import LengthKappa
 from vmffl.training import load_config
 from vmffl.training.dataset import load_data
 

@@ -8,8 +8,8 @@ from scipy.ndimage import gaussian_filter
 from vmffl import FaceModel
 from vmffl.align import Aligner, CropSettings, Face
 from vmffl.training import load_config
-from vmffl.training.calibration import calibrate
 from vmffl.training.dataset import load_data
+from vmffl.training.models import calibrate
 
 
 def test_the_backbone_is_untouched_and_kappa_falls_with_blur(trained, confident, orl):

@@ -14,7 +14,7 @@ from vmffl.losses.factory import LOSSES, register_loss
 from vmffl.model.embedder import Embedder
 from vmffl.training import load_config, train
 from vmffl.training.dataset import load_data
-from vmffl.training.teacher import load_teacher
+from vmffl.training.models import load_teacher
 from vmffl.vmf import VonMisesFisher
 
 

@@ -100,7 +100,7 @@ def test_a_dataset_that_will_not_do_is_refused(dataset, message):
 
 
 def test_resizing_needs_no_face(cli, monkeypatch):
-    monkeypatch.setattr("vmffl.align.pipeline.MTCNN", lambda *_: pytest.fail("no detector is needed"))
+    monkeypatch.setattr("vmffl.align.aligner.MTCNN", lambda *_: pytest.fail("no detector is needed"))
     for number in range(20):
         save(f"things/{number % 4}/{number}.png", pattern(number % 4, number, (112, 96 if number else 300)))
     cli(

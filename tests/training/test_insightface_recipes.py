@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import pattern, records, save, weights
 
-from vmffl.backbones.prelu import PReLU
+from vmffl.backbones.layers import PReLU
 from vmffl.losses import ArcFace, ShardedVMFMixtureLoss, VMFMixtureLoss
 from vmffl.training import load_config, run, train
 

@@ -15,8 +15,8 @@ from vmffl.data.datasets import open_dataset
 from vmffl.embeddings import Threshold
 from vmffl.errors import Diverged, InputError
 from vmffl.evaluation import evaluate_model
-from vmffl.model.spec import LengthKappa
-from vmffl.model.tensor_file import read_tensors, write_tensors
+from vmffl.model.card import LengthKappa
+from vmffl.model.files import read_tensors, write_tensors
 from vmffl.training import TrainConfig, train
 from vmffl.training.validation import Validator
 

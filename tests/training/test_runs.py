@@ -17,7 +17,7 @@ from layouts import write_recordio
 from vmffl import FaceModel, VMFMixtureLoss
 from vmffl.backbones import Res27
 from vmffl.images.reading import encode_png
-from vmffl.model.tensor_file import read_tensors, write_tensors
+from vmffl.model.files import read_tensors, write_tensors
 from vmffl.training.step import Stepper
 
 
@@ -209,7 +209,7 @@ def test_a_run_of_the_first_release_resumes_although_more_faces_are_now_found(cl
     with monkeypatch.context() as patch:
         patch.setenv("VMFFL_CACHE", "earlier")
         patch.setattr(
-            "vmffl.align.search._checked_for_rotation", lambda detector, image, choice, first: first
+            "vmffl.align.detection._checked_for_rotation", lambda detector, image, choice, first: first
         )
         before = re.search(r"Training on \d+ images", cli(*arguments, "optim.max_steps=1").err)[0]
     tensors, progress = read_tensors(Path("run/checkpoint.safetensors"), "checkpoint")

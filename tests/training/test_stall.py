@@ -9,8 +9,8 @@ import pytest
 from helpers import pattern, records, save, tiny_run
 
 from vmffl.training import load_config
+from vmffl.training.loop import brevity_warning, stall_warning
 from vmffl.training.optimizer import rate_factor
-from vmffl.training.stall import brevity_warning, stall_warning
 
 
 def test_the_papers_recipe_stalls_and_the_one_that_it_points_to_learns(cli):

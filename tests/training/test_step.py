@@ -15,7 +15,7 @@ from vmffl.losses.factory import LossSettings, create_loss
 from vmffl.model.encoder import Encoder
 from vmffl.model.preprocessing import to_input
 from vmffl.training import TrainConfig
-from vmffl.training.start import _synchronise_batch_norm, starting_model
+from vmffl.training.models import _synchronise_batch_norm, starting_model
 from vmffl.training.world import World
 
 LOSSES = [

@@ -1,8 +1,7 @@
 """Face detection and alignment: from a photograph to an aligned crop."""
 
-from vmffl.align.description import Crop, CropSettings, Face, FaceChoice, Status
-from vmffl.align.given_crops import refuse_aligned_crops
-from vmffl.align.pipeline import Aligner
+from vmffl.align.aligner import Aligner, refuse_aligned_crops
+from vmffl.align.faces import Crop, CropSettings, Face, FaceChoice, Status
 from vmffl.images.reading import MAX_PIXELS, ImageSource, UnusableImage, read_image
 
 __all__ = [

@@ -1,10 +1,13 @@
 """The work of `vmffl align`: keeping a folder of crops up to date with a folder of images."""
 
+import csv
 import hashlib
+import io
 import logging
 import os
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -12,26 +15,85 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from vmffl.align.description import Crop, CropSettings, DetectorName, Face, Status
-from vmffl.align.given_crops import refuse_aligned_crops
-from vmffl.align.manifest import (
-    appending_to_manifest,
-    first_status,
-    manifest_row,
-    read_manifest,
-    write_manifest,
-)
-from vmffl.align.pipeline import Aligner, detector_checksum
-from vmffl.devices.team import ALONE, Team, in_blocks
+from vmffl.align.aligner import Aligner, detector_checksum, refuse_aligned_crops
+from vmffl.align.faces import Crop, CropSettings, DetectorName, Face, Status
+from vmffl.devices.processes import ALONE, Team, in_blocks
 from vmffl.errors import InputError
-from vmffl.files import replacing, write_text
+from vmffl.files.lists import as_cell, from_cell
+from vmffl.files.writing import replacing, write_text
 from vmffl.images.folders import NO_FACE_FOLDER, list_images, walk_images
 from vmffl.images.names import image_key
 from vmffl.images.reading import encode_png
-from vmffl.lists import from_cell
 from vmffl.settings import Settings, read_yaml
 
 logger = logging.getLogger(__name__)
+
+_LANDMARK_COLUMNS = [f"{axis}{number}" for number in range(1, 6) for axis in "xy"]
+_COLUMNS = ["path", "status", *_LANDMARK_COLUMNS, "crop", "problem", "source"]
+
+Row = dict[str, str]
+"""Cells by column. `path` names the image and `crop` its crop. `source` is the image's size and date."""
+
+
+def manifest_row(crop: Crop, crop_name: str, source_stamp: str) -> Row:
+    """Return the row of one image. `crop_name` is empty if no crop was written."""
+    row = {
+        "path": as_cell(crop.face.name),
+        "status": crop.status.value,
+        "crop": as_cell(crop_name),
+        "problem": f"{crop.faces_seen} faces" if crop.faces_seen > 1 else crop.problem,
+        "source": source_stamp,
+    }
+    if crop.landmarks is not None:
+        for column, value in zip(_LANDMARK_COLUMNS, crop.landmarks.flat, strict=True):
+            row[column] = f"{value:.2f}"
+    return row
+
+
+def read_manifest(path: Path) -> dict[str, Row]:
+    """Return the complete rows by image name. A killed job may have left half of its last row."""
+    if not path.exists():
+        return {}
+    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+    rows = {}
+    for row in csv.DictReader(io.StringIO(text)):
+        is_complete = list(row) == _COLUMNS and None not in row.values()
+        if is_complete:
+            rows[from_cell(row["path"])] = row
+    return rows
+
+
+def first_status(path: Path) -> str | None:
+    """Return the status in a manifest's first row, without reading the rest. It is None if there is none."""
+    if not path.exists():
+        return None
+    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        return next(csv.DictReader(file), {}).get("status")
+
+
+def write_manifest(path: Path, rows: Iterable[Row]) -> None:
+    """Replace the manifest with these rows."""
+    with (
+        replacing(path) as partial,
+        partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+    ):
+        writer = csv.DictWriter(file, _COLUMNS)
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+@contextmanager
+def appending_to_manifest(path: Path) -> Iterator[Callable[[Row], None]]:
+    """Yield a function that appends one row and flushes it, so that a killed job can be resumed."""
+    with path.open("a", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        writer = csv.DictWriter(file, _COLUMNS)
+
+        def append(row: Row) -> None:
+            writer.writerow(row)
+            file.flush()
+
+        yield append
+
 
 MANIFEST = "manifest.csv"
 _SETTINGS_FILE = ".alignment.json"

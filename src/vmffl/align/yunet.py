@@ -7,10 +7,10 @@ from threading import get_ident
 import cv2
 import numpy as np
 
-from vmffl.align.detector import Confidences, Detection, without_duplicates
-from vmffl.devices import in_threads
-from vmffl.devices.opencv import QUIET_OPENCV
-from vmffl.published import published_file
+from vmffl.align.detection import Confidences, Detection, without_duplicates
+from vmffl.align.opencv import QUIET_OPENCV
+from vmffl.devices.threads import in_threads
+from vmffl.files.published import published_file
 
 THRESHOLD = 0.6  # The lowest confidence that is reported.
 # YuNet detects faces of about 10 to 300 pixels, so a large image is searched at several sizes.

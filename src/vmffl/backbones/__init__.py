@@ -1,8 +1,7 @@
 """Networks that map a face crop to a feature vector: built in, from timm, or registered by a plugin."""
 
-from vmffl.backbones.base import Backbone, Output
+from vmffl.backbones.base import Backbone, Ensemble, Output
 from vmffl.backbones.casianet import CasiaNet
-from vmffl.backbones.ensemble import Ensemble
 from vmffl.backbones.factory import BACKBONES, BackboneSettings, create_backbone, register_backbone
 from vmffl.backbones.iresnet import IRESNET_BLOCKS, IResNet
 from vmffl.backbones.mobilefacenet import MobileFaceNet

@@ -14,8 +14,7 @@ from vmffl.backbones.layers import Activation, BatchNorm
 from vmffl.backbones.mobilefacenet import MobileFaceNet
 from vmffl.backbones.res27 import Padding, Res27
 from vmffl.errors import InputError
-from vmffl.registry import Function, PartSettings, Registry
-from vmffl.registry.sections import SharedOption
+from vmffl.registry import Function, PartSettings, Registry, SharedOption
 
 ModelKeys = Mapping[str, object]  # Keys of a config's `model` section, with their values.
 

@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from vmffl.backbones.base import Backbone
-from vmffl.backbones.prelu import prelu
+from vmffl.backbones.layers import prelu
 from vmffl.devices.torch_internals import BatchNormOfAnyShape
 from vmffl.settings import Settings
 

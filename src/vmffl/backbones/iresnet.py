@@ -5,8 +5,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from vmffl.backbones.base import Backbone
-from vmffl.backbones.layers import Dim, Downsample, Dropout, NonEmptyBlocks, Width, map_size, shrink
-from vmffl.backbones.prelu import PReLU
+from vmffl.backbones.layers import Dim, Downsample, Dropout, NonEmptyBlocks, PReLU, Width, map_size, shrink
 
 # The number of blocks in each stage, for the standard depths.
 IRESNET_BLOCKS = {

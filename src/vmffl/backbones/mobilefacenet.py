@@ -7,8 +7,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from vmffl.backbones.base import Backbone
-from vmffl.backbones.layers import Dim, Downsample, NonEmptyBlocks, Width, map_size, shrink
-from vmffl.backbones.prelu import PReLU
+from vmffl.backbones.layers import Dim, Downsample, NonEmptyBlocks, PReLU, Width, map_size, shrink
 
 
 class _Stage(NamedTuple):

@@ -7,26 +7,9 @@ your own reader with `register_benchmark`.
 from collections.abc import Callable, Sequence
 
 from vmffl.align import Face
-from vmffl.benchmarks import (
-    blufr,
-    cacd,
-    cfp,
-    folder,
-    ijb,
-    ijba,
-    lfw,
-    lfw_variants,
-    pack,
-    pairs,
-    retrieval,
-    rfw,
-    tinyface,
-    ytf,
-)
-from vmffl.benchmarks.comparisons import AllPairs, Pairs, Search
-from vmffl.benchmarks.description import Benchmark, all_pairs_of
+from vmffl.benchmarks import blufr, cacd, cfp, folder, ijb, ijba, lfw, pack, pairs, rfw, tinyface, ytf
+from vmffl.benchmarks.description import AllPairs, Benchmark, Metric, Pairs, Scoring, Search, all_pairs_of
 from vmffl.benchmarks.location import Location
-from vmffl.benchmarks.metric import Metric, Scoring
 from vmffl.registry import Function, Registry
 
 __all__ = [
@@ -105,8 +88,8 @@ register_benchmark("lfw", ("view2", "view1", "corrected"))(lfw.read)
 register_benchmark("blufr")(blufr.read)
 register_benchmark("ytf", ("original", "corrected"))(ytf.read)
 register_benchmark("cacd")(cacd.read)
-register_benchmark("calfw")(lfw_variants.read_calfw)
-register_benchmark("cplfw")(lfw_variants.read_cplfw)
+register_benchmark("calfw")(lfw.read_calfw)
+register_benchmark("cplfw")(lfw.read_cplfw)
 register_benchmark("ijba", _IJB_SUBSETS)(ijba.read)
 register_benchmark("ijbb", _IJB_SUBSETS)(ijb.read_ijbb)
 register_benchmark("ijbc", _IJB_SUBSETS)(ijb.read_ijbc)
@@ -116,5 +99,5 @@ register_benchmark("rfw", [group.lower() for group in rfw.GROUPS])(rfw.read)
 register_benchmark("bin")(pack.read)
 register_benchmark("pairs")(pairs.read)
 register_benchmark("folder")(folder.read)
-register_benchmark("retrieval")(retrieval.read)
+register_benchmark("retrieval")(folder.read_retrieval)
 READERS.mark_as_built_in(replaceable=["tinyface", "rfw"])

@@ -3,11 +3,9 @@
 import numpy as np
 
 from vmffl.align import Face
-from vmffl.benchmarks.comparisons import AllPairs, Search
-from vmffl.benchmarks.description import Benchmark
+from vmffl.benchmarks.description import AllPairs, Benchmark, Search
 from vmffl.benchmarks.lfw import FOLDERS, PEOPLE_LISTS
-from vmffl.benchmarks.location import Location
-from vmffl.benchmarks.matlab import matlab_variables
+from vmffl.benchmarks.location import Location, matlab_variables
 
 
 def read(location: Location) -> Benchmark:

@@ -3,8 +3,7 @@
 import numpy as np
 
 from vmffl.align import Face
-from vmffl.benchmarks.comparisons import Pairs
-from vmffl.benchmarks.description import Benchmark, into_folds
+from vmffl.benchmarks.description import Benchmark, Pairs, into_folds
 from vmffl.benchmarks.location import Location
 
 _PAIRS = 4000

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vmffl.align import Face
-from vmffl.align.description import Box
+from vmffl.align.faces import Box
 from vmffl.benchmarks.description import Benchmark, Numbering, require_both_classes
-from vmffl.benchmarks.location import Location
-from vmffl.benchmarks.points import read_points
+from vmffl.benchmarks.location import Location, read_points
 from vmffl.errors import InputError
-from vmffl.lists import fields, read_rows
+from vmffl.files.lists import fields, read_rows
 
 _LIST_FOLDERS = ("", "Protocol/", "cfp-dataset/Protocol/", "../")
 _IMAGE_FOLDERS = ("Data/Images", "Images", "cfp-dataset/Data/Images")

@@ -1,4 +1,7 @@
-"""A folder with one subfolder per identity, in which every pair of images is scored."""
+"""A folder with one subfolder per identity or class, for verification of every pair or for retrieval.
+
+The images need not be faces.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +14,7 @@ from vmffl.benchmarks.description import Benchmark, all_pairs_of
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.images.folders import list_images, no_face_images, people_root
-from vmffl.images.people import people_of, person_in, person_key, read_people
+from vmffl.images.identities import people_of, person_in, person_key, read_people
 
 
 def read(location: Location) -> Benchmark:
@@ -72,3 +75,28 @@ def _root_of_names(names: Sequence[str], identities_root: Path, given_root: Path
         if (root / names[0]).exists():
             return root
     return identities_root
+
+
+def read_retrieval(location: Location) -> Benchmark:
+    """Read a folder with one subfolder per class, and use each image as a query among all the others.
+
+    The metrics are Recall@K and MAP@R. The images need not be faces. An image that is alone in its class is
+    not used as a query.
+
+    Args:
+        location: `root` is the folder. `protocol` is an optional list of the classes to keep.
+
+    Returns:
+        A benchmark that measures retrieval.
+
+    Raises:
+        InputError: The folder or the list cannot be read, there are fewer than two classes, or no class has
+            two images.
+    """
+    benchmark = labelled(location, "retrieval")
+    _, class_sizes = np.unique(np.asarray(benchmark.subjects), return_counts=True)
+    if len(class_sizes) < 2 or class_sizes.max() < 2:
+        raise InputError(
+            f"{benchmark.title}: needs at least two classes, one of them with at least two images"
+        )
+    return replace(benchmark, retrieves=True)

@@ -5,11 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from vmffl.align import Face
-from vmffl.benchmarks.comparisons import Pairs, Search
-from vmffl.benchmarks.description import Benchmark, Numbering, require_both_classes
+from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, Search, require_both_classes
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.lists import cells, fields, read_integers, read_rows
+from vmffl.files.lists import cells, fields, read_integers, read_rows
 
 _UNKNOWN_SUBJECT = -1
 

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from vmffl.align import Face
-from vmffl.benchmarks.comparisons import Pairs, Search
-from vmffl.benchmarks.description import Benchmark, Numbering, require_both_classes
+from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, Search, require_both_classes
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.lists import cells, fields, read_rows
+from vmffl.files.lists import cells, fields, read_rows
 
 
 class _Row(NamedTuple):

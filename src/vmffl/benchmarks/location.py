@@ -1,13 +1,19 @@
-"""Finding a benchmark's lists and images from the paths that the user gave."""
+"""Finding a benchmark's lists and images, and reading its MATLAB and landmark files."""
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from scipy.io import loadmat
+from scipy.io.matlab import MatReadError
+
 from vmffl.errors import InputError
-from vmffl.files import existing_folder
+from vmffl.files.lists import fields, find_list, read_rows
+from vmffl.files.reading import existing_folder
 from vmffl.images.folders import Locator, no_face_folders, wrappers
-from vmffl.lists import find_list
 
 # How many parent folders are searched for a list. The images may lie deep inside a download.
 _LEVELS_ABOVE_PROTOCOL = 1
@@ -149,3 +155,21 @@ class Location:
             if (self.root / subfolder).is_dir():
                 return self.root / subfolder
         return self.root
+
+
+@contextmanager
+def matlab_variables(path: Path, description: str) -> Iterator[dict[str, np.ndarray]]:
+    """Yield a file's variables. If any cannot be used, raise an `InputError` that names the file."""
+    try:
+        yield loadmat(path)
+    except (ValueError, LookupError, TypeError, OSError, MatReadError, zlib.error) as error:
+        raise InputError(f"{path}: truncated, or not {description} ({error!r})") from None
+
+
+def read_points(path: Path, expected: str) -> np.ndarray:
+    """Return (N, 2) points from a file with x and y on each line. `expected` describes a line in errors."""
+
+    def parse(line: str) -> np.ndarray:
+        return np.array(fields(line), float).reshape(2)
+
+    return np.array(list(read_rows(path, parse, expected)))

@@ -17,7 +17,7 @@ from vmffl.align import Face, Status
 from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.files import existing_file
+from vmffl.files.reading import existing_file
 
 _FOLDS = 10
 _NUMERIC_DTYPE = re.compile("[biuf][1248]")  # A kind, and a size in bytes.

@@ -10,8 +10,7 @@ from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.images.names import is_image_name
-from vmffl.lists import (
+from vmffl.files.lists import (
     FLAGS,
     cells,
     flag,
@@ -22,6 +21,7 @@ from vmffl.lists import (
     read_rows,
     separator_of,
 )
+from vmffl.images.names import is_image_name
 
 # These match a heading in lower case and without punctuation.
 _SAME = re.compile(r"(is)?(same(person|id|identity)?|match(ed)?|genuine|mated?)|label|target")

@@ -5,13 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from vmffl.align import Face
-from vmffl.benchmarks.comparisons import Pairs
-from vmffl.benchmarks.description import Benchmark, Numbering
+from vmffl.benchmarks.description import Benchmark, Numbering, Pairs
 from vmffl.benchmarks.lfw import read_folds
 from vmffl.benchmarks.location import Location
+from vmffl.files.lists import fields, find_list, read_rows
+from vmffl.images.identities import file_stem
 from vmffl.images.names import is_image_name
-from vmffl.images.people import file_stem
-from vmffl.lists import fields, find_list, read_rows
 
 GROUPS = ("African", "Asian", "Caucasian", "Indian")
 _LIST_FOLDERS = ("", "{group}/", "txts/{group}/", "test/txts/{group}/")

@@ -5,10 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from vmffl.align import Face, Status
-from vmffl.benchmarks.comparisons import Search
-from vmffl.benchmarks.description import Benchmark
-from vmffl.benchmarks.location import Location
-from vmffl.benchmarks.matlab import matlab_variables
+from vmffl.benchmarks.description import Benchmark, Search
+from vmffl.benchmarks.location import Location, matlab_variables
 from vmffl.errors import InputError
 from vmffl.images.folders import list_images, no_face_images
 from vmffl.images.names import path_parts

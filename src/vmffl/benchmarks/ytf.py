@@ -14,14 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from vmffl.align import Face
-from vmffl.align.description import Box
-from vmffl.benchmarks.comparisons import Pairs
-from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
+from vmffl.align.faces import Box
+from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
+from vmffl.files.lists import Line, cells, fields, flag, plain_number, read_lines, read_rows
 from vmffl.images.folders import no_face_folders, walk_images
 from vmffl.images.names import image_key
-from vmffl.lists import Line, cells, fields, flag, plain_number, read_lines, read_rows
 
 _FOLDERS = (
     "frame_images_DB",

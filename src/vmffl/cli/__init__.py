@@ -11,9 +11,8 @@ import typer
 from vmffl import __version__
 from vmffl.cli import (
     align,
-    audit,
     calibrate,
-    cluster,
+    curation,
     download,
     embed,
     evaluate,
@@ -25,7 +24,7 @@ from vmffl.cli import (
     train,
     verify,
 )
-from vmffl.cli.shared import PlainCommand
+from vmffl.cli.options import PlainCommand
 from vmffl.errors import InputError, RunStopped
 from vmffl.plugins import load_plugins
 
@@ -47,8 +46,8 @@ app.command("eval", cls=evaluate.Command)(evaluate.evaluate)
 app.command("embed", cls=PlainCommand)(embed.embed)
 app.command("verify", cls=PlainCommand)(verify.verify)
 app.command("identify", cls=PlainCommand)(identify.identify)
-app.command("cluster", cls=PlainCommand)(cluster.cluster)
-app.command("audit", cls=PlainCommand)(audit.audit)
+app.command("cluster", cls=PlainCommand)(curation.cluster)
+app.command("audit", cls=PlainCommand)(curation.audit)
 app.command("export", cls=PlainCommand)(export.export)
 app.command("import", cls=PlainCommand)(import_.import_)
 app.command("calibrate", cls=PlainCommand)(calibrate.calibrate)

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from vmffl.cli.launched import as_team
-from vmffl.cli.shared import Aligned, Device, Preprocessing, load_model
+from vmffl.cli.options import Aligned, Device, Preprocessing, load_model
 
 
 def align(
@@ -78,7 +78,7 @@ def align(
     """
     from vmffl.align import Aligner, CropSettings
     from vmffl.align.crop_folder import MANIFEST, align_folder, crop_block
-    from vmffl.devices import reuse_freed_memory
+    from vmffl.devices.hardware import reuse_freed_memory
     from vmffl.errors import InputError
 
     if model is None and preprocessing is not None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vmffl.cli.shared import Aligned, BatchSize, Detector, Device, Model, Preprocessing, load_model
+from vmffl.cli.options import Aligned, BatchSize, Detector, Device, Model, Preprocessing, load_model
 from vmffl.errors import InputError
 
 
@@ -46,8 +46,8 @@ def calibrate(
     Use identities that the model was not trained on. The likelihood ratio needs at least 20 identities with
     two or more faces each, and a few hundred are better.
     """
-    from vmffl.confidence.calibrating import calibrate_on_embeddings, calibrate_on_folder
-    from vmffl.confidence.ratio import FOLDS, CrossValidation
+    from vmffl.calibration.calibrate import calibrate_on_embeddings, calibrate_on_folder
+    from vmffl.calibration.ratio import FOLDS, CrossValidation
     from vmffl.evaluation import BenchmarkSettings
     from vmffl.model.opening import card_file
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from vmffl.cli.launched import as_team
-from vmffl.cli.shared import (
+from vmffl.cli.options import (
     Aligned,
     BatchSize,
     Detector,

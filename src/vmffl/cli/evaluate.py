@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from vmffl.cli.launched import as_team
-from vmffl.cli.shared import (
+from vmffl.cli.options import (
     Aligned,
     BatchSize,
     Detector,
@@ -20,7 +20,7 @@ from vmffl.errors import InputError
 
 if TYPE_CHECKING:
     from vmffl.evaluation import EvaluationSettings, Result
-    from vmffl.evaluation.models import Models
+    from vmffl.evaluation.faces import Models
 
 
 class Command(PlainCommand):
@@ -187,9 +187,9 @@ def evaluate(
     Accuracy and TAR at FAR have 95% confidence intervals. With several models, the table also shows how each
     differs from the first.
     """
-    from vmffl.devices import reuse_freed_memory
+    from vmffl.devices.hardware import reuse_freed_memory
     from vmffl.evaluation import load_settings
-    from vmffl.evaluation.models import Models
+    from vmffl.evaluation.faces import Models
     from vmffl.settings import apply_overrides
 
     flags: dict[str, object] = {
@@ -227,9 +227,9 @@ def _run(
     settings: "EvaluationSettings", config: Path | None, store_threshold: str | None, models: "Models"
 ) -> None:
     """Evaluate, print the results and write the files."""
-    from vmffl.devices import reuse_freed_memory
-    from vmffl.evaluation.jobs import run_grid
+    from vmffl.devices.hardware import reuse_freed_memory
     from vmffl.evaluation.outputs import check_paths, input_files, write_outputs
+    from vmffl.evaluation.run import run_grid
 
     grid = settings.comparisons()
     if settings.scores and len(grid) > 1:

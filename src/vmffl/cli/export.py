@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vmffl.cli.shared import load_model
+from vmffl.cli.options import load_model
 
 
 def export(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vmffl.cli.shared import (
+from vmffl.cli.options import (
     NO_THRESHOLD,
     Aligned,
     BatchSize,
@@ -24,7 +24,7 @@ from vmffl.cli.shared import (
 
 if TYPE_CHECKING:
     from vmffl.embeddings import Identification
-    from vmffl.embeddings.cropping import DetectorName
+    from vmffl.embeddings.embeddings import DetectorName
 
 
 def identify(
@@ -95,7 +95,7 @@ def identify(
 
 def _detector_of(gallery: Path) -> "DetectorName | None":
     """Return the detector that a gallery's file records."""
-    from vmffl.embeddings.npz import read_cropping
+    from vmffl.embeddings.embeddings import read_cropping
 
     cropping = read_cropping(gallery) if gallery.is_file() else None
     return None if cropping is None else cropping.detector

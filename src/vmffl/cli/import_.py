@@ -50,9 +50,9 @@ def import_(
     confidence head. The weights remain under their publisher's licence terms.
     """
     from vmffl.errors import InputError
-    from vmffl.files import check_outputs
-    from vmffl.model.file import model_file, write_model
-    from vmffl.model.importing import import_model
+    from vmffl.files.writing import check_outputs
+    from vmffl.model.files import model_file, write_model
+    from vmffl.model.interchange.importing import import_model
 
     if output.suffix.lower() != ".safetensors":
         raise InputError(f"{output}: the name of a model file must end in .safetensors")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from vmffl.errors import ProcessLost, RunStopped
 
 if TYPE_CHECKING:
-    from vmffl.devices.team import Team
+    from vmffl.devices.processes import Team
 
 _RUN_AGAIN = "run the same command again to resume"
 
@@ -19,9 +19,7 @@ _RUN_AGAIN = "run the same command again to resume"
 @contextmanager
 def as_team() -> Iterator["Team"]:
     """Yield the processes that divide this command's images among them."""
-    from vmffl.devices.launch import reporting_lost_processes
-    from vmffl.devices.meeting import meeting
-    from vmffl.devices.team import Team
+    from vmffl.devices.processes import Team, meeting, reporting_lost_processes
 
     with (
         meeting(_command()) as store,
@@ -38,8 +36,7 @@ def as_team() -> Iterator["Team"]:
 @contextmanager
 def as_training_process() -> Iterator[bool]:
     """Let `train` see the processes that share this command, and yield whether this is the first of them."""
-    from vmffl.devices.launch import Place
-    from vmffl.devices.meeting import meeting
+    from vmffl.devices.processes import Place, meeting
 
     # The machines of one `torchrun` job may have their data at different paths.
     with meeting(_command(), trusts_torchrun=True), _stopping_politely("continue with --resume"):
@@ -53,8 +50,7 @@ def _command() -> str:
 @contextmanager
 def _stopping_politely(advice: str) -> Iterator[None]:
     """Let the first process clean up after a signal and say how to resume, and keep the others quiet."""
-    from vmffl.devices.launch import Place
-    from vmffl.devices.signals import Interrupted, handling
+    from vmffl.devices.processes import Interrupted, Place, handling
 
     rank, size = Place.from_environment()
     signals = [signal.SIGTERM] if size == 1 else [signal.SIGTERM, signal.SIGINT]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vmffl.cli.shared import Device
+from vmffl.cli.options import Device
 
 
 def mnist(
@@ -31,8 +31,8 @@ def mnist(
     loss and one with the vMF mixture loss. It plots both embeddings and prints their test accuracies. It then
     trains a decoder, and generates digits with this vMF auto-encoder.
     """
-    from vmffl.devices import reuse_freed_memory
-    from vmffl.experiments.mnist import make_pictures
+    from vmffl.devices.hardware import reuse_freed_memory
+    from vmffl.digits import make_pictures
 
     reuse_freed_memory()
     accuracies, image_files = make_pictures(data, output, steps, device)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vmffl.cli.shared import Table, print_table
+from vmffl.cli.options import Table, print_table
 
 
 def study(
@@ -38,11 +38,10 @@ def study(
     The command prints a table of each variant's validation metrics, and of its differences from the first
     variant. Finished runs are skipped, so you can run the same command again after an interruption.
     """
-    from vmffl.devices import reuse_freed_memory
-    from vmffl.experiments.study import load_study, run_study
-    from vmffl.experiments.study_table import study_table
-    from vmffl.files import check_outputs
-    from vmffl.tables import table_suffix, write_table
+    from vmffl.devices.hardware import reuse_freed_memory
+    from vmffl.files.tables import table_suffix, write_table
+    from vmffl.files.writing import check_outputs
+    from vmffl.study import load_study, run_study, study_table
 
     if table:
         check_outputs({table_suffix(table): table}, [Path(config)])

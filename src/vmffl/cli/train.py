@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from vmffl.cli.launched import as_training_process
-from vmffl.cli.shared import print_table
+from vmffl.cli.options import print_table
 
 
 def train(
@@ -54,7 +54,7 @@ def train(
     For multi-GPU or distributed training, start the command with `torchrun` or Slurm's `srun`.
     """
     from vmffl import training
-    from vmffl.devices import reuse_freed_memory
+    from vmffl.devices.hardware import reuse_freed_memory
     from vmffl.training.report import results_table
 
     all_overrides = list(overrides or [])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vmffl.cli.shared import (
+from vmffl.cli.options import (
     NO_THRESHOLD,
     Aligned,
     Detector,
@@ -21,7 +21,7 @@ from vmffl.cli.shared import (
 )
 
 if TYPE_CHECKING:
-    from vmffl.model import Verification
+    from vmffl.embeddings.decisions import Verification
 
 _SIDE = "This is an image, or a folder of images of one person."
 _SMALLEST_SHOWN = 0.0001  # A probability nearer to 0 or 1 would be rounded to a certainty.

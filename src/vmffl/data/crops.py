@@ -8,10 +8,10 @@ from typing import Protocol
 import numpy as np
 
 from vmffl.align import Aligner, Crop, CropSettings, Face, Status
-from vmffl.align.pipeline import detector_checksum, report_several_faces
-from vmffl.data.cache import PASSING, RecordCache, keys_of
+from vmffl.align.aligner import detector_checksum, report_several_faces
 from vmffl.data.sources import LabelledFaces
 from vmffl.errors import InputError
+from vmffl.files.cache import PASSING, RecordCache, keys_of
 
 logger = logging.getLogger(__name__)
 

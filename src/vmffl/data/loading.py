@@ -1,10 +1,15 @@
-"""Loading batches with torch's DataLoader. Each is a function of the seed and the step alone."""
+"""Choosing and loading the images of each batch. A batch is a function of the seed and the step alone."""
 
+import multiprocessing
+import os
 import random
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,9 +17,106 @@ from torch.utils.data import DataLoader, Dataset
 
 from vmffl.data.augment import random_draws
 from vmffl.data.crops import Crops
-from vmffl.data.sampler import BatchSampler
-from vmffl.data.workers import start_worker, starting_workers
 from vmffl.errors import InputError
+
+_RANDOM_STREAM = 0  # This keeps the order independent of the augmentation, which has the same seed.
+
+
+class BatchSampler:
+    """Computes a step's batch from the seed and the step alone, so resuming and splitting need no state.
+
+    An epoch is a shuffle of all the images, without the last incomplete batch.
+
+    Args:
+        labels: Each image's identity, as a number.
+        batch_size: The number of images in a batch, or all the images if there are fewer.
+        seed: The seed of the order.
+        balance: Above 0, images are drawn with weight n^-balance instead, where n is the number of images
+            of their identity. At 1, all identities are drawn equally often.
+        per_person: Above 1, an identity's images come in runs of up to this many.
+    """
+
+    def __init__(
+        self, labels: np.ndarray, batch_size: int, seed: int, balance: float = 0, per_person: int = 1
+    ) -> None:
+        self.batch_size = min(batch_size, len(labels))
+        self.steps_per_epoch = len(labels) // self.batch_size
+        self._labels = labels
+        self._seed = seed
+        self._run_length = per_person
+        self._cumulative_weights: np.ndarray | None = None
+        if balance:
+            identity_sizes = np.bincount(labels)[labels]
+            self._cumulative_weights = np.cumsum(identity_sizes ** -float(balance))
+        self._epoch: int | None = None  # The epoch whose order is kept.
+        self._order = np.empty(0)
+
+    def batch(self, step: int) -> np.ndarray:
+        """Return the indices of this step's images."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        if epoch != self._epoch:
+            self._order = self._shuffle(epoch)
+            self._epoch = epoch
+        start = position * self.batch_size
+        return self._order[start : start + self.batch_size]
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        random = np.random.default_rng([self._seed, _RANDOM_STREAM, epoch])
+        order = random.permutation(len(self._labels))
+        if self._cumulative_weights is not None:
+            # With evenly spaced draws, every image comes up as often as its weight says, to within one.
+            spacing = self._cumulative_weights[-1] / len(order)
+            order = np.searchsorted(self._cumulative_weights, (order + random.random()) * spacing)
+        if self._run_length > 1:
+            order = self._in_runs(order, random)
+        return order
+
+    def _in_runs(self, order: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """Sort by identity, cut each identity into runs, and shuffle the runs."""
+        order = order[np.argsort(self._labels[order], kind="stable")]
+        labels = self._labels[order]
+        positions = np.arange(len(order))
+        position_in_run = (positions - np.searchsorted(labels, labels)) % self._run_length
+        # Each image takes the random key of the first image of its run, so that the run stays together.
+        sort_keys = random.random(len(order))[positions - position_in_run]
+        return order[np.argsort(sort_keys, kind="stable")]
+
+
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_KNOWS_SENDERS = hasattr(signal, "sigwaitinfo")  # Linux does; macOS and Windows do not.
+
+
+@contextmanager
+def starting_workers() -> Iterator[None]:
+    """Block the stop signals in this thread. A new worker inherits that, so it is safe from its start."""
+    if not _KNOWS_SENDERS:
+        yield
+        return
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def start_worker(_: int) -> None:
+    """Prepare a worker process. This is a DataLoader's `worker_init_fn`."""
+    cv2.setNumThreads(0)
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()  # A terminal sends Ctrl-C to its whole process group.
+    if _KNOWS_SENDERS:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        threading.Thread(target=_obey_only_the_trainer, daemon=True).start()
+
+
+def _obey_only_the_trainer() -> None:
+    """The DataLoader ends a worker with SIGTERM, so that signal cannot simply be ignored."""
+    trainer = multiprocessing.parent_process()
+    assert trainer is not None
+    while signal.sigwaitinfo(_STOP_SIGNALS).si_pid != trainer.pid:
+        pass
+    os._exit(0)
+
 
 _NETWORK_STREAM = -1  # This keeps a network's and a loss's random numbers independent of a dataset's.
 

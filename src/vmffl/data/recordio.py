@@ -18,8 +18,8 @@ import numpy as np
 
 from vmffl.align import Face, Status
 from vmffl.errors import InputError
-from vmffl.files import existing_file, file_stamp, kept_open
-from vmffl.lists import read_integers
+from vmffl.files.lists import read_integers
+from vmffl.files.reading import existing_file, file_stamp, kept_open
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
 # A chunk starts with the magic and a word, which has its kind in the top 3 bits and its length in the rest.

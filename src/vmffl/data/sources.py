@@ -1,7 +1,8 @@
-"""An index of labelled faces. It holds arrays rather than objects, so that millions take little memory."""
+"""Labelled faces from a folder, a list or a RecordIO file, as arrays, so that millions take little memory."""
 
 import logging
 import os
+import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,15 +13,66 @@ from typing import Protocol
 import numpy as np
 
 from vmffl.align import Face, Status
-from vmffl.data.label_lists import path_and_label, path_and_optional_label
 from vmffl.data.recordio import RecordFile
 from vmffl.errors import InputError
-from vmffl.files import existing_folder, file_stamp
+from vmffl.files.lists import cells, is_missing_value, plain_number, read_rows, separator_of
+from vmffl.files.reading import existing_folder, file_stamp
 from vmffl.images.folders import NO_FACE_FOLDER, Locator, list_images, people_root, walk_images
-from vmffl.images.people import people_of, person_in
-from vmffl.lists import read_rows, separator_of
+from vmffl.images.identities import people_of, person_in
+from vmffl.images.names import is_image_name
 
 logger = logging.getLogger(__name__)
+
+# MXNet's im2rec format: an index, a label that may end in ".000000", and a path.
+_IM2REC = re.compile(
+    r'"?\d+"?[\t,; ]+'
+    r'"?(?P<label>\d+)(?:[.,]0*)?"?[\t,; ]+'
+    r'"?(?P<path>[^\t"]+\.[A-Za-z]\w{2,3})"?'
+)
+# An unquoted path, which may contain spaces and ends with an extension, and then a label.
+_PATH_AND_LABEL = re.compile(r"(?P<path>.*\.\w{3,4})[\s,;]+(?P<label>[^,;\t]+)")
+# A spreadsheet rounds a long number to this form, so different labels may have become equal.
+_ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d+")
+
+
+def path_and_label(line: str, separator: str | None = None) -> tuple[str, str]:
+    """Return a line's path, with forward slashes, and its label. Raise a ValueError if it lacks either."""
+    # A list can have millions of lines, so the usual form is tried first, without regular expressions.
+    path, _, label = line.rpartition(" ")
+    is_usual = label.isdigit() and is_image_name(path) and "\t" not in path
+    if not is_usual:
+        path, label = _split_any_form(line, separator)
+        label = label.strip()
+        if not is_image_name(path) or is_missing_value(label) or _ROUNDED_NUMBER.fullmatch(label):
+            raise ValueError(line)
+    return path.strip().replace("\\", "/"), _normalized_label(label)
+
+
+def path_and_optional_label(line: str, separator: str | None = None) -> tuple[str, str]:
+    """Return the same as `path_and_label`, but accept a path alone, whose label is then empty."""
+    try:
+        return path_and_label(line, separator)
+    except ValueError:
+        path = line.strip(' \t,;"')
+        if not is_image_name(path):
+            raise
+        return path.replace("\\", "/"), ""
+
+
+def _split_any_form(line: str, separator: str | None) -> tuple[str, str]:
+    stripped = line.strip(" \t,;")
+    if match := _IM2REC.fullmatch(stripped):
+        return match["path"], match["label"]
+    if '"' not in line and (match := _PATH_AND_LABEL.fullmatch(stripped)):
+        return match["path"], match["label"]
+    path, label = (cell for cell in cells(line, separator) if cell)
+    return path, label
+
+
+def _normalized_label(label: str) -> str:
+    is_plain_already = label.isascii() and label.isdigit() and label[0] != "0"
+    return label if is_plain_already else plain_number(label)
+
 
 UNLABELLED = ""  # In a set that needs no labels, this stands for the identity of the images that have none.
 

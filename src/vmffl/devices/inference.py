@@ -8,8 +8,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from vmffl.devices.forks import fork_safe_lock
-from vmffl.devices.shared_state import SharedChange
+from vmffl.devices.threads import SharedChange, fork_safe_lock
 from vmffl.devices.torch_internals import precision_setting
 
 _OPERATIONS = ("conv", "rnn", "matmul")

@@ -4,17 +4,13 @@ This package works on embeddings alone, so they may come from any model.
 """
 
 from vmffl.embeddings.audit import Finding
-from vmffl.embeddings.cropping import Cropping
-from vmffl.embeddings.decisions import Identification, Match, Verification
-from vmffl.embeddings.file import Embeddings
-from vmffl.embeddings.gallery import Gallery
-from vmffl.embeddings.scoring import Threshold
+from vmffl.embeddings.decisions import Identification, Match, Threshold, Verification
+from vmffl.embeddings.embeddings import Cropping, Embeddings
 
 __all__ = [
     "Cropping",
     "Embeddings",
     "Finding",
-    "Gallery",
     "Identification",
     "Match",
     "Threshold",

@@ -8,11 +8,9 @@ from typing import Literal
 import numpy as np
 import torch
 
-from vmffl.embeddings.arrays import CPU, blocks, row_lengths, unit_rows
-from vmffl.embeddings.cropping import warn_if_cropped_differently
-from vmffl.embeddings.file import Embeddings
-from vmffl.embeddings.nearest import Neighbours, excluding, nearest
-from vmffl.embeddings.pooling import pool_into
+from vmffl.embeddings.arrays import CPU, Neighbours, blocks, excluding, nearest, row_lengths, unit_rows
+from vmffl.embeddings.embeddings import Embeddings, warn_if_cropped_differently
+from vmffl.embeddings.scores import pool_into
 from vmffl.errors import InputError
 from vmffl.vmf import estimate_kappa
 

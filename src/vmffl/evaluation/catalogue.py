@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from vmffl.benchmarks import Benchmark, Metric
-from vmffl.benchmarks.metric import PERCENT
+from vmffl.benchmarks.description import PERCENT
 from vmffl.errors import InputError
 from vmffl.evaluation.figures import Figures
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from vmffl.benchmarks import AllPairs, Pairs
-from vmffl.benchmarks.sampling import sample_trial
-from vmffl.embeddings.templates import Templates
+from vmffl.benchmarks.description import sample_trial
+from vmffl.embeddings.scores import Templates
 from vmffl.evaluation.figures import DiscardFigures
 from vmffl.evaluation.quality_file import Qualities
 from vmffl.evaluation.result import Result

@@ -4,8 +4,8 @@ import math
 
 from vmffl.benchmarks import Benchmark, Metric
 from vmffl.embeddings import Embeddings
-from vmffl.embeddings.scoring import Pooling, Score, default_pooling
-from vmffl.embeddings.templates import require_kappa
+from vmffl.embeddings.decisions import default_pooling
+from vmffl.embeddings.scores import Pooling, Score, require_kappa
 from vmffl.errors import InputError
 from vmffl.evaluation import catalogue
 from vmffl.evaluation.details import Details

@@ -4,12 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from vmffl.benchmarks.description import whole_trial
-from vmffl.benchmarks.sampling import sample_trial
+from vmffl.benchmarks.description import sample_trial, whole_trial
 from vmffl.embeddings import Embeddings
-from vmffl.embeddings.likelihood import LikelihoodRatio, supports
-from vmffl.embeddings.scoring import Pooling, Rule
-from vmffl.embeddings.templates import log10_lr_of_pairs
+from vmffl.embeddings.decisions import Rule
+from vmffl.embeddings.scores import LikelihoodRatio, Pooling, log10_lr_of_pairs, supports
 from vmffl.evaluation.result import Evidence, Result
 from vmffl.evaluation.scorer import Scorer, templates_of
 from vmffl.metrics import cllr, min_cllr

@@ -1,21 +1,30 @@
-"""Opening a benchmark, and finding and cropping its images."""
+"""Opening a benchmark, and getting the embeddings of its faces from a model or from a file."""
 
+import math
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from vmffl.align import Aligner, CropSettings, Face, Status, refuse_aligned_crops
+from vmffl.align.aligner import report_several_faces
+from vmffl.align.faces import DetectorName
 from vmffl.benchmarks import READERS, Benchmark, Location
 from vmffl.data.crops import STATUSES, CachedCrops
 from vmffl.data.sources import file_face
+from vmffl.devices.hardware import Precision
+from vmffl.devices.processes import ALONE, Team, in_blocks
+from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
 from vmffl.evaluation.catalogue import check_own_metrics
-from vmffl.evaluation.config import BenchmarkSettings
+from vmffl.evaluation.config import BenchmarkSettings, JobSettings
+from vmffl.files.lists import find_list
 from vmffl.images.folders import Locator
-from vmffl.images.people import shared_people
-from vmffl.lists import find_list
+from vmffl.images.identities import shared_people
+from vmffl.images.names import NameIndex
 from vmffl.model import FaceModel
 
 
@@ -139,3 +148,139 @@ def _require_all_files(benchmark: Benchmark, faces: Sequence[Face]) -> None:
         path = (benchmark.root or Path()) / file_of(benchmark, missing[0])
         others = f" ({len(missing)} of {len(faces)} images are missing)" if len(missing) > 1 else ""
         raise InputError(f"{path}: no such file{others}")
+
+
+_MISSING = -1
+
+
+def rows_for(benchmark: Benchmark, stored: Embeddings, origin: object) -> Embeddings:
+    """Return the stored embeddings of the benchmark's faces, in its order.
+
+    A face is stored under its name or its file. The stored names may all start with the same extra folders.
+    """
+    row_of = _rows_by_name(stored, origin)
+    spellings = [(face.name, file_of(benchmark, index)) for index, face in enumerate(benchmark.faces)]
+    rows = np.array([row_of.get(name, row_of.get(file, _MISSING)) for name, file in spellings])
+    inexact = np.flatnonzero(rows == _MISSING)
+    if len(inexact):
+        index = NameIndex(row_of)
+        folders = [index.folder_before(spelling, origin) for spelling in spellings[inexact[0]]]
+        folder = min((folder for folder in folders if folder is not None), key=len, default="")
+        for position in inexact:
+            name, file = spellings[position]
+            match = index.find(folder + name, origin) or index.find(folder + file, origin)
+            rows[position] = _MISSING if match is None else row_of[match]
+    missing = np.flatnonzero(rows == _MISSING)
+    if len(missing):
+        raise InputError(
+            f"{origin}: has no embedding for {file_of(benchmark, missing[0])} ({len(missing):,} of "
+            f"{len(rows):,} are missing). Its names look like {stored.names[0]}"
+        )
+    return stored.take(rows)
+
+
+def in_order_of(first: Benchmark, other: Benchmark, labels: str) -> tuple[Benchmark, np.ndarray]:
+    """Return another model's copy of a benchmark in the first's order, and the indices that its faces had.
+
+    The copies can differ when the faces are whatever a folder or an embeddings file holds.
+    """
+    is_fixed_by_list = bool(first.folds) or not all(face.person for face in first.faces)
+    if is_fixed_by_list:
+        return other, np.arange(len(other.faces))
+    unused: dict[str, deque[int]] = {}  # Several faces may have one name.
+    for row, face in enumerate(other.faces):
+        unused.setdefault(_name_from_identity(face), deque()).append(row)
+    index = NameIndex(unused)
+
+    rows = []
+    only_in_one = []
+    for name in map(_name_from_identity, first.faces):
+        match = index.find(name, labels)
+        if match is not None and unused[match]:
+            rows.append(unused[match].popleft())
+        else:
+            only_in_one.append(name)
+    only_in_one += [name for name, rest in unused.items() if rest]
+    if only_in_one:
+        raise InputError(
+            f"{labels} cover different faces ({len(first.faces):,} and {len(other.faces):,}). "
+            f"Only one of them has {min(only_in_one)}. Compare models on the same images"
+        )
+    return replace(first, faces=[other.faces[row] for row in rows], root=other.root), np.array(rows)
+
+
+def _rows_by_name(stored: Embeddings, origin: object) -> dict[str, int]:
+    row_of: dict[str, int] = {}
+    for row, name in enumerate(stored.names):
+        earlier = row_of.setdefault(name, row)
+        if earlier != row and (stored.embeddings[earlier] != stored.embeddings[row]).any():
+            raise InputError(f"{origin}: '{name}' has two different embeddings")
+    return row_of
+
+
+def _name_from_identity(face: Face) -> str:
+    """Return a face's name from its identity's folder on, whatever folders come before that."""
+    _, folder, inside = f"/{face.name}".partition(f"/{face.person}/")
+    return f"{face.person}/{inside if folder else face.name}"
+
+
+class ModelChoice(NamedTuple):
+    """The settings of a job that determine how its model is loaded."""
+
+    path: Path
+    device: str
+    preprocessing: str | None
+    detector: DetectorName | None
+    precision: Precision
+
+    @classmethod
+    def of(cls, job: JobSettings) -> "ModelChoice":
+        """Return the choice of a job that has a model."""
+        assert job.model is not None
+        return cls(job.model, job.device, job.preprocessing, job.detector, job.precision)
+
+
+class EmbeddedFaces(NamedTuple):
+    """A model's embeddings of some faces, and each crop's position in `STATUSES`."""
+
+    faces: Embeddings
+    statuses: np.ndarray
+
+
+class Models:
+    """The models that one process has loaded."""
+
+    def __init__(self, team: Team = ALONE, batch_size: int | None = None) -> None:
+        self.team = team
+        self._batch_size = batch_size
+        self._loaded: dict[ModelChoice, FaceModel] = {}
+
+    def open(self, choice: ModelChoice) -> FaceModel:
+        """Return a model, which is loaded only the first time."""
+        if choice not in self._loaded:
+            on_own_device = choice._replace(device=self.team.device(choice.device))
+            self._loaded[choice] = FaceModel.load(*on_own_device, batch_size=self._batch_size)
+        return self._loaded[choice]
+
+    def embed_as_team(self, choice: ModelChoice, benchmark: Benchmark) -> EmbeddedFaces:
+        """Give each process one share of the faces, and join the results. Only rank 0 calls this."""
+        model = self.open(choice)
+        # With shares of whole blocks, every face is in the same batch as it would be on one process.
+        share_size = model.block_size * math.ceil(len(benchmark.faces) / model.block_size / self.team.size)
+        shares = ((choice, faces) for faces in in_blocks(benchmark.faces, share_size))
+        parts, flags = zip(*self.team.map(self.embed_share, shares), strict=True)
+
+        crop = model.card.model.crop
+        several = np.flatnonzero(np.concatenate(flags))
+        if len(several):
+            report_several_faces(len(several), benchmark.faces[several[0]].place, crop.face)
+        statuses = np.concatenate([part.statuses for part in parts])
+        refuse_unreadable(benchmark, statuses, crop)
+        return EmbeddedFaces(Embeddings.join(part.faces for part in parts), statuses)
+
+    def embed_share(self, share: tuple[ModelChoice, list[Face]]) -> tuple[EmbeddedFaces, np.ndarray]:
+        """Embed faces through this process's cache. Also return whether each image had several faces."""
+        choice, faces = share
+        model = self.open(choice)
+        crops = CachedCrops(faces, model.card.model.crop, str(model.device), reports_several_faces=False)
+        return EmbeddedFaces(model.embed_cached(crops), crops.statuses), crops.has_several_faces

@@ -2,7 +2,7 @@
 
 from typing import NotRequired, TypedDict
 
-from vmffl.embeddings.scoring import Pooling, Score
+from vmffl.embeddings.scores import Pooling, Score
 
 ByLevel = dict[str, float | None]  # The keys are false accept rates or ranks, as text.
 

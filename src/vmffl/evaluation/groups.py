@@ -1,19 +1,184 @@
 """Error rates within and between the user's groups, at one shared threshold."""
 
+import re
+from collections.abc import Container
+from dataclasses import dataclass
 from itertools import combinations
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from vmffl.benchmarks import AllPairs, Pairs
-from vmffl.benchmarks.description import whole_trial
-from vmffl.benchmarks.sampling import sample_trial
+from vmffl.benchmarks import AllPairs, Benchmark, Pairs
+from vmffl.benchmarks.description import sample_trial, whole_trial
+from vmffl.errors import InputError
 from vmffl.evaluation.figures import ErrorRate, GroupFigures
-from vmffl.evaluation.group_file import NO_GROUP, Groups
-from vmffl.evaluation.intervals import Bootstrap, ErrorCount, Errors
+from vmffl.evaluation.intervals import Bootstrap, ErrorCount, Errors, identities_of_templates
 from vmffl.evaluation.result import Evidence, Result
 from vmffl.evaluation.scorer import Scorer
+from vmffl.files.lists import cells, from_cell, is_missing_value, plain_number, read_lines, separator_of
+from vmffl.images.identities import IdentityIndex, person_key
+from vmffl.images.names import NameIndex, is_image_name, without_shared_folders
 from vmffl.metrics import cllr
 from vmffl.metrics.bootstrap import rate_interval
+
+NO_GROUP = ""
+_SEPARATOR = re.compile(r"[\t,;]")
+_LONGEST_LINE = 10_000  # characters
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Each template's group, and notes on what the file left out."""
+
+    of_templates: np.ndarray
+    notes: list[str]
+
+
+class _Member(NamedTuple):
+    """What a line puts into a group. An identity and an image may have the same name, such as `7`."""
+
+    name: str
+    is_image: bool
+
+
+class _Row(NamedTuple):
+    origin: str  # The file and the line's number.
+    line: str
+    cells: list[str]
+
+    def name_in(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+    def cells_besides(self, column: int) -> list[str]:
+        return [cell for index, cell in enumerate(self.cells) if cell and index != column]
+
+
+class _Members:
+    """The identities and the images of a benchmark's templates."""
+
+    def __init__(self, benchmark: Benchmark) -> None:
+        self._identities = [person_key(identity) for identity in identities_of_templates(benchmark)]
+        self._images = without_shared_folders(
+            [benchmark.faces[face].name for face in benchmark.first_faces()]
+        )
+        self._identity_index = IdentityIndex(self._identities)
+        self._image_index = NameIndex(self._images)
+
+    def find(self, cell: str, origin: str) -> _Member | None:
+        """Return the identity that a cell names, or else the image."""
+        if not cell:
+            return None
+        if identity := self._identity_index.key_of(cell, origin):
+            return _Member(identity, is_image=False)
+        # A cell without an extension that fits several images is probably not meant as an image.
+        if not is_image_name(cell) and len(self._image_index.matches(cell, any_start=True)) != 1:
+            return None
+        image = self._image_index.find(cell, origin, any_start=True)
+        return None if image is None else _Member(image, is_image=True)
+
+    def groups_of_templates(self, groups: dict[_Member, str]) -> np.ndarray:
+        """Return the group of each template's image, or else that of its identity."""
+        of_templates = []
+        for identity, image in zip(self._identities, self._images, strict=True):
+            of_identity = groups.get(_Member(identity, is_image=False), NO_GROUP)
+            of_templates.append(groups.get(_Member(image, is_image=True), of_identity))
+        return np.array(of_templates)
+
+
+def groups_of_folds(benchmark: Benchmark) -> Groups:
+    """Return the groups that a benchmark's own folds are in."""
+    of_templates = np.full(len(benchmark.first_faces()), NO_GROUP, object)
+    for fold, group in zip(benchmark.folds, benchmark.fold_groups, strict=True):
+        of_templates[fold.left] = group
+        of_templates[fold.right] = group
+    return Groups(of_templates, notes=[])
+
+
+def read_groups(path: Path, benchmark: Benchmark) -> Groups:
+    """Read lines that each have an identity or an image, and its group."""
+    if not (benchmark.folds or benchmark.trials):
+        raise InputError(f"{benchmark.title}: --groups needs verification pairs, but this benchmark has none")
+    members = _Members(benchmark)
+    rows = _read_rows(path)
+    column = _name_column(rows, members)
+    groups: dict[_Member, str] = {}
+    first_spellings: dict[str, str] = {}
+    is_matched = []
+    for row in rows:
+        name = row.name_in(column)
+        member = members.find(name, row.origin)
+        is_matched.append(member is not None)
+        others = row.cells_besides(column)
+        if member is None or all(is_missing_value(cell) for cell in others):
+            continue
+        if len(others) > 1:
+            raise InputError(f"{row.origin}: expected a name and one group, found {row.line!r:.120}")
+        group = first_spellings.setdefault(_group_key(others[0]), others[0])
+        if groups.setdefault(member, group) != group:
+            raise InputError(
+                f"{row.origin}: {name} is already in the group '{groups[member]}'. Give it only one group"
+            )
+    if not any(is_matched):
+        raise InputError(
+            f"{path}: no line matches an identity or an image of {benchmark.title}. The benchmark's image "
+            f"names look like {benchmark.faces[0].name}"
+        )
+    if not groups:
+        raise InputError(f"{path}: no matching line has a group. Write a name and its group on each line")
+
+    start = _count_headings(rows[: is_matched.index(True)], column, first_spellings)
+    unmatched = [
+        row.line for row, matched in zip(rows[start:], is_matched[start:], strict=True) if not matched
+    ]
+    of_templates = members.groups_of_templates(groups)
+    notes = []
+    if unmatched:
+        notes.append(
+            f"{len(unmatched):,} lines of {path.name} match no identity or image of this benchmark, such as "
+            f"{unmatched[0]!r:.60}."
+        )
+    if ungrouped := (of_templates == NO_GROUP).sum():
+        notes.append(f"{ungrouped:,} of {len(of_templates):,} faces have no group.")
+    return Groups(of_templates, notes)
+
+
+def _read_rows(path: Path) -> list[_Row]:
+    separator = separator_of(path)
+    rows = []
+    for number, line in read_lines(path):
+        row = [from_cell(cell) for cell in cells(line[:_LONGEST_LINE], separator)]
+        rows.append(_Row(f"{path}, line {number}", line, row))
+    return rows
+
+
+def _group_key(group: str) -> str:
+    """Return the form that all spellings of a group share."""
+    return plain_number(group).casefold()
+
+
+def _name_column(rows: list[_Row], members: _Members) -> int:
+    """Return the column that names the most members. A single line is ambiguous if it has two numbers."""
+    named: dict[int, set[_Member]] = {}
+    for row in rows:
+        for column, cell in enumerate(row.cells):
+            if member := members.find(cell, row.origin):
+                named.setdefault(column, set()).add(member)
+    return max(sorted(named), key=lambda column: len(named[column]), default=0)
+
+
+def _count_headings(leading_rows: list[_Row], column: int, known_groups: Container[str]) -> int:
+    """Return how many of the rows before the first match are titles or the header, and not misspelt names."""
+    for count, row in enumerate(leading_rows):
+        others = row.cells_besides(column)
+        if len(others) != 1 or not row.name_in(column):
+            continue  # A title.
+        if _group_key(others[0]) in known_groups:
+            return count
+        if _SEPARATOR.search(row.line):  # The header. A title of two words has only a space.
+            return count + 1
+    return len(leading_rows)
+
 
 # A group with fewer identities, or fewer pairs of either kind, is marked as too small to judge.
 _FEWEST_IDENTITIES = 30

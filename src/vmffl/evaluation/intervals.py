@@ -1,8 +1,9 @@
-"""The values of a result's metrics in each bootstrap sample, which names here call a "draw".
+"""Confidence intervals: the values of a result's metrics in each bootstrap sample.
 
 Pairs share faces and are not independent, so identities are resampled instead of pairs.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,12 +12,55 @@ import numpy as np
 
 from vmffl.benchmarks import AllPairs, Benchmark, Pairs
 from vmffl.benchmarks.description import listed_pairs
-from vmffl.embeddings.components import components_of
+from vmffl.embeddings.arrays import components_of
 from vmffl.evaluation.scorer import Scorer
-from vmffl.evaluation.thinning import Tail, thin_all_pairs
-from vmffl.images.people import people_of
+from vmffl.images.identities import people_of
 from vmffl.metrics import Scores
 from vmffl.metrics.bootstrap import Resampling, Sample
+
+
+@dataclass(frozen=True)
+class Tail:
+    """Of every `stride`-th impostor pair, those whose score is at least `lowest`."""
+
+    lowest: float
+    stride: int
+
+    def positions_in(self, scores: np.ndarray) -> np.ndarray:
+        """Return the positions of the tail's pairs among these scores."""
+        return self.stride * np.flatnonzero(scores[:: self.stride] >= self.lowest)
+
+
+def thin_all_pairs(
+    scorer: Scorer, trial: AllPairs, identities: np.ndarray, tails: Sequence[Tail]
+) -> tuple[Sample, dict[Tail, Sample]]:
+    """Return a trial's genuine pairs, and the impostor pairs of each tail, from one pass over its scores."""
+    genuine = []
+    impostors: dict[Tail, list[Sample]] = {tail: [] for tail in tails}
+    for rows, columns, table in scorer.triangle(trial):
+        left = identities[rows]
+        right = identities[columns]
+        genuine.append(_genuine_in_block(left, right, table))
+        for tail, parts in impostors.items():
+            parts.append(_impostors_in_block(left, right, table, tail))
+    return Sample.join(genuine), {tail: Sample.join(parts) for tail, parts in impostors.items()}
+
+
+def _genuine_in_block(left: np.ndarray, right: np.ndarray, table: np.ndarray) -> Sample:
+    # The columns are in order of identity, so only the first few have genuine pairs.
+    mixed = np.searchsorted(right, left[-1], "right")
+    rows, columns = np.nonzero(np.triu(left[:, None] == right[:mixed], 1))
+    return Sample(left[rows], None, table[rows, columns])
+
+
+def _impostors_in_block(left: np.ndarray, right: np.ndarray, table: np.ndarray, tail: Tail) -> Sample:
+    stride = tail.stride
+    while math.gcd(stride, len(right)) > 1:  # Otherwise only a few columns would be sampled.
+        stride += 1
+    rows, columns = np.divmod(Tail(tail.lowest, stride).positions_in(table.ravel()), len(right))
+    is_impostor = (columns > rows) & (left[rows] != right[columns])
+    return Sample(left[rows], right[columns], table[rows, columns]).where(is_impostor)
+
 
 Draws = dict[str, np.ndarray]  # By metric key, the metric's value in each bootstrap sample.
 

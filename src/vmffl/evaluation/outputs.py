@@ -7,12 +7,11 @@ from pathlib import Path
 from vmffl.benchmarks import Benchmark
 from vmffl.benchmarks.description import listed_pairs
 from vmffl.errors import InputError
-from vmffl.evaluation.config import BenchmarkSettings, JobSettings, OutputSettings
-from vmffl.evaluation.labels import unused_label
+from vmffl.evaluation.config import BenchmarkSettings, JobSettings, OutputSettings, unused_label
 from vmffl.evaluation.summary import Comparison, differences, summary_table
-from vmffl.files import check_outputs, write_text
-from vmffl.model.file import model_file
-from vmffl.tables import table_suffix, write_csv, write_table
+from vmffl.files.tables import table_suffix, write_csv, write_table
+from vmffl.files.writing import check_outputs, write_text
+from vmffl.model.files import model_file
 
 
 def check_paths(outputs: OutputSettings, inputs: Sequence[Path | None]) -> None:

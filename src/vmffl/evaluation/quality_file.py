@@ -14,8 +14,8 @@ from vmffl.benchmarks import Benchmark
 from vmffl.errors import InputError
 from vmffl.evaluation.catalogue import OWN_QUALITY_LABELS
 from vmffl.evaluation.faces import file_of
+from vmffl.files.lists import cells, from_cell, is_missing_value, read_lines, separator_of
 from vmffl.images.names import NameIndex, without_shared_folders
-from vmffl.lists import cells, from_cell, is_missing_value, read_lines, separator_of
 
 _NAME_HEADINGS = ("name", "filename", "file", "path", "image")  # The first that the header has is used.
 _MAY_HAVE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from vmffl.benchmarks import Benchmark, Metric
-from vmffl.benchmarks.description import has_unbalanced_folds
-from vmffl.benchmarks.metric import PERCENT
-from vmffl.benchmarks.sampling import PairSample
+from vmffl.benchmarks.description import PERCENT, PairSample, has_unbalanced_folds
 from vmffl.evaluation import catalogue
 from vmffl.evaluation.details import Details
 from vmffl.evaluation.figures import Figures

@@ -9,11 +9,10 @@ import torch
 
 from vmffl.benchmarks import AllPairs, Benchmark, Pairs, Search
 from vmffl.embeddings import Embeddings
-from vmffl.embeddings.scoring import Pooling, Score
-from vmffl.embeddings.templates import Templates, pool, row_blocks, score_pairs, score_table
+from vmffl.embeddings.scores import Pooling, Score, Templates, pool, row_blocks, score_pairs, score_table
 from vmffl.errors import InputError
 from vmffl.metrics import ScoreCollector, Scores, SearchScores
-from vmffl.metrics.retrieval import retrieval_sums
+from vmffl.metrics.identification import retrieval_sums
 
 _TRIALS_AT_ONCE = 2  # NumPy sorts on one core, and more trials would take much memory.
 _RETRIEVAL_BLOCK_FACTOR = 4  # Retrieval makes no masks the size of a block, so its blocks can be larger.

@@ -6,12 +6,12 @@ from itertools import combinations
 import numpy as np
 
 from vmffl.benchmarks import Metric
-from vmffl.benchmarks.metric import PERCENT
+from vmffl.benchmarks.description import PERCENT
 from vmffl.evaluation import catalogue
 from vmffl.evaluation.figures import Difference, ErrorRate
 from vmffl.evaluation.result import Result
 from vmffl.metrics.bootstrap import interval
-from vmffl.metrics.discard import PAUC_LIMIT, DiscardCurve
+from vmffl.metrics.quality import PAUC_LIMIT, DiscardCurve
 
 Comparison = Sequence[Result]
 Table = tuple[list[str], list[list[str]]]  # The header and the rows.

@@ -8,7 +8,7 @@ import numpy as np
 from vmffl.benchmarks import AllPairs, Benchmark, Pairs
 from vmffl.benchmarks.description import whole_trial
 from vmffl.embeddings import Threshold
-from vmffl.embeddings.scoring import Pooling
+from vmffl.embeddings.scores import Pooling
 from vmffl.errors import InputError
 from vmffl.evaluation.evidence import recount_unsure
 from vmffl.evaluation.figures import StoredThreshold

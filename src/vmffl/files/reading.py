@@ -1,4 +1,4 @@
-"""Checking and opening the files that are read."""
+"""Checking and opening the files that are read, and the version of each format."""
 
 import io
 import os
@@ -53,3 +53,15 @@ class _SelfClosingFile(io.FileIO):
 def _handle(path: str, stamp: str, process: int, thread: int) -> io.FileIO:
     # The cache cannot close a handle that it drops, because another thread may still be reading from it.
     return _SelfClosingFile(path)
+
+
+VERSIONS = {"model": 4, "checkpoint": 4, "embeddings": 1, "onnx": 4}
+
+
+def check_version(path: Path, kind: str, version: object) -> None:
+    """Refuse a file whose format is newer than this release."""
+    if version not in range(1, VERSIONS[kind] + 1):
+        raise InputError(
+            f"{path}: {kind} format {version} is newer than this vmffl, which reads formats up to "
+            f"{VERSIONS[kind]}. Upgrade vmffl."
+        )

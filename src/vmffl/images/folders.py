@@ -8,9 +8,9 @@ from itertools import islice
 from pathlib import Path
 
 from vmffl.errors import InputError
-from vmffl.files import existing_folder
+from vmffl.files.reading import existing_folder
+from vmffl.images.identities import is_wrapper
 from vmffl.images.names import NameIndex, is_image_name
-from vmffl.images.people import is_wrapper
 
 logger = logging.getLogger(__name__)
 # `vmffl align` keeps the central crops of images without a face here. Only benchmarks look in it.

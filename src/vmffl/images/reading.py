@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 from pillow_heif import register_heif_opener
 
 from vmffl.errors import InputError
-from vmffl.files import file_stamp
+from vmffl.files.reading import file_stamp
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -3,16 +3,13 @@
 Each loss class is a module that is called as `loss(features, labels)`.
 """
 
-from vmffl.losses.center import SoftmaxCenterLoss
+from vmffl.losses.baselines import L2SoftmaxLoss, SoftmaxCenterLoss, SoftmaxLoss, TripletLoss
 from vmffl.losses.confidence import confidence_loss
 from vmffl.losses.ensemble import EnsembleLoss
 from vmffl.losses.margins import AdaFace, ArcFace, CosFace, MagFace, Margin, TrueClassMultiplier
 from vmffl.losses.sharded import ShardedVMFMixtureLoss
-from vmffl.losses.softmax import L2SoftmaxLoss, SoftmaxLoss
 from vmffl.losses.teacher import teacher_loss
-from vmffl.losses.triplet import TripletLoss
 from vmffl.losses.vmf_mixture import VMFMixtureLoss, parameter_groups
-from vmffl.optim import Muon, SparseRowSGD
 
 __all__ = [
     "AdaFace",
@@ -22,11 +19,9 @@ __all__ = [
     "L2SoftmaxLoss",
     "MagFace",
     "Margin",
-    "Muon",
     "ShardedVMFMixtureLoss",
     "SoftmaxCenterLoss",
     "SoftmaxLoss",
-    "SparseRowSGD",
     "TripletLoss",
     "TrueClassMultiplier",
     "VMFMixtureLoss",

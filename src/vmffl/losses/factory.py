@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from vmffl import losses
 from vmffl.errors import InputError
-from vmffl.losses import Margin
+from vmffl.losses.margins import Margin
 from vmffl.losses.teacher import NoLoss
-from vmffl.registry import Function, Option, PartSettings, Registry
-from vmffl.registry.sections import Part, SharedOption
+from vmffl.registry import Function, Option, Part, PartSettings, Registry, SharedOption
 from vmffl.settings import NonNegative, Positive
 
 LOSSES: Registry[nn.Module] = Registry("loss", supplied=2)

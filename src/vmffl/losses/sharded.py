@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from vmffl.losses.reduction import Classes, ReducedClasses, SmoothingSums
+from vmffl.losses.fused import Classes, ReducedClasses, SmoothingSums
 from vmffl.losses.vmf_mixture import VMFMixtureLoss, are_probabilities
 
 _CLASSES_PER_SEED = 4096  # The initial weights are drawn in blocks of this many classes.

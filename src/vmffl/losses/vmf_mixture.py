@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vmffl.devices import evaluating
+from vmffl.devices.inference import evaluating
 from vmffl.devices.torch_internals import assert_on_device
+from vmffl.losses.fused import Classes, ReducedClasses, class_cosines, reduce_fused, reduce_plain
 from vmffl.losses.margins import Margin
-from vmffl.losses.reduction import Classes, ReducedClasses, class_cosines, reduce_fused, reduce_plain
 from vmffl.vmf import split_direction
 from vmffl.vmf.logit_scale import best_scale
 from vmffl.vmf.normalizer import as_float_tensor

@@ -4,12 +4,10 @@ A genuine pair has two faces of the same identity, and an impostor pair has face
 A pair is accepted when its score is at least the threshold. All rates are fractions from 0 to 1.
 """
 
-from vmffl.metrics.accuracy import FoldResult, best_threshold, k_fold_accuracy
-from vmffl.metrics.discard import DiscardCurve, error_versus_discard
 from vmffl.metrics.identification import SearchScores
 from vmffl.metrics.likelihood import cllr, min_cllr
-from vmffl.metrics.rejection import error_against_rejection
-from vmffl.metrics.roc import ScoreCollector, Scores
+from vmffl.metrics.quality import DiscardCurve, error_against_rejection, error_versus_discard
+from vmffl.metrics.verification import FoldResult, ScoreCollector, Scores, best_threshold, k_fold_accuracy
 
 __all__ = [
     "DiscardCurve",

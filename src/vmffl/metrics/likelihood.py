@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from vmffl.errors import InputError
-from vmffl.metrics.accuracy import as_flags
+from vmffl.metrics.verification import as_flags
 
 
 def cllr(log10_lr: npt.ArrayLike, same: npt.ArrayLike) -> float:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from vmffl.align import Crop
-from vmffl.align.description import Box
+from vmffl.align.faces import Box
 from vmffl.data.crops import Crops
-from vmffl.devices.team import in_blocks
+from vmffl.devices.processes import in_blocks
 from vmffl.images.reading import image_size
 
 

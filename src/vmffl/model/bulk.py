@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from vmffl.align import Face
-from vmffl.align.description import Faces
+from vmffl.align.faces import Faces
 from vmffl.data.crops import CachedCrops
 from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError

@@ -14,18 +14,17 @@ from tqdm import tqdm
 
 from vmffl.align import Aligner, Crop, Face
 from vmffl.align.crop_folder import detector_of
-from vmffl.align.description import FaceChoice, Faces
+from vmffl.align.faces import FaceChoice, Faces
 from vmffl.data.crops import CachedCrops, Crops
-from vmffl.devices import Precision, choose_device, choose_dtype, one_ahead
-from vmffl.devices.allocator import is_out_of_memory
+from vmffl.devices.hardware import Precision, choose_device, choose_dtype, is_out_of_memory
+from vmffl.devices.threads import one_ahead
 from vmffl.embeddings.arrays import blocks
-from vmffl.embeddings.cropping import Cropping
-from vmffl.embeddings.file import Embeddings
+from vmffl.embeddings.embeddings import Cropping, Embeddings
 from vmffl.errors import InputError, RunStopped
 from vmffl.model.batches import Batch, batches_of_new_crops, batches_of_stored_crops
+from vmffl.model.card import ModelCard
 from vmffl.model.embedding_cache import cached_results
 from vmffl.model.runners import Encoded, Runner, TorchRunner, noise_pixels
-from vmffl.model.spec import ModelCard
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from vmffl.align import Status
-from vmffl.data.cache import PASSING, RecordCache
 from vmffl.data.crops import STATUSES, CachedCrops
 from vmffl.embeddings import Embeddings
+from vmffl.files.cache import PASSING, RecordCache
 from vmffl.model.runners import Encoded
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from vmffl.backbones import BACKBONES, Backbone, Ensemble, Output, create_backbone
 from vmffl.backbones.base import Traits, crashes_in_channels_last, feature_and_map, traits_of
 from vmffl.errors import InputError
+from vmffl.model.card import ModelSettings
 from vmffl.model.preprocessing import MirrorMerge, Normalise
-from vmffl.model.spec import ModelSettings
 
 MAX_PARAMETERS = 2_000_000_000
 _LOWEST_LOG_KAPPA = -10

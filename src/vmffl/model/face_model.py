@@ -11,27 +11,28 @@ import torch
 from torch import nn
 
 from vmffl.align import Crop, Face
-from vmffl.align.description import DetectorName, Faces
+from vmffl.align.faces import DetectorName, Faces
 from vmffl.backbones.base import traits_of
-from vmffl.devices import Precision, fork_safe_lock
-from vmffl.embeddings import Embeddings, Gallery, decisions
-from vmffl.embeddings.file import same_signature
-from vmffl.embeddings.likelihood import DEFAULT_PRIOR, LikelihoodRatio, check_prior
-from vmffl.embeddings.scoring import Rule, Score
-from vmffl.embeddings.templates import require_kappa
+from vmffl.devices.hardware import Precision
+from vmffl.devices.threads import fork_safe_lock
+from vmffl.embeddings import Embeddings, decisions
+from vmffl.embeddings.decisions import Rule
+from vmffl.embeddings.embeddings import same_signature
+from vmffl.embeddings.scores import DEFAULT_PRIOR, LikelihoodRatio, Score, check_prior, require_kappa
 from vmffl.errors import InputError
+from vmffl.gallery.gallery import Gallery
+from vmffl.model.card import EXTERNAL, ModelCard, ModelSettings
 from vmffl.model.embedder import Embedder, collect
 from vmffl.model.encoder import Encoder
-from vmffl.model.file import is_onnx, write_model
+from vmffl.model.files import is_onnx, write_model
 from vmffl.model.inputs import Images, as_faces
-from vmffl.model.onnx_export import check_export, export_onnx
+from vmffl.model.interchange.onnx_export import check_export, export_onnx
 from vmffl.model.opening import card_file, open_model
 from vmffl.model.preprocessing import Preprocessing, stated
 from vmffl.model.ratio_guard import RatioGuard
 from vmffl.model.row_ratios import log10_lr_by_row
 from vmffl.model.runners import Runner, TorchRunner
 from vmffl.model.sidecar import write_sidecar
-from vmffl.model.spec import EXTERNAL, ModelCard, ModelSettings
 
 logger = logging.getLogger(__name__)
 # `traits_of` swaps a module's weights for a moment, so two threads must not inspect one module at once.
@@ -362,7 +363,7 @@ class FaceModel(Embedder):
                 cosine is below 0.99. No file is written.
         """
         check_export(Path(path))
-        from vmffl.model.detector_graph.export import export_with_detector  # It needs the `onnx` extra.
+        from vmffl.model.interchange.detector_export import export_with_detector  # It needs the `onnx` extra.
 
         self._check_weights()
         return export_with_detector(self._torch_runner().read_only_encoder, self.card, Path(path))

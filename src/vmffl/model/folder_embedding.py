@@ -12,17 +12,17 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from vmffl.align import Crop, Face, refuse_aligned_crops
-from vmffl.align.description import Faces
-from vmffl.align.pipeline import detector_checksum
+from vmffl.align.aligner import detector_checksum
+from vmffl.align.faces import Faces
 from vmffl.data.sources import file_face
-from vmffl.devices.team import ALONE, Team, in_blocks
+from vmffl.devices.processes import ALONE, Team, in_blocks
 from vmffl.embeddings import Embeddings
-from vmffl.embeddings.npz import write_embeddings
+from vmffl.embeddings.embeddings import write_embeddings
 from vmffl.errors import InputError
-from vmffl.files import check_outputs, replacing
+from vmffl.files.lists import as_cell
+from vmffl.files.writing import check_outputs, replacing
 from vmffl.images.folders import people_root, walk_images
-from vmffl.images.people import person_in
-from vmffl.lists import as_cell
+from vmffl.images.identities import person_in
 from vmffl.model.embedder import Embedder, collect
 from vmffl.model.unfinished import FinishedBlocks, SkippedRow
 

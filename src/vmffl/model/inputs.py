@@ -10,9 +10,9 @@ from PIL import Image
 
 from vmffl.align import CropSettings, Face, ImageSource, Status, refuse_aligned_crops
 from vmffl.errors import InputError
-from vmffl.files import existing_file
+from vmffl.files.reading import existing_file
 from vmffl.images.folders import list_images
-from vmffl.images.people import people_of
+from vmffl.images.identities import people_of
 from vmffl.images.reading import as_source
 
 ImageInput = str | os.PathLike[str] | ImageSource

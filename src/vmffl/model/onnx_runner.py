@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from vmffl.devices import Restartable
+from vmffl.devices.threads import Restartable
 from vmffl.errors import InputError, require_extra
-from vmffl.files import check_version
+from vmffl.files.reading import check_version
+from vmffl.model.card import ModelCard, ModelSettings
 from vmffl.model.encoder import merge_flipped, with_flipped
-from vmffl.model.onnx_graph import find_ports, open_session, read_graph
-from vmffl.model.onnx_speed import write_prelus_as_convolutions
+from vmffl.model.interchange.onnx_graph import find_ports, open_session, read_graph
+from vmffl.model.interchange.onnx_rewrites import write_prelus_as_convolutions
 from vmffl.model.preprocessing import Normalise, Preprocessing, to_input
 from vmffl.model.runners import Encoded
-from vmffl.model.spec import ModelCard, ModelSettings
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -7,19 +7,19 @@ from typing import NamedTuple
 
 import torch
 
-from vmffl.devices import choose_device
+from vmffl.devices.hardware import choose_device
 from vmffl.errors import InputError
-from vmffl.files import existing_file
+from vmffl.files.published import name_in, published_file, recognise
+from vmffl.files.reading import existing_file
+from vmffl.model.card import EXTERNAL, ModelCard
 from vmffl.model.encoder import Encoder
-from vmffl.model.file import is_onnx, model_file, read_model, warn_if_not_the_best
-from vmffl.model.onnx_graph import NO_CUDA
+from vmffl.model.files import is_onnx, model_file, read_model, warn_if_not_the_best
+from vmffl.model.interchange.onnx_graph import NO_CUDA
 from vmffl.model.onnx_runner import OnnxRunner, runs_on_cuda
 from vmffl.model.preprocessing import Preprocessing, stated
 from vmffl.model.runners import OpenCvRunner, Runner, TorchRunner
 from vmffl.model.sface import read_sface
 from vmffl.model.sidecar import read_sidecar, sidecar_file, with_sidecar
-from vmffl.model.spec import EXTERNAL, ModelCard
-from vmffl.published import name_in, published_file, recognise
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from vmffl.align import CropSettings
-from vmffl.embeddings.likelihood import LikelihoodRatio
+from vmffl.embeddings.scores import LikelihoodRatio
 from vmffl.model.runners import Encoded, Runner, noise_pixels
 
 _TOLERANCE = 1e-4  # Results differ by less than this between devices.

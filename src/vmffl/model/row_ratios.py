@@ -4,8 +4,8 @@ import numpy as np
 
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.arrays import unit_rows
-from vmffl.embeddings.likelihood import LikelihoodRatio
-from vmffl.embeddings.npz import finite_rows
+from vmffl.embeddings.embeddings import finite_rows
+from vmffl.embeddings.scores import LikelihoodRatio
 from vmffl.errors import InputError
 from vmffl.model.embedder import Embedder
 

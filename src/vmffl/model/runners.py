@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from vmffl.align import CropSettings
-from vmffl.devices import evaluating, exact_inference
-from vmffl.devices.opencv import OPENCV_THREAD_LIMIT
+from vmffl.align.opencv import OPENCV_THREAD_LIMIT
+from vmffl.devices.inference import evaluating, exact_inference
 from vmffl.model.encoder import Encoder, merge_flipped
 from vmffl.model.preprocessing import to_input
 

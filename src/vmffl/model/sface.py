@@ -9,15 +9,17 @@ from typing import NamedTuple
 import torch
 
 from vmffl.embeddings import Threshold
-from vmffl.embeddings.likelihood import LikelihoodRatio
-from vmffl.files import VERSIONS, cache_folder, replacing, write_text
+from vmffl.embeddings.scores import LikelihoodRatio
+from vmffl.files.cache import cache_folder
+from vmffl.files.published import PUBLISHED, checksum
+from vmffl.files.reading import VERSIONS
+from vmffl.files.writing import replacing, write_text
+from vmffl.model.card import LengthKappa, ModelCard
 from vmffl.model.encoder import Encoder
-from vmffl.model.file import read_model, write_model
-from vmffl.model.onnx_graph import open_session, read_graph
-from vmffl.model.onnx_import import import_onnx
+from vmffl.model.files import read_model, write_model
+from vmffl.model.interchange.onnx_graph import open_session, read_graph
+from vmffl.model.interchange.onnx_import import import_onnx
 from vmffl.model.preprocessing import stated
-from vmffl.model.spec import LengthKappa, ModelCard
-from vmffl.published import PUBLISHED, checksum
 
 logger = logging.getLogger(__name__)
 

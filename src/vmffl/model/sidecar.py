@@ -4,12 +4,13 @@ import json
 import logging
 from pathlib import Path
 
-from vmffl.files import VERSIONS, write_text
-from vmffl.model.onnx_file import data_files
+from vmffl.files.published import checksum
+from vmffl.files.reading import VERSIONS
+from vmffl.files.writing import write_text
+from vmffl.model.card import ModelCard
+from vmffl.model.interchange.onnx_graph import data_files
 from vmffl.model.onnx_runner import card_from_json
 from vmffl.model.preprocessing import Preprocessing
-from vmffl.model.spec import ModelCard
-from vmffl.published import checksum
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
-from vmffl.files import write_text
+from vmffl.files.writing import write_text
 from vmffl.model.embedder import Embedder
 
 SkippedRow = list[str]  # An image's name, its status and its problem.

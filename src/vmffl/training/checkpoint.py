@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from vmffl.errors import InputError
-from vmffl.model.tensor_file import read_tensors, write_tensors
-from vmffl.optim.average import WeightAverage
-from vmffl.optim.finite import is_finite
-from vmffl.training.optimizer import Optimizer
+from vmffl.model.files import read_tensors, write_tensors
+from vmffl.training.optimizer import Optimizer, WeightAverage, is_finite
 from vmffl.training.progress import Progress
 from vmffl.training.step import Stepper
 from vmffl.training.world import World

@@ -9,14 +9,14 @@ import torch
 from pydantic import BeforeValidator, Field, model_validator
 
 from vmffl.data.augment import AugmentSettings
-from vmffl.data.demo import DataPath
-from vmffl.devices import Precision
-from vmffl.devices.launch import cores_for_each_process
+from vmffl.data.download import DataPath
+from vmffl.devices.hardware import Precision
+from vmffl.devices.processes import cores_for_each_process
 from vmffl.evaluation.config import BenchmarkSettings
+from vmffl.files.published import ModelPath
 from vmffl.losses.factory import LOSSES, LossSettings
 from vmffl.model import ModelSettings
 from vmffl.model.encoder import is_described
-from vmffl.published import ModelPath
 from vmffl.settings import AbsolutePath, Count, NonNegative, Positive, Seed, Settings, flattened
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]

@@ -5,8 +5,8 @@ from typing import Any, NotRequired, TypedDict
 
 from vmffl.errors import InputError
 from vmffl.model import FaceModel
-from vmffl.model.teacher_link import TeacherLink
-from vmffl.model.tensor_file import read_tensors
+from vmffl.model.card import TeacherLink
+from vmffl.model.files import read_tensors
 from vmffl.training.best import StoredBest
 from vmffl.training.config import TrainConfig
 

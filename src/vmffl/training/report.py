@@ -1,6 +1,6 @@
 """A run's report.html, and the table of results that is printed when the run ends."""
 
-from vmffl.page import Page
+from vmffl.files.html import Page
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
 from vmffl.training.run_folder import Record, RunFolder, as_yaml, values_by_step

@@ -7,29 +7,35 @@ from pathlib import Path
 
 from torch import nn
 
-from vmffl.confidence.ratio import FEWEST_IDENTITIES
+from vmffl.calibration.ratio import FEWEST_IDENTITIES
 from vmffl.data.loading import keeping_random_state, seed_all
 from vmffl.devices.torch_internals import BatchNorm
 from vmffl.errors import InputError, require_extra
 from vmffl.model import FaceModel
 from vmffl.model.encoder import Encoder
+from vmffl.model.files import read_tensors
 from vmffl.model.runners import TorchRunner
-from vmffl.model.tensor_file import read_tensors
-from vmffl.optim.average import WeightAverage
-from vmffl.training.batches import Batches
 from vmffl.training.best import Best
-from vmffl.training.calibration import add_ratio, calibrate
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData, load_data
-from vmffl.training.loop import Loop
+from vmffl.training.loop import Loop, brevity_warning
+from vmffl.training.models import (
+    add_ratio,
+    calibrate,
+    check_frozen_backbone,
+    load_teacher,
+    make_student,
+    model_to_write,
+    resolve_config,
+    starting_model,
+    with_teachers_dimension,
+)
 from vmffl.training.objective import create_objective
+from vmffl.training.optimizer import WeightAverage
 from vmffl.training.progress import check_teacher, read_progress, replaces_first_weights
 from vmffl.training.report import write_report
 from vmffl.training.run_folder import Record, RunFolder, values_by_step
-from vmffl.training.stall import brevity_warning
-from vmffl.training.start import check_frozen_backbone, model_to_write, resolve_config, starting_model
-from vmffl.training.step import Stepper
-from vmffl.training.teacher import load_teacher, make_student, with_teachers_dimension
+from vmffl.training.step import Batches, Stepper
 from vmffl.training.validation import Validator, open_benchmarks
 from vmffl.training.world import World
 

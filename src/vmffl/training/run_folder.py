@@ -14,7 +14,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from vmffl.errors import InputError
-from vmffl.files import write_text
+from vmffl.files.writing import write_text
 from vmffl.training.config import TrainConfig
 
 if TYPE_CHECKING:

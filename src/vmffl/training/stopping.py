@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 
-from vmffl.devices.signals import Interrupted, handling
+from vmffl.devices.processes import Interrupted, handling
 from vmffl.training.world import World
 
 

@@ -16,13 +16,13 @@ from torch import Tensor
 from vmffl.benchmarks import Benchmark, Metric, all_pairs_of
 from vmffl.data.crops import Crops
 from vmffl.data.loading import seed_all
-from vmffl.embeddings.templates import require_kappa
+from vmffl.embeddings.scores import require_kappa
 from vmffl.errors import InputError
 from vmffl.evaluation import BenchmarkSettings, Result, open_benchmark
 from vmffl.evaluation.catalogue import HEADLINE_KEYS, headline_metrics
+from vmffl.evaluation.config import unused_label
 from vmffl.evaluation.faces import crops_of, overlap_note
 from vmffl.evaluation.intervals import Bootstrap
-from vmffl.evaluation.labels import unused_label
 from vmffl.evaluation.run import Evaluation
 from vmffl.losses.sharded import share
 from vmffl.losses.teacher import agreement

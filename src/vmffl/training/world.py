@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from vmffl.devices import FULL_PRECISION
-from vmffl.devices.launch import Place, local_device, reporting_lost_processes
+from vmffl.devices.inference import FULL_PRECISION
+from vmffl.devices.processes import Place, local_device, reporting_lost_processes
 from vmffl.losses.sharded import share
 
 _TIMEOUT = timedelta(hours=2)  # The others wait this long while the first process validates.

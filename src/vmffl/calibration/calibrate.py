@@ -1,0 +1,100 @@
+"""`vmffl calibrate`: giving a model a κ and a likelihood ratio, from a folder or an embeddings file."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from vmffl.calibration.kappa import ConstantLength, calibrate_length
+from vmffl.calibration.ratio import (
+    CrossValidation,
+    LabelledPairs,
+    cross_validate,
+    fit_ratio,
+    pairs_of_crops,
+    pairs_of_embeddings,
+    shortage_of_identities,
+)
+from vmffl.data.crops import CachedCrops
+from vmffl.embeddings import Embeddings
+from vmffl.errors import InputError
+from vmffl.evaluation import BenchmarkSettings, open_benchmark
+from vmffl.images.identities import person_key, read_people, shared_people
+from vmffl.model import FaceModel
+
+logger = logging.getLogger(__name__)
+
+
+def calibrate_on_folder(model: FaceModel, folder: BenchmarkSettings) -> CrossValidation | None:
+    """Fit κ unless the model has a head, and then the ratio. Return None if the set is too small for that."""
+    benchmark = open_benchmark(folder, crop=model.card.model.crop)
+    assert benchmark.subjects is not None and folder.root is not None
+    _warn_if_trained_on(model, benchmark.people)
+    crops = CachedCrops(benchmark.faces, model.card.model.crop, str(model.device))
+    indices = np.flatnonzero(crops.usable)
+    labels = benchmark.subjects[indices]
+    shortage = shortage_of_identities(labels)
+
+    if model.card.has_head and shortage:
+        raise InputError(
+            f"{folder.root}: {shortage}. The model already has a κ head, so there is nothing else to fit"
+        )
+    if not model.card.has_head:
+        try:
+            calibrate_length(model, crops, indices, labels)
+        except ConstantLength as problem:
+            if shortage:
+                raise InputError(f"{problem}. Also, {shortage}") from None
+            logger.warning(f"{problem}. The likelihood ratio uses the cosine alone")
+    if shortage:
+        logger.warning(f"only κ is fitted, because {shortage}")
+        return None
+    pairs = pairs_of_crops(model, crops, indices, labels)
+    return _give_ratio(model, pairs, _data_name(folder.root, folder.protocol))
+
+
+def calibrate_on_embeddings(model: FaceModel, path: Path, protocol: Path | None) -> CrossValidation:
+    """Fit the ratio to the model's own embeddings, or to those of the identities that `protocol` lists.
+
+    The model's κ stays as it is, since fitting it needs degraded images.
+    """
+    faces = Embeddings.load(path)
+    if not model.has_made(faces):
+        raise InputError(f"{path}: these embeddings were not computed by this model")
+    faces = model.card.with_current_kappa(faces)
+    if faces.kappa is None:
+        logger.warning(
+            f"the faces in {path} have no κ from this model, so the likelihood ratio uses the cosine alone. "
+            "It is valid only for images of the same quality as these. To use κ, calibrate on the folder of "
+            "images instead"
+        )
+    identities, labels = np.unique(np.array(faces.whose(), str), return_inverse=True)
+    is_wanted = identities != ""
+    if protocol is not None:
+        listed = read_people(protocol, identities[is_wanted].tolist())
+        is_wanted &= [person_key(identity) in listed for identity in identities]
+    _warn_if_trained_on(model, identities[is_wanted].tolist())
+    is_kept = is_wanted[labels]
+    if shortage := shortage_of_identities(labels[is_kept]):
+        raise InputError(f"{path}: {shortage}")
+    pairs = pairs_of_embeddings(model, faces.take(is_kept), labels[is_kept])
+    return _give_ratio(model, pairs, _data_name(path, protocol))
+
+
+def _give_ratio(model: FaceModel, pairs: LabelledPairs, data_name: str) -> CrossValidation:
+    model.use_ratio(fit_ratio(pairs, data_name))
+    return cross_validate(pairs)
+
+
+def _data_name(source: Path, protocol: Path | None) -> str:
+    return source.resolve().name if protocol is None else protocol.stem
+
+
+def _warn_if_trained_on(model: FaceModel, identities: Sequence[str]) -> None:
+    if shared := shared_people(model.trained_on, identities):
+        logger.warning(
+            f"the model was trained on {len(shared):,} of these {len(identities):,} identities, such as "
+            f"{shared[0]}. For new identities, κ will be too high and the likelihood ratio will be "
+            "overconfident. Calibrate on identities that the model was not trained on"
+        )

@@ -1,0 +1,1 @@
+"""Clustering unlabelled faces, and auditing the labels of a data set."""

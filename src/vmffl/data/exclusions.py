@@ -1,0 +1,212 @@
+"""Leaving the findings of `vmffl audit` out of a training set, for `data.exclude`."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from itertools import islice, product
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from vmffl.data.sources import LabelledFaces
+from vmffl.embeddings.arrays import components_of
+from vmffl.files.lists import cells, from_cell, read_lines, read_rows, separator_of
+from vmffl.images.identities import IdentityIndex, person_key
+from vmffl.images.names import NameIndex
+
+logger = logging.getLogger(__name__)
+
+KINDS = ("wrong_label", "duplicate", "same_person", "leak")
+_LINES_SEARCHED_FOR_HEADER = 6
+_LONGEST_HEADER = 10_000  # characters
+
+
+class FindingRow(NamedTuple):
+    """One row. `other` is empty if the user has deleted that column."""
+
+    kind: str
+    name: str
+    other: str
+
+
+class _Header(NamedTuple):
+    line: int
+    kind_column: int
+    name_column: int
+    other_column: int | None
+
+
+def is_findings(path: Path) -> bool:
+    """Return whether a file holds findings, rather than a list of identities."""
+    return _find_header(path, separator_of(path)) is not None
+
+
+def read_findings(path: Path) -> list[FindingRow]:
+    """Return the rows of a file for which `is_findings` is true."""
+    separator = separator_of(path)
+    header = _find_header(path, separator)
+    assert header is not None
+
+    def parse(line: str) -> FindingRow:
+        row = [from_cell(cell) for cell in cells(line, separator)]
+        kind = row[header.kind_column].lower()
+        name = row[header.name_column]
+        if kind not in KINDS or not name:
+            raise ValueError(line)
+        if header.other_column is None or header.other_column >= len(row):
+            return FindingRow(kind, name, "")
+        return FindingRow(kind, name, row[header.other_column])
+
+    lines = [(number, line) for number, line in read_lines(path) if number > header.line]
+    if not lines:
+        return []
+    return list(read_rows(path, parse, f"a kind ({', '.join(KINDS)}) and a name", lines, most_headings=0))
+
+
+def _find_header(path: Path, separator: str) -> _Header | None:
+    for number, line in islice(read_lines(path), _LINES_SEARCHED_FOR_HEADER):
+        row = [cell.lower() for cell in cells(line[:_LONGEST_HEADER], separator)]
+        if "kind" in row and "name" in row:
+            other_column = row.index("other") if "other" in row else None
+            return _Header(number, row.index("kind"), row.index("name"), other_column)
+        if len(row) > 2 and row[0] in KINDS:  # The user has deleted the header.
+            return _Header(number - 1, kind_column=0, name_column=1, other_column=2)
+    return None
+
+
+_KINDS_OF_IMAGES = ("wrong_label", "duplicate")
+
+
+class _Match(NamedTuple):
+    """What a row's `name` and `other` refer to: labels of identities, or indices of faces."""
+
+    kind: str
+    names: list[int]
+    others: list[int]
+
+
+def without_findings(faces: LabelledFaces, path: Path) -> LabelledFaces:
+    """Return the faces without the image or identity that each row gives as its `name`.
+
+    One copy of a duplicated image or identity is always kept, unless the identity is also in a test set.
+    """
+    rows = read_findings(path)
+    matches = _match_rows(rows, faces, path)
+    unmatched = [row.name for row, match in zip(rows, matches, strict=True) if not match.names]
+    if unmatched:
+        logger.warning(
+            f"{path}: {len(unmatched):,} of {len(rows):,} rows match no image or identity in the data, "
+            f"such as {', '.join(map(repr, unmatched[:3]))}"
+        )
+
+    of_kind = {kind: [match for match in matches if match.kind == kind] for kind in KINDS}
+    is_leaked = _named_in(of_kind["leak"], len(faces.people))
+    one_person = _Copies(of_kind["same_person"], len(faces.people))
+    is_dropped_identity = is_leaked | one_person.spare(is_dropped=is_leaked, is_leaked=is_leaked)
+
+    # An image that is nearer to another folder of the same identity has the right label.
+    wrong_labels = [
+        match
+        for match in of_kind["wrong_label"]
+        if not one_person.links(faces.labels[match.names], match.others)
+    ]
+    is_dropped = is_dropped_identity[faces.labels] | _named_in(wrong_labels, len(faces))
+    is_dropped |= _Copies(of_kind["duplicate"], len(faces)).spare(is_dropped, is_leaked[faces.labels])
+    return faces.where(~is_dropped)
+
+
+def _named_in(matches: Iterable[_Match], count: int) -> np.ndarray:
+    """Return a flag for each of `count` identities or faces: whether one of these rows has it as `name`."""
+    is_named = np.zeros(count, bool)
+    is_named[[index for match in matches for index in match.names]] = True
+    return is_named
+
+
+class _Copies:
+    """The sets of identities, or of faces, that a chain of rows says are the same."""
+
+    def __init__(self, matches: Sequence[_Match], count: int) -> None:
+        self._is_named = _named_in(matches, count)
+        links = [link for match in matches for link in product(match.names, match.others)]
+        names, others = np.array(links, int).reshape(-1, 2).T
+        self._set_of = components_of(names, others, count)
+        self._linked = np.concatenate([others, names])  # An `other` is the first choice to stay.
+
+    def links(self, first: npt.ArrayLike, second: npt.ArrayLike) -> bool:
+        """Return whether one of the first indices is in the same set as one of the second."""
+        first_sets = self._set_of[np.asarray(first, int)]
+        second_sets = self._set_of[np.asarray(second, int)]
+        return bool(np.isin(first_sets, second_sets).any())
+
+    def spare(self, is_dropped: np.ndarray, is_leaked: np.ndarray) -> np.ndarray:
+        """Return a flag for each row's `name`, except for one in each set that would otherwise lose all.
+
+        `is_dropped` is what other findings leave out. A set with a leaked member need not keep any.
+        """
+        is_spare = self._is_named.copy()
+        linked = self._linked
+        stays = ~(is_spare | is_dropped)
+        settled_sets = set(self._set_of[linked[stays[linked] | is_leaked[linked]]].tolist())
+        for index in linked[~is_dropped[linked]]:
+            if self._set_of[index] not in settled_sets:
+                settled_sets.add(self._set_of[index])
+                is_spare[index] = False
+        return is_spare
+
+
+def _match_rows(rows: Sequence[FindingRow], faces: LabelledFaces, path: Path) -> list[_Match]:
+    identities = _Identities(faces.people, path)
+    image_names = [row.name for row in rows if row.kind in _KINDS_OF_IMAGES]
+    image_names += [row.other for row in rows if row.kind == "duplicate" and row.other]
+    faces_of_image = _faces_of_images(faces, image_names, path)
+    matches = []
+    for kind, name, other in rows:
+        if kind == "leak":  # Every spelling of a test set's identity must go.
+            matches.append(_Match(kind, identities.all_spellings(name), []))
+        elif kind == "same_person":
+            matches.append(_Match(kind, identities.closest(name), identities.closest(other)))
+        elif kind == "duplicate":
+            matches.append(_Match(kind, faces_of_image[name], faces_of_image.get(other, [])))
+        else:
+            matches.append(_Match(kind, faces_of_image[name], identities.closest(other)))
+    return matches
+
+
+class _Identities:
+    """The labels of a set's identities, by listed name."""
+
+    def __init__(self, identities: Sequence[str], path: Path) -> None:
+        self._identities = identities
+        self._path = path
+        self._index = IdentityIndex(identities)
+        self._labels_by_key: dict[str, list[int]] = {}
+        for label, identity in enumerate(identities):
+            self._labels_by_key.setdefault(person_key(identity), []).append(label)
+
+    def all_spellings(self, name: str) -> list[int]:
+        key = self._index.key_of(name, self._path)
+        return [] if key is None else self._labels_by_key[key]
+
+    def closest(self, name: str) -> list[int]:
+        labels = self.all_spellings(name)
+        return [label for label in labels if self._identities[label] == name] or labels
+
+
+def _faces_of_images(faces: LabelledFaces, names: list[str], path: Path) -> dict[str, list[int]]:
+    """Return the indices of each name's faces. A list may have one image on several lines.
+
+    The audit may have started in a wrapping folder, or have read the source images of these crops.
+    """
+    if not names:
+        return {}
+    listed = NameIndex(names)
+    # An index of all names would take gigabytes for millions of them.
+    candidates: dict[str, list[int]] = {}
+    for index, name in enumerate(faces.names()):
+        spellings = {name, name.removesuffix(".png")}  # The crop of a.jpg may be a.jpg.png.
+        if any(listed.matches(spelling, any_start=True) for spelling in spellings):
+            candidates.setdefault(name, []).append(index)
+    images = NameIndex(candidates)
+    found = {name: images.find(name, path, any_start=True) for name in names}
+    return {name: [] if image is None else candidates[image] for name, image in found.items()}

@@ -1,1 +1,0 @@
-"""Experiments made of many runs: studies, and the paper's MNIST experiment."""

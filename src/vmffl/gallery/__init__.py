@@ -1,0 +1,1 @@
+"""Galleries: enrolling identities, searching among them, and setting the threshold of a search."""

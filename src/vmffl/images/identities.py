@@ -1,0 +1,139 @@
+"""The identity of an image, from its path, and lists of identities to train on or to leave out."""
+
+import hashlib
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from vmffl.errors import InputError
+from vmffl.files.lists import plain_number, read_lines
+from vmffl.images.names import path_parts, portable_path
+
+logger = logging.getLogger(__name__)
+
+# A name, a separator and a number of images, as in LFW's `Ada_Lovelace 3`. Either may be quoted.
+_NAME_AND_COUNT = re.compile(r'(.*?[^\s,;"])"?\s*[\s,;]\s*"?\d+')
+_DRAW_BYTES = 6  # Few enough for a float to hold their value exactly.
+
+
+def is_wrapper(folder_count: int, image_count: int) -> bool:
+    """Return whether a lone folder with these contents holds the identities, instead of being one."""
+    return folder_count > image_count or image_count == 0
+
+
+def people_of(names: Sequence[str]) -> list[str]:
+    """Return each image's identity, or "" if it has none.
+
+    The identity is the first folder of the path, after any folders that only wrap the identities.
+    `folders.people_root` finds the same level on disk.
+    """
+    paths = [portable_path(name) for name in names]
+    while len(_first_folders(paths)) == 1:
+        inner_paths = [path.partition("/")[2] for path in paths]
+        image_count = sum(1 for path in inner_paths if path and "/" not in path)
+        if not is_wrapper(len(_first_folders(inner_paths)), image_count):
+            break
+        paths = inner_paths
+    return [person_in(path) for path in paths]
+
+
+def _first_folders(paths: Iterable[str]) -> set[str]:
+    return {path.partition("/")[0] for path in paths if "/" in path}
+
+
+def person_in(name: str) -> str:
+    """Return the identity of a path that starts at the identities' folders, or "" if it is in none."""
+    folder, slash, _ = name.partition("/")
+    return folder if slash else ""
+
+
+def file_stem(name: str) -> str:
+    """Return a path's file name without its extension."""
+    file = path_parts(name)[-1]
+    return file.rpartition(".")[0] or file
+
+
+def person_key(name: str) -> str:
+    """Normalise an identity's name, so that `ada lovelace` and `Ada_Lovelace` give the same key."""
+    folded = unicodedata.normalize("NFC", name).casefold()
+    return folded.strip(' \t,;"/\\').replace(" ", "_")
+
+
+class IdentityIndex:
+    """The identities of a set, in which a listed name can be looked up.
+
+    A name matches by its `person_key`. A number also matches with or without leading zeros, which
+    spreadsheets drop.
+    """
+
+    def __init__(self, identities: Iterable[str]) -> None:
+        self.keys = {person_key(identity) for identity in identities} - {""}
+        self._keys_by_number: dict[str, list[str]] = {}
+        for key in sorted(key for key in self.keys if key.isdecimal()):
+            self._keys_by_number.setdefault(plain_number(key), []).append(key)
+
+    def key_of(self, name: str, origin: object) -> str | None:
+        """Return the key of the named identity, or None. An error about a tie starts with `origin`."""
+        for key in person_key(name), person_key(name.replace("\N{NO-BREAK SPACE}", " ")):
+            if key in self.keys:
+                return key
+        matches = self._keys_by_number.get(plain_number(person_key(name)), [])
+        if len(matches) > 1:
+            raise InputError(
+                f"{origin}: '{name}' could be {' or '.join(matches)}. Write it with its leading zeros."
+            )
+        return matches[0] if matches else None
+
+
+def read_people(path: Path, known: Iterable[str]) -> set[str]:
+    """Return the keys of the `known` identities that a file names.
+
+    The file has one name on each line, with or without LFW's image counts.
+    """
+    index = IdentityIndex(known)
+    lines = [line.strip(' \t,;"') for _, line in read_lines(path)]
+    if not lines:
+        raise InputError(f"{path}: the file is empty. List one identity on each line.")
+    keys_before_counts = _keys_before_counts(lines, index, path)
+    if keys_before_counts:
+        # In LFW's files, a number by itself is the size of a fold, and not a name.
+        lines = [line for line in lines if not line.isdigit()]
+    key_of_line = {line: keys_before_counts.get(line) or index.key_of(line, path) for line in lines}
+
+    unmatched = [line for line in lines if key_of_line[line] is None]
+    if unmatched:
+        examples = ", ".join(f"{line!r:.60}" for line in unmatched[:3])
+        logger.warning(
+            f"{path}: {len(unmatched):,} of {len(lines):,} lines match no identity in the data, such as "
+            f"{examples}. The identities have names such as {min(index.keys, default='')!r}."
+        )
+    return {key for key in key_of_line.values() if key is not None}
+
+
+def _keys_before_counts(lines: Iterable[str], index: IdentityIndex, path: Path) -> dict[str, str]:
+    """Return the key of each line that is a known name and a count, unless the whole line is a name too."""
+    keys = {}
+    for line in lines:
+        match = _NAME_AND_COUNT.fullmatch(line)
+        if match is not None and index.key_of(line, path) is None:
+            key = index.key_of(match[1], path)
+            if key is not None:
+                keys[line] = key
+    return keys
+
+
+def shared_people(first: Iterable[str], second: Iterable[str]) -> list[str]:
+    """Return the identities that are in both, sorted, and spelled as in `second`."""
+    keys = {person_key(name) for name in first}
+    return sorted(name for name in second if person_key(name) in keys)
+
+
+def draw_for(name: str) -> float:
+    """Return a number in [0, 1) that depends only on the name.
+
+    Choosing by this number makes every seed and recipe hold out the same identities.
+    """
+    digest = hashlib.sha256(person_key(name).encode(errors="surrogateescape")).digest()
+    return int.from_bytes(digest[:_DRAW_BYTES]) / 256**_DRAW_BYTES

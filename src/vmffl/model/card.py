@@ -1,0 +1,241 @@
+"""The `model` section of a config, and the model card that is stored with a model's weights."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Annotated, Any, Self, TypeVar
+
+import numpy as np
+from pydantic import Field, PositiveFloat, model_validator
+from torch import Tensor
+
+from vmffl.align.faces import DetectorName
+from vmffl.backbones import IRESNET_BLOCKS, BackboneSettings
+from vmffl.backbones.factory import default_preprocessing
+from vmffl.embeddings import Embeddings
+from vmffl.embeddings.decisions import Rule, Threshold
+from vmffl.embeddings.embeddings import same_signature
+from vmffl.embeddings.scores import LikelihoodRatio, Score
+from vmffl.model.preprocessing import Preprocessing
+from vmffl.settings import Settings, merged
+
+
+class TeacherLink(Settings):
+    """The model whose embeddings a student has learned, and with which it may therefore be compared."""
+
+    name: str  # The name of the teacher's file, or of a published model.
+    signature: tuple[float, ...]  # The teacher's embedding of a fixed image.
+    threshold: Threshold | None = None  # The teacher's threshold, if it is for the cosine score.
+
+    def is_to(self, signature: np.ndarray) -> bool:
+        """Return whether the teacher is the model with this signature."""
+        return same_signature(np.array(self.signature), signature)
+
+
+EXTERNAL = "external"  # The backbone's name for a network that vmffl can run but cannot build.
+
+# A feature's length counts as at least this fraction of `LengthKappa.length`, to avoid dividing by zero.
+_MIN_RELATIVE_LENGTH = 1e-3
+# The formula tends to zero for a short feature. This floor keeps κ positive in float32.
+_MIN_KAPPA = 1e-3
+# Clusters and audits compare each face with many others, so they need a stricter threshold than one pair
+# does. By default it lies this fraction of the way from the verification threshold to a cosine of 1.
+_CLUSTER_THRESHOLD_SHARE = 0.15
+
+_Array = TypeVar("_Array", np.ndarray, Tensor)
+
+
+class ModelSettings(Preprocessing):
+    """The network and the preprocessing of its input: the `model` section of a config.
+
+    It has all the keys of `Preprocessing`. A backbone can be registered with its own defaults for them.
+
+    Attributes:
+        backbone: The network that maps a crop to a feature: its name and its options.
+        members: The number of backbones in an ensemble. They are trained side by side, each with its own
+            loss, and their features are concatenated, so the embedding has `model.members` ×
+            `model.backbone.dim` dimensions. More than one member cannot be combined with `loss.shard` or with
+            a `loss.sample_rate` below 1.
+
+    Example:
+        >>> from vmffl.model import ModelSettings
+        >>> ModelSettings(backbone={"name": "res27"}).input_shape
+        (1, 112, 96)
+        >>> ModelSettings(backbone={"name": "iresnet50"}).input_shape
+        (3, 112, 112)
+    """
+
+    backbone: BackboneSettings = BackboneSettings()
+    members: Annotated[int, Field(ge=1, le=32)] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_default_preprocessing(cls, values: object) -> object:
+        if not isinstance(values, Mapping):
+            return values
+        name = _backbone_name(values.get("backbone"))
+        if name is None:
+            return values
+        if name in IRESNET_BLOCKS and "crop" in values:
+            return values  # Released configs rely on an IResNet's `crop` section getting no such defaults.
+        return merged(default_preprocessing(name), values)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """The preprocessing settings alone, without `backbone` and `members`."""
+        return Preprocessing(**{key: getattr(self, key) for key in Preprocessing.model_fields})
+
+    @classmethod
+    def without_backbone(cls, preprocessing: Preprocessing) -> "ModelSettings":
+        """Create the settings of a network that vmffl can run but cannot build, such as an ONNX graph.
+
+        Args:
+            preprocessing: The input that the network expects.
+
+        Returns:
+            Settings with this preprocessing, whose backbone has the name "external".
+        """
+        settings = cls.parse(_without_key(dict(preprocessing), "backbone"), "preprocessing")
+        return _with_unchecked_backbone(settings, {"name": EXTERNAL})
+
+
+def _backbone_name(backbone: object) -> str | None:
+    """Return the name in a `backbone` section, parsed or not, or None if it has no valid one."""
+    if isinstance(backbone, BackboneSettings):
+        return backbone.name
+    if isinstance(backbone, Mapping) and isinstance(backbone.get("name"), str):
+        return backbone["name"]
+    return None
+
+
+def _with_unchecked_backbone(settings: ModelSettings, section: Mapping[str, object]) -> ModelSettings:
+    """Return the settings with a backbone that is only named, and will never be built.
+
+    The section is stored without validation, so no registry needs to know the backbone or its options.
+    """
+    # `model_construct(**section)` would mistake an option named `cls` for its own argument.
+    backbone = BackboneSettings.model_construct().model_copy(update=section)
+    return settings.model_copy(update={"backbone": backbone})
+
+
+def _without_key(values: Mapping[str, object], unwanted: str) -> dict[str, object]:
+    return {key: value for key, value in values.items() if key != unwanted}
+
+
+class LengthKappa(Settings):
+    """κ as a function of a feature's norm n, for a model without a confidence head.
+
+    The formula is κ = ceiling / (1 + (length / n) ^ power).
+
+    Attributes:
+        ceiling: The limit of κ for a large norm.
+        length: The norm at which κ is half of the ceiling.
+        power: How steeply κ rises with the norm.
+    """
+
+    ceiling: PositiveFloat
+    length: PositiveFloat
+    power: PositiveFloat
+
+    def __call__(self, norms: np.ndarray) -> np.ndarray:
+        """Return κ as float32, for features of these lengths."""
+        return self.formula(norms.astype(np.float64)).astype(np.float32)
+
+    def formula(self, norms: _Array) -> _Array:
+        """Return κ in the type of `norms`, which may be a tensor in a network that is being exported."""
+        lengths = norms.clip(min=_MIN_RELATIVE_LENGTH * self.length)
+        kappa = self.ceiling / (1 + (self.length / lengths) ** self.power)
+        return kappa.clip(min=_MIN_KAPPA)
+
+    def __str__(self) -> str:
+        return f"{self.ceiling:g} / (1 + ({self.length:.4g} / length) ^ {self.power:g})"
+
+
+class ModelCard(Settings):
+    """Everything that a model file stores about its network, apart from the weights.
+
+    Attributes:
+        model: The backbone and the preprocessing.
+        has_head: Whether the network has a confidence head, which predicts κ.
+        unsure_below: The model is unsure of a face whose κ is lower than this.
+        threshold: The verification threshold, if one is stored.
+        length_kappa: The formula that gives κ from a feature's norm, if one was fitted.
+        licence: The licence of the published weights that the model contains or was trained from.
+        cluster_threshold: The cosine threshold for clustering and audits. None derives it from `threshold`.
+        likelihood_ratio: The calibration that turns a score into a likelihood ratio, if one was fitted.
+        teacher: The model that this one was distilled from, if any.
+    """
+
+    model: ModelSettings
+    has_head: bool = False
+    unsure_below: float | None = None
+    threshold: Threshold | None = None
+    length_kappa: LengthKappa | None = None
+    licence: str | None = None
+    cluster_threshold: float | None = None
+    likelihood_ratio: LikelihoodRatio | None = None
+    teacher: TeacherLink | None = None
+
+    @classmethod
+    def parse_for_onnx(cls, values: Any, origin: object) -> Self:
+        """Validate the model card of an ONNX file, apart from its backbone.
+
+        The file's graph is the network. The model card only names the backbone, whose plugin may be absent.
+        """
+        backbone = _backbone_section(values)
+        if backbone is None:
+            return cls.parse(values, origin)
+        other_model_keys = _without_key(values["model"], "backbone")
+        card = cls.parse({**values, "model": other_model_keys}, origin)
+        model = _with_unchecked_backbone(card.model, backbone)
+        return card.model_copy(update={"model": model})
+
+    def group_threshold(self) -> float | None:
+        """Return the cosine threshold for clusters and audits, or None if the model has none."""
+        if self.cluster_threshold is not None:
+            return self.cluster_threshold
+        if self.threshold is None or self.threshold.score != "cosine":
+            return None
+        return self.threshold.value + _CLUSTER_THRESHOLD_SHARE * (1 - self.threshold.value)
+
+    @property
+    def has_kappa(self) -> bool:
+        """Whether the model gives each face a κ, from a head or from the feature's length."""
+        return self.has_head or self.length_kappa is not None
+
+    def with_detector(self, detector: DetectorName) -> Self:
+        """Return a copy that uses this face detector."""
+        return self.model_copy(update={"model": self.model.with_crop(detector=detector)})
+
+    def without_program(self) -> dict[str, Any]:
+        """Return the model card as JSON values for an ONNX file, without a second copy of its graph."""
+        return self.model_dump(mode="json", exclude={"model": {"backbone": {"program"}}})
+
+    def rule(self, score: Score | None = None, threshold: float | None = None) -> Rule:
+        """Return the model's decision rule. A given `score` or `threshold` replaces the stored one."""
+        rule = Rule.of(self.threshold, self.unsure_below, score, threshold)
+        teacher_threshold = None if self.teacher is None else self.teacher.threshold
+        return replace(
+            rule,
+            ratio=self.likelihood_ratio,
+            with_current_kappa=self.with_current_kappa,
+            teacher_threshold=teacher_threshold,
+        )
+
+    def with_current_kappa(self, faces: Embeddings) -> Embeddings:
+        """Return stored faces with the κ that this model would give them now, as far as that can be known."""
+        if not self.has_kappa:
+            return replace(faces, kappa=None)
+        if self.length_kappa is None or faces.norms is None:
+            return faces
+        return replace(faces, kappa=self.length_kappa(faces.norms))
+
+
+def _backbone_section(card: Any) -> dict[str, object] | None:
+    """Return the `model.backbone` section of a model card, or None if it is missing or malformed."""
+    try:
+        section = card["model"]["backbone"]
+    except (KeyError, TypeError):
+        return None
+    if isinstance(section, dict) and isinstance(section.get("name", ""), str):
+        return section
+    return None

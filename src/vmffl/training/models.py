@@ -1,0 +1,258 @@
+"""A run's models: the one that it starts from, its teacher, and the one that it writes."""
+
+import logging
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from vmffl.calibration.kappa import calibrate_head
+from vmffl.calibration.ratio import fit_ratio, pairs_of_crops, shortage_of_identities
+from vmffl.calibration.samples import few_of_each
+from vmffl.errors import InputError
+from vmffl.files.published import name_in
+from vmffl.images.identities import shared_people
+from vmffl.model import FaceModel
+from vmffl.model.card import ModelCard, ModelSettings, TeacherLink
+from vmffl.model.encoder import Encoder
+from vmffl.model.runners import TorchRunner
+from vmffl.training.config import DataSettings, TrainConfig
+from vmffl.training.dataset import TrainingData, with_lists_found
+from vmffl.training.world import World
+
+logger = logging.getLogger(__name__)
+
+
+def resolve_config(config: TrainConfig, has_dataset: bool) -> tuple[TrainConfig, FaceModel | None]:
+    """Return the completed config, and the model that its `init` names.
+
+    The config's lists become absolute paths. With `init`, its model section becomes that of the model.
+    """
+    config = config.model_copy(update={"data": _resolve_data(config.data, has_dataset)})
+    if config.init is None:
+        return config, None
+    refuse_own_folder("init", config.init, config.output)
+    start = FaceModel.load(config.init, "cpu")
+    model = _model_section(config, start)
+    # The config is parsed again, since the loss must fit that network too.
+    return TrainConfig.parse({**dict(config), "model": model}, config.init), start
+
+
+def _resolve_data(data: DataSettings, has_dataset: bool) -> DataSettings:
+    advice = "Set data.root=DIR to the location of your training images"
+    if has_dataset:
+        data = data.model_copy(update={"root": None, "list": None})
+    elif data.root is None:
+        raise InputError(f"'data.root' is required. {advice}")
+    elif not data.root.exists():
+        raise InputError(f"data.root: {data.root} does not exist. {advice}")
+    return with_lists_found(data)
+
+
+def refuse_own_folder(key: str, model: Path, output: Path) -> None:
+    """Raise InputError if the model that a config's `key` names is one that the run would replace."""
+    is_published = name_in(model) is not None
+    if not is_published and output.resolve() in (model.resolve(), model.resolve().parent):
+        raise InputError(
+            f"{key} names a model in this run's own folder, {output}, where the run could overwrite it. "
+            "Choose another --output"
+        )
+
+
+def _model_section(config: TrainConfig, start: FaceModel) -> ModelSettings:
+    """Return the starting model's settings. Only the detector may differ, as the weights do not use it."""
+    crop = config.model.crop
+    crop_changes = {"detector": crop.detector} if "detector" in crop.model_fields_set else {}
+    model = start.card.model.with_crop(**crop_changes)
+    other_choices = config.model.model_dump(exclude_unset=True, exclude={"crop": {"detector"}})
+    if any(other_choices.values()) and config.model != model:
+        logger.warning(
+            f"the network and the crop settings come from {config.init}, not from the config's model section"
+        )
+    return model
+
+
+def starting_model(config: TrainConfig, start: FaceModel | None, world: World, resumes: bool) -> FaceModel:
+    """Return the model to train, on this process's device, with the backbone weights of `start` if given."""
+    weights = start.encoder.backbone.state_dict() if start is not None else None
+    card = _starting_card(config, start)
+    encoder = Encoder(card.model, card.has_head, pretrained=start is None and not resumes)
+    if weights is not None:
+        encoder.backbone.load_state_dict(weights)
+    if config.run.sync_batch_norm and world.size > 1:
+        _synchronise_batch_norm(encoder, world)
+    encoder.to(world.device, memory_format=encoder.layout)  # type: ignore[call-overload]
+    trained_on = start.trained_on if start is not None else []
+    return FaceModel(card, TorchRunner(encoder), trained_on, world.device)
+
+
+def _starting_card(config: TrainConfig, start: FaceModel | None) -> ModelCard:
+    has_head = config.stage == "confidence"
+    if start is None:
+        return ModelCard(model=config.model, has_head=has_head, licence=None)
+    card = ModelCard(model=config.model, has_head=has_head, licence=start.card.licence)
+    if not has_head:
+        return card
+    # Training a head leaves the embeddings as they are, so what does not depend on κ stays valid.
+    threshold = start.card.threshold
+    if threshold is not None and threshold.score == "cosine" and threshold.pool != "kappa":
+        card = card.model_copy(update={"threshold": threshold})
+    kept = {"cluster_threshold": start.card.cluster_threshold, "teacher": start.card.teacher}
+    return card.model_copy(update=kept)
+
+
+def model_to_write(
+    model: FaceModel, start: FaceModel | None, teacher: TeacherLink | None = None
+) -> FaceModel:
+    """Return the model to save: `start` if training has not changed its weights, and otherwise `model`.
+
+    The thresholds and the κ of `start` are then still valid, and it has learned no new identities. Otherwise
+    the model gets its link to the run's `teacher`.
+    """
+    if start is not None and not model.card.has_head and _has_same_backbone(model, start):
+        card = start.card.model_copy(update={"model": model.card.model})  # The run may name another detector.
+        return FaceModel(card, start.runner, start.trained_on, start.device)
+    if teacher is None:
+        return model
+    return FaceModel(
+        model.card.model_copy(update={"teacher": teacher}), model.runner, model.trained_on, model.device
+    )
+
+
+def check_frozen_backbone(config: TrainConfig, resumed: FaceModel, start: FaceModel | None) -> None:
+    """Raise InputError if a resumed confidence run's `init` no longer has the checkpoint's backbone.
+
+    The class directions and the thresholds come from `init`, and would not fit the checkpoint's embeddings.
+    """
+    if config.stage == "confidence" and start is not None and not _has_same_backbone(resumed, start):
+        raise InputError(
+            f"cannot resume {config.output}: {config.init} does not have the weights that this run started "
+            "from. Set init to that model, or start again with --overwrite"
+        )
+
+
+def _has_same_backbone(model: FaceModel, start: FaceModel) -> bool:
+    first_weights = start.encoder.backbone.state_dict()
+    weights = model.encoder.backbone.state_dict()
+    return all(tensor.cpu().equal(first_weights[name]) for name, tensor in weights.items())
+
+
+def _synchronise_batch_norm(encoder: Encoder, world: World) -> None:
+    if world.device.type != "cuda":
+        raise InputError("run.sync_batch_norm: PyTorch synchronises batch norm only on GPUs. Set it to false")
+    if "timm" in sys.modules:  # torch's own conversion would drop the activations inside timm's batch norms.
+        from timm.layers import convert_sync_batchnorm
+
+        convert_sync_batchnorm(encoder)
+    else:
+        nn.SyncBatchNorm.convert_sync_batchnorm(encoder)
+
+
+def load_teacher(config: TrainConfig, device: torch.device) -> FaceModel | None:
+    """Return the config's teacher, if it has one. It finds the same face in an image as the student does."""
+    settings = config.teacher
+    if settings.model is None:
+        return None
+    refuse_own_folder("teacher.model", settings.model, config.output)
+    # "auto" is this process's GPU too, but lets an ONNX file run on the CPU if onnxruntime has no CUDA.
+    device_name = "auto" if device.type == "cuda" else "cpu"
+    try:
+        teacher = FaceModel.load(settings.model, device_name, settings.preprocessing)
+    except InputError as error:
+        raise InputError(f"teacher.model: {error}") from None
+
+    crop = config.model.crop
+    if not crop.has_faces:
+        return teacher
+    model = teacher.card.model.with_crop(detector=crop.detector, face=crop.face)
+    card = teacher.card.model_copy(update={"model": model})
+    return FaceModel(card, teacher.runner, teacher.trained_on, teacher.device)
+
+
+def with_teachers_dimension(config: TrainConfig, teacher: FaceModel | None) -> TrainConfig:
+    """Return the config with the teacher's dimension, if the backbone has a `dim` that was left unset."""
+    backbone = config.model.backbone
+    is_unset = "dim" in backbone.options() and backbone.dim is None
+    if teacher is None or config.init is not None or not is_unset:
+        return config
+    dim = len(teacher.signature()) // config.model.members
+    model = config.model.model_copy(update={"backbone": backbone.model_copy(update={"dim": dim})})
+    return config.model_copy(update={"model": model})
+
+
+def make_student(student: FaceModel, teacher: FaceModel, config: TrainConfig) -> TeacherLink:
+    """Check the dimensions, and give the student its teacher's licence and identities. Return the link.
+
+    A model drops a link when its weights change, so the link is added only when the model is written.
+    """
+    assert config.teacher.model is not None
+    _check_dimension(student.encoder.traits.dim, len(teacher.signature()), config)
+    licence = _joined_licences(student.card.licence, teacher.card.licence)
+    student.card = student.card.model_copy(update={"licence": licence})
+    # A student learns what its teacher has memorised, so it cannot be tested on those identities either.
+    student.trained_on += teacher.trained_on
+    threshold = teacher.card.threshold
+    return TeacherLink(
+        name=_short_name(config.teacher.model),
+        signature=teacher.signature().tolist(),
+        threshold=threshold if threshold is not None and threshold.score == "cosine" else None,
+    )
+
+
+def _check_dimension(student_dim: int, teacher_dim: int, config: TrainConfig) -> None:
+    if student_dim == teacher_dim:
+        return
+    members = config.model.members
+    if config.init is not None:
+        remedy = "Choose another model for init, or another teacher"
+    elif "dim" not in config.model.backbone.options():
+        remedy = "Choose another backbone, or another teacher"
+    elif teacher_dim % members == 0:
+        remedy = f"Set model.backbone.dim={teacher_dim // members}"
+    else:
+        remedy = f"Set model.members=1 model.backbone.dim={teacher_dim}"
+    raise InputError(
+        f"the student's embeddings have dimension {student_dim}, but those of the teacher "
+        f"{config.teacher.model} have dimension {teacher_dim}. {remedy}"
+    )
+
+
+def _short_name(path: Path) -> str:
+    """Return the file's name. Every run uses the same file names, so a run's model keeps its folder name."""
+    is_in_run = path.name in ("model.safetensors", "best.safetensors")
+    return f"{path.parent.name}/{path.name}" if is_in_run else path.name
+
+
+def _joined_licences(own: str | None, teachers: str | None) -> str | None:
+    if own is None:
+        return teachers
+    if teachers is None or teachers in own:
+        return own
+    return f"{own}; {teachers}"
+
+
+def calibrate(model: FaceModel, data: TrainingData) -> None:
+    """Calibrate a new head on the held-out identities, or on the training faces if those are too few."""
+    has_enough_unseen = data.unseen.has_both_kinds_of_pair
+    faces = data.unseen if has_enough_unseen else data.train
+    faces = faces.where(few_of_each(faces.labels))
+    can_scale = has_enough_unseen and faces.has_both_kinds_of_pair
+    calibrate_head(model, data.crops, faces.indices, faces.labels, can_scale)
+
+
+def add_ratio(model: FaceModel, data: TrainingData) -> bool:
+    """Fit a likelihood ratio if the model has none and enough identities were held out.
+
+    Return whether a ratio was fitted.
+    """
+    # The model that the run started from may have been trained on some of them.
+    known = set(shared_people(model.trained_on, data.unseen_people.values()))
+    new_labels = [label for label, name in data.unseen_people.items() if name not in known]
+    faces = data.unseen.where(np.isin(data.unseen.labels, new_labels))
+    if model.card.likelihood_ratio is not None or shortage_of_identities(faces.labels):
+        return False
+    pairs = pairs_of_crops(model, data.crops, faces.indices, faces.labels)
+    model.use_ratio(fit_ratio(pairs, fitted_on="the identities that its training held out"))
+    return True
