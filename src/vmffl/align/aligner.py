@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from typing import Self
 
 import cv2
 import numpy as np
@@ -19,100 +20,14 @@ from vmffl.align.warp import GEOMETRIES, GEOMETRY_OF_SIZE, Geometry, resized
 from vmffl.align.yunet import YuNet
 from vmffl.devices.hardware import choose_device
 from vmffl.devices.threads import in_threads
-from vmffl.errors import InputError
+from vmffl.errors import InputError, setting
 from vmffl.files.published import checksum, published_file
 from vmffl.images.reading import UnusableImage, image_size, read_image
+from vmffl.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-SAMPLE_SIZE = 16
-"""The maximum number of images that a check reads."""
-
-
-def refuse_aligned_crops(faces: Sequence[Face], settings: CropSettings | None = None) -> None:
-    """Raise an error if images that are not marked as aligned appear to be aligned crops.
-
-    Aligning a crop a second time would change it. So if the images have the size of a crop, the user has to
-    say whether they are crops.
-
-    Args:
-        faces: The faces to check. The sizes of at most 16, evenly spaced, are read. Faces with `aligned_as`
-            and unreadable files are ignored.
-        settings: The crop settings that will be used. With the template `resize`, nothing is checked. With
-            None, the check is always made.
-
-    Raises:
-        InputError: If every image in the sample is 112×96 or 112×112.
-    """
-    if settings is not None and not settings.has_faces:
-        return
-    sizes = set()
-    for face in _sample(faces):
-        if face.aligned_as is None and face.source is not None:
-            with suppress(UnusableImage):
-                sizes.add(image_size(face.source))
-    if sizes and sizes.issubset(GEOMETRY_OF_SIZE):
-        height, width = sizes.pop()
-        raise InputError(
-            f"{faces[0].name}: these images are {height}×{width}, the size of aligned crops. Pass --aligned "
-            "if they are crops, or --no-aligned to align them. In a config or in Python, set `aligned`."
-        )
-
-
-def mismatch_warning(faces: Sequence[Face], settings: CropSettings) -> str | None:
-    """Return a warning if aligned crops lack the width or the colour that `settings` ask for.
-
-    Wider crops and colour crops need no warning, because the wanted crop can be made from them.
-    """
-    if not settings.has_faces:
-        return None
-    crops = list(_aligned_crops(faces))
-    if not crops:
-        return None
-    face, narrowest = min(crops, key=lambda crop: crop[1].shape[1])
-    height, width = narrowest.shape[:2]
-    wanted_height, wanted_width, _ = settings.shape
-    # A set of colour crops may include a few grey images.
-    is_grey = all(_is_grey(pixels) for _, pixels in crops)
-    lacks_colour = is_grey and settings.color == "rgb"
-    if width >= wanted_width and not lacks_colour:
-        return None
-    colour = "grey" if is_grey else "colour"
-    wanted_colour = "grey" if settings.color == "grey" else "colour"
-    return (
-        f"{face.place}: the aligned crops are {height}×{width} {colour}, but the model takes "
-        f"{wanted_height}×{wanted_width} {wanted_colour} crops. They may have been made for another model, "
-        "which lowers accuracy. Use the original images, or align those with `vmffl align --model`."
-    )
-
-
-def _sample(faces: Sequence[Face]) -> Iterator[Face]:
-    """Yield evenly spaced faces. A damaged record is skipped here, and reported when it is used."""
-    stride = len(faces) // SAMPLE_SIZE + 1
-    for index in range(0, len(faces), stride):
-        try:
-            face = faces[index]
-        except InputError:
-            continue
-        yield face
-
-
-def _aligned_crops(faces: Sequence[Face]) -> Iterator[tuple[Face, np.ndarray]]:
-    """Yield a sample of the aligned crops with their pixels. Unusable images are reported elsewhere."""
-    for face in _sample(faces):
-        if face.aligned_as is None or face.source is None:
-            continue
-        try:
-            pixels = read_image(face.source)
-        except InputError:
-            continue
-        if pixels.shape[:2] in GEOMETRY_OF_SIZE:
-            yield face, pixels
-
-
-def _is_grey(rgb: np.ndarray) -> bool:
-    return bool((rgb == rgb[..., :1]).all())
-
+_SAMPLE_SIZE = 16  # A check of images that may be crops already reads at most this many.
 
 # A batch ends when it reaches either limit, which bounds the memory in use.
 _BATCH_IMAGES = 64
@@ -124,21 +39,23 @@ _Loaded = tuple[Face, np.ndarray | UnusableImage]
 """A face with its RGB image, or with the reason why that could not be read."""
 
 
-def report_several_faces(count: int, example: str, choice: str) -> None:
-    """Warn that `count` images, one of which is `example`, had more than one face."""
-    _warn_of_images(count, example, f"the image has several faces, and the {choice} one was used")
+class CropKey(Settings):
+    """Everything that a crop depends on, besides its own `Face.stamp`. Every store of crops uses it."""
 
+    # Increase the version whenever the results of reading, detection or warping change.
+    version: int = 3
+    crop: CropSettings
+    detector_checksum: str | None = None  # Of YuNet's file, which has two variants.
 
-def _warn_of_images(count: int, example: str, problem: str) -> None:
-    others = f" (the same applies to {count - 1:,} more)" if count > 1 else ""
-    logger.warning(f"{example}: {problem}{others}")
+    @classmethod
+    def of(cls, settings: CropSettings, detects: bool) -> Self:
+        """Return the key of these settings. A detector's file is downloaded only if `detects` is true."""
+        if detects and settings.has_faces and settings.detector == "yunet":
+            return cls(crop=settings, detector_checksum=checksum(published_file("yunet")))
+        return cls(crop=settings)
 
-
-def detector_checksum(settings: CropSettings) -> str | None:
-    """Return the checksum of YuNet's file, which has two variants, or None if YuNet is not used."""
-    if settings.has_faces and settings.detector == "yunet":
-        return checksum(published_file("yunet"))
-    return None
+    def __str__(self) -> str:
+        return f"{self.version}:{self.crop}:{self.detector_checksum}"
 
 
 @dataclass
@@ -261,7 +178,7 @@ class Aligner:
         """
         if self._has_warned_of_mismatch:
             return
-        if warning := mismatch_warning(faces, self._settings):
+        if warning := _mismatch_warning(faces, self._settings):
             self._has_warned_of_mismatch = True
             logger.warning(warning)
 
@@ -283,7 +200,7 @@ class Aligner:
         doubtful = _Occurrences()
         first_aligned: list[Face] = []
         for crop in crops:
-            if crop.face.aligned_as and len(first_aligned) < SAMPLE_SIZE:
+            if crop.face.aligned_as and len(first_aligned) < _SAMPLE_SIZE:
                 first_aligned.append(crop.face)
             if crop.faces_seen > 1:
                 several.add(f"{crop.face.place} ({crop.faces_seen} faces)")
@@ -396,6 +313,16 @@ class Aligner:
         return rgb
 
 
+def report_several_faces(count: int, example: str, choice: str) -> None:
+    """Warn that `count` images, one of which is `example`, had more than one face."""
+    _warn_of_images(count, example, f"the image has several faces, and the {choice} one was used")
+
+
+def _warn_of_images(count: int, example: str, problem: str) -> None:
+    others = f" (the same applies to {count - 1:,} more)" if count > 1 else ""
+    logger.warning(f"{example}: {problem}{others}")
+
+
 def _read_a_few(faces: Iterator[Face]) -> list[_Loaded]:
     count = min(2 * torch.get_num_threads(), _MOST_READ_AT_ONCE)
     few = list(islice(faces, count))
@@ -422,7 +349,7 @@ def _geometry_of_crop(face: Face, crop: np.ndarray) -> Geometry:
     if (height, width) not in GEOMETRY_OF_SIZE:
         raise InputError(
             f"{face.name} is {height}×{width}, but an aligned crop is 112×96 or 112×112. "
-            "If the images are not aligned yet, leave out --aligned (`aligned` in a config or in Python)."
+            f"If the images are not aligned yet, leave out {setting('aligned', True)}."
         )
     return GEOMETRY_OF_SIZE[height, width]
 
@@ -443,3 +370,84 @@ def _is_inside(point: np.ndarray, box: Box) -> bool:
 
 def _has_area(box: Box) -> bool:
     return box[2] > box[0] and box[3] > box[1]
+
+
+def refuse_aligned_crops(faces: Sequence[Face], settings: CropSettings | None = None) -> None:
+    """Raise an error if images that are not marked as aligned appear to be aligned crops.
+
+    Aligning a crop a second time would change it. So if the images have the size of a crop, the user has to
+    say whether they are crops.
+
+    Args:
+        faces: The faces to check. The sizes of at most 16, evenly spaced, are read. Faces with `aligned_as`
+            and unreadable files are ignored.
+        settings: The crop settings that will be used. With the template `resize`, nothing is checked. With
+            None, the check is always made.
+
+    Raises:
+        InputError: If every image in the sample is 112×96 or 112×112.
+    """
+    if settings is not None and not settings.has_faces:
+        return
+    sizes = set()
+    for face in _sample(faces):
+        if face.aligned_as is None and face.source is not None:
+            with suppress(UnusableImage):
+                sizes.add(image_size(face.source))
+    if sizes and sizes.issubset(GEOMETRY_OF_SIZE):
+        height, width = sizes.pop()
+        raise InputError(
+            f"{faces[0].name}: these images are {height}×{width}, the size of aligned crops. Pass "
+            f"{setting('aligned', True)} if they are crops, or {setting('aligned', False)} to align them."
+        )
+
+
+def _mismatch_warning(faces: Sequence[Face], settings: CropSettings) -> str | None:
+    """Return a warning if aligned crops lack the width or the colour that `settings` ask for.
+
+    Wider crops and colour crops need no warning, because the wanted crop can be made from them.
+    """
+    if not settings.has_faces:
+        return None
+    crops = list(_aligned_crops(faces))
+    if not crops:
+        return None
+    face, narrowest = min(crops, key=lambda crop: crop[1].shape[1])
+    height, width = narrowest.shape[:2]
+    wanted_height, wanted_width, _ = settings.shape
+    # A set of colour crops may include a few grey images.
+    is_grey = all((pixels == pixels[..., :1]).all() for _, pixels in crops)
+    lacks_colour = is_grey and settings.color == "rgb"
+    if width >= wanted_width and not lacks_colour:
+        return None
+    colour = "grey" if is_grey else "colour"
+    wanted_colour = "grey" if settings.color == "grey" else "colour"
+    return (
+        f"{face.place}: the aligned crops are {height}×{width} {colour}, but the model takes "
+        f"{wanted_height}×{wanted_width} {wanted_colour} crops. They may have been made for another model, "
+        "which lowers accuracy. Use the original images, or align those with `vmffl align --model`."
+    )
+
+
+def _sample(faces: Sequence[Face]) -> Iterator[Face]:
+    """Yield evenly spaced faces. A damaged record is skipped here, and reported when it is used."""
+    stride = len(faces) // _SAMPLE_SIZE + 1
+    for index in range(0, len(faces), stride):
+        try:
+            face = faces[index]
+        except InputError:
+            continue
+        yield face
+
+
+def _aligned_crops(faces: Sequence[Face]) -> Iterator[tuple[Face, np.ndarray]]:
+    """Yield a sample of the aligned crops with their pixels. Unusable images are reported elsewhere."""
+    for face in _sample(faces):
+        if face.aligned_as is None or face.source is None:
+            continue
+        try:
+            pixels = read_image(face.source)
+        except InputError:
+            continue
+        if pixels.shape[:2] in GEOMETRY_OF_SIZE:
+            yield face, pixels

@@ -5,9 +5,10 @@ import hashlib
 import io
 import logging
 import os
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -15,99 +16,29 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from vmffl.align.aligner import Aligner, detector_checksum, refuse_aligned_crops
+from vmffl.align.aligner import Aligner, CropKey, refuse_aligned_crops
 from vmffl.align.faces import Crop, CropSettings, DetectorName, Face, Status
 from vmffl.devices.processes import ALONE, Team, in_blocks
 from vmffl.errors import InputError
 from vmffl.files.lists import as_cell, from_cell
+from vmffl.files.reading import file_stamp
 from vmffl.files.writing import replacing, write_text
 from vmffl.images.folders import NO_FACE_FOLDER, list_images, walk_images
 from vmffl.images.names import image_key
 from vmffl.images.reading import encode_png
-from vmffl.settings import Settings, read_yaml
+from vmffl.settings import read_yaml
 
 logger = logging.getLogger(__name__)
 
 _LANDMARK_COLUMNS = [f"{axis}{number}" for number in range(1, 6) for axis in "xy"]
 _COLUMNS = ["path", "status", *_LANDMARK_COLUMNS, "crop", "problem", "source"]
-
-Row = dict[str, str]
-"""Cells by column. `path` names the image and `crop` its crop. `source` is the image's size and date."""
-
-
-def manifest_row(crop: Crop, crop_name: str, source_stamp: str) -> Row:
-    """Return the row of one image. `crop_name` is empty if no crop was written."""
-    row = {
-        "path": as_cell(crop.face.name),
-        "status": crop.status.value,
-        "crop": as_cell(crop_name),
-        "problem": f"{crop.faces_seen} faces" if crop.faces_seen > 1 else crop.problem,
-        "source": source_stamp,
-    }
-    if crop.landmarks is not None:
-        for column, value in zip(_LANDMARK_COLUMNS, crop.landmarks.flat, strict=True):
-            row[column] = f"{value:.2f}"
-    return row
-
-
-def read_manifest(path: Path) -> dict[str, Row]:
-    """Return the complete rows by image name. A killed job may have left half of its last row."""
-    if not path.exists():
-        return {}
-    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
-    rows = {}
-    for row in csv.DictReader(io.StringIO(text)):
-        is_complete = list(row) == _COLUMNS and None not in row.values()
-        if is_complete:
-            rows[from_cell(row["path"])] = row
-    return rows
-
-
-def first_status(path: Path) -> str | None:
-    """Return the status in a manifest's first row, without reading the rest. It is None if there is none."""
-    if not path.exists():
-        return None
-    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-        return next(csv.DictReader(file), {}).get("status")
-
-
-def write_manifest(path: Path, rows: Iterable[Row]) -> None:
-    """Replace the manifest with these rows."""
-    with (
-        replacing(path) as partial,
-        partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-    ):
-        writer = csv.DictWriter(file, _COLUMNS)
-        writer.writeheader()
-        writer.writerows(rows)
-
-
-@contextmanager
-def appending_to_manifest(path: Path) -> Iterator[Callable[[Row], None]]:
-    """Yield a function that appends one row and flushes it, so that a killed job can be resumed."""
-    with path.open("a", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        writer = csv.DictWriter(file, _COLUMNS)
-
-        def append(row: Row) -> None:
-            writer.writerow(row)
-            file.flush()
-
-        yield append
-
-
 MANIFEST = "manifest.csv"
 _SETTINGS_FILE = ".alignment.json"
 _BLOCK_SIZE = 64  # The images that a process takes at a time. The aligner's batches are no larger.
 _LONGEST_STEM = 255 - len(".png")  # In bytes. Common file systems allow 255 in a name.
 
-
-class _Stamp(Settings):
-    """The contents of the settings file, which says how a folder's crops were made."""
-
-    # Increase the version with any change to the search for faces, so that older folders are searched again.
-    version: int = 3
-    crop: CropSettings
-    detector_checksum: str | None = None
+Row = dict[str, str]
+"""Cells by column. `path` names the image and `crop` its crop. `source` is the image's `file_stamp`."""
 
 
 def align_folder(
@@ -130,7 +61,7 @@ def align_folder(
         refuse_aligned_crops(faces, settings)
     aligner = Aligner(settings, device)
 
-    wanted = _Stamp(crop=settings, detector_checksum=None if aligned else detector_checksum(settings))
+    wanted = CropKey.of(settings, detects=not aligned)
     found = _claim(target, wanted)
     # Another version or another detector file may have missed a face, or taken a wrong one.
     search_again = found != wanted and not aligned
@@ -138,7 +69,7 @@ def align_folder(
         with FileLock(target / ".lock", timeout=0):
             folder = _CropFolder(source, target, faces)
             folder.update(aligner, search_again, team)
-            # With aligned crops nothing was detected, so the stamp of the earlier search still holds.
+            # With aligned crops nothing was detected, so the key of the earlier search still holds.
             write_text(target / _SETTINGS_FILE, (found if aligned else wanted).model_dump_json())
     except Timeout:
         raise InputError(
@@ -165,21 +96,22 @@ def detector_of(face: Face, settings: CropSettings) -> DetectorName | None:
         for folder in face.source.absolute().parents:
             path = folder / _SETTINGS_FILE
             # `vmffl align --aligned` writes the settings file too, but detects nothing.
-            if path.is_file() and first_status(folder / MANIFEST) != Status.ALIGNED:
+            if path.is_file() and _first_status(folder / MANIFEST) != Status.ALIGNED:
                 with suppress(InputError):  # The crops are usable even if this file is not.
-                    return _Stamp.parse(read_yaml(path), path).crop.detector
+                    return CropKey.parse(read_yaml(path), path).crop.detector
     return None
 
 
-def _claim(target: Path, wanted: _Stamp) -> _Stamp:
-    """Check that the folder is unused or holds crops with these settings, and return its stamp."""
+def _claim(target: Path, wanted: CropKey) -> CropKey:
+    """Check that the folder is unused or holds crops with these settings, and return its key."""
     path = target / _SETTINGS_FILE
     if path.exists():
-        found = _Stamp.parse(read_yaml(path), path)
+        found = CropKey.parse(read_yaml(path), path)
         if found.crop != wanted.crop or found.version > wanted.version:
             raise InputError(
                 f"{target}: its crops were made with other settings or by a newer vmffl, so use another "
-                f"folder. The folder has {found}. This command needs {wanted}."
+                f"folder. The folder has version {found.version} and {found.crop}. This command needs "
+                f"version {wanted.version} and {wanted.crop}."
             )
         return found
     if target.exists() and (any(walk_images(target)) or (target / MANIFEST).exists()):
@@ -196,26 +128,28 @@ class _CropFolder:
         self._target = target
         self._faces = faces
         self._manifest = target / MANIFEST
-        self._rows = read_manifest(self._manifest)
+        self._rows = _read_manifest(self._manifest)
         self._key_counts = Counter(image_key(face.name) for face in faces)
         self._source_stamps = {face.name: _source_stamp(source / face.name) for face in faces}
+        for name, row in self._rows.items():
+            stamp = self._source_stamps.get(name, "")
+            if stamp and row["source"] == _size_and_date(stamp):
+                row["source"] = stamp
 
     def update(self, aligner: Aligner, search_again: bool, team: Team) -> None:
         """Remove stale crops and make the missing ones. With `search_again`, repeat every detection too."""
         gone = self._gone_photographs()
-        outdated = [face for face in self._faces if not self._is_current(face.name)]
-        for name in gone:
+        misplaced = [face.name for face in self._faces if not self._has_crop(face.name)]
+        for name in gone + misplaced:
             self._remove(name)
-        for face in outdated:
-            self._remove(face.name)
         if gone:
             logger.info(
                 f"Removed the crops of {len(gone):,} images that were deleted or moved, such as {gone[0]}"
             )
-        write_manifest(self._manifest, self._rows.values())
+        _write_manifest(self._manifest, self._rows.values())
         pending = [face for face in self._faces if self._is_pending(face.name, search_again)]
         self._add(pending, aligner, team)
-        write_manifest(self._manifest, (self._rows[name] for name in sorted(self._rows)))
+        _write_manifest(self._manifest, (self._rows[name] for name in sorted(self._rows)))
 
     def status_counts(self) -> Counter[str]:
         """Return how many rows of the manifest have each status."""
@@ -234,20 +168,20 @@ class _CropFolder:
         """Return whether any image of the manifest is in the source, under its own name or another."""
         if any(name in self._source_stamps for name in self._rows):
             return True
-        recorded_stamps = {row["source"] for row in self._rows.values()}
-        return not recorded_stamps.isdisjoint(self._source_stamps.values())
+        recorded = {_size_and_date(row["source"]) for row in self._rows.values()}
+        return not recorded.isdisjoint(map(_size_and_date, self._source_stamps.values()))
 
     def _is_pending(self, name: str, search_again: bool) -> bool:
-        if name not in self._rows:
-            return True
-        return search_again and self._rows[name]["status"] in (Status.DETECTED, Status.NO_FACE)
-
-    def _is_current(self, name: str) -> bool:
-        """Return whether an image is unchanged and has its crop. It is false for an unreadable image."""
         row = self._rows.get(name)
         if row is None or row["source"] != self._source_stamps[name]:
+            return True
+        return search_again and row["status"] in (Status.DETECTED, Status.NO_FACE)
+
+    def _has_crop(self, name: str) -> bool:
+        """Return whether an image has a crop under the right name. It is false for an unreadable image."""
+        if name not in self._rows:
             return False
-        crop_name = from_cell(row["crop"])
+        crop_name = from_cell(self._rows[name]["crop"])
         has_right_name = crop_name.removeprefix(f"{NO_FACE_FOLDER}/") == self._crop_name(name)
         return has_right_name and (self._target / crop_name).is_file()
 
@@ -279,7 +213,8 @@ class _CropFolder:
         total = len(self._faces)
         blocks = team.map(partial(crop_block, aligner), in_blocks(faces, _BLOCK_SIZE))
         crops = aligner.noted(chain.from_iterable(blocks))
-        with appending_to_manifest(self._manifest) as append:
+        with self._manifest.open("a", encoding="utf-8", errors="surrogateescape", newline="") as manifest:
+            writer = csv.DictWriter(manifest, _COLUMNS)
             for crop in tqdm(
                 crops, "Aligning", total, initial=total - len(faces), unit="image", disable=None
             ):
@@ -287,8 +222,9 @@ class _CropFolder:
                 if name in self._rows and self._rows[name]["status"] != crop.status:
                     self._remove(name)  # Its crop belongs in another folder now.
                 crop_name = self._save(crop)
-                self._rows[name] = manifest_row(crop, crop_name, self._source_stamps[name])
-                append(self._rows[name])
+                self._rows[name] = _manifest_row(crop, crop_name, self._source_stamps[name])
+                writer.writerow(self._rows[name])
+                manifest.flush()  # A killed job resumes from the rows that reached the file.
 
     def _save(self, crop: Crop) -> str:
         """Write the crop and return its name, which is empty if there are no pixels to write."""
@@ -317,7 +253,58 @@ def _is_gone(path: Path) -> bool:
 
 def _source_stamp(path: Path) -> str:
     try:
-        status = path.stat()
+        return file_stamp(path)
     except OSError:
         return ""
-    return f"{status.st_size} bytes at {status.st_mtime_ns}"
+
+
+def _size_and_date(stamp: str) -> str:
+    """Return the part of a stamp that renaming leaves alone, which is all that earlier releases recorded."""
+    return re.sub(r"^\d+:(\d+):(-?\d+):-?\d+$", r"\1 bytes at \2", stamp)
+
+
+def _manifest_row(crop: Crop, crop_name: str, source_stamp: str) -> Row:
+    """Return the row of one image. `crop_name` is empty if no crop was written."""
+    row = {
+        "path": as_cell(crop.face.name),
+        "status": crop.status.value,
+        "crop": as_cell(crop_name),
+        "problem": f"{crop.faces_seen} faces" if crop.faces_seen > 1 else crop.problem,
+        "source": source_stamp,
+    }
+    if crop.landmarks is not None:
+        for column, value in zip(_LANDMARK_COLUMNS, crop.landmarks.flat, strict=True):
+            row[column] = f"{value:.2f}"
+    return row
+
+
+def _read_manifest(path: Path) -> dict[str, Row]:
+    """Return the complete rows by image name. A killed job may have left half of its last row."""
+    if not path.exists():
+        return {}
+    text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
+    rows = {}
+    for row in csv.DictReader(io.StringIO(text)):
+        is_complete = list(row) == _COLUMNS and None not in row.values()
+        if is_complete:
+            rows[from_cell(row["path"])] = row
+    return rows
+
+
+def _first_status(path: Path) -> str | None:
+    """Return the status in a manifest's first row, without reading the rest. It is None if there is none."""
+    if not path.exists():
+        return None
+    with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+        return next(csv.DictReader(file), {}).get("status")
+
+
+def _write_manifest(path: Path, rows: Iterable[Row]) -> None:
+    """Replace the manifest with these rows."""
+    with (
+        replacing(path) as partial,
+        partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+    ):
+        writer = csv.DictWriter(file, _COLUMNS)
+        writer.writeheader()
+        writer.writerows(rows)

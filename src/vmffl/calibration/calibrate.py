@@ -83,7 +83,7 @@ def calibrate_on_embeddings(model: FaceModel, path: Path, protocol: Path | None)
 
 
 def _give_ratio(model: FaceModel, pairs: LabelledPairs, data_name: str) -> CrossValidation:
-    model.use_ratio(fit_ratio(pairs, data_name))
+    model.card = model.card.model_copy(update={"likelihood_ratio": fit_ratio(pairs, data_name)})
     return cross_validate(pairs)
 
 

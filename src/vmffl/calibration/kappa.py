@@ -1,4 +1,8 @@
-"""Fitting a model's confidence κ, from the length of its feature or for a newly trained head."""
+"""Fitting a model's confidence κ, from the length of its feature or for a newly trained head.
+
+Both are fitted so that the mutual likelihood score separates identities as well as possible, on clean and
+degraded faces.
+"""
 
 import logging
 import math
@@ -7,7 +11,7 @@ from itertools import product
 import numpy as np
 import torch
 
-from vmffl.calibration.samples import embed_degraded, few_of_each, rows_with_genuine_pairs
+from vmffl.calibration.samples import embed_clean, embed_degraded, few_of_each, rows_with_genuine_pairs
 from vmffl.data.crops import Crops
 from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
@@ -20,6 +24,15 @@ logger = logging.getLogger(__name__)
 
 _FARS = (0.1, 0.01, 0.001)
 _MOST_IMPOSTOR_PAIRS = 200_000  # Every pair is scored again for each candidate κ.
+_UNSURE_SHARE = 0.01  # This fraction of clean faces falls below the limit for a low κ.
+# The candidates for the three numbers of a LengthKappa.
+_CEILINGS_PER_DIMENSION = (0.5, 1, 2, 4, 8)
+_LENGTH_QUANTILES = (0.01, 0.05, 0.2, 0.5)  # Of the clean faces' feature lengths.
+_POWERS = (2, 4, 8, 16)
+# Feature lengths whose range is below this fraction of the longest count as constant.
+_LEAST_RELATIVE_RANGE = 1e-3
+# The candidates for a typical face's κ / d with a head, from 32 down to 1/32.
+_LEVELS = [2 ** (-step / 4) for step in range(-20, 21)]
 
 
 class Merit:
@@ -61,22 +74,6 @@ class Merit:
         return scores.auc() + sum(tar for tar in tars if tar is not None)
 
 
-_UNSURE_SHARE = 0.01  # This fraction of clean faces falls below the limit.
-
-
-def unsure_limit(clean_kappa: np.ndarray) -> float:
-    """Return the limit, given the κ of faces that were not degraded."""
-    return float(np.quantile(clean_kappa, _UNSURE_SHARE))
-
-
-# The candidates for the three numbers of a LengthKappa.
-_CEILINGS_PER_DIMENSION = (0.5, 1, 2, 4, 8)
-_LENGTH_QUANTILES = (0.01, 0.05, 0.2, 0.5)  # Of the clean faces' feature lengths.
-_POWERS = (2, 4, 8, 16)
-# Feature lengths whose range is below this fraction of the longest count as constant.
-_LEAST_RELATIVE_RANGE = 1e-3
-
-
 class ConstantLength(InputError):
     """The model normalises its features, so their length cannot give a κ."""
 
@@ -90,7 +87,7 @@ def calibrate_length(model: FaceModel, crops: Crops, indices: np.ndarray, labels
     if len(np.unique(labels)) < 2:
         raise InputError("calibration needs at least two identities with two or more images each")
 
-    clean = Embeddings.join(model.embed_stored(crops, indices))
+    clean = embed_clean(model, crops, indices)
     degraded = embed_degraded(model, crops, indices, seed=0).faces
     assert clean.norms is not None
     assert degraded.norms is not None
@@ -102,10 +99,35 @@ def calibrate_length(model: FaceModel, crops: Crops, indices: np.ndarray, labels
 
     clean_merit = Merit(clean, labels)
     degraded_merit = Merit(degraded, labels)
-    candidates = _candidates(clean.norms, dim=clean.embeddings.shape[1])
-    length_kappa = _best_candidate(candidates, clean_merit, clean.norms, degraded_merit, degraded.norms)
-    limit = unsure_limit(length_kappa(clean.norms))
-    _update_card(model, length_kappa, limit)
+    cosine_merit = clean_merit.of_cosine()
+    clean_norms = clean.norms
+    degraded_norms = degraded.norms
+
+    def preference(candidate: LengthKappa) -> tuple[float, float]:
+        gain_on_clean = clean_merit.of_kappa(candidate(clean_norms)) - cosine_merit
+        # All candidates that lose nothing on clean faces tie on the first number, so the second decides.
+        return min(gain_on_clean, 0), degraded_merit.of_kappa(candidate(degraded_norms))
+
+    ceilings = [clean.embeddings.shape[1] * factor for factor in _CEILINGS_PER_DIMENSION]
+    lengths = np.quantile(clean_norms, _LENGTH_QUANTILES).tolist()
+    candidates = [
+        LengthKappa(ceiling=ceiling, length=length, power=power)
+        for ceiling, length, power in product(ceilings, lengths, _POWERS)
+    ]
+    length_kappa = max(candidates, key=preference)
+    limit = float(np.quantile(length_kappa(clean.norms), _UNSURE_SHARE))
+    earlier = model.card
+    fitted = {"length_kappa": length_kappa, "unsure_below": limit}
+    model.card = earlier.without_kappa().model_copy(update=fitted)
+    if earlier.threshold is not None and model.card.threshold is None:
+        logger.warning(
+            "the model's threshold is dropped, because it was chosen for the earlier κ. "
+            "Store a new one with `vmffl eval --store-threshold`"
+        )
+    if earlier.likelihood_ratio is not None and model.card.likelihood_ratio is None:
+        logger.info(
+            "The model's earlier likelihood ratio is dropped, because it was fitted for the earlier κ"
+        )
     if degraded_merit.of_kappa(length_kappa(degraded.norms)) <= degraded_merit.of_cosine():
         logger.warning(
             "this model's feature length is a poor measure of face quality. A κ head would give a better κ"
@@ -113,55 +135,6 @@ def calibrate_length(model: FaceModel, crops: Crops, indices: np.ndarray, labels
     logger.info(
         f"Fitted κ = {length_kappa} on {len(rows):,} faces. A κ below {limit:.1f} counts as low confidence"
     )
-
-
-def _candidates(clean_norms: np.ndarray, dim: int) -> list[LengthKappa]:
-    ceilings = [dim * factor for factor in _CEILINGS_PER_DIMENSION]
-    lengths = np.quantile(clean_norms, _LENGTH_QUANTILES).tolist()
-    return [
-        LengthKappa(ceiling=ceiling, length=length, power=power)
-        for ceiling, length, power in product(ceilings, lengths, _POWERS)
-    ]
-
-
-def _best_candidate(
-    candidates: list[LengthKappa],
-    clean_merit: Merit,
-    clean_norms: np.ndarray,
-    degraded_merit: Merit,
-    degraded_norms: np.ndarray,
-) -> LengthKappa:
-    """Return the best on degraded faces, among the candidates that lose least to the cosine on clean ones."""
-    cosine_merit = clean_merit.of_cosine()
-
-    def preference(candidate: LengthKappa) -> tuple[float, float]:
-        gain_on_clean = clean_merit.of_kappa(candidate(clean_norms)) - cosine_merit
-        # All candidates that lose nothing tie on the first number, so the second decides among them.
-        return min(gain_on_clean, 0), degraded_merit.of_kappa(candidate(degraded_norms))
-
-    return max(candidates, key=preference)
-
-
-def _update_card(model: FaceModel, length_kappa: LengthKappa, limit: float) -> None:
-    threshold = model.card.threshold
-    if threshold is not None and (threshold.score == "mls" or threshold.pool == "kappa"):
-        logger.warning(
-            "the model's threshold is dropped, because it was chosen for the earlier κ. "
-            "Store a new one with `vmffl eval --store-threshold`"
-        )
-        threshold = None
-    if model.card.likelihood_ratio is not None and model.card.likelihood_ratio.uses_kappa:
-        logger.info(
-            "The model's earlier likelihood ratio is dropped, because it was fitted for the earlier κ"
-        )
-        model.use_ratio(None)
-    model.card = model.card.model_copy(
-        update={"length_kappa": length_kappa, "unsure_below": limit, "threshold": threshold}
-    )
-
-
-# Candidates for a typical face's κ / d, from 32 down to 1/32. They do not depend on the head's own scale.
-_LEVELS = [2 ** (-step / 4) for step in range(-20, 21)]
 
 
 def calibrate_head(
@@ -175,7 +148,7 @@ def calibrate_head(
     """
     head = model.encoder.head
     assert head is not None
-    clean = Embeddings.join(model.embed_stored(crops, indices))
+    clean = embed_clean(model, crops, indices)
     assert clean.kappa is not None
     median_kappa = float(np.median(clean.kappa))
 
@@ -197,7 +170,7 @@ def calibrate_head(
         )
 
     head.offset += math.log(scale)
-    limit = scale * unsure_limit(clean_kappa)
+    limit = scale * float(np.quantile(clean_kappa, _UNSURE_SHARE))
     model.card = model.card.model_copy(update={"unsure_below": limit})
     logger.info(
         f"A typical face has κ = {scale * typical_kappa:.1f}. A κ below {limit:.1f} counts as low confidence"

@@ -13,6 +13,9 @@ from vmffl.model.preprocessing import to_input, to_pixels
 
 _MOST_FACES_PER_IDENTITY = 20
 _MOST_FACES = 2000  # Calibration compares every pair of them.
+_BATCH_SIZE = 64
+_LEAST_SEVERITY = 0.2
+_DRAWS_PER_FACE = 6  # The kind, the severity, whether to degrade, and three for an occlusion.
 
 
 def few_of_each(
@@ -35,17 +38,17 @@ def rows_with_genuine_pairs(labels: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.bincount(labels)[labels] > 1)
 
 
-_BATCH_SIZE = 64
-_LEAST_SEVERITY = 0.2
-_DRAWS_PER_FACE = 6  # The kind, the severity, whether to degrade, and three for an occlusion.
-
-
 class DegradedFaces(NamedTuple):
     """Embeddings, and what was done to each face."""
 
     faces: Embeddings
     kinds: np.ndarray  # (N,) positions in KINDS
     severities: np.ndarray  # (N,) up to 1, and 0 for a face that was left clean
+
+
+def embed_clean(model: FaceModel, crops: Crops, indices: np.ndarray) -> Embeddings:
+    """Embed the crops at `indices` as they are."""
+    return Embeddings.join(model.snapshot().stored(crops, indices))
 
 
 def embed_degraded(
@@ -60,10 +63,11 @@ def embed_degraded(
     severities = torch.where(is_degraded, drawn_severities, 0)
     occlusion_draws = draws[:, 3:]
 
+    embed = model.snapshot()
     batches = []
     for start in range(0, len(indices), _BATCH_SIZE):
         rows = slice(start, start + _BATCH_SIZE)
         images = to_input(torch.from_numpy(crops.take(indices[rows])))
         images = degrade(images, kinds[rows], severities[rows], occlusion_draws[rows])
-        batches.append(model.embed_crops(to_pixels(images).numpy()))
+        batches.append(embed(to_pixels(images).numpy()))
     return DegradedFaces(Embeddings.join(batches), kinds.numpy(), severities.numpy())

@@ -48,15 +48,15 @@ def embed(
 
     After an interruption, run the same command again to resume.
     """
-    from vmffl.model.folder_embedding import embed_block, embed_folder
+    from vmffl.model.folders import embed_block, embed_folder
 
     with as_team() as team:
         loaded = load_model(model, team.device(device), preprocessing, detector, batch_size)
         loaded.use_precision(precision or "fp32")
         if not team.is_first:
-            team.serve(partial(embed_block, loaded))
+            team.serve(partial(embed_block, loaded.snapshot()))
             return
-        count, skipped, listing = embed_folder(loaded, source, output, aligned, face, team)
+        count, skipped, listing = embed_folder(loaded.snapshot(), source, output, aligned, face, team)
     if skipped:
         logger.warning(f"{skipped:,} images could not be used: see {listing}")
     print(f"{count:,} embeddings in {output}")

@@ -2,21 +2,19 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from vmffl.align import Aligner, Crop, CropSettings, Face, Status
-from vmffl.align.aligner import detector_checksum, report_several_faces
+from vmffl.align.aligner import CropKey, report_several_faces
 from vmffl.data.sources import LabelledFaces
 from vmffl.errors import InputError
 from vmffl.files.cache import PASSING, RecordCache, keys_of
 
 logger = logging.getLogger(__name__)
 
-# Every cached crop depends on this. Increase it when the results of reading, detection or warping change.
-_CACHE_VERSION = 3
 STATUSES = list(Status)
 # A record's tag has its position in STATUSES in the low bits, and two flags above them.
 _STATUS_BITS = 0b001_1111
@@ -70,30 +68,12 @@ def _tag(crop: Crop) -> int:
     return tag
 
 
-def _stamps(faces: Sequence[Face]) -> Iterable[str]:
-    if isinstance(faces, LabelledFaces):
-        return faces.stamps()
-    return (face.stamp() for face in faces)
-
-
-def _needs_detector(faces: Sequence[Face]) -> bool:
-    if isinstance(faces, LabelledFaces):  # There may be millions, and they are all of one kind.
-        return len(faces) > 0 and faces[0].needs_detector
-    return any(face.needs_detector for face in faces)
-
-
-def _fingerprint(faces: Sequence[Face], settings: CropSettings) -> str:
-    # The detector's file may have to be downloaded, so it is asked for only if it will be used.
-    weights = detector_checksum(settings) if _needs_detector(faces) else None
-    return f"{_CACHE_VERSION}:{settings}:{weights}"
-
-
 class CachedCrops:
     """Crops from the cache. Each image is cropped once for these settings, whichever data set it is in.
 
     Attributes:
         keys: Each face's cache key.
-        fingerprint: Everything besides its key that a crop depends on.
+        key: Everything besides its own key that a crop depends on.
         statuses: Each crop's position in `STATUSES`.
         needed_second_look: Whether each face was found only after its image was padded or rotated.
         has_several_faces: Whether each image shows more than one face. With `reports_several_faces`, a
@@ -108,12 +88,17 @@ class CachedCrops:
         device: str = "auto",
         reports_several_faces: bool = True,
     ) -> None:
-        self.keys = keys_of(_stamps(faces))
-        self.fingerprint = _fingerprint(faces, settings)
+        if isinstance(faces, LabelledFaces):  # There may be millions, and they are all of one kind.
+            self.keys = keys_of(faces.stamps())
+            detects = len(faces) > 0 and faces[0].needs_detector
+        else:
+            self.keys = keys_of(face.stamp() for face in faces)
+            detects = any(face.needs_detector for face in faces)
+        self.key = str(CropKey.of(settings, detects))
         Aligner(settings, "cpu").check_aligned_crops(faces)
         self._shape = settings.shape
         cropper = _Cropper(faces, settings, device)
-        self._cache = RecordCache("crops", self.fingerprint, self.keys, math.prod(settings.shape), cropper)
+        self._cache = RecordCache("crops", self.key, self.keys, math.prod(settings.shape), cropper)
         self._cache.fill("Cropping")
         cropper.start_repairing()
 

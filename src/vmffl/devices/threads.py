@@ -40,22 +40,25 @@ def before_every_fork(action: Callable[[], None]) -> None:
 class Restartable(Generic[Engine]):
     """Holds an engine with a thread pool of its own, such as an onnxruntime session.
 
-    `start` makes the engine. It is called at once, and after a fork or a change of torch's thread count.
+    `start` makes the engine for a number of threads. It is called when an engine is first needed, and again
+    after a fork or in a pickled copy.
     """
 
-    def __init__(self, start: Callable[[], Engine]) -> None:
+    def __init__(self, start: Callable[[int], Engine]) -> None:
         self._start = start
         self._by_thread_count: dict[int, Engine] = {}
-        self.get()
         with _RESTARTABLES_LOCK:
             _restartables.add(self)
 
-    def get(self) -> Engine:
-        """Return the engine. The caller must not keep it."""
-        threads = torch.get_num_threads()
+    def __reduce__(self) -> tuple[type, tuple[Callable[[int], Engine]]]:
+        return Restartable, (self._start,)
+
+    def get(self, threads: int | None = None) -> Engine:
+        """Return an engine with this many threads, or as many as torch uses. The caller must not keep it."""
+        threads = threads or torch.get_num_threads()
         engine = self._by_thread_count.get(threads)
         if engine is None:
-            engine = self._start()
+            engine = self._start(threads)
             self._by_thread_count[threads] = engine
         return engine
 

@@ -1,11 +1,13 @@
 """The cache: where it is, its records, and its size limit.
 
-Each `RecordCache` has a lease: a `.lease` file that lists the segments it uses, and a `.held` file that it
-keeps locked. The name of a segment that it writes ends with the lease's name, which protects that one too.
+A `RecordCache` holds fixed-size records by key, and any number of processes can share it. Each writer appends
+to segments of its own. A segment is two files: `.records` holds the bytes, and `.keys` holds an entry for
+each record, with its key, a tag and a checksum. So a killed job loses nothing, and a damaged record is
+noticed and made again.
 
-Each writer appends to segments of its own. A segment is two files: `.records` holds the bytes, and `.keys`
-holds an entry for each record, with its key, a tag and a checksum. So a killed job loses nothing, and a
-damaged record is noticed and made again. `eviction` bounds the total size.
+Eviction never removes what a running job uses. Each `RecordCache` has a lease: a `.lease` file that lists the
+segments it uses, and a `.held` file that it keeps locked. The name of a segment that it writes ends with the
+lease's name, which protects that one too.
 """
 
 import hashlib
@@ -34,6 +36,21 @@ from vmffl.files.reading import kept_open
 
 logger = logging.getLogger(__name__)
 
+_KINDS = ("crops", "embeddings")
+_DEFAULT_LIMIT = "100GB"
+# Only files with such names are ever removed. They include those of earlier releases.
+_CACHE_FILE = re.compile(r"[0-9a-f-]{32,}\.(records|keys|pixels|statuses|lock|npz)")
+
+PASSING = 128
+"""Tags from this value up mark a temporary result, such as an error. It is not stored, and reads as zeros."""
+# Tags are used without reading their records, so each has a check of its own: its bitwise complement.
+_ENTRY = np.dtype([("key", "S16"), ("tag", "u1"), ("tag_check", "u1"), ("checksum", "<u4")])
+_SEGMENT_BYTES = 2**28  # A writer starts another segment when its current one reaches this size.
+_NOT_STORED = -1
+
+Produce = Callable[[np.ndarray], Iterable[tuple[int, bytes]]]
+"""Makes the tag and the record of each of these positions."""
+
 
 def cache_folder(kind: str) -> Path:
     """Return the cache's folder for one kind of entry, and create it if necessary, or raise an `OSError`."""
@@ -42,30 +59,22 @@ def cache_folder(kind: str) -> Path:
     return folder
 
 
-def writable_cache(user: object, kinds: Sequence[str]) -> Path:
-    """Return a folder with a writable subfolder for each of these kinds.
-
-    That is the cache or, if the cache cannot be written, a temporary folder that lasts as long as `user`.
-    """
+def _writable_root(user: object, kinds: Sequence[str]) -> Path:
+    """Return the cache or, if it cannot be written, a temporary folder that lasts as long as `user`."""
     try:
         for kind in kinds:
             TemporaryFile(dir=cache_folder(kind)).close()
+        return _root()
     except OSError as error:
-        root = _temporary_cache(user, kinds)
+        root = Path(mkdtemp(prefix="vmffl-"))
+        weakref.finalize(user, _remove_temporary_cache, root, os.getpid())
+        for kind in kinds:
+            (root / kind).mkdir()
         logger.warning(
             f"the cache is not writable ({error}), so the temporary folder {root} is used instead and "
             "removed afterwards. To keep the results, set VMFFL_CACHE to a writable folder."
         )
         return root
-    return _root()
-
-
-def _temporary_cache(user: object, kinds: Sequence[str]) -> Path:
-    root = Path(mkdtemp(prefix="vmffl-"))
-    weakref.finalize(user, _remove_temporary_cache, root, os.getpid())
-    for kind in kinds:
-        (root / kind).mkdir()
-    return root
 
 
 def _remove_temporary_cache(root: Path, process: int) -> None:
@@ -82,138 +91,6 @@ def _user_cache() -> Path:
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     except RuntimeError:
         raise FileNotFoundError("this user has no home folder for the cache: set VMFFL_CACHE") from None
-
-
-_KINDS = ("crops", "embeddings")
-_DEFAULT_LIMIT = "100GB"
-# Only files with such names are ever removed. They include those of earlier releases.
-_CACHE_FILE = re.compile(r"[0-9a-f-]{32,}\.(records|keys|pixels|statuses|lock|npz)")
-
-
-class Lease:
-    """Protects segments from eviction while `user` lives. It never outlasts the process."""
-
-    def __init__(self, user: object, root: Path) -> None:
-        self.name = uuid4().hex[:12]
-        self._path = root / "locks" / f"{self.name}.lease"
-        lock = FileLock(self._path.with_suffix(".held"), thread_local=False)
-        lock.acquire()
-        self._path.touch()
-        weakref.finalize(user, _end_lease, self._path, lock, os.getpid())
-
-    def protect(self, segment: str) -> None:
-        """Keep this segment from being evicted."""
-        with self._path.open("a") as file:
-            file.write(f"{segment}\n")
-
-
-class LeaseWatcher:
-    """Follows the leases of running jobs, to learn of their new segments without listing all segments."""
-
-    def __init__(self, root: Path) -> None:
-        self._folder = root / "locks"
-        self._bytes_read: dict[Path, int] = {}
-
-    def news(self) -> tuple[list[str], bool]:
-        """Return the segments that jobs have started since the last call, and whether any job has ended."""
-        earlier = self._bytes_read
-        self._bytes_read = {}
-        segments = []
-        for path in self._folder.glob("*.lease"):
-            with suppress(OSError), path.open("rb") as file:
-                start = file.seek(earlier.get(path, 0))
-                whole_lines, newline, _ = file.read().rpartition(b"\n")
-                segments += [name for name in whole_lines.decode().split() if name.endswith(path.stem)]
-                self._bytes_read[path] = start + len(whole_lines + newline)
-        return segments, bool(earlier.keys() - self._bytes_read.keys())
-
-
-def _end_lease(path: Path, lock: FileLock, process: int) -> None:
-    if process == os.getpid():  # A forked data-loading worker must not end its parent's lease.
-        lock.release()
-        _remove([path, path.with_suffix(".held")])
-
-
-def _protected_names(root: Path) -> set[str]:
-    """Return the names of the live leases and of the segments that they list. Remove the dead leases."""
-    names: set[str] = set()
-    for path in root.glob("locks/*.lease"):
-        held = path.with_suffix(".held")
-        # The lock is free only if its job has ended. Otherwise this raises Timeout, which is an OSError.
-        with suppress(OSError), FileLock(held, timeout=0):
-            _remove([path, held])
-        with suppress(OSError):
-            names |= {path.stem, *path.read_text().split()}
-    return names
-
-
-@dataclass
-class _Segment:
-    """The files that share a name, and are evicted together."""
-
-    files: dict[Path, os.stat_result] = field(default_factory=dict)
-
-    @property
-    def size(self) -> int:
-        """The total size in bytes."""
-        return sum(status.st_size for status in self.files.values())
-
-    @property
-    def last_used(self) -> float:
-        """The latest modification time, which every reader renews."""
-        return max(status.st_mtime for status in self.files.values())
-
-
-def evict(root: Path) -> None:
-    """Remove the least recently used segments that no running job needs, down to VMFFL_CACHE_LIMIT."""
-    limit = _size_limit()
-    segments = _segments_on_disk(root)
-    excess = sum(segment.size for segment in segments.values()) - limit
-    protected = _protected_names(root)
-    for base in sorted(segments, key=lambda base: segments[base].last_used):
-        if excess <= 0:
-            break
-        writer = base.name.rpartition("-")[2]
-        if base.name not in protected and writer not in protected:
-            _remove(segments[base].files)
-            excess -= segments[base].size
-
-
-def _size_limit() -> int:
-    text = os.environ.get("VMFFL_CACHE_LIMIT") or _DEFAULT_LIMIT
-    try:
-        return TypeAdapter(ByteSize).validate_python(text)
-    except ValidationError:
-        raise InputError(f"VMFFL_CACHE_LIMIT={text}: expected a size, such as 20GB") from None
-
-
-def _segments_on_disk(root: Path) -> dict[Path, _Segment]:
-    """Return every segment, by its path without a suffix."""
-    segments: dict[Path, _Segment] = defaultdict(_Segment)
-    for kind in _KINDS:
-        for path in root.glob(f"{kind}/*"):
-            if _CACHE_FILE.fullmatch(path.name):
-                with suppress(OSError):  # Another job may have just evicted it.
-                    status = path.stat()
-                    segments[path.with_suffix("")].files[path] = status
-    return segments
-
-
-def _remove(paths: Iterable[Path]) -> None:
-    for path in paths:
-        with suppress(OSError):
-            path.unlink()
-
-
-PASSING = 128
-"""Tags from this value up mark a temporary result, such as an error. It is not stored, and reads as zeros."""
-# Tags are used without reading their records, so each has a check of its own: its bitwise complement.
-_ENTRY = np.dtype([("key", "S16"), ("tag", "u1"), ("tag_check", "u1"), ("checksum", "<u4")])
-_SEGMENT_BYTES = 2**28  # A writer starts another segment when its current one reaches this size.
-_NOT_STORED = -1
-
-Produce = Callable[[np.ndarray], Iterable[tuple[int, bytes]]]
-"""Makes the tag and the record of each of these positions."""
 
 
 def keys_of(stamps: Iterable[str]) -> np.ndarray:
@@ -238,7 +115,7 @@ class RecordCache:
     """
 
     def __init__(self, kind: str, fingerprint: str, keys: np.ndarray, size: int, produce: Produce) -> None:
-        self._root = writable_cache(self, [kind, "locks"])
+        self._root = _writable_root(self, [kind, "locks"])
         self._folder = self._root / kind
         self._prefix = _short_hash(f"{size}:{fingerprint}".encode(errors="replace"))
         self._size = size
@@ -450,3 +327,118 @@ def _claim(path: Path, wait: bool) -> Iterator[bool]:
         with suppress(OSError):
             path.unlink()  # At worst, two processes then make the same records.
         lock.release()
+
+
+class Lease:
+    """Protects segments from eviction while `user` lives. It never outlasts the process."""
+
+    def __init__(self, user: object, root: Path) -> None:
+        self.name = uuid4().hex[:12]
+        self._path = root / "locks" / f"{self.name}.lease"
+        lock = FileLock(self._path.with_suffix(".held"), thread_local=False)
+        lock.acquire()
+        self._path.touch()
+        weakref.finalize(user, _end_lease, self._path, lock, os.getpid())
+
+    def protect(self, segment: str) -> None:
+        """Keep this segment from being evicted."""
+        with self._path.open("a") as file:
+            file.write(f"{segment}\n")
+
+
+class LeaseWatcher:
+    """Follows the leases of running jobs, to learn of their new segments without listing all segments."""
+
+    def __init__(self, root: Path) -> None:
+        self._folder = root / "locks"
+        self._bytes_read: dict[Path, int] = {}
+
+    def news(self) -> tuple[list[str], bool]:
+        """Return the segments that jobs have started since the last call, and whether any job has ended."""
+        earlier = self._bytes_read
+        self._bytes_read = {}
+        segments = []
+        for path in self._folder.glob("*.lease"):
+            with suppress(OSError), path.open("rb") as file:
+                start = file.seek(earlier.get(path, 0))
+                whole_lines, newline, _ = file.read().rpartition(b"\n")
+                segments += [name for name in whole_lines.decode().split() if name.endswith(path.stem)]
+                self._bytes_read[path] = start + len(whole_lines + newline)
+        return segments, bool(earlier.keys() - self._bytes_read.keys())
+
+
+def _end_lease(path: Path, lock: FileLock, process: int) -> None:
+    if process == os.getpid():  # A forked data-loading worker must not end its parent's lease.
+        lock.release()
+        _remove([path, path.with_suffix(".held")])
+
+
+def _protected_names(root: Path) -> set[str]:
+    """Return the names of the live leases and of the segments that they list. Remove the dead leases."""
+    names: set[str] = set()
+    for path in root.glob("locks/*.lease"):
+        held = path.with_suffix(".held")
+        # The lock is free only if its job has ended. Otherwise this raises Timeout, which is an OSError.
+        with suppress(OSError), FileLock(held, timeout=0):
+            _remove([path, held])
+        with suppress(OSError):
+            names |= {path.stem, *path.read_text().split()}
+    return names
+
+
+@dataclass
+class _Segment:
+    """The files that share a name, and are evicted together."""
+
+    files: dict[Path, os.stat_result] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        """The total size in bytes."""
+        return sum(status.st_size for status in self.files.values())
+
+    @property
+    def last_used(self) -> float:
+        """The latest modification time, which every reader renews."""
+        return max(status.st_mtime for status in self.files.values())
+
+
+def evict(root: Path) -> None:
+    """Remove the least recently used segments that no running job needs, down to VMFFL_CACHE_LIMIT."""
+    limit = _size_limit()
+    segments = _segments_on_disk(root)
+    excess = sum(segment.size for segment in segments.values()) - limit
+    protected = _protected_names(root)
+    for base in sorted(segments, key=lambda base: segments[base].last_used):
+        if excess <= 0:
+            break
+        writer = base.name.rpartition("-")[2]
+        if base.name not in protected and writer not in protected:
+            _remove(segments[base].files)
+            excess -= segments[base].size
+
+
+def _size_limit() -> int:
+    text = os.environ.get("VMFFL_CACHE_LIMIT") or _DEFAULT_LIMIT
+    try:
+        return TypeAdapter(ByteSize).validate_python(text)
+    except ValidationError:
+        raise InputError(f"VMFFL_CACHE_LIMIT={text}: expected a size, such as 20GB") from None
+
+
+def _segments_on_disk(root: Path) -> dict[Path, _Segment]:
+    """Return every segment, by its path without a suffix."""
+    segments: dict[Path, _Segment] = defaultdict(_Segment)
+    for kind in _KINDS:
+        for path in root.glob(f"{kind}/*"):
+            if _CACHE_FILE.fullmatch(path.name):
+                with suppress(OSError):  # Another job may have just evicted it.
+                    status = path.stat()
+                    segments[path.with_suffix("")].files[path] = status
+    return segments
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()

@@ -18,19 +18,6 @@ from vmffl.embeddings.scores import LikelihoodRatio, Score
 from vmffl.model.preprocessing import Preprocessing
 from vmffl.settings import Settings, merged
 
-
-class TeacherLink(Settings):
-    """The model whose embeddings a student has learned, and with which it may therefore be compared."""
-
-    name: str  # The name of the teacher's file, or of a published model.
-    signature: tuple[float, ...]  # The teacher's embedding of a fixed image.
-    threshold: Threshold | None = None  # The teacher's threshold, if it is for the cosine score.
-
-    def is_to(self, signature: np.ndarray) -> bool:
-        """Return whether the teacher is the model with this signature."""
-        return same_signature(np.array(self.signature), signature)
-
-
 EXTERNAL = "external"  # The backbone's name for a network that vmffl can run but cannot build.
 
 # A feature's length counts as at least this fraction of `LengthKappa.length`, to avoid dividing by zero.
@@ -40,6 +27,9 @@ _MIN_KAPPA = 1e-3
 # Clusters and audits compare each face with many others, so they need a stricter threshold than one pair
 # does. By default it lies this fraction of the way from the verification threshold to a cosine of 1.
 _CLUSTER_THRESHOLD_SHARE = 0.15
+
+Weights = dict[str, str]
+"""A hash of each of a network's tensors, by the tensor's name."""
 
 _Array = TypeVar("_Array", np.ndarray, Tensor)
 
@@ -94,7 +84,9 @@ class ModelSettings(Preprocessing):
         Returns:
             Settings with this preprocessing, whose backbone has the name "external".
         """
-        settings = cls.parse(_without_key(dict(preprocessing), "backbone"), "preprocessing")
+        settings = cls.parse(
+            {key: value for key, value in preprocessing if key != "backbone"}, "preprocessing"
+        )
         return _with_unchecked_backbone(settings, {"name": EXTERNAL})
 
 
@@ -115,10 +107,6 @@ def _with_unchecked_backbone(settings: ModelSettings, section: Mapping[str, obje
     # `model_construct(**section)` would mistake an option named `cls` for its own argument.
     backbone = BackboneSettings.model_construct().model_copy(update=section)
     return settings.model_copy(update={"backbone": backbone})
-
-
-def _without_key(values: Mapping[str, object], unwanted: str) -> dict[str, object]:
-    return {key: value for key, value in values.items() if key != unwanted}
 
 
 class LengthKappa(Settings):
@@ -150,8 +138,23 @@ class LengthKappa(Settings):
         return f"{self.ceiling:g} / (1 + ({self.length:.4g} / length) ^ {self.power:g})"
 
 
+class TeacherLink(Settings):
+    """The model whose embeddings a student has learned, and with which it may therefore be compared."""
+
+    name: str  # The name of the teacher's file, or of a published model.
+    signature: tuple[float, ...]  # The teacher's embedding of a fixed image.
+    threshold: Threshold | None = None  # The teacher's threshold, if it is for the cosine score.
+
+    def is_to(self, signature: np.ndarray) -> bool:
+        """Return whether the teacher is the model with this signature."""
+        return same_signature(np.array(self.signature), signature)
+
+
 class ModelCard(Settings):
     """Everything that a model file stores about its network, apart from the weights.
+
+    Every value but `model` and `licence` was fitted for particular weights. A card that comes from a
+    `FaceModel` remembers them, as do its copies, and `for_weights` drops what no longer holds for others.
 
     Attributes:
         model: The backbone and the preprocessing.
@@ -174,6 +177,62 @@ class ModelCard(Settings):
     cluster_threshold: float | None = None
     likelihood_ratio: LikelihoodRatio | None = None
     teacher: TeacherLink | None = None
+    _fitted_for: Weights | None = None  # A file needs no such record, because it holds the weights too.
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ModelCard) and dict(self) == dict(other)
+
+    def fitted(self) -> list[str]:
+        """Return the names, for messages, of what has been fitted."""
+        values = {
+            "threshold": self.threshold,
+            "threshold for clusters": self.cluster_threshold,
+            "κ": self.has_kappa or None,
+            "limit for a low κ": self.unsure_below,
+            "likelihood ratio": self.likelihood_ratio,
+            "link to its teacher": self.teacher,
+        }
+        return [name for name, value in values.items() if value is not None]
+
+    def for_weights(self, weights: Weights) -> "ModelCard":
+        """Return the card without anything that was fitted for other weights.
+
+        A card that remembers no weights is taken to be for these.
+        """
+        before = weights if self._fitted_for is None else self._fitted_for
+        changed = {name for name, _ in before.items() ^ weights.items()}
+        if any(not name.startswith("head.") for name in changed):
+            # A head is fitted for its backbone too, unless the two were trained together.
+            is_head_trained = any(name.startswith("head.") and name.endswith("weight") for name in changed)
+            card = ModelCard(
+                model=self.model, licence=self.licence, has_head=self.has_head and is_head_trained
+            )
+        elif changed and self.has_head:
+            card = self.without_kappa().model_copy(update={"has_head": True})
+        else:
+            card = self.model_copy()
+        card._fitted_for = weights if card.fitted() else None
+        return card
+
+    def without_kappa(self) -> Self:
+        """Return a copy without κ and without whatever was fitted for it, so that it can get a new κ."""
+        dropped: dict[str, object] = {"has_head": False, "length_kappa": None, "unsure_below": None}
+        if self.threshold is not None and (self.threshold.score == "mls" or self.threshold.pool == "kappa"):
+            dropped["threshold"] = None
+        if self.likelihood_ratio is not None and self.likelihood_ratio.uses_kappa:
+            dropped["likelihood_ratio"] = None
+        return self.model_copy(update=dropped)
+
+    def loss_since(self, earlier: "ModelCard", reason: str) -> str | None:
+        """Return a warning that names what an earlier card had fitted and this one lacks, if anything."""
+        lost = [name for name in earlier.fitted() if name not in self.fitted()]
+        if not lost:
+            return None
+        return (
+            f"{reason}, so the model has lost what was fitted before: {', '.join(lost)}. "
+            "Use `vmffl calibrate` to fit κ and a likelihood ratio, and `vmffl eval --store-threshold` to "
+            "fit a threshold"
+        )
 
     @classmethod
     def parse_for_onnx(cls, values: Any, origin: object) -> Self:
@@ -181,13 +240,15 @@ class ModelCard(Settings):
 
         The file's graph is the network. The model card only names the backbone, whose plugin may be absent.
         """
-        backbone = _backbone_section(values)
-        if backbone is None:
+        try:
+            model = dict(values["model"])
+            backbone = dict(model.pop("backbone"))
+        except (KeyError, TypeError, ValueError):
             return cls.parse(values, origin)
-        other_model_keys = _without_key(values["model"], "backbone")
-        card = cls.parse({**values, "model": other_model_keys}, origin)
-        model = _with_unchecked_backbone(card.model, backbone)
-        return card.model_copy(update={"model": model})
+        if not isinstance(backbone.get("name", ""), str):
+            return cls.parse(values, origin)
+        card = cls.parse({**values, "model": model}, origin)
+        return card.model_copy(update={"model": _with_unchecked_backbone(card.model, backbone)})
 
     def group_threshold(self) -> float | None:
         """Return the cosine threshold for clusters and audits, or None if the model has none."""
@@ -228,14 +289,3 @@ class ModelCard(Settings):
         if self.length_kappa is None or faces.norms is None:
             return faces
         return replace(faces, kappa=self.length_kappa(faces.norms))
-
-
-def _backbone_section(card: Any) -> dict[str, object] | None:
-    """Return the `model.backbone` section of a model card, or None if it is missing or malformed."""
-    try:
-        section = card["model"]["backbone"]
-    except (KeyError, TypeError):
-        return None
-    if isinstance(section, dict) and isinstance(section.get("name", ""), str):
-        return section
-    return None

@@ -1,315 +1,242 @@
-"""From images or crops to embeddings: `Embedder._stream` embeds batches, and `collect` joins them."""
+"""The one path from images to embeddings: image → crop → network → `Embeddings`."""
 
+import hashlib
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
-from numbers import Integral
-from typing import get_args
+from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
+from PIL import Image
 from tqdm import tqdm
 
-from vmffl.align import Aligner, Crop, Face
+from vmffl.align import Aligner, Crop, CropSettings, Face, ImageSource, Status, refuse_aligned_crops
 from vmffl.align.crop_folder import detector_of
-from vmffl.align.faces import FaceChoice, Faces
-from vmffl.data.crops import CachedCrops, Crops
-from vmffl.devices.hardware import Precision, choose_device, choose_dtype, is_out_of_memory
+from vmffl.align.faces import Box, Faces
+from vmffl.data.crops import STATUSES, CachedCrops, Crops
+from vmffl.devices.hardware import is_out_of_memory
+from vmffl.devices.processes import in_blocks
 from vmffl.devices.threads import one_ahead
-from vmffl.embeddings.arrays import blocks
-from vmffl.embeddings.embeddings import Cropping, Embeddings
+from vmffl.embeddings import Cropping, Embeddings
 from vmffl.errors import InputError, RunStopped
-from vmffl.model.batches import Batch, batches_of_new_crops, batches_of_stored_crops
+from vmffl.files.cache import PASSING, RecordCache
+from vmffl.files.reading import existing_file
+from vmffl.images.folders import list_images
+from vmffl.images.identities import people_of
+from vmffl.images.reading import as_source, image_size
 from vmffl.model.card import ModelCard
-from vmffl.model.embedding_cache import cached_results
-from vmffl.model.runners import Encoded, Runner, TorchRunner, noise_pixels
+from vmffl.model.network import Encoded, Network, noise_pixels, run_in_torch
 
 logger = logging.getLogger(__name__)
 
-_BATCH_SIZES = {"cpu": 8, "cuda": 256}  # A larger batch does not fit in a CPU's cache.
-_BATCHES_IN_A_BLOCK = 16
+ImageInput = str | os.PathLike[str] | ImageSource
+Images = ImageInput | Iterable[ImageInput]
+
+Batch = TypeVar("Batch")
+
+_KEY_DECIMALS = 3  # The rounding errors of different machines seldom show in so few.
 
 
+@dataclass(frozen=True)
 class Embedder:
-    """A network with its face detector and its preprocessing.
+    """A model as it is at the start of one call or job. `FaceModel.snapshot` makes it.
 
     Attributes:
-        aligner: Detects faces and makes the crops that the network takes.
-        dtype: The floating-point type that the network computes in.
-        block_size: The number of images in one block, when work is divided between processes or stored.
+        card: The model card, with only what is valid for the network's present weights.
+        is_as_loaded: Whether those weights are the ones that were read from the model's file. Only then
+            does the file's ONNX graph run, and are results kept for later calls.
     """
 
-    def __init__(self, card: ModelCard, runner: Runner, device: str | torch.device = "cpu") -> None:
-        self.card = card
-        self.runner = runner
-        self.device = choose_device(device)
-        self.aligner = Aligner(card.model.crop, self.device)
-        self.dtype = torch.float32
-        self._signature: np.ndarray | None = None
-        self._batch_size = _BATCH_SIZES[self.device.type]
-        self._largest_batch: int | None = None  # It is known once a batch has run out of memory.
-        self.block_size = _BATCHES_IN_A_BLOCK * self._batch_size
+    card: ModelCard
+    network: Network
+    aligner: Aligner
+    is_as_loaded: bool
 
-    def use_batch_size(self, batch_size: int) -> None:
-        """Set the number of images that are embedded at a time.
-
-        If a batch does not fit in memory, the batch size is halved until it does, with a warning.
-
-        Args:
-            batch_size: The number of images in a batch.
-
-        Raises:
-            InputError: `batch_size` is not an integer of at least 1.
-        """
-        if not isinstance(batch_size, Integral) or batch_size < 1:
-            raise InputError(f"batch_size must be a whole number of at least 1, not {batch_size!r}")
-        self._batch_size = int(batch_size)
-        self._largest_batch = None
-        self.block_size = max(self.block_size, self._batch_size)
-
-    def use_precision(self, precision: Precision) -> None:
-        """Set the floating-point precision that the network computes in.
-
-        The 16-bit types are faster on a GPU. They change a cosine by about 0.001 (fp16) or 0.01 (bf16). The
-        embeddings are always returned as float32.
-
-        Args:
-            precision: "fp32", "fp16", "bf16" or "auto". "auto" chooses a 16-bit type if the hardware supports
-                one, and otherwise fp32. For a model that runs in onnxruntime, it always chooses fp32.
-
-        Raises:
-            InputError: The precision is unknown, or "fp16" or "bf16" is given for a model that runs in
-                onnxruntime.
-        """
-        can_use_16_bits = isinstance(self.runner, TorchRunner)
-        if precision == "auto" and not can_use_16_bits:
-            precision = "fp32"
-        dtype = choose_dtype(precision, self.device)
-        if dtype != torch.float32 and not can_use_16_bits:
-            raise InputError(
-                "the precision of an ONNX file cannot be changed. Use fp32, or convert the file with `vmffl "
-                "import`"
+    def __call__(self, pixels: np.ndarray) -> Embeddings:
+        """Embed (N, height, width, channels) uint8 crops. The result has empty names and no signature."""
+        parts: list[Encoded] = []
+        done = 0
+        while done < len(pixels):
+            batch = pixels[done : done + self.network.batch_size]
+            try:
+                parts.append(self._run(batch, self.network.dtype))
+                done += len(batch)
+                continue
+            except Exception as error:  # The errors of torch and onnxruntime share no narrower base class.
+                if not is_out_of_memory(error):
+                    raise
+            if len(batch) == 1:
+                raise RunStopped(f"{self.network.device} has too little free memory to embed even one image")
+            self.network.batch_size = len(batch) // 2
+            logger.warning(
+                f"a batch of {len(batch)} images ran out of memory, so the batch size is reduced to "
+                f"{self.network.batch_size}"
             )
-        self.dtype = dtype
+        columns = [np.concatenate(column) for column in zip(*parts, strict=True) if column[0] is not None]
+        if not all(np.isfinite(column).all() for column in columns):
+            raise InputError(
+                "the model gives embeddings that are not finite. Its weights are damaged, or its training "
+                "diverged"
+            )
+        return self._with_kappa(Encoded(*columns))
 
-    def signature(self) -> np.ndarray:
-        """Return the model's signature, which is its embedding of a fixed image of noise.
+    def stream(self, crops: Iterable[Crop], choice: Faces | None) -> Iterator[Embeddings]:
+        """Embed an aligner's usable crops in batches, with all that is known about each face."""
+        crops = iter(crops)
+        first = next(crops, None)
+        if first is None:
+            return
+        cropping = self.cropping(first.face, choice)
+        for batch in self._ahead(in_blocks(chain([first], crops), self.network.batch_size)):
+            yield replace(
+                self(np.array([crop.pixels for crop in batch], np.uint8)),
+                names=[crop.face.name for crop in batch],
+                people=[crop.face.person for crop in batch],
+                boxes=np.array([_box(crop) for crop in batch], np.float32) if choice == "all" else None,
+                cropping=cropping,
+                signature=self.signature,
+                teacher_signature=self.teacher_signature,
+            )
 
-        Embeddings carry this signature, so that those of different models are not mixed by mistake. Apart
-        from rounding, it is the same on every device and after an export to ONNX.
+    def stored(self, crops: Crops, indices: np.ndarray) -> Iterator[Embeddings]:
+        """Embed a data set's crops at these (N,) indices in batches, as `__call__` does."""
+        size = self.network.batch_size
+        batches = self._ahead(crops.take(indices[at : at + size]) for at in range(0, len(indices), size))
+        count = math.ceil(len(indices) / size)
+        yield from map(
+            self, tqdm(batches, "Embedding", count, unit="batch", disable=None, leave=False, delay=2)
+        )
 
-        Returns:
-            A (dim,) array of unit length.
+    def cached(self, crops: Crops) -> Embeddings:
+        """Embed all of a data set's crops, through the cache if they are cached and the model is as loaded.
+
+        The row of an unreadable image has no meaning.
         """
-        if self._signature is None or not self.runner.is_fixed:
-            self._signature = self.runner(noise_pixels(1, self.card.model.crop)).embeddings[0]
-        return self._signature
+        every_index = np.arange(len(crops.statuses))
+        if not (self.is_as_loaded and isinstance(crops, CachedCrops)):
+            return Embeddings.join(self.stored(crops, every_index))
+        # An unreadable file may be readable next time, so its record is not kept.
+        tags = np.where(crops.statuses == STATUSES.index(Status.UNREADABLE), PASSING, 0)
+        # A record is float32: the embedding, its norm and, if a head gave it, κ.
+        dim = len(self.signature)
+        fields = ["embeddings", "norms", "kappa"] if self.card.has_head else ["embeddings", "norms"]
+        record_size = (dim + len(fields) - 1) * np.dtype(np.float32).itemsize
 
-    def teacher_signature(self) -> np.ndarray | None:
-        """Return the signature of the teacher that this model was distilled from.
+        def records(indices: np.ndarray) -> Iterator[tuple[int, bytes]]:
+            batches = self.stored(crops, indices)
+            tables = (np.column_stack([getattr(batch, field) for field in fields]) for batch in batches)
+            for tag, row in zip(tags[indices].tolist(), chain.from_iterable(tables), strict=True):
+                yield tag, row.astype(np.float32).tobytes()
 
-        Returns:
-            The teacher's (dim,) signature, or None if the model was not distilled.
-        """
-        teacher = self.card.teacher
-        return None if teacher is None else np.array(teacher.signature, np.float32)
+        cache = RecordCache("embeddings", f"{self.key}:{crops.key}", crops.keys, record_size, records)
+        cache.fill("Embedding", self.network.block_size)
+        table = cache.take(every_index).view(np.float32)
+        return self._with_kappa(Encoded(table[:, :dim], *table[:, dim:].T))
 
-    def has_made(self, faces: Embeddings) -> bool:
-        """Check whether this model made the given embeddings.
-
-        Args:
-            faces: The embeddings to check.
-
-        Returns:
-            True if their dimension and their signature match the model's. For embeddings without a signature,
-            only the dimension is compared.
-        """
-        signature = self.signature()
-        return faces.is_comparable_with(Embeddings([""], signature[None], signature=signature))
-
-    def cropping_of(self, example: Face, face: Faces | None = None) -> Cropping:
-        """Describe how this model crops an image.
-
-        Args:
-            example: One of the images. It shows whether they need a detector or are already aligned.
-            face: Which face is used in an image that has several. None means the model's own setting.
-
-        Returns:
-            The crop settings and the detector, as `Embeddings.cropping` records them.
-        """
+    def cropping(self, example: Face, choice: Faces | None = None) -> Cropping:
+        """Describe how this model crops images. `example` shows whether they need a detector."""
         crop = self.card.model.crop
         return Cropping(
             template=crop.template,
             size=crop.shape[:2],
             color=crop.color,
-            face=face or crop.face,
+            face=choice or crop.face,
             detector=detector_of(example, crop),
         )
 
-    def embed_faces(
-        self, faces: Iterable[Face], unusable: Callable[[Crop], None], face: Faces | None = None
-    ) -> Iterator[Embeddings]:
-        """Detect, align and embed a stream of images, one batch at a time.
+    @cached_property
+    def signature(self) -> np.ndarray:
+        """The embedding of a fixed image, by which embeddings of different models are told apart."""
+        if self.is_as_loaded and self.network.loaded_signature is not None:
+            return self.network.loaded_signature
+        signature = self._run(noise_pixels(1, self.card.model.crop), torch.float32).embeddings[0]
+        if self.is_as_loaded:
+            self.network.loaded_signature = signature
+        return signature
 
-        Unlike `embed`, this method can skip unusable images, and needs only a fixed amount of memory.
+    @property
+    def teacher_signature(self) -> np.ndarray | None:
+        """The signature of the teacher that the model was distilled from, if there is one."""
+        return None if self.card.teacher is None else np.array(self.card.teacher.signature, np.float32)
 
-        Args:
-            faces: The images, as `vmffl.align.Face` objects. They are read only when they are needed.
-            unusable: A function that is called with the `Crop` of each image that cannot be read or shows no
-                face. Unless it raises an error, that image is skipped.
-            face: Which face to use in an image that has several: "central", "largest", "confident" or "all".
-                None uses the model's own setting.
+    @cached_property
+    def key(self) -> str:
+        """Text that changes whenever a crop's embedding could. Every store of embeddings is keyed by it."""
+        network = self.network
+        how = network.device.type, network.dtype, self._runs_graph(network.dtype)
+        digest = hashlib.sha256(f"{network.weights()}:{self.card.model}:{how}".encode())
+        # A plugin's code may change while its weights do not. Its result for a fixed image shows that.
+        response = self._run(noise_pixels(1, self.card.model.crop), torch.float32)
+        sizes = [np.log1p(values) for values in response[1:] if values is not None]
+        rounded = np.concatenate([response.embeddings[0], *sizes]).round(_KEY_DECIMALS)
+        digest.update(rounded + 0.0)  # The addition turns −0 into 0.
+        return digest.hexdigest()
 
-        Yields:
-            The embeddings of one batch, without the model's signature.
+    def _runs_graph(self, dtype: torch.dtype) -> bool:
+        return self.network.graph is not None and self.is_as_loaded and dtype == torch.float32
 
-        Raises:
-            InputError: `face` is invalid.
-        """
-        if face not in (None, "all", *get_args(FaceChoice)):
-            raise InputError(f"face '{face}': expected all, {', '.join(get_args(FaceChoice))}")
-        faces = iter(faces)
-        first = next(faces, None)
-        if first is None:
-            return
-        crops = self.aligner.noted(self.aligner.crops(chain([first], faces), face), face)
-        yield from self.embed_new_crops(crops, self.cropping_of(first, face), unusable)
+    def _run(self, pixels: np.ndarray, dtype: torch.dtype) -> Encoded:
+        if self._runs_graph(dtype):
+            assert self.network.graph is not None
+            return self.network.graph(pixels)
+        assert self.network.encoder is not None
+        return run_in_torch(self.network.encoder, pixels, dtype)
 
-    def embed_new_crops(
-        self, crops: Iterator[Crop], cropping: Cropping, unusable: Callable[[Crop], None] = lambda crop: None
-    ) -> Iterator[Embeddings]:
-        """Embed the crops that an `Aligner` produces, one batch at a time.
+    def _ahead(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """The CPU prepares the next batch while a GPU works. On a CPU, each stage uses every thread."""
+        return one_ahead(batches) if self.network.device.type == "cuda" else batches
 
-        Args:
-            crops: The crops, as `Aligner.crops` yields them.
-            cropping: How the crops were made, as `cropping_of` returns it. It is recorded in each batch.
-            unusable: A function that is called with each crop whose image cannot be read or shows no face.
-                Those crops are skipped.
-
-        Yields:
-            The embeddings of one batch, without the model's signature.
-        """
-        batches = batches_of_new_crops(crops, self._batch_size, with_boxes=cropping.face == "all")
-        for batch in self._stream(batches, unusable):
-            yield replace(batch, cropping=cropping)
-
-    def embed_stored(self, crops: Crops, indices: np.ndarray) -> Iterator[Embeddings]:
-        """Embed selected crops of a data set, one batch at a time.
-
-        Args:
-            crops: The stored crops of the data set.
-            indices: The (N,) positions of the crops to embed.
-
-        Yields:
-            The embeddings of one batch, in the order of `indices`. They have empty names and no signature.
-        """
-        stream = self._stream(batches_of_stored_crops(crops, indices, self._batch_size))
-        count = math.ceil(len(indices) / self._batch_size)
-        yield from tqdm(stream, "Embedding", count, unit="batch", disable=None, leave=False, delay=2)
-
-    def embed_cached(self, crops: Crops) -> Embeddings:
-        """Embed all the crops of a data set, using the embedding cache where possible.
-
-        If the crops are in the cache, their embeddings are computed once and then cached too. Embeddings are
-        not cached if the weights can change between calls, as they can after `from_module` or a read of
-        `encoder`.
-
-        Args:
-            crops: The stored crops of the data set.
-
-        Returns:
-            One row per crop, with empty names and no signature. The row of an unreadable image has no
-            meaning.
-
-        Raises:
-            InputError: A cached crop is damaged, and its image can no longer be read.
-        """
-        if not (self.runner.is_fixed and isinstance(crops, CachedCrops)):
-            return Embeddings.join(self.embed_stored(crops, np.arange(len(crops.statuses))))
-        results = cached_results(
-            crops,
-            embed=lambda indices: self.embed_stored(crops, indices),
-            model_key=f"{self.runner.fingerprint()}:{self.card.model}:{self.device.type}:{self.dtype}",
-            dim=len(self.signature()),
-            has_head=self.card.has_head,
-            block_size=self.block_size,
-        )
-        return self._as_embeddings(results)
-
-    def embed_crops(self, pixels: np.ndarray, names: Sequence[str] | None = None) -> Embeddings:
-        """Embed one batch of aligned crops, with no detection or alignment.
-
-        Args:
-            pixels: A uint8 array (N, height, width, channels), in RGB or grey. Each crop must have the shape
-                `card.model.crop.shape`. N may be 0.
-            names: A name for each crop. None gives empty names.
-
-        Returns:
-            One row per crop, without the model's signature.
-
-        Raises:
-            InputError: The network gives NaN or infinity.
-            RunStopped: The device does not have enough free memory for even one image.
-
-        Example:
-            >>> import numpy as np
-            >>> from vmffl import FaceModel
-            >>> model = FaceModel.load("model.safetensors")
-            >>> pixels = np.zeros((5, *model.card.model.crop.shape), np.uint8)
-            >>> model.embed_crops(pixels).embeddings.shape
-            (5, 16)
-        """
-        if not len(pixels):  # Not every network takes an empty batch.
-            one_face = self.embed_crops(noise_pixels(1, self.card.model.crop))
-            return one_face.take(np.arange(0))
-        results = self._run_within_memory(pixels)
-        if not np.isfinite(results.embeddings).all():
-            raise InputError(
-                "the model gives embeddings that are not finite. Its weights are damaged, or its training "
-                "diverged"
-            )
-        return self._as_embeddings(results, names)
-
-    def _run_within_memory(self, pixels: np.ndarray) -> Encoded:
-        """Run the network on the crops, in smaller parts if the device's memory cannot hold them at once."""
-        while True:
-            size = min(len(pixels), self._largest_batch or len(pixels))
-            try:
-                parts = [self.runner(pixels[rows], self.dtype) for rows in blocks(len(pixels), size)]
-                return Encoded.join(parts)
-            except Exception as error:  # The errors of torch and onnxruntime share no narrower base class.
-                if not is_out_of_memory(error):
-                    raise
-            if size == 1:
-                raise RunStopped(f"{self.device} has too little free memory to embed even one image")
-            self._largest_batch = size // 2
-            logger.warning(
-                f"a batch of {size} images ran out of memory, so the batch size is reduced to {size // 2}"
-            )
-
-    def _stream(
-        self, batches: Iterator[Batch], unusable: Callable[[Crop], None] = lambda crop: None
-    ) -> Iterator[Embeddings]:
-        if self.device.type == "cuda":  # The CPU prepares the next batch while the GPU works.
-            batches = one_ahead(batches)
-        for batch in batches:
-            for crop in batch.unusable:
-                unusable(crop)
-            if len(batch.pixels):
-                embedded = self.embed_crops(batch.pixels, batch.names)
-                yield replace(embedded, people=batch.identities, boxes=batch.boxes)
-
-    def _as_embeddings(self, results: Encoded, names: Sequence[str] | None = None) -> Embeddings:
-        kappa = results.kappa
+    def _with_kappa(self, results: Encoded) -> Embeddings:
+        kappa = results.kappa if self.card.has_head else None
         if self.card.length_kappa is not None:
             kappa = self.card.length_kappa(results.norms)
-        return Embeddings(names or [""] * len(results.embeddings), results.embeddings, kappa, results.norms)
+        return Embeddings([""] * len(results.embeddings), results.embeddings, kappa, results.norms)
 
 
-def collect(batches: Sequence[Embeddings], model: Embedder) -> Embeddings:
-    """Join a model's batches and add its signature, so that they cannot be mixed with another model's."""
-    # Joining would copy a lone batch, which may hold a whole folder.
-    joined = batches[0] if len(batches) == 1 else Embeddings.join(batches)
-    return replace(joined, signature=model.signature(), teacher_signature=model.teacher_signature())
+def _box(crop: Crop) -> np.ndarray | Box:
+    """Return the detected face's box or, if no detector ran, the whole image."""
+    if crop.box is not None:
+        return crop.box
+    assert crop.face.source is not None
+    height, width = image_size(crop.face.source)
+    return 0, 0, width, height
+
+
+def as_faces(images: Images, aligned: bool | None, crop: CropSettings) -> list[Face]:
+    """Return a face for each image that a caller gives, with the identity that its folder gives it."""
+    if isinstance(images, np.ndarray | torch.Tensor):
+        is_one_item = images.ndim != 4
+    else:
+        is_one_item = isinstance(images, str | os.PathLike | bytes | Image.Image) or hasattr(images, "read")
+
+    named: list[tuple[str, ImageSource]] = []
+    for number, item in enumerate([images] if is_one_item else images):  # type: ignore[arg-type]
+        source = as_source(item, f"picture {number}")
+        if not isinstance(source, Path):
+            named.append((f"picture {number}", source))
+        elif os.path.isdir(source):  # noqa: PTH112 - a Path raises an error for a name that is too long
+            named += [(name, source / name) for name in list_images(source)]
+        else:
+            named.append((source.as_posix(), existing_file(source)))
+    if not named:
+        raise InputError("no images were given")
+
+    # A single folder is the root of its identities. Links are not resolved: each belongs to its own folder.
+    paths = [
+        os.path.abspath(source) if isinstance(source, Path) and not is_one_item else name  # noqa: PTH100
+        for name, source in named
+    ]
+    status = Status.ALIGNED if aligned else None
+    faces = [
+        Face(name, source, aligned_as=status, person=identity)
+        for (name, source), identity in zip(named, people_of(paths), strict=True)
+    ]
+    if aligned is None:
+        refuse_aligned_crops(faces, crop)
+    return faces

@@ -1,6 +1,7 @@
 """The network as it is used: from crops to unit embeddings, norms and κ."""
 
 import math
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -147,6 +148,10 @@ class Encoder(nn.Module):
     def layout(self) -> torch.memory_format:
         """The memory format in which the backbone runs best."""
         return torch.channels_last if self.traits.takes_channels_last else torch.contiguous_format
+
+    def moved_to(self, device: torch.device) -> Self:
+        """Move the weights to the device, in the memory format that suits them."""
+        return self.to(device, memory_format=self.layout)  # type: ignore[call-overload]
 
     def output(self, images: Tensor) -> Output:
         """Return the network's output for these images, with no horizontal flip."""

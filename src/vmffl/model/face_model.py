@@ -1,38 +1,36 @@
-"""`FaceModel`, the class that programs use. It delegates to `opening`, `embedder` and `vmffl.embeddings`."""
+"""`FaceModel`, the class that programs use."""
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import nn
 
-from vmffl.align import Crop, Face
-from vmffl.align.faces import DetectorName, Faces
+from vmffl.align import Aligner, Crop, Face
+from vmffl.align.faces import DetectorName, FaceChoice, Faces
 from vmffl.backbones.base import traits_of
-from vmffl.devices.hardware import Precision
+from vmffl.devices.hardware import Precision, choose_dtype
 from vmffl.devices.threads import fork_safe_lock
 from vmffl.embeddings import Embeddings, decisions
+from vmffl.embeddings.arrays import unit_rows
 from vmffl.embeddings.decisions import Rule
-from vmffl.embeddings.embeddings import same_signature
-from vmffl.embeddings.scores import DEFAULT_PRIOR, LikelihoodRatio, Score, check_prior, require_kappa
+from vmffl.embeddings.scores import DEFAULT_PRIOR, Score, check_prior, require_kappa
 from vmffl.errors import InputError
 from vmffl.gallery.gallery import Gallery
 from vmffl.model.card import EXTERNAL, ModelCard, ModelSettings
-from vmffl.model.embedder import Embedder, collect
+from vmffl.model.embedder import Embedder, Images, as_faces
 from vmffl.model.encoder import Encoder
 from vmffl.model.files import is_onnx, write_model
-from vmffl.model.inputs import Images, as_faces
+from vmffl.model.interchange.onnx_card import write_sidecar
 from vmffl.model.interchange.onnx_export import check_export, export_onnx
-from vmffl.model.opening import card_file, open_model
+from vmffl.model.loading import card_file, open_model
+from vmffl.model.network import Network
 from vmffl.model.preprocessing import Preprocessing, stated
-from vmffl.model.ratio_guard import RatioGuard
-from vmffl.model.row_ratios import log10_lr_by_row
-from vmffl.model.runners import Runner, TorchRunner
-from vmffl.model.sidecar import write_sidecar
 
 logger = logging.getLogger(__name__)
 # `traits_of` swaps a module's weights for a moment, so two threads must not inspect one module at once.
@@ -40,7 +38,7 @@ _INSPECTION_LOCK = fork_safe_lock()
 _NO_RATIO = "the model has no likelihood ratio. Fit one with `vmffl calibrate`"
 
 
-class FaceModel(Embedder):
+class FaceModel:
     """A trained face model that embeds, verifies and identifies the faces in images.
 
     Create one with `FaceModel.load`, or wrap your own network with `FaceModel.from_module`. The model detects
@@ -62,13 +60,10 @@ class FaceModel(Embedder):
     Args:
         card: The model card, which holds the settings and the calibration. `load` and `from_module` supply it
             and the other arguments, so you rarely call the constructor yourself.
-        runner: The object that runs the network, in torch, OpenCV or onnxruntime.
+        network: The weights, on their device.
         trained_on: The names of the identities that the model was trained on.
-        device: The device for face detection and gallery search. The network is not moved to it.
 
     Attributes:
-        card: The model card. `card.model` is the `ModelSettings`, `card.threshold` is the stored `Threshold`
-            or None, and `card.has_kappa` says whether the model gives κ.
         device: The torch device that the model runs on.
         trained_on: The names of the training identities, if they are known. Evaluation uses them to warn
             about identities that are also in the benchmark.
@@ -83,18 +78,13 @@ class FaceModel(Embedder):
         ('cosine', True)
     """
 
-    def __init__(
-        self,
-        card: ModelCard,
-        runner: Runner,
-        trained_on: Sequence[str] = (),
-        device: str | torch.device = "cpu",
-    ) -> None:
-        super().__init__(card, runner, device)
+    def __init__(self, card: ModelCard, network: Network, trained_on: Sequence[str] = ()) -> None:
+        self.device = network.device
         self.trained_on = list(trained_on)
-        self._ratio_guard: RatioGuard | None = None
-        self._distilled_signature: np.ndarray | None = None  # The signature of the distilled weights.
-        self._check_weights()
+        self._network = network
+        self._card = card.for_weights(network.weights()) if card.fitted() else card
+        self._aligner = Aligner(card.model.crop, self.device)
+        self._last_warning: str | None = None
 
     @classmethod
     def load(
@@ -148,9 +138,8 @@ class FaceModel(Embedder):
             >>> model.card.has_kappa
             False
         """
-        opened = open_model(Path(path), device, preprocessing)
-        card = opened.card if detector is None else opened.card.with_detector(detector)
-        model = cls(card, opened.runner, opened.trained_on, opened.device)
+        card, network, trained_on = open_model(Path(path), device, preprocessing)
+        model = cls(card if detector is None else card.with_detector(detector), network, trained_on)
         model.use_precision(precision)
         if batch_size is not None:
             model.use_batch_size(batch_size)
@@ -205,7 +194,30 @@ class FaceModel(Embedder):
         # `eval()` would change the mode of the caller's module too.
         encoder.training = False
         encoder.normalise.training = False
-        return cls(ModelCard(model=settings), TorchRunner(encoder), device=encoder.device)
+        return cls(ModelCard(model=settings), Network(encoder, encoder.device))
+
+    @property
+    def card(self) -> ModelCard:
+        """The model card, which is an immutable record of the settings and of everything that was fitted.
+
+        `card.model` is the `ModelSettings`, `card.threshold` is the stored `Threshold` or None, and
+        `card.has_kappa` says whether the model gives κ. To change the detector or a fitted value, assign a
+        changed copy, as in `model.card = model.card.with_detector("yunet")`. No file changes until you call
+        `save` or `store_card`. A card with another preprocessing raises an `InputError`.
+        """
+        return self.snapshot().card
+
+    @card.setter
+    def card(self, card: ModelCard) -> None:
+        if card.model.as_stated() != self._card.model.as_stated():
+            raise InputError(
+                f"this model card is for the preprocessing {card.model.as_stated()}, but the network takes "
+                f"{self._card.model.as_stated()}"
+            )
+        if card.model.crop != self._card.model.crop:
+            self._aligner = Aligner(card.model.crop, self.device)
+        self._card = card.for_weights(self._network.weights()) if card.fitted() else card
+        self._warn_if_lost(card, self._card)
 
     @property
     def encoder(self) -> Encoder:
@@ -214,19 +226,93 @@ class FaceModel(Embedder):
         It takes aligned crops (N, channels, height, width), as RGB or grey in [-1, 1]. It returns a tuple of
         the unit-length embeddings (N, dim), the feature norms (N,) and, if it has a confidence head, κ (N,).
 
-        You can change its weights at any time, and the model uses the new weights at once. For this reason,
-        once this property has been read, the model always runs in torch and does not cache embeddings. If the
-        weights do change, the model drops its likelihood ratio and its link to a teacher, and logs a warning.
+        You can change its weights at any time, and the model uses the new weights at once. It then drops,
+        with a warning, what was fitted for the earlier weights: its thresholds, its κ, its likelihood ratio
+        and its link to a teacher. A confidence head that you train with the backbone is kept.
 
-        A model that runs in onnxruntime has no torch module, and raises an `InputError`.
+        A model from an ONNX file has no torch module, and raises an `InputError`. "sface" has one.
         """
-        encoder = self._torch_runner().hand_over()
-        # The weights are recorded before the caller can change them.
-        if self._ratio_guard is None:
-            self._check_ratio()
-        if self._distilled_signature is None:
-            self._check_teacher()
+        encoder = self._torch_encoder()
+        self._network.share_encoder()
         return encoder
+
+    def snapshot(self) -> Embedder:
+        """Return the model as it is now, for one call or job. This is the only check for changed weights.
+
+        :meta private:
+        """
+        card = self._card
+        network = self._network
+        if network.loaded_weights is None and not card.fitted():
+            return Embedder(card, network, self._aligner, is_as_loaded=False)
+        weights = network.weights()
+        current = card.for_weights(weights)
+        self._warn_if_lost(card, current)
+        return Embedder(current, network, self._aligner, is_as_loaded=weights == network.loaded_weights)
+
+    def use_batch_size(self, batch_size: int) -> None:
+        """Set the number of images that are embedded at a time.
+
+        If a batch does not fit in memory, the batch size is halved until it does, with a warning.
+
+        Args:
+            batch_size: The number of images in a batch.
+
+        Raises:
+            InputError: `batch_size` is not an integer of at least 1.
+        """
+        if not isinstance(batch_size, Integral) or batch_size < 1:
+            raise InputError(f"batch_size must be a whole number of at least 1, not {batch_size!r}")
+        self._network.batch_size = int(batch_size)
+        self._network.block_size = max(self._network.block_size, int(batch_size))
+
+    def use_precision(self, precision: Precision) -> None:
+        """Set the floating-point precision that the network computes in.
+
+        The 16-bit types are faster on a GPU. They change a cosine by about 0.001 (fp16) or 0.01 (bf16). The
+        embeddings are always returned as float32.
+
+        Args:
+            precision: "fp32", "fp16", "bf16" or "auto". "auto" chooses a 16-bit type if the hardware supports
+                one, and otherwise fp32. For an ONNX file, it always chooses fp32.
+
+        Raises:
+            InputError: The precision is unknown, or "fp16" or "bf16" is given for an ONNX file.
+        """
+        can_use_16_bits = self._network.encoder is not None
+        if precision == "auto" and not can_use_16_bits:
+            precision = "fp32"
+        dtype = choose_dtype(precision, self.device)
+        if dtype != torch.float32 and not can_use_16_bits:
+            raise InputError(
+                "the precision of an ONNX file cannot be changed. Use fp32, or convert the file with `vmffl "
+                "import`"
+            )
+        self._network.dtype = dtype
+
+    def signature(self) -> np.ndarray:
+        """Return the model's signature, which is its embedding of a fixed image of noise.
+
+        Embeddings carry this signature, so that those of different models are not mixed by mistake. Apart
+        from rounding, it is the same on every device and after an export to ONNX.
+
+        Returns:
+            A (dim,) array of unit length.
+        """
+        return self.snapshot().signature
+
+    def has_made(self, faces: Embeddings) -> bool:
+        """Check whether this model made the given embeddings.
+
+        Args:
+            faces: The embeddings to check.
+
+        Returns:
+            True if their dimension and their signature match the model's. For embeddings without a signature,
+            only the dimension is compared.
+        """
+        signature = self.signature()
+        return faces.is_comparable_with(Embeddings([""], signature[None], signature=signature))
 
     def rule(self, score: Score | None = None, threshold: float | None = None) -> Rule:
         """Return the model's decision rule, to pass to `Gallery.search`.
@@ -245,30 +331,7 @@ class FaceModel(Embedder):
         Raises:
             InputError: `threshold` is not a finite number.
         """
-        self._check_weights()
         return self.card.rule(score, threshold)
-
-    def teacher_signature(self) -> np.ndarray | None:
-        """Return the signature of the teacher that this model was distilled from.
-
-        Returns:
-            The teacher's (dim,) signature. It is None if the model was not distilled, or if its weights have
-            changed since then.
-        """
-        self._check_teacher()
-        return super().teacher_signature()
-
-    def use_ratio(self, ratio: LikelihoodRatio | None) -> None:
-        """Replace the model's likelihood ratio.
-
-        No file changes until you call `save` or `store_card`.
-
-        Args:
-            ratio: A likelihood ratio that was fitted for the current weights. None removes the ratio.
-        """
-        self.card = self.card.model_copy(update={"likelihood_ratio": ratio})
-        self._ratio_guard = None
-        self._check_ratio()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to a `.safetensors` file, which `load` reads.
@@ -279,7 +342,7 @@ class FaceModel(Embedder):
             path: The file to write. An existing file is replaced.
 
         Raises:
-            InputError: The model runs in onnxruntime, or it came from `from_module` without a `backbone`.
+            InputError: The model is an ONNX file, or it came from `from_module` without a `backbone`.
             OSError: The file cannot be written.
 
         Example:
@@ -289,15 +352,14 @@ class FaceModel(Embedder):
             >>> FaceModel.load("copy.safetensors").card == model.card
             True
         """
-        encoder = self._torch_runner().read_only_encoder
-        if self.card.model.backbone.name == EXTERNAL:
+        card, encoder = self._to_write()
+        if card.model.backbone.name == EXTERNAL:
             raise InputError(
                 "saving needs a registered backbone, so that the network can be built again when it is "
                 "loaded. Register it with `vmffl.register_backbone`, and pass its name to `from_module(..., "
                 "backbone=NAME)`. Or use `export` to write an ONNX file, which needs no registered backbone"
             )
-        self._check_weights()
-        write_model(Path(path), self.card, encoder, self.trained_on)
+        write_model(Path(path), card, encoder, self.trained_on)
 
     def store_card(self, path: str | os.PathLike[str]) -> None:
         """Store the current model card, with its threshold and calibration, where the model was loaded from.
@@ -333,12 +395,12 @@ class FaceModel(Embedder):
             images.
 
         Raises:
-            InputError: The `onnx` extra is missing, `path` cannot be used, the model already runs in
-                onnxruntime, torch cannot export the network, or the difference is 0.001 or more. No file is
+            InputError: The `onnx` extra is missing, `path` cannot be used, the model is already an ONNX
+                file, torch cannot export the network, or the difference is 0.001 or more. No file is
                 written.
         """
-        self._check_weights()
-        return export_onnx(self._torch_runner().read_only_encoder, self.card, Path(path))
+        card, encoder = self._to_write()
+        return export_onnx(encoder, card, Path(path))
 
     def export_with_detector(self, path: str | os.PathLike[str]) -> float:
         """Export one ONNX file that detects, aligns and embeds all the faces in a photograph.
@@ -358,15 +420,15 @@ class FaceModel(Embedder):
             images.
 
         Raises:
-            InputError: The `onnx` extra or YuNet is not available, `path` cannot be used, the model already
-                runs in onnxruntime, its crop template is "resize", torch cannot export the network, or the
+            InputError: The `onnx` extra or YuNet is not available, `path` cannot be used, the model is
+                already an ONNX file, its crop template is "resize", torch cannot export the network, or the
                 cosine is below 0.99. No file is written.
         """
         check_export(Path(path))
         from vmffl.model.interchange.detector_export import export_with_detector  # It needs the `onnx` extra.
 
-        self._check_weights()
-        return export_with_detector(self._torch_runner().read_only_encoder, self.card, Path(path))
+        card, encoder = self._to_write()
+        return export_with_detector(encoder, card, Path(path))
 
     def embed(self, pictures: Images, aligned: bool | None = None, face: Faces | None = None) -> Embeddings:
         """Detect, align and embed the face in each image.
@@ -404,8 +466,30 @@ class FaceModel(Embedder):
             >>> len(faces), faces.names[0], faces.people[0]
             (12, 's31/1.jpg', 's31')
         """
-        faces = as_faces(pictures, aligned, self.card.model.crop)
-        return self._embed(faces, _refuse, face)
+        faces = as_faces(pictures, aligned, self._card.model.crop)
+        return Embeddings.join(self.embed_faces(faces, _refuse, face))
+
+    def embed_faces(
+        self, faces: Iterable[Face], unusable: Callable[[Crop], None], face: Faces | None = None
+    ) -> Iterator[Embeddings]:
+        """Detect, align and embed a stream of images, one batch at a time.
+
+        Unlike `embed`, this method can skip unusable images, and needs only a fixed amount of memory.
+
+        Args:
+            faces: The images, as `vmffl.align.Face` objects. They are read only when they are needed.
+            unusable: A function that is called with the `Crop` of each image that cannot be read or shows no
+                face. Unless it raises an error, that image is skipped.
+            face: Which face to use in an image that has several: "central", "largest", "confident" or "all".
+                None uses the model's own setting.
+
+        Yields:
+            The embeddings of one batch.
+
+        Raises:
+            InputError: `face` is invalid.
+        """
+        return _stream(self.snapshot(), faces, unusable, face)
 
     def verify(
         self,
@@ -454,13 +538,14 @@ class FaceModel(Embedder):
             >>> print(model.verify("a.jpg", "photos/s32").decision)
             None
         """
-        require_kappa(self.card.has_kappa, score or "cosine")
+        now = self.snapshot()
+        require_kappa(now.card.has_kappa, score or "cosine")
         check_prior(prior)
-        rule = self.rule(score, threshold)
+        rule = now.card.rule(score, threshold)
         if rule.ratio is None and prior != DEFAULT_PRIOR:
             logger.warning(f"the prior has no effect: {_NO_RATIO}")
-        first_faces = self._embed_usable(first, aligned)
-        second_faces = self._embed_usable(second, aligned)
+        first_faces = _embed_usable(now, first, aligned)
+        second_faces = _embed_usable(now, second, aligned)
         return decisions.verify(first_faces, second_faces, rule, prior)
 
     def log10_lr(self, first: Embeddings, second: Embeddings) -> np.ndarray:
@@ -480,12 +565,39 @@ class FaceModel(Embedder):
 
         Raises:
             InputError: The model has no likelihood ratio. It is also raised if the two sets differ in length,
-                come from another model, contain NaN or infinity, or lack the κ that the ratio needs.
+                come from another model, or lack the κ that the ratio needs.
         """
-        self._check_weights()
-        if self.card.likelihood_ratio is None:
+        card = self.card
+        ratio = card.likelihood_ratio
+        if ratio is None:
             raise InputError(_NO_RATIO)
-        return log10_lr_by_row(self, self.card.likelihood_ratio, first, second)
+        kappas = []
+        for argument, faces in ("first", first), ("second", second):
+            if not isinstance(faces, Embeddings):
+                raise InputError(
+                    f"`{argument}` must be an Embeddings object, as `embed` returns, not "
+                    f"{type(faces).__name__}"
+                )
+            if not self.has_made(faces):
+                raise InputError(
+                    f"`{argument}`: these embeddings were made by another model. Embed the images with this "
+                    "model"
+                )
+            # Faces that were embedded before the model had a κ can still get one from their norms.
+            kappa = card.with_current_kappa(faces).kappa if faces.kappa is None else faces.kappa
+            if kappa is not None:
+                kappas.append(kappa)
+            elif ratio.uses_kappa:
+                raise InputError(f"`{argument}` needs a κ for each face: embed the images with this model")
+        if len(first) != len(second):
+            raise InputError(
+                f"the faces are compared row by row, but `first` has {len(first):,} rows and `second` has "
+                f"{len(second):,}"
+            )
+        cosines = np.einsum(
+            "nd,nd->n", unit_rows(first.embeddings), unit_rows(second.embeddings), dtype=float
+        )
+        return ratio(cosines, np.stack(kappas) if ratio.uses_kappa else None)
 
     def identify(
         self,
@@ -547,71 +659,65 @@ class FaceModel(Embedder):
             >>> result.decision, result.person
             ('known', 's32')
         """
-        require_kappa(self.card.has_kappa, score or "cosine")
-        probes = self._embed_usable(pictures, aligned, face)
-        gallery = self._as_gallery(gallery, aligned)
-        return gallery.search(probes, top, fpir, rule=self.rule(score, threshold))
+        now = self.snapshot()
+        require_kappa(now.card.has_kappa, score or "cosine")
+        probes = _embed_usable(now, pictures, aligned, face)
+        if isinstance(gallery, str | os.PathLike):
+            if Path(gallery).is_file():
+                gallery = Gallery.load(Path(gallery), self.device)
+            else:
+                gallery = _embed_usable(now, gallery, aligned)
+        if isinstance(gallery, Embeddings):
+            gallery = Gallery(gallery, self.device, copy=False)
+        return gallery.search(probes, top, fpir, rule=now.card.rule(score, threshold))
 
-    def _check_weights(self) -> None:
-        """Drop the parts of the model card that were valid only for earlier weights."""
-        self._check_ratio()
-        self._check_teacher()
+    def _warn_if_lost(self, before: ModelCard, after: ModelCard) -> None:
+        warning = after.loss_since(before, "the weights have changed")
+        if warning not in (None, self._last_warning):
+            logger.warning(warning)
+        self._last_warning = warning
 
-    def _check_teacher(self) -> None:
-        """If the weights can change, record them, and drop the link to the teacher when they do."""
-        if self.card.teacher is None or self.runner.is_fixed:
-            return
-        signature = self.signature()
-        if self._distilled_signature is None:
-            self._distilled_signature = signature
-        elif not same_signature(signature, self._distilled_signature):
-            logger.warning(
-                f"the weights have changed, so the link to the teacher {self.card.teacher.name} is dropped"
-            )
-            self.card = self.card.model_copy(update={"teacher": None})
-
-    def _check_ratio(self) -> None:
-        """If the weights can change, record them for each new ratio, and drop the ratio when they do."""
-        ratio = self.card.likelihood_ratio
-        if ratio is None or self.runner.is_fixed:
-            return
-        crop = self.card.model.crop
-        if self._ratio_guard is None or self._ratio_guard.ratio != ratio:
-            self._ratio_guard = RatioGuard.of(ratio, self.runner, crop)
-        elif not self._ratio_guard.still_holds(self.runner, crop):
-            logger.warning(
-                "the weights have changed, so the likelihood ratio is dropped. Run `vmffl calibrate` again"
-            )
-            self.use_ratio(None)
-
-    def _torch_runner(self) -> TorchRunner:
-        if not isinstance(self.runner, TorchRunner):
+    def _torch_encoder(self) -> Encoder:
+        if self._network.encoder is None:
             raise InputError(
                 "this needs a .safetensors model, not an ONNX file. Convert the ONNX file with `vmffl import`"
             )
-        return self.runner
+        return self._network.encoder
 
-    def _as_gallery(
-        self, gallery: str | os.PathLike[str] | Embeddings | Gallery, aligned: bool | None
-    ) -> Gallery:
-        if isinstance(gallery, Embeddings):
-            return Gallery(gallery, self.device, copy=False)
-        if not isinstance(gallery, str | os.PathLike):
-            return gallery
-        if Path(gallery).is_file():
-            return Gallery.load(Path(gallery), self.device)
-        return Gallery(self._embed_usable(gallery, aligned), self.device, copy=False)
+    def _to_write(self) -> tuple[ModelCard, Encoder]:
+        """Return the card, and the encoder without any head that the card has dropped."""
+        encoder = self._torch_encoder()
+        card = self.card
+        if encoder.head is not None and not card.has_head:
+            encoder = Encoder(card.model, built=(encoder.backbone, encoder.traits))
+        return card, encoder
 
-    def _embed_usable(self, images: Images, aligned: bool | None, face: Faces | None = None) -> Embeddings:
-        """Among several images, one without a usable face is left out with a warning."""
-        faces = as_faces(images, aligned, self.card.model.crop)
-        return self._embed(faces, _refuse if len(faces) == 1 else _warn, face)
 
-    def _embed(self, faces: list[Face], unusable: Callable[[Crop], None], face: Faces | None) -> Embeddings:
-        batches = list(self.embed_faces(faces, unusable, face))
-        if not batches:
-            raise InputError(f"no usable face in any of the {len(faces)} images, such as {faces[0].place}")
-        return collect(batches, self)
+def _stream(
+    model: Embedder, faces: Iterable[Face], unusable: Callable[[Crop], None], face: Faces | None
+) -> Iterator[Embeddings]:
+    if face not in (None, "all", *get_args(FaceChoice)):
+        raise InputError(f"face '{face}': expected all, {', '.join(get_args(FaceChoice))}")
+
+    def usable_crops() -> Iterator[Crop]:
+        for crop in model.aligner.noted(model.aligner.crops(faces, face), face):
+            if crop.problem:
+                unusable(crop)
+            else:
+                yield crop
+
+    return model.stream(usable_crops(), face)
+
+
+def _embed_usable(
+    model: Embedder, images: Images, aligned: bool | None, face: Faces | None = None
+) -> Embeddings:
+    """Among several images, one without a usable face is left out with a warning."""
+    faces = as_faces(images, aligned, model.card.model.crop)
+    batches = list(_stream(model, faces, _refuse if len(faces) == 1 else _warn, face))
+    if not batches:
+        raise InputError(f"no usable face in any of the {len(faces)} images, such as {faces[0].place}")
+    return Embeddings.join(batches)
 
 
 def _refuse(crop: Crop) -> None:

@@ -20,6 +20,9 @@ from vmffl.model.encoder import Encoder, is_described
 
 logger = logging.getLogger(__name__)
 
+# The names of the training identities are a tensor of JSON text, because the header's size is limited.
+_IDENTITIES = "trained_on"
+
 
 def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], contents: object) -> None:
     """Write tensors, with `contents` as JSON in the header."""
@@ -65,10 +68,6 @@ def read_tensors(path: Path, kind: str, header_only: bool = False) -> tuple[dict
     return tensors, contents
 
 
-# The names of the training identities are a tensor of JSON text, because the header's size is limited.
-_IDENTITIES = "trained_on"
-
-
 def model_file(path: Path) -> Path:
     """Return the path, or for a run's folder, the model in it."""
     return path / "model.safetensors" if path.is_dir() else path
@@ -79,18 +78,14 @@ def warn_if_not_the_best(run: Path) -> None:
     last = model_file(run)
     best = run / "best.safetensors"
     with suppress(InputError):  # A missing or unreadable best model is no alternative.
-        if not _have_equal_weights(best, last):
+        best_weights, _ = read_tensors(best, "model")
+        last_weights, _ = read_tensors(last, "model")
+        names = best_weights.keys() - {_IDENTITIES}
+        if not all(name in last_weights and best_weights[name].equal(last_weights[name]) for name in names):
             logger.warning(
                 f"{run}: using the run's last model, {last.name}. To use the model with the best validation "
                 f"result, give {best}"
             )
-
-
-def _have_equal_weights(first: Path, second: Path) -> bool:
-    ours, _ = read_tensors(first, "model")
-    theirs, _ = read_tensors(second, "model")
-    names = ours.keys() - {_IDENTITIES}
-    return all(name in theirs and torch.equal(ours[name], theirs[name]) for name in names)
 
 
 def is_onnx(path: Path) -> bool:

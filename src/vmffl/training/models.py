@@ -11,13 +11,13 @@ from torch import nn
 from vmffl.calibration.kappa import calibrate_head
 from vmffl.calibration.ratio import fit_ratio, pairs_of_crops, shortage_of_identities
 from vmffl.calibration.samples import few_of_each
-from vmffl.errors import InputError
+from vmffl.errors import InputError, setting
 from vmffl.files.published import name_in
 from vmffl.images.identities import shared_people
 from vmffl.model import FaceModel
 from vmffl.model.card import ModelCard, ModelSettings, TeacherLink
 from vmffl.model.encoder import Encoder
-from vmffl.model.runners import TorchRunner
+from vmffl.model.network import Network
 from vmffl.training.config import DataSettings, TrainConfig
 from vmffl.training.dataset import TrainingData, with_lists_found
 from vmffl.training.world import World
@@ -57,7 +57,7 @@ def refuse_own_folder(key: str, model: Path, output: Path) -> None:
     if not is_published and output.resolve() in (model.resolve(), model.resolve().parent):
         raise InputError(
             f"{key} names a model in this run's own folder, {output}, where the run could overwrite it. "
-            "Choose another --output"
+            f"Choose another {setting('output')}"
         )
 
 
@@ -77,30 +77,19 @@ def _model_section(config: TrainConfig, start: FaceModel) -> ModelSettings:
 def starting_model(config: TrainConfig, start: FaceModel | None, world: World, resumes: bool) -> FaceModel:
     """Return the model to train, on this process's device, with the backbone weights of `start` if given."""
     weights = start.encoder.backbone.state_dict() if start is not None else None
-    card = _starting_card(config, start)
+    has_head = config.stage == "confidence"
+    card = ModelCard(model=config.model, has_head=has_head, licence=start.card.licence if start else None)
+    if has_head and start is not None:
+        # The backbone is frozen, so only κ is new. The run fits a likelihood ratio that uses the new κ.
+        new = {"model": config.model, "has_head": True, "likelihood_ratio": None}
+        card = ModelCard(**dict(start.card.without_kappa()) | new)
     encoder = Encoder(card.model, card.has_head, pretrained=start is None and not resumes)
     if weights is not None:
         encoder.backbone.load_state_dict(weights)
     if config.run.sync_batch_norm and world.size > 1:
         _synchronise_batch_norm(encoder, world)
-    encoder.to(world.device, memory_format=encoder.layout)  # type: ignore[call-overload]
     trained_on = start.trained_on if start is not None else []
-    return FaceModel(card, TorchRunner(encoder), trained_on, world.device)
-
-
-def _starting_card(config: TrainConfig, start: FaceModel | None) -> ModelCard:
-    has_head = config.stage == "confidence"
-    if start is None:
-        return ModelCard(model=config.model, has_head=has_head, licence=None)
-    card = ModelCard(model=config.model, has_head=has_head, licence=start.card.licence)
-    if not has_head:
-        return card
-    # Training a head leaves the embeddings as they are, so what does not depend on κ stays valid.
-    threshold = start.card.threshold
-    if threshold is not None and threshold.score == "cosine" and threshold.pool != "kappa":
-        card = card.model_copy(update={"threshold": threshold})
-    kept = {"cluster_threshold": start.card.cluster_threshold, "teacher": start.card.teacher}
-    return card.model_copy(update=kept)
+    return FaceModel(card, Network(encoder.moved_to(world.device), world.device), trained_on)
 
 
 def model_to_write(
@@ -113,12 +102,11 @@ def model_to_write(
     """
     if start is not None and not model.card.has_head and _has_same_backbone(model, start):
         card = start.card.model_copy(update={"model": model.card.model})  # The run may name another detector.
-        return FaceModel(card, start.runner, start.trained_on, start.device)
+        return FaceModel(card, Network(start.encoder, start.device), start.trained_on)
     if teacher is None:
         return model
-    return FaceModel(
-        model.card.model_copy(update={"teacher": teacher}), model.runner, model.trained_on, model.device
-    )
+    card = model.card.model_copy(update={"teacher": teacher})
+    return FaceModel(card, Network(model.encoder, model.device), model.trained_on)
 
 
 def check_frozen_backbone(config: TrainConfig, resumed: FaceModel, start: FaceModel | None) -> None:
@@ -129,7 +117,7 @@ def check_frozen_backbone(config: TrainConfig, resumed: FaceModel, start: FaceMo
     if config.stage == "confidence" and start is not None and not _has_same_backbone(resumed, start):
         raise InputError(
             f"cannot resume {config.output}: {config.init} does not have the weights that this run started "
-            "from. Set init to that model, or start again with --overwrite"
+            f"from. Set init to that model, or start again with {setting('overwrite', True)}"
         )
 
 
@@ -164,11 +152,10 @@ def load_teacher(config: TrainConfig, device: torch.device) -> FaceModel | None:
         raise InputError(f"teacher.model: {error}") from None
 
     crop = config.model.crop
-    if not crop.has_faces:
-        return teacher
-    model = teacher.card.model.with_crop(detector=crop.detector, face=crop.face)
-    card = teacher.card.model_copy(update={"model": model})
-    return FaceModel(card, teacher.runner, teacher.trained_on, teacher.device)
+    if crop.has_faces:
+        model = teacher.card.model.with_crop(detector=crop.detector, face=crop.face)
+        teacher.card = teacher.card.model_copy(update={"model": model})
+    return teacher
 
 
 def with_teachers_dimension(config: TrainConfig, teacher: FaceModel | None) -> TrainConfig:
@@ -254,5 +241,6 @@ def add_ratio(model: FaceModel, data: TrainingData) -> bool:
     if model.card.likelihood_ratio is not None or shortage_of_identities(faces.labels):
         return False
     pairs = pairs_of_crops(model, data.crops, faces.indices, faces.labels)
-    model.use_ratio(fit_ratio(pairs, fitted_on="the identities that its training held out"))
+    ratio = fit_ratio(pairs, fitted_on="the identities that its training held out")
+    model.card = model.card.model_copy(update={"likelihood_ratio": ratio})
     return True

@@ -14,13 +14,12 @@ from onnxscript import BOOL, FLOAT, INT64, UINT8
 from onnxscript.optimizer import fold_constants, remove_unused_nodes
 from torch import Tensor, nn
 
-from vmffl.align import CropSettings, Face
+from vmffl.align import Aligner, CropSettings, Face
 from vmffl.align.warp import GEOMETRIES
 from vmffl.errors import InputError
 from vmffl.files.published import PUBLISHED, checksum, published_file
 from vmffl.files.writing import replacing
 from vmffl.model.card import LengthKappa, ModelCard
-from vmffl.model.embedder import Embedder
 from vmffl.model.encoder import Encoder
 from vmffl.model.interchange.detector_graph import (
     CHOICES,
@@ -31,17 +30,97 @@ from vmffl.model.interchange.detector_graph import (
     parts,
     warp,
 )
-from vmffl.model.interchange.onnx_export import exportable_copy, header_of, traced
+from vmffl.model.interchange.onnx_card import header_of
+from vmffl.model.interchange.onnx_export import exportable_copy, traced
 from vmffl.model.interchange.onnx_graph import DETECTOR_KEY, load_onnx, open_session, read_graph
 from vmffl.model.interchange.onnx_rewrites import write_prelus_as_convolutions
+from vmffl.model.network import run_in_torch
 from vmffl.model.preprocessing import HALF_WHITE
-from vmffl.model.runners import TorchRunner
 
 logger = logging.getLogger(__name__)
 
 _IR_VERSION = 9  # The oldest that has this opset, so that the most runtimes can open the file.
 _NO_VALUES = np.zeros(0, np.float32)
 _EVERY_FACE = -1  # As `max_faces`.
+_LOWEST_COSINE = 0.99  # The lowest accepted cosine between the graph's embedding and vmffl's.
+_GREY_WEIGHTS = (0.299, 0.587, 0.114)  # Of red, green and blue, as in OpenCV.
+
+# The widths of the test images. The first needs no resizing. The second is reduced for the detector,
+# and its face is reduced for the warp.
+_IMAGE_WIDTHS = (300, 1800)
+_DRAWING_SIZE = (300, 240)
+# The centre, the half axes and the RGB colour of each ellipse.
+_DRAWING = [
+    ((150, 100), (54, 62), (50, 35, 25)),  # Hair.
+    ((150, 215), (24, 50), (190, 140, 115)),  # Neck.
+    ((150, 122), (46, 62), (225, 175, 145)),  # Skin.
+    ((130, 96), (13, 3), (70, 50, 35)),  # Eyebrows.
+    ((170, 96), (13, 3), (70, 50, 35)),
+    ((130, 108), (10, 5), (235, 230, 225)),  # Eyes.
+    ((170, 108), (10, 5), (235, 230, 225)),
+    ((130, 108), (5, 5), (40, 30, 25)),
+    ((170, 108), (5, 5), (40, 30, 25)),
+    ((150, 135), (9, 4), (170, 115, 95)),  # Nose.
+    ((150, 155), (17, 5), (165, 75, 75)),  # Mouth.
+]
+
+
+def export_with_detector(encoder: Encoder, card: ModelCard, path: Path) -> float:
+    """Write the graph. Return the lowest cosine between its embeddings of test images and vmffl's."""
+    if not card.model.crop.has_faces:
+        raise InputError(
+            "this model takes whole images (its template is `resize`), so it does not use a face detector. "
+            "Export it without a detector"
+        )
+    card = card.with_detector("yunet")
+    yunet_file = published_file("yunet")
+    encoder = exportable_copy(encoder)
+    height, width, _ = card.model.crop.shape
+    network = traced(
+        _CropNetwork(encoder, card.length_kappa).eval(),
+        torch.zeros(1, 3, height, width, dtype=torch.float32),
+        card,
+        opset_version=op.version,
+    )
+    model = assemble(read_graph(yunet_file), network.model_proto, card.model.crop)
+    detector = {"name": "yunet", "licence": PUBLISHED["yunet"].licence, "sha256": checksum(yunet_file)}
+    onnx.helper.set_model_props(
+        model, {"vmffl": json.dumps(header_of(card)), DETECTOR_KEY: json.dumps(detector)}
+    )
+
+    with replacing(path) as partial:
+        partial.write_bytes(model.SerializeToString())
+        cosine = lowest_cosine(partial, card, encoder)
+        if not cosine >= _LOWEST_COSINE:  # This rejects NaN too.
+            raise InputError(
+                f"{path} was not written: on a test image, the cosine between the exported graph's embedding "
+                f"and vmffl's is only {cosine:.3f}"
+            )
+    if card.threshold is not None and card.threshold.detector == "mtcnn":
+        logger.warning(
+            "the model's threshold was fitted on faces that MTCNN found, but this graph uses YuNet, so its "
+            "error rates may differ. To refit the threshold, run `vmffl eval folder --model MODEL --root DIR "
+            "--detector yunet --store-threshold accuracy` (or `far=0.001`), and export again"
+        )
+    return cosine
+
+
+class _CropNetwork(nn.Module):
+    """From (N, 3, height, width) RGB crops between 0 and 255 to embeddings, norms and any κ."""
+
+    def __init__(self, encoder: Encoder, length_kappa: LengthKappa | None) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.length_kappa = length_kappa
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        if self.encoder.crop.color == "grey":
+            weights = pixels.new_tensor(_GREY_WEIGHTS).view(3, 1, 1)
+            pixels = (pixels * weights).sum(1, keepdim=True).round()
+        embeddings, norms, *from_head = self.encoder((pixels - HALF_WHITE) / HALF_WHITE)
+        if self.length_kappa is not None:
+            return embeddings, norms, self.length_kappa.formula(norms)
+        return embeddings, norms, *from_head
 
 
 @graph_part
@@ -159,36 +238,18 @@ def _as_part(name: str, network: ModelProto) -> FunctionProto:
     )
 
 
-# The first needs no resizing. The second is reduced for the detector, and its face is reduced for the warp.
-_IMAGE_WIDTHS = (300, 1800)
-_DRAWING_SIZE = (300, 240)
-# The centre, the half axes and the RGB colour of each ellipse.
-_DRAWING = [
-    ((150, 100), (54, 62), (50, 35, 25)),  # Hair.
-    ((150, 215), (24, 50), (190, 140, 115)),  # Neck.
-    ((150, 122), (46, 62), (225, 175, 145)),  # Skin.
-    ((130, 96), (13, 3), (70, 50, 35)),  # Eyebrows.
-    ((170, 96), (13, 3), (70, 50, 35)),
-    ((130, 108), (10, 5), (235, 230, 225)),  # Eyes.
-    ((170, 108), (10, 5), (235, 230, 225)),
-    ((130, 108), (5, 5), (40, 30, 25)),
-    ((170, 108), (5, 5), (40, 30, 25)),
-    ((150, 135), (9, 4), (170, 115, 95)),  # Nose.
-    ((150, 155), (17, 5), (165, 75, 75)),  # Mouth.
-]
-
-
-def lowest_cosine(path: Path, model: Embedder) -> float:
-    """Return the lowest cosine between the graph's embedding and the model's. It is 0 if a face is missed."""
+def lowest_cosine(path: Path, card: ModelCard, encoder: Encoder) -> float:
+    """Return the lowest cosine between the graph's embedding and vmffl's. It is 0 if a face is missed."""
     session = open_session(path, load_onnx(path), torch.device("cpu"))
+    aligner = Aligner(card.model.crop, "cpu")
     cosines = []
     for width in _IMAGE_WIDTHS:
         image = drawn_face(width)
         (by_graph,) = session.run(["embedding"], {"image": image})
-        by_vmffl = list(model.embed_faces([Face("the test image", image)], unusable=lambda crop: None))
-        if not (len(by_graph) and by_vmffl):
+        (crop,) = aligner.crops([Face("the test image", image)])
+        if not len(by_graph) or crop.problem:
             return 0.0
-        cosines.append(by_graph[0] @ by_vmffl[0].embeddings[0])
+        cosines.append(by_graph[0] @ run_in_torch(encoder, np.array([crop.pixels])).embeddings[0])
     return float(np.min(cosines))
 
 
@@ -201,63 +262,3 @@ def drawn_face(width: int) -> np.ndarray:
     tilted = cv2.warpAffine(cv2.blur(image, (3, 3)), tilt, _DRAWING_SIZE, borderMode=cv2.BORDER_REPLICATE)
     scale = width / _DRAWING_SIZE[0]
     return cv2.resize(tilted, None, fx=scale, fy=scale)
-
-
-_LOWEST_COSINE = 0.99  # The lowest accepted cosine between the graph's embedding and vmffl's.
-_GREY_WEIGHTS = (0.299, 0.587, 0.114)  # Of red, green and blue, as in OpenCV.
-
-
-def export_with_detector(encoder: Encoder, card: ModelCard, path: Path) -> float:
-    """Write the graph. Return the lowest cosine between its embeddings of test images and vmffl's."""
-    if not card.model.crop.has_faces:
-        raise InputError(
-            "this model takes whole images (its template is `resize`), so it does not use a face detector. "
-            "Export it without a detector"
-        )
-    card = card.with_detector("yunet")
-    yunet_file = published_file("yunet")
-    encoder = exportable_copy(encoder)
-    height, width, _ = card.model.crop.shape
-    network = traced(
-        _CropNetwork(encoder, card.length_kappa).eval(),
-        torch.zeros(1, 3, height, width, dtype=torch.float32),
-        card,
-        opset_version=op.version,
-    )
-    model = assemble(read_graph(yunet_file), network.model_proto, card.model.crop)
-    detector = {"name": "yunet", "licence": PUBLISHED["yunet"].licence, "sha256": checksum(yunet_file)}
-    onnx.helper.set_model_props(model, {"vmffl": header_of(card), DETECTOR_KEY: json.dumps(detector)})
-
-    with replacing(path) as partial:
-        partial.write_bytes(model.SerializeToString())
-        cosine = lowest_cosine(partial, Embedder(card, TorchRunner(encoder)))
-        if not cosine >= _LOWEST_COSINE:  # This rejects NaN too.
-            raise InputError(
-                f"{path} was not written: on a test image, the cosine between the exported graph's embedding "
-                f"and vmffl's is only {cosine:.3f}"
-            )
-    if card.threshold is not None and card.threshold.detector == "mtcnn":
-        logger.warning(
-            "the model's threshold was fitted on faces that MTCNN found, but this graph uses YuNet, so its "
-            "error rates may differ. To refit the threshold, run `vmffl eval folder --model MODEL --root DIR "
-            "--detector yunet --store-threshold accuracy` (or `far=0.001`), and export again"
-        )
-    return cosine
-
-
-class _CropNetwork(nn.Module):
-    """From (N, 3, height, width) RGB crops between 0 and 255 to embeddings, norms and any κ."""
-
-    def __init__(self, encoder: Encoder, length_kappa: LengthKappa | None) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.length_kappa = length_kappa
-
-    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        if self.encoder.crop.color == "grey":
-            weights = pixels.new_tensor(_GREY_WEIGHTS).view(3, 1, 1)
-            pixels = (pixels * weights).sum(1, keepdim=True).round()
-        embeddings, norms, *from_head = self.encoder((pixels - HALF_WHITE) / HALF_WHITE)
-        if self.length_kappa is not None:
-            return embeddings, norms, self.length_kappa.formula(norms)
-        return embeddings, norms, *from_head

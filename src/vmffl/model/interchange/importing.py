@@ -6,11 +6,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from vmffl.errors import InputError
+from vmffl.errors import InputError, setting
 from vmffl.files.published import recognise
 from vmffl.model.card import ModelCard, ModelSettings
 from vmffl.model.encoder import Encoder
 from vmffl.model.files import is_onnx
+from vmffl.model.interchange.onnx_card import read_sidecar, with_sidecar
 from vmffl.model.interchange.onnx_import import import_onnx
 from vmffl.model.interchange.torch_import import (
     ImportedWeights,
@@ -20,17 +21,55 @@ from vmffl.model.interchange.torch_import import (
     known_layout,
     read_weights,
 )
-from vmffl.model.opening import find_model, wanted_preprocessing
+from vmffl.model.loading import find_model, read_sface, wanted_preprocessing
 from vmffl.model.preprocessing import Preprocessing, stated
-from vmffl.model.sface import read_sface
-from vmffl.model.sidecar import read_sidecar, with_sidecar
 from vmffl.settings import parse_yaml, read_yaml
 
 _LISTED = 3  # A message names this many tensors of each kind of mismatch.
 _BATCH_COUNTER = "num_batches_tracked"  # Older files lack it, and it does not affect a batch norm's result.
 
 
-def import_state_dict(
+def import_model(
+    name: Path, preprocessing: str | None, backbone: str | None = None, prefix: str | None = None
+) -> tuple[ModelCard, Encoder, str]:
+    """Return the model card, the encoder, and a description of what was recognised.
+
+    `backbone` and `prefix` are for a checkpoint in a layout that vmffl does not know.
+    """
+    path = find_model(name)
+    if backbone is not None:
+        if is_onnx(path):
+            raise InputError(
+                f"{name} is an ONNX file, which describes its own network. Remove {setting('backbone')}"
+            )
+        return _import_state_dict(path, backbone, preprocessing, prefix)
+    if prefix is not None:
+        raise InputError(
+            f"{setting('prefix')} needs {setting('backbone')} too, which names the checkpoint's network"
+        )
+    if not is_onnx(path):
+        return import_weights(path, preprocessing)
+    given = None if preprocessing is None else stated(preprocessing)
+    sidecar = read_sidecar(path)
+    card, encoder, description = _import_graph(path, wanted_preprocessing(given, sidecar))
+    if sidecar is not None:
+        card = with_sidecar(card, sidecar, path, given)
+    return card, encoder, description
+
+
+def _import_graph(path: Path, preprocessing: Preprocessing | None) -> tuple[ModelCard, Encoder, str]:
+    if preprocessing is None and recognise(path) == "sface":
+        card, encoder = read_sface(path)
+        return card, encoder, f"{card.licence}; RGB input"
+    card, encoder, difference = import_onnx(path, preprocessing)
+    description = (
+        f"ONNX graph: {encoder.traits.dim} dimensions; {card.model.channel_order.upper()} input; "
+        f"relative difference from onnxruntime {difference:.1e}"
+    )
+    return card, encoder, description
+
+
+def _import_state_dict(
     path: Path, backbone: str, preprocessing: str | None, prefix: str | None
 ) -> ImportedWeights:
     """Build the backbone, and load every one of its tensors from the file.
@@ -43,12 +82,13 @@ def import_state_dict(
     """
     if preprocessing is None:
         raise InputError(
-            "--backbone needs --preprocessing too. Pass --preprocessing arcface for 112×112 RGB in [-1, 1], "
+            f"{setting('backbone')} needs {setting('preprocessing')} too. Pass "
+            f"{setting('preprocessing', 'arcface')} for 112×112 RGB in [-1, 1], "
             "or list the keys that differ from that, as in '{color: bgr, mean: 0, std: 255}'"
         )
     tensors = read_weights(path)
     settings = ModelSettings.parse(
-        {**dict(stated(preprocessing)), "backbone": _section(backbone)}, "--backbone"
+        {**dict(stated(preprocessing)), "backbone": _section(backbone)}, setting("backbone")
     )
     encoder = Encoder(settings, pretrained=False).eval()
     wanted = encoder.backbone.state_dict()
@@ -74,7 +114,7 @@ def import_state_dict(
 def _section(backbone: str) -> object:
     if backbone.lower().endswith((".yaml", ".yml")):
         return read_yaml(Path(backbone))
-    section = parse_yaml(backbone, "--backbone")
+    section = parse_yaml(backbone, setting("backbone"))
     return section if isinstance(section, Mapping) else {"name": backbone}
 
 
@@ -97,7 +137,7 @@ def _best_prefix(path: Path, tensors: Weights, wanted: Mapping[str, Tensor]) -> 
     best = [prefix for prefix, count in matches.items() if count == most]
     fitting = [prefix for prefix in best if not _mismatches(_under(prefix, tensors), wanted)]
     if len(fitting) > 1:
-        choices = " or ".join(f"--prefix '{prefix}'" for prefix in fitting[:_LISTED])
+        choices = " or ".join(setting("prefix", prefix) for prefix in fitting[:_LISTED])
         raise InputError(f"{path} holds {len(fitting)} copies of this network. Choose one with {choices}")
     return (fitting or best)[0]
 
@@ -130,43 +170,8 @@ def _form(tensor: Tensor) -> str:
 def _advice(tensors: Weights, weights: Weights, wanted: Mapping[str, Tensor]) -> str:
     layout = known_layout(tensors)
     if layout is not None and not weights.keys() & wanted.keys():
-        return f"The file has the {layout} layout, which vmffl imports without --backbone."
+        return f"The file has the {layout} layout, which vmffl imports without {setting('backbone')}."
     return (
-        "Check the backbone's options, as in --backbone '{name: NAME, dim: 512}', and the size of the crop."
+        f"Check the backbone's options, as in {setting('backbone', '{name: NAME, dim: 512}')}, and the "
+        "size of the crop."
     )
-
-
-def import_model(
-    name: Path, preprocessing: str | None, backbone: str | None = None, prefix: str | None = None
-) -> tuple[ModelCard, Encoder, str]:
-    """Return the model card, the encoder, and a description of what was recognised.
-
-    `backbone` and `prefix` are for a checkpoint in a layout that vmffl does not know.
-    """
-    path = find_model(name)
-    if backbone is not None:
-        if is_onnx(path):
-            raise InputError(f"{name} is an ONNX file, which describes its own network. Remove --backbone")
-        return import_state_dict(path, backbone, preprocessing, prefix)
-    if prefix is not None:
-        raise InputError("--prefix needs --backbone too, which names the checkpoint's network")
-    if not is_onnx(path):
-        return import_weights(path, preprocessing)
-    given = None if preprocessing is None else stated(preprocessing)
-    sidecar = read_sidecar(path)
-    card, encoder, description = _import_graph(path, wanted_preprocessing(given, sidecar))
-    if sidecar is not None:
-        card = with_sidecar(card, sidecar, path, given)
-    return card, encoder, description
-
-
-def _import_graph(path: Path, preprocessing: Preprocessing | None) -> tuple[ModelCard, Encoder, str]:
-    if preprocessing is None and recognise(path) == "sface":
-        sface = read_sface(path)
-        return sface.card, sface.encoder, f"{sface.card.licence}; RGB input"
-    card, encoder, difference = import_onnx(path, preprocessing)
-    description = (
-        f"ONNX graph: {encoder.traits.dim} dimensions; {card.model.channel_order.upper()} input; "
-        f"relative difference from onnxruntime {difference:.1e}"
-    )
-    return card, encoder, description

@@ -12,14 +12,13 @@ import torch
 from torch import nn
 
 from vmffl.errors import InputError, require_extra
-from vmffl.files.reading import VERSIONS
 from vmffl.files.writing import check_outputs, replacing
 from vmffl.model.card import ModelCard
 from vmffl.model.encoder import Encoder
 from vmffl.model.files import is_onnx
-from vmffl.model.onnx_runner import OnnxRunner
+from vmffl.model.interchange.onnx_card import header_of
+from vmffl.model.network import OnnxRunner, noise_pixels, run_in_torch
 from vmffl.model.preprocessing import Preprocessing
-from vmffl.model.runners import TorchRunner, noise_pixels
 
 _TOLERANCE = 1e-3  # The largest difference from torch in any component of an embedding.
 
@@ -40,13 +39,13 @@ def export_onnx(encoder: Encoder, card: ModelCard, path: Path) -> float:
     # The graph itself flips the images, and normalises them for its backbone.
     graph_input = Preprocessing(crop=card.model.crop, mirror="none")
     program.model.metadata_props.update(
-        vmffl=header_of(card), preprocessing=json.dumps(graph_input.as_stated())
+        vmffl=json.dumps(header_of(card)), preprocessing=json.dumps(graph_input.as_stated())
     )
     with replacing(path) as partial:
         program.save(partial, external_data=False)
         pixels = noise_pixels(2, card.model.crop)
         by_onnx = OnnxRunner(partial, torch.device("cpu"), None)(pixels).embeddings
-        by_torch = TorchRunner(encoder)(pixels).embeddings
+        by_torch = run_in_torch(encoder, pixels).embeddings
         difference = float(np.abs(by_onnx - by_torch).max())
         if not difference < _TOLERANCE:  # This rejects NaN too.
             raise InputError(
@@ -54,11 +53,6 @@ def export_onnx(encoder: Encoder, card: ModelCard, path: Path) -> float:
                 f"{difference:.2g}, which is too large"
             )
     return difference
-
-
-def header_of(card: ModelCard) -> str:
-    """Return the JSON in which an ONNX file stores a model card."""
-    return json.dumps({"version": VERSIONS["onnx"], "contents": card.without_program()})
 
 
 def check_export(path: Path) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from vmffl.errors import InputError, require_extra
+from vmffl.errors import InputError, require_extra, setting
 from vmffl.files.reading import existing_file
 from vmffl.model.interchange.onnx_rewrites import constants_of, standardise
 from vmffl.model.preprocessing import Preprocessing
@@ -74,8 +74,6 @@ def _existing_data_files(path: Path, model: "ModelProto") -> list[Path]:
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
-NO_CUDA = "the installed onnxruntime cannot use CUDA. Replace it with onnxruntime-gpu, or pass --device cpu"
-
 _LOG_ONLY_FATAL_ERRORS = 4
 _NUMPY_TYPE_NAMES = {"float": "float32", "double": "float64"}  # ONNX's other names are NumPy's.
 
@@ -101,7 +99,8 @@ def read_graph(path: Path) -> "ModelProto":
     if any(entry.key == DETECTOR_KEY for entry in model.metadata_props):
         raise InputError(
             f"{path} is from `vmffl export --with-detector`. It takes whole photographs, and only other "
-            "programs can use it. In vmffl, use the model that it was exported from, with --detector yunet"
+            "programs can use it. In vmffl, use the model that it was exported from, with "
+            f"{setting('detector', 'yunet')}"
         )
     try:
         standardise(model)
@@ -111,9 +110,13 @@ def read_graph(path: Path) -> "ModelProto":
 
 
 def open_session(
-    path: Path, model: "ModelProto", device: torch.device, folded_to: Path | None = None
+    path: Path,
+    model: "ModelProto",
+    device: torch.device,
+    threads: int | None = None,
+    folded_to: Path | None = None,
 ) -> "InferenceSession":
-    """Open `model` in onnxruntime. `path` is only for messages.
+    """Open `model` in onnxruntime. `path` is only for messages. By default it has as many threads as torch.
 
     With `folded_to`, also write the graph there in standard operators, with constants and batch norms folded.
     """
@@ -121,7 +124,7 @@ def open_session(
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
+    options.intra_op_num_threads = threads or torch.get_num_threads()
     options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
     # This lets quantised weights be folded too.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
@@ -131,7 +134,7 @@ def open_session(
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(folded_to)
     providers: list[str | tuple[str, dict[str, int]]] = ["CPUExecutionProvider"]
-    if device.type == "cuda":
+    if device.type == "cuda" and runs_on_cuda():
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
@@ -140,8 +143,19 @@ def open_session(
             f"{path}: truncated, or not an ONNX model that onnxruntime can run ({error})"
         ) from None
     if device.type == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
-        raise InputError(f"{path}: {NO_CUDA}")
+        raise InputError(
+            f"{path}: the installed onnxruntime cannot use CUDA. Replace it with onnxruntime-gpu, or pass "
+            f"{setting('device', 'cpu')}"
+        )
     return session
+
+
+def runs_on_cuda() -> bool:
+    """Return whether the installed onnxruntime can use a GPU."""
+    require_extra("onnxruntime", "onnx")
+    import onnxruntime
+
+    return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
 
 
 def needed_for(model: "ModelProto", outputs: Iterable[str]) -> set[str]:
@@ -212,7 +226,8 @@ def find_ports(
         )
     if preprocessing is None:
         raise InputError(
-            f"{path} was not exported by vmffl, so specify its preprocessing. Pass --preprocessing arcface "
+            f"{path} was not exported by vmffl, so specify its preprocessing. Pass "
+            f"{setting('preprocessing', 'arcface')} "
             "for InsightFace models (112×112 RGB in [-1, 1]), or list the keys that differ from that, as in "
             "'{color: bgr, mean: 0, std: 1}'. For a teacher, set teacher.preprocessing"
         )
@@ -225,7 +240,7 @@ def find_ports(
     if takes_pixels and np.min(preprocessing.std) > _PIXEL_SCALE:
         raise InputError(
             f"{path} takes pixel values from 0 to 255 and normalises them itself, so this preprocessing "
-            "would normalise them twice. Pass --preprocessing '{mean: 0, std: 1}'"
+            f"would normalise them twice. Pass {setting('preprocessing', '{mean: 0, std: 1}')}"
         )
     return replace(ports, embedding=embedding)
 

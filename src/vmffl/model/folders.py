@@ -1,34 +1,75 @@
-"""The work of `vmffl embed`: a folder of any size becomes one file, block by block."""
+"""Embedding a whole folder: into a file of any size, block by block, or into memory through the cache."""
 
 import csv
 import hashlib
+import json
 import logging
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from vmffl.align import Crop, Face, refuse_aligned_crops
-from vmffl.align.aligner import detector_checksum
+from vmffl.align.aligner import CropKey
 from vmffl.align.faces import Faces
+from vmffl.data.crops import CachedCrops
 from vmffl.data.sources import file_face
 from vmffl.devices.processes import ALONE, Team, in_blocks
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.embeddings import write_embeddings
 from vmffl.errors import InputError
 from vmffl.files.lists import as_cell
-from vmffl.files.writing import check_outputs, replacing
+from vmffl.files.writing import check_outputs, replacing, write_text
 from vmffl.images.folders import people_root, walk_images
 from vmffl.images.identities import person_in
-from vmffl.model.embedder import Embedder, collect
-from vmffl.model.unfinished import FinishedBlocks, SkippedRow
+from vmffl.model.embedder import Embedder, as_faces
+from vmffl.model.face_model import FaceModel
 
 logger = logging.getLogger(__name__)
 _NAMED_ON_SCREEN = 10  # Further skipped images are named only in the CSV file.
 _INSPECTED_FIRST = 1000  # Only these images are checked for being crops, so that work starts at once.
+_LOCK = ".lock"
+# Only files with such names are ever removed. The second kind is left by a process that was killed.
+_OWN_FILE = re.compile(r"([0-9a-f]{64}|\.[0-9a-f]+\.partial)\.(npz|json)")
+
+SkippedRow = list[str]  # An image's name, its status and its problem.
+
+
+def embed_collection(model: FaceModel, source: Path, aligned: bool | None, face: Faces | None) -> Embeddings:
+    """Return the embeddings of a folder's usable faces, with one warning about the other images."""
+    now = model.snapshot()
+    faces = as_faces(source, aligned, now.card.model.crop)
+    unusable: list[Face] = []
+    if face is None:
+        crops = CachedCrops(faces, now.card.model.crop, str(model.device))
+        every_image = replace(
+            now.cached(crops),
+            names=[image.name for image in faces],
+            people=[image.person for image in faces],
+            cropping=now.cropping(faces[0]),
+            signature=now.signature,
+            teacher_signature=now.teacher_signature,
+        )
+        batches = [every_image.take(crops.usable)]
+        unusable = [faces[row] for row in np.flatnonzero(~crops.usable)]
+    else:  # The cache holds one crop of each image, chosen as the model chooses.
+        progress = tqdm(faces, "Embedding", unit="image", disable=None)
+        batches = list(model.embed_faces(progress, lambda crop: unusable.append(crop.face), face))
+    if len(unusable) == len(faces):
+        raise InputError(f"{source}: no usable face in any of the {len(faces):,} images")
+    if unusable:
+        logger.warning(
+            f"left out {len(unusable):,} images that show no face or cannot be read, such as "
+            f"{unusable[0].name}"
+        )
+    return batches[0] if len(batches) == 1 else Embeddings.join(batches)  # Joining would copy a lone batch.
 
 
 class Block(NamedTuple):
@@ -48,19 +89,82 @@ class EmbeddedBlock(NamedTuple):
     crops: list[Crop]
 
 
+class FinishedBlocks:
+    """A folder with two files for each block of images: its embeddings, and the images that it skipped."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @classmethod
+    @contextmanager
+    def beside(cls, output: Path) -> Iterator["FinishedBlocks"]:
+        """Lock this output's folder against other jobs. It is removed afterwards if it is empty."""
+        folder = output.with_name(f"{output.name}.unfinished")
+        folder.mkdir(0o700, parents=True, exist_ok=True)  # The output itself may be private.
+        lock = FileLock(folder / _LOCK, timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"{output}: another `vmffl embed` is writing this file") from None
+        try:
+            yield cls(folder)
+        finally:
+            lock.release()
+            with suppress(OSError):
+                (folder / _LOCK).unlink(missing_ok=True)
+                folder.rmdir()
+
+    def has(self, key: str) -> bool:
+        """Return whether the block is stored and undamaged."""
+        try:
+            if self.has_faces(key):
+                self.faces(key)
+        except (OSError, ValueError):
+            return False
+        return True
+
+    def put(self, key: str, faces: Embeddings | None, skipped: list[SkippedRow]) -> None:
+        """Store a block. `faces` is None if all its images were skipped."""
+        if faces is not None:
+            faces.save(self._folder / f"{key}.npz")
+        # This file is written last, and so marks the block as finished.
+        write_text(self._folder / f"{key}.json", json.dumps({"has_faces": bool(faces), "skipped": skipped}))
+
+    def has_faces(self, key: str) -> bool:
+        """Return whether any of a block's images could be used."""
+        return self._notes(key)["has_faces"]
+
+    def faces(self, key: str) -> Embeddings:
+        """Return the embeddings of a block that has faces."""
+        return Embeddings.load(self._folder / f"{key}.npz")
+
+    def skipped(self, key: str) -> list[SkippedRow]:
+        """Return a block's images that could not be used."""
+        return self._notes(key)["skipped"]
+
+    def clear(self) -> None:
+        """Remove every block, including those of an earlier job with other settings."""
+        for path in self._folder.iterdir():
+            if _OWN_FILE.fullmatch(path.name):
+                path.unlink()
+
+    def _notes(self, key: str) -> dict:
+        return json.loads((self._folder / f"{key}.json").read_bytes())
+
+
 def embed_block(model: Embedder, block: Block) -> EmbeddedBlock:
     """Embed one block. Every process of a team runs this, but only the first logs warnings about crops."""
     crops = []
 
-    def recorded(new_crops: Iterator[Crop]) -> Iterator[Crop]:
+    def usable_crops() -> Iterator[Crop]:
         """Crops are made as they are needed, so that a GPU can embed one batch while the next is cropped."""
-        for crop in new_crops:
+        for crop in model.aligner.crops(block.images, block.choice):
             crops.append(replace(crop, pixels=None))
-            yield crop
+            if not crop.problem:
+                yield crop
 
-    new_crops = recorded(model.aligner.crops(block.images, block.choice))
-    batches = list(model.embed_new_crops(new_crops, model.cropping_of(block.images[0], block.choice)))
-    return EmbeddedBlock(block.key, len(block.images), collect(batches, model) if batches else None, crops)
+    batches = list(model.stream(usable_crops(), block.choice))
+    return EmbeddedBlock(block.key, len(block.images), Embeddings.join(batches) if batches else None, crops)
 
 
 def embed_folder(
@@ -89,8 +193,8 @@ def embed_folder(
         embedded = write_embeddings(
             output,
             map(finished.faces, keys_with_faces),
-            model.signature(),
-            teacher_signature=model.teacher_signature(),
+            model.signature,
+            teacher_signature=model.teacher_signature,
         )
         skipped = _write_skipped(skipped_file, chain.from_iterable(map(finished.skipped, keys)))
         finished.clear()
@@ -105,10 +209,11 @@ def _blocks_in(source: Path, model: Embedder, aligned: bool | None, face: Faces 
         raise InputError(f"{source}: no images in this folder")
     if aligned is None:
         refuse_aligned_crops(first_images, model.card.model.crop)
-    detector = None if aligned else detector_checksum(model.card.model.crop)
-    settings = f"{model.card.without_program()}:{model.dtype}:{detector}:{face}"
-    blocks = in_blocks(chain(first_images, images), model.block_size)
-    return (Block(_key_of(settings, block), block, face) for block in blocks)
+    crop_key = CropKey.of(model.card.model.crop, detects=not aligned)
+    # A block also holds what the model card adds to the network's results, such as κ.
+    job = f"{crop_key}:{model.key}:{model.card.without_program()}:{face}"
+    blocks = in_blocks(chain(first_images, images), model.network.block_size)
+    return (Block(_key_of(job, block), block, face) for block in blocks)
 
 
 def _images_in(source: Path, aligned: bool | None) -> Iterator[Face]:
@@ -121,8 +226,8 @@ def _images_in(source: Path, aligned: bool | None) -> Iterator[Face]:
         yield file_face(name, source / name, aligned, identity)
 
 
-def _key_of(settings: str, images: list[Face]) -> str:
-    digest = hashlib.sha256(settings.encode(errors="backslashreplace"))
+def _key_of(job: str, images: list[Face]) -> str:
+    digest = hashlib.sha256(job.encode(errors="backslashreplace"))
     for image in images:
         try:
             stamp = image.stamp()
@@ -143,7 +248,7 @@ def _embed_missing(
         nonlocal kept_images
         for block in blocks:
             keys.append(block.key)
-            if finished.has(block.key, model):
+            if finished.has(block.key):
                 kept_images += len(block.images)
                 progress.update(len(block.images))
             else:

@@ -1,18 +1,47 @@
-"""The sidecar: a JSON file beside an ONNX file, which holds its threshold and its calibration."""
+"""The model card of an ONNX file: in the graph that vmffl exported, or in a sidecar file beside any graph."""
 
 import json
 import logging
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from vmffl.errors import InputError
 from vmffl.files.published import checksum
-from vmffl.files.reading import VERSIONS
+from vmffl.files.reading import VERSIONS, check_version
 from vmffl.files.writing import write_text
 from vmffl.model.card import ModelCard
 from vmffl.model.interchange.onnx_graph import data_files
-from vmffl.model.onnx_runner import card_from_json
 from vmffl.model.preprocessing import Preprocessing
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 logger = logging.getLogger(__name__)
+
+
+def header_of(card: ModelCard) -> dict[str, object]:
+    """Return the JSON values in which an ONNX file or its sidecar stores a model card."""
+    return {"version": VERSIONS["onnx"], "contents": card.without_program()}
+
+
+def own_card(path: Path, graph: "ModelProto") -> ModelCard | None:
+    """Return the model card in a graph that vmffl exported, or None for another project's graph."""
+    for entry in graph.metadata_props:
+        if entry.key == "vmffl":
+            return _card_from_json(path, entry.value)
+    return None
+
+
+def _card_from_json(path: Path, text: str | bytes) -> ModelCard:
+    """Parse a model card as an ONNX file or its sidecar stores it."""
+    try:
+        header = json.loads(text)
+        version = header["version"]
+        contents = header["contents"]
+    except (ValueError, LookupError, TypeError):
+        raise InputError(f"{path}: the model card in this file is damaged") from None
+    check_version(path, "onnx", version)
+    return ModelCard.parse_for_onnx(contents, path)
 
 
 def sidecar_file(onnx_file: Path) -> Path:
@@ -22,12 +51,7 @@ def sidecar_file(onnx_file: Path) -> Path:
 
 def write_sidecar(onnx_file: Path, card: ModelCard) -> None:
     """Store a model card beside an ONNX file, with the checksums of that file and of its external data."""
-    header = {
-        "version": VERSIONS["onnx"],
-        "sha256": checksum(onnx_file),
-        "data_sha256": _data_checksums(onnx_file),
-        "contents": card.without_program(),
-    }
+    header = {"sha256": checksum(onnx_file), "data_sha256": _data_checksums(onnx_file), **header_of(card)}
     write_text(sidecar_file(onnx_file), json.dumps(header, indent=1) + "\n")
 
 
@@ -37,8 +61,11 @@ def read_sidecar(onnx_file: Path) -> ModelCard | None:
     if not path.exists():
         return None
     text = path.read_bytes()
-    card = card_from_json(path, text)
-    if not _is_for(onnx_file, json.loads(text)):
+    card = _card_from_json(path, text)
+    header = json.loads(text)
+    # New weights in an external data file can leave the ONNX file itself as it was.
+    data = header.get("data_sha256")
+    if header.get("sha256") != checksum(onnx_file) or (data and data != _data_checksums(onnx_file)):
         logger.warning(f"{path} is ignored, because {onnx_file.name} has changed since it was written")
         return None
     return card
@@ -46,15 +73,6 @@ def read_sidecar(onnx_file: Path) -> ModelCard | None:
 
 def _data_checksums(onnx_file: Path) -> dict[str, str]:
     return {file.name: checksum(file) for file in data_files(onnx_file)}
-
-
-def _is_for(onnx_file: Path, header: dict[str, object]) -> bool:
-    """Return whether a sidecar's checksums are those of the files as they are now."""
-    if header.get("sha256") != checksum(onnx_file):
-        return False
-    # New weights in an external data file can leave the ONNX file itself as it was.
-    stored = header.get("data_sha256")
-    return not stored or stored == _data_checksums(onnx_file)
 
 
 def with_sidecar(

@@ -1,0 +1,177 @@
+"""A model's network: its weights, and the two runners that turn crops into embeddings with them."""
+
+import hashlib
+import platform
+from collections.abc import Iterable
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vmffl.align import CropSettings
+from vmffl.devices.inference import evaluating, exact_inference
+from vmffl.devices.threads import Restartable, in_threads
+from vmffl.model.card import Weights
+from vmffl.model.encoder import Encoder, merge_flipped, with_flipped
+from vmffl.model.interchange.onnx_card import own_card
+from vmffl.model.interchange.onnx_graph import find_ports, open_session, read_graph
+from vmffl.model.interchange.onnx_rewrites import write_prelus_as_convolutions
+from vmffl.model.preprocessing import Normalise, Preprocessing, to_input
+
+_BATCH_SIZES = {"cpu": 8, "cuda": 256}  # A larger batch does not fit in a CPU's cache.
+_BATCHES_IN_A_BLOCK = 16
+# This many images are faster with one thread each than in turn, however many threads there are.
+_ENOUGH_FOR_THREADS = 4
+
+
+class Encoded(NamedTuple):
+    """A network's results for N crops."""
+
+    embeddings: np.ndarray  # (N, dim), of unit length
+    norms: np.ndarray  # (N,), the features' lengths
+    kappa: np.ndarray | None = None  # (N,), if the network has a κ head
+
+
+def noise_pixels(count: int, crop: CropSettings) -> np.ndarray:
+    """Return crops of fixed noise. Stored signatures depend on these values, so keep RandomState."""
+    return np.random.RandomState(0).randint(256, size=(count, *crop.shape), dtype=np.uint8)
+
+
+def run_in_torch(encoder: Encoder, pixels: np.ndarray, dtype: torch.dtype = torch.float32) -> Encoded:
+    """Embed (N, height, width, channels) uint8 crops, computing in `dtype`."""
+    device = encoder.device
+    images = to_input(torch.from_numpy(pixels).to(device))
+    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+    with exact_inference(device.type), evaluating(encoder), autocast:
+        outputs = encoder(images)
+    return Encoded(*(output.float().cpu().numpy() for output in outputs))
+
+
+class OnnxRunner:
+    """Runs an ONNX file in onnxruntime. `preprocessing` is used only for another project's file.
+
+    Attributes:
+        own_card: The model card in a file that vmffl exported, or None for another project's file.
+        checksum: A hash of the graph and its weights, which may be in other files.
+    """
+
+    def __init__(self, path: Path, device: torch.device, preprocessing: Preprocessing | None) -> None:
+        graph = read_graph(path)
+        self.checksum = hashlib.sha256(graph.SerializeToString()).hexdigest()
+        self.own_card = own_card(path, graph)
+        self._is_on_cpu = device.type == "cpu"
+        if self._is_on_cpu and platform.machine().lower() in ("x86_64", "amd64"):
+            write_prelus_as_convolutions(graph)
+        self._sessions = Restartable(partial(open_session, path, graph, device))
+        session = self._sessions.get()
+        if self.own_card is None:
+            self._ports = find_ports(path, graph, session, preprocessing)
+            assert preprocessing is not None  # Otherwise `find_ports` has asked for it.
+            self._mirror = preprocessing.mirror
+            self._normalise = Normalise(preprocessing)
+
+    def __call__(self, pixels: np.ndarray) -> Encoded:
+        """Embed (N, height, width, channels) uint8 crops, in the file's own precision."""
+        images = to_input(torch.from_numpy(pixels))
+        if self.own_card is not None:  # vmffl's own graphs flip and normalise the images themselves.
+            return Encoded(*self._sessions.get().run(None, {"images": images.contiguous().numpy()}))
+        inputs = self._normalise(with_flipped(images, self._mirror)).numpy()
+        takes_single_images = self._is_on_cpu and self._ports.batch_size == 1
+        if takes_single_images and len(inputs) >= min(torch.get_num_threads(), _ENOUGH_FOR_THREADS):
+            features_of = partial(self._ports.features, self._sessions.get(threads=1))
+            features = np.concatenate(in_threads(features_of, np.split(inputs, len(inputs))))
+        else:
+            features = self._ports.features(self._sessions.get(), inputs)
+        embeddings, norms = merge_flipped(torch.from_numpy(features), self._mirror)
+        return Encoded(embeddings.numpy(), norms.numpy())
+
+
+class Network:
+    """An encoder in torch, a graph in onnxruntime, or both if the encoder was converted from the graph.
+
+    Args:
+        encoder: The network as a torch module.
+        device: Where the model was put.
+        graph: The network as an ONNX file. It runs for as long as the encoder has the same weights.
+        is_from_file: Whether the weights were just read from a file, so that nobody else holds them.
+
+    Attributes:
+        loaded_weights: The weights as they were read from the file, or None if there was no file.
+        loaded_signature: The signature of those weights, once it has been computed.
+        block_size: The number of images in one block, when work is divided between processes or stored.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder | None,
+        device: torch.device,
+        graph: OnnxRunner | None = None,
+        is_from_file: bool = False,
+    ) -> None:
+        self.encoder = encoder
+        self.device = device
+        self.graph = graph
+        self.dtype = torch.float32
+        self.batch_size = _BATCH_SIZES[device.type]
+        self.block_size = _BATCHES_IN_A_BLOCK * self.batch_size
+        self.loaded_signature: np.ndarray | None = None
+        self._has_other_holders = not is_from_file
+        self._last_hashed: tuple[Tensor, Weights] | None = None
+        self.loaded_weights: Weights | None = None
+        if is_from_file and encoder is not None:
+            self.loaded_weights = _hashes(_tensors(encoder))
+        elif graph is not None:
+            self.loaded_weights = {"graph": graph.checksum}
+
+    def share_encoder(self) -> None:
+        """Note that somebody else holds the encoder, and so may change its weights at any later time."""
+        self._has_other_holders = True
+
+    def weights(self) -> Weights:
+        """Return a hash of each of the weight tensors, as they are now."""
+        if self.encoder is None or not self._has_other_holders:
+            assert self.loaded_weights is not None
+            return self.loaded_weights
+        # Torch's version counters miss a change through `.data` or NumPy, so the values must be read. Hashing
+        # them takes longer than embedding a face, so it is repeated only when their projection has changed.
+        tensors = _tensors(self.encoder)
+        with exact_inference(self.encoder.device.type):
+            projection = _projection(tensors.values())
+        last = self._last_hashed
+        if last is None or not torch.equal(last[0], projection):
+            last = self._last_hashed = projection, _hashes(tensors)
+        return last[1]
+
+
+def _tensors(encoder: Encoder) -> dict[str, Tensor]:
+    return {name: value for name, value in encoder.state_dict().items() if isinstance(value, Tensor)}
+
+
+def _hashes(tensors: dict[str, Tensor]) -> Weights:
+    """The hashes depend on neither the device nor the memory format."""
+    return {
+        name: hashlib.sha256(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy()).hexdigest()
+        for name, tensor in tensors.items()
+    }
+
+
+def _projection(tensors: Iterable[Tensor]) -> Tensor:
+    """Reduce each row of each tensor to one number, by a fixed weighted sum on the tensor's own device."""
+    sums = [torch.zeros(0, device="cpu")]
+    for tensor in tensors:
+        if tensor.ndim == 4 and not tensor.is_contiguous():  # In this order, channels-last needs no copy.
+            tensor = tensor.permute(0, 2, 3, 1)
+        values = tensor.float()
+        if tensor.ndim > 1:
+            rows = values.flatten(1)
+            values = rows @ _factors(rows.shape[1], rows.device)
+        sums.append(values.flatten().cpu())
+    return torch.cat(sums)
+
+
+@cache
+def _factors(count: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(0).uniform(0.5, 1.5, count).astype(np.float32)).to(device)
