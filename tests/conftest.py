@@ -162,9 +162,9 @@ def distilled(tmp_path_factory, many_crops):
     ratio = LikelihoodRatio(
         kappa_range=None, slopes=[5], intercepts=[-3], bounds=(-3, 2), fitted_on="nothing"
     )
-    teacher.use_ratio(ratio)
     threshold = Threshold(value=0.7, score="cosine", pool="mean", origin="made up")
-    teacher.card = teacher.card.model_copy(update={"threshold": threshold, "licence": "the teacher's terms"})
+    stored = {"threshold": threshold, "likelihood_ratio": ratio, "licence": "the teacher's terms"}
+    teacher.card = teacher.card.model_copy(update=stored)
     teacher.save(folder / "teacher.safetensors")
     (folder / "flat").mkdir()
     for path in many_crops.glob("*/*"):

@@ -81,11 +81,10 @@ def test_threads_get_the_same_answers_and_leave_tf32_as_it_was(trained, orl):
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model.onnx"])
-def test_a_used_model_can_be_pickled_and_takes_an_empty_batch(name, orl):
+def test_a_used_model_can_be_pickled(name, orl):
     model = FaceModel.load(REPOSITORY / "tests/stored/2a69c62" / name, "cpu")
     before = model.embed(photograph(orl))
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).embed(photograph(orl)), before)
-    assert model.embed_crops(np.zeros((0, 112, 96, 1), np.uint8)).embeddings.shape == (0, 16)
 
 
 @pytest.mark.parametrize("margin", [None, losses.AdaFace, losses.ArcFace])

@@ -8,11 +8,12 @@ import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from threading import Barrier
 
 import cv2
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from helpers import REPOSITORY, pattern, photograph
@@ -52,27 +53,24 @@ def one_thread():
         yield
 
 
-def before_each_opencv_pass(monkeypatch, action):
-    read = cv2.dnn.readNetFromONNX
-
-    class Watched:
-        def __init__(self, graph):
-            self.network = read(graph)
-            self.setInput = self.network.setInput
-
-        def forward(self):
-            action()
-            return self.network.forward()
-
-    monkeypatch.setattr(cv2.dnn, "readNetFromONNX", Watched)
-
-
-def test_opencv_keeps_to_torchs_thread_count_only_while_it_embeds(stand_in, one_thread, monkeypatch):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_onnxruntime_keeps_to_torchs_thread_count(stand_in, one_thread, monkeypatch, threads):
     counts = set()
-    before_each_opencv_pass(monkeypatch, lambda: counts.add(cv2.getNumThreads()))
-    FaceModel.load("sface", "cpu").embed(pattern(0), aligned=True)
-    assert counts == {1}
-    assert cv2.getNumThreads() == 3
+    run = onnxruntime.InferenceSession.run
+
+    def watched(session, *arguments):
+        counts.add(session.get_session_options().intra_op_num_threads)
+        return run(session, *arguments)
+
+    torch.set_num_threads(threads)
+    model = FaceModel.load("sface", "cpu")
+    crops = np.random.default_rng(0).integers(256, size=(8, 112, 112, 3), dtype=np.uint8)
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", watched)
+    singly = [model.embed(crop, aligned=True).embeddings[0] for crop in crops]
+    assert counts == {threads}
+    counts.clear()
+    np.testing.assert_allclose(model.embed(crops, aligned=True), singly, atol=1e-6)
+    assert counts == {1}  # Each of torch's threads takes whole images.
 
 
 @pytest.mark.parametrize("function", ["resize", "warpAffine"])
@@ -90,14 +88,14 @@ def test_detecting_and_warping_keep_to_torchs_thread_count(function, orl, one_th
     assert counts == {1}
 
 
-def test_overlapping_calls_of_sface_get_their_own_embeddings(stand_in, monkeypatch):
-    crops = np.random.default_rng(0).integers(256, size=(2, 1, 112, 112, 3), dtype=np.uint8)
+def test_overlapping_calls_of_a_pickled_sface_get_their_own_embeddings(stand_in):
+    crops = np.random.default_rng(0).integers(256, size=(20, 4, 112, 112, 3), dtype=np.uint8)
     model = FaceModel.load("sface", "cpu")
-    wanted = [model.embed_crops(crop).embeddings for crop in crops]
-    before_each_opencv_pass(monkeypatch, Barrier(2, timeout=60).wait)
-    copy = pickle.loads(pickle.dumps(model))
+    wanted = [model.embed(batch, aligned=True).embeddings for batch in crops]
+    pickled = pickle.dumps(model)
+    stand_in.unlink()
     with ThreadPoolExecutor(2) as threads:
-        found = [faces.embeddings for faces in threads.map(copy.embed_crops, crops)]
+        found = list(threads.map(partial(pickle.loads(pickled).embed, aligned=True), crops))
     np.testing.assert_array_equal(found, wanted)
 
 
@@ -123,7 +121,8 @@ def test_files_that_were_kept_open_are_closed_without_a_warning(recwarn):
 
 def test_an_engine_follows_a_later_thread_limit(one_thread):
     torch.set_num_threads(2)
-    engine = Restartable(torch.get_num_threads)
+    engine = Restartable(lambda threads: threads)
+    assert engine.get() == 2
     torch.set_num_threads(1)
     assert engine.get() == 1
 

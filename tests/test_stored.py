@@ -111,7 +111,7 @@ def test_a_saved_gallery_decides_as_it_did(release):
 def test_another_projects_model_keeps_its_preprocessing_kappa_and_threshold(release, name):
     expected = read_json(release / "expected.json")["foreign"]
     model = FaceModel.load(release / name, "cpu")
-    faces = model.embed_crops(PIXELS)
+    faces = model.embed(PIXELS, aligned=True)
     np.testing.assert_allclose(faces.embeddings, expected["embeddings"], atol=1e-4)
     np.testing.assert_allclose(faces.kappa, expected["kappa"], rtol=1e-3)
     assert model.card.threshold.model_dump() == expected["threshold"]

@@ -1,11 +1,12 @@
 import csv
 import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import pattern, photograph, save
+from helpers import pattern, photograph, save, write_dated_images
 from PIL import Image
 
 from vmffl.align import Aligner, CropSettings, Face
@@ -54,6 +55,28 @@ def test_it_picks_up_where_it_stopped_and_redoes_changed_files(cli, photos):
     cli("align", photos, "out")
     assert manifest()["b/2.png"]["status"] == "no_face"
     assert not Path("out/b/2.png").exists()
+
+
+def test_images_with_the_same_size_and_date_are_told_apart(cli):
+    write_dated_images("in")
+    cli("align", "in", "out", "--aligned")
+    Path("in/p0/0.bmp").rename("spare")
+    Path("in/p1/0.bmp").rename("in/p0/0.bmp")
+    Path("spare").rename("in/p1/0.bmp")
+    cli("align", "in", "out", "--aligned")
+    np.testing.assert_array_equal(Image.open("out/p0/0.png"), pattern(1)[..., 0])
+
+
+def test_a_copy_of_the_images_keeps_its_crops_and_a_renamed_folder_is_recognised(cli):
+    write_dated_images("in")
+    cli("align", "in", "out", "--aligned")
+    dates = {path: path.stat().st_mtime_ns for path in Path("out").rglob("*.png")}
+    shutil.copytree("in", "copy")
+    cli("align", "copy", "out", "--aligned")
+    assert {path: path.stat().st_mtime_ns for path in Path("out").rglob("*.png")} == dates
+    for path in list(Path("copy").rglob("*.bmp")):
+        path.rename(path.with_stem(f"new{path.stem}"))
+    assert "Removed the crops of 4 images" in cli("align", "copy", "out", "--aligned").err
 
 
 def test_refusals(cli, photos, crops):

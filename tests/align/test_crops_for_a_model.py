@@ -71,7 +71,7 @@ def searches(monkeypatch):
         calls.append(smallest)
         return [[] for _ in images]
 
-    for module in "yunet", "pipeline":
+    for module in "yunet", "aligner":
         monkeypatch.setattr(f"vmffl.align.{module}.published_file", lambda name: Path(f"{name}.onnx"))
     monkeypatch.setattr(YuNet, "detect", detect)
     return calls

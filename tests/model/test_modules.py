@@ -17,7 +17,9 @@ def test_anyones_module_embeds_and_exports_and_is_left_as_it_was():
     model = FaceModel.from_module(network)
     np.testing.assert_allclose(model.embed(list(PIXELS), aligned=True), wanted, atol=1e-5)
     model.export("mine.onnx")
-    np.testing.assert_allclose(FaceModel.load("mine.onnx", "cpu").embed_crops(PIXELS), wanted, atol=1e-4)
+    np.testing.assert_allclose(
+        FaceModel.load("mine.onnx", "cpu").embed(PIXELS, aligned=True), wanted, atol=1e-4
+    )
     assert network.training
     assert network.stem[1].training
     assert not network.neck[1].training

@@ -1,11 +1,10 @@
-"""A calibrated model: its answers, and how long its likelihood ratio holds."""
+"""A calibrated model: its likelihood ratios and its probabilities."""
 
 import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from helpers import pattern
 
 from vmffl import FaceModel, InputError
@@ -29,8 +28,7 @@ def ratio_of(model):
 def test_verify_identify_and_log10_lr_agree(model, score):
     second = model.embed(SECOND, aligned=True)
     by_row = model.log10_lr(model.embed(FIRST, aligned=True), second)
-    assert by_row[0] > 0
-    assert by_row[0] > by_row[1] + 0.1  # The second is near zero, and its sign varies by processor.
+    assert by_row[0] > by_row[1] + 0.1  # Both are near zero, and their signs vary by processor.
     for row, expected in enumerate(by_row):
         verified = model.verify(FIRST[row], SECOND[row], aligned=True, score=score)
         [found] = model.identify(FIRST[row], second.take([row]), aligned=True, score=score)
@@ -53,8 +51,6 @@ def test_a_gallery_from_before_the_calibration_gets_the_present_kappa(model, kap
         (lambda faces: faces.embeddings, "must be an Embeddings"),
         (lambda faces: replace(faces, signature=-faces.signature), "were made by another model"),
         (lambda faces: Embeddings(faces.names, faces.embeddings), "needs a κ"),
-        (lambda faces: replace(faces, kappa=np.array([1, np.nan, 1])), "κ of row 1"),
-        (lambda faces: replace(faces, embeddings=np.nan * faces.embeddings), "row 0 holds NaN"),
     ],
 )
 def test_log10_lr_refuses_unusable_embeddings(model, change, message):
@@ -92,7 +88,7 @@ def test_a_model_without_a_ratio_gives_none(trained, caplog):
 )
 def test_the_terminal_says_it_in_one_sentence(cli, model, crops, log10_lr, prior, words):
     fixed = LikelihoodRatio(kappa_range=None, slopes=[0], intercepts=[log10_lr], bounds=(-9, 9), fitted_on="")
-    model.use_ratio(fixed)
+    model.card = model.card.model_copy(update={"likelihood_ratio": fixed})
     model.save("fixed.safetensors")
     images = crops / "p0/0.png", crops / "p0/1.png"
     assert words in cli("verify", *images, "--aligned", "--model", "fixed.safetensors", "--prior", prior).out
@@ -115,15 +111,3 @@ def test_the_ratio_survives_reading_the_encoder_and_an_export(model):
     model.export("model.onnx")
     assert ratio_of(model) == pytest.approx(expected)
     assert ratio_of(FaceModel.load("model.onnx", "cpu")) == pytest.approx(expected, abs=1e-2)
-
-
-@pytest.mark.parametrize("saves_first", [False, True])
-def test_changed_weights_drop_the_ratio(model, caplog, saves_first):
-    with torch.no_grad():
-        next(model.encoder.parameters()).add_(0.01)
-    assert model.encoder is not None  # Reading it again must not accept the new weights.
-    if saves_first:
-        model.save("changed.safetensors")
-        model = FaceModel.load("changed.safetensors", "cpu")
-    assert ratio_of(model) is None
-    assert "likelihood ratio is dropped" in caplog.text

@@ -100,7 +100,7 @@ def test_changing_the_weights_in_your_own_loop_drops_the_link(student, teacher, 
         for parameter in encoder.parameters():
             parameter.add_(0.05 * torch.randn_like(parameter))
     student.save("changed.safetensors")
-    assert "the link to the teacher teacher.safetensors is dropped" in caplog.text
+    assert "link to its teacher" in caplog.text
     for model in student, FaceModel.load("changed.safetensors"):
         with pytest.raises(InputError, match="not this model's"):
             model.identify(PROBES[0], gallery, aligned=True)

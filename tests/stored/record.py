@@ -86,7 +86,7 @@ def record_foreign_onnx(target):
     for name in "foreign.onnx", "foreign.onnx.vmffl.json", "imported.safetensors":
         shutil.copy(name, target)
     foreign = FaceModel.load("foreign.onnx", "cpu")
-    faces = foreign.embed_crops(PIXELS)
+    faces = foreign.embed(PIXELS, aligned=True)
     return {
         "embeddings": faces.embeddings.tolist(),
         "kappa": faces.kappa.tolist(),

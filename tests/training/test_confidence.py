@@ -19,8 +19,8 @@ def test_the_backbone_is_untouched_and_kappa_falls_with_blur(trained, confident,
     faces = [Face(path.name, path) for path in sorted((orl / "test").rglob("*.pgm"))]
     sharp = np.stack([crop.pixels for crop in Aligner(CropSettings()).crops(faces)])
     model = FaceModel.load(confident)
-    sharp_kappa = model.embed_crops(sharp).kappa
-    blurred_kappa = model.embed_crops(gaussian_filter(sharp, (0, 6, 6, 0))).kappa
+    sharp_kappa = model.embed(sharp, aligned=True).kappa
+    blurred_kappa = model.embed(gaussian_filter(sharp, (0, 6, 6, 0)), aligned=True).kappa
     assert (blurred_kappa < sharp_kappa).mean() > 0.8
     assert (sharp_kappa < model.card.unsure_below).mean() < 0.2
 
@@ -36,7 +36,9 @@ def test_calibration_undoes_a_wrong_scale(confident):
         head.ceiling.fill_(20)
         head.layers[-1].bias.data += error
         calibrate(model, data)
-        kappas.append([model.card.unsure_below, *model.embed_crops(data.crops.take(np.arange(5))).kappa])
+        kappas.append(
+            [model.card.unsure_below, *model.embed(data.crops.take(np.arange(5)), aligned=True).kappa]
+        )
     np.testing.assert_allclose(*kappas, rtol=1e-3)
 
 

@@ -88,13 +88,13 @@ def test_the_teacher_takes_its_own_crop_and_images_without_a_face_are_counted(or
 
 def test_the_teacher_looks_for_the_same_face_as_the_student(trained):
     config = load_config("distill", tiny_student("photos", trained, "model.crop.face=largest"))
-    crop = load_teacher(config, torch.device("cpu")).aligner._settings
+    crop = load_teacher(config, torch.device("cpu")).card.model.crop
     assert (crop.face, crop.detector) == ("largest", "yunet")
     assert (crop.template, crop.color) == ("112x96", "grey")
 
 
 def test_a_second_run_takes_the_teachers_embeddings_from_the_cache(cli, distilled, monkeypatch):
-    monkeypatch.setattr(Embedder, "embed_stored", lambda *arguments: pytest.fail("embedded again"))
+    monkeypatch.setattr(Embedder, "stored", lambda *arguments: pytest.fail("embedded again"))
     distil(cli, distilled.images, distilled.teacher, "output=run")
     assert Path("run/model.safetensors").exists()
 

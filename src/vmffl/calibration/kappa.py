@@ -99,22 +99,13 @@ def calibrate_length(model: FaceModel, crops: Crops, indices: np.ndarray, labels
 
     clean_merit = Merit(clean, labels)
     degraded_merit = Merit(degraded, labels)
-    cosine_merit = clean_merit.of_cosine()
-    clean_norms = clean.norms
-    degraded_norms = degraded.norms
-
-    def preference(candidate: LengthKappa) -> tuple[float, float]:
-        gain_on_clean = clean_merit.of_kappa(candidate(clean_norms)) - cosine_merit
-        # All candidates that lose nothing on clean faces tie on the first number, so the second decides.
-        return min(gain_on_clean, 0), degraded_merit.of_kappa(candidate(degraded_norms))
-
     ceilings = [clean.embeddings.shape[1] * factor for factor in _CEILINGS_PER_DIMENSION]
-    lengths = np.quantile(clean_norms, _LENGTH_QUANTILES).tolist()
+    lengths = np.quantile(clean.norms, _LENGTH_QUANTILES).tolist()
     candidates = [
         LengthKappa(ceiling=ceiling, length=length, power=power)
         for ceiling, length, power in product(ceilings, lengths, _POWERS)
     ]
-    length_kappa = max(candidates, key=preference)
+    length_kappa = _best_candidate(candidates, clean_merit, clean.norms, degraded_merit, degraded.norms)
     limit = float(np.quantile(length_kappa(clean.norms), _UNSURE_SHARE))
     earlier = model.card
     fitted = {"length_kappa": length_kappa, "unsure_below": limit}
@@ -135,6 +126,24 @@ def calibrate_length(model: FaceModel, crops: Crops, indices: np.ndarray, labels
     logger.info(
         f"Fitted κ = {length_kappa} on {len(rows):,} faces. A κ below {limit:.1f} counts as low confidence"
     )
+
+
+def _best_candidate(
+    candidates: list[LengthKappa],
+    clean_merit: Merit,
+    clean_norms: np.ndarray,
+    degraded_merit: Merit,
+    degraded_norms: np.ndarray,
+) -> LengthKappa:
+    """Return the best on degraded faces, among the candidates that lose least to the cosine on clean ones."""
+    cosine_merit = clean_merit.of_cosine()
+
+    def preference(candidate: LengthKappa) -> tuple[float, float]:
+        gain_on_clean = clean_merit.of_kappa(candidate(clean_norms)) - cosine_merit
+        # All candidates that lose nothing tie on the first number, so the second decides among them.
+        return min(gain_on_clean, 0), degraded_merit.of_kappa(candidate(degraded_norms))
+
+    return max(candidates, key=preference)
 
 
 def calibrate_head(

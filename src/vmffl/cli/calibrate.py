@@ -49,7 +49,7 @@ def calibrate(
     from vmffl.calibration.calibrate import calibrate_on_embeddings, calibrate_on_folder
     from vmffl.calibration.ratio import FOLDS, CrossValidation
     from vmffl.evaluation import BenchmarkSettings
-    from vmffl.model.opening import card_file
+    from vmffl.model.loading import card_file
 
     if (root is None) == (embeddings is None):
         raise InputError("give either a folder of images or --embeddings")

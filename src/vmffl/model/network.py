@@ -152,10 +152,11 @@ def _tensors(encoder: Encoder) -> dict[str, Tensor]:
 
 def _hashes(tensors: dict[str, Tensor]) -> Weights:
     """The hashes depend on neither the device nor the memory format."""
-    return {
-        name: hashlib.sha256(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy()).hexdigest()
-        for name, tensor in tensors.items()
-    }
+    hashes = {}
+    for name, tensor in tensors.items():
+        in_order = tensor.cpu().flatten().contiguous()
+        hashes[name] = hashlib.sha256(in_order.view(torch.uint8).numpy().data).hexdigest()
+    return hashes
 
 
 def _projection(tensors: Iterable[Tensor]) -> Tensor:

@@ -16,7 +16,7 @@ from vmffl import FaceModel, InputError
 from vmffl.align import Aligner, Face
 from vmffl.embeddings import Threshold
 from vmffl.model.interchange import detector_export as export
-from vmffl.model.onnx_runner import runs_on_cuda
+from vmffl.model.interchange.onnx_graph import runs_on_cuda
 
 REAL = Path(os.environ.get("VMFFL_MODELS", "nowhere")).absolute()
 
@@ -45,7 +45,7 @@ def faces_in(session, image, max_faces=None):
 
 def assert_first_row_is_vmffls(faces, model, image):
     (crop,) = Aligner(model.card.model.crop, "cpu").crops([Face("image", image)])
-    expected = model.embed_crops(crop.pixels[None])
+    expected = model.embed(crop.pixels, aligned=True)
     np.testing.assert_allclose(faces["box"][0], crop.box, atol=0.2)
     np.testing.assert_allclose(faces["landmarks"][0], crop.landmarks, atol=0.2)
     assert faces["confidence"][0] == pytest.approx(crop.confidence, abs=1e-3)

@@ -156,7 +156,7 @@ def test_published_layouts(cli, create, file, prefix, is_bgr, words):
     assert words in cli("import", file, "--output", "mine.safetensors").out
     wanted = embeddings(lambda images: network(images.flip(1) if is_bgr else images))
     np.testing.assert_allclose(
-        FaceModel.load("mine.safetensors", "cpu").embed_crops(PIXELS), wanted, atol=1e-4
+        FaceModel.load("mine.safetensors", "cpu").embed(PIXELS, aligned=True), wanted, atol=1e-4
     )
 
 
@@ -177,7 +177,9 @@ def test_magface_takes_bgr_from_0_to_1_and_has_its_own_epsilon(cli, prefix, opti
     save_under(prefix, network)
     cli("import", "a.pt", "--output", "a.safetensors", *options)
     wanted = embeddings(lambda images: network((images.flip(1) + 1) / 2))
-    np.testing.assert_allclose(FaceModel.load("a.safetensors", "cpu").embed_crops(PIXELS), wanted, atol=1e-4)
+    np.testing.assert_allclose(
+        FaceModel.load("a.safetensors", "cpu").embed(PIXELS, aligned=True), wanted, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,7 @@ def test_cuda_without_onnxruntime_gpu_is_refused_unless_it_was_auto(monkeypatch,
 def test_auto_precision_means_fp32_even_if_the_hardware_has_16_bits(monkeypatch):
     path = REPOSITORY / "tests/stored/2a69c62/model.onnx"
     monkeypatch.setattr("vmffl.devices.hardware.cpu_supports_bfloat16", lambda: True)
-    assert FaceModel.load(path, "cpu", precision="auto").dtype == torch.float32
+    signature = FaceModel.load(path, "cpu").signature()
+    np.testing.assert_array_equal(FaceModel.load(path, "cpu", precision="auto").signature(), signature)
     with pytest.raises(InputError, match="cannot be changed"):
         FaceModel.load(path, "cpu", precision="bf16")

@@ -27,7 +27,7 @@ def imported(cli, file, *flags, backbone=SECTION, code=0):
 def assert_embeds_like(network):
     inputs = (torch.from_numpy(PIXELS).permute(0, 3, 1, 2).flip(1).float() - 100) / 50
     wanted = torch.nn.functional.normalize(network.eval()(inputs)).detach()
-    found = FaceModel.load("out.safetensors", "cpu").embed_crops(PIXELS).embeddings
+    found = FaceModel.load("out.safetensors", "cpu").embed(PIXELS, aligned=True).embeddings
     np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
@@ -74,7 +74,7 @@ def test_of_two_copies_the_user_chooses(cli):
     last = small_network()
     average = small_network()
     torch.save({"model": last.state_dict(), "ema": average.state_dict()}, "weights.pt")
-    assert "--prefix 'model/' or --prefix 'ema/'" in imported(cli, "weights.pt", code=2)
+    assert "--prefix model/ or --prefix ema/" in imported(cli, "weights.pt", code=2)
     assert "under 'ema/'" in imported(cli, "weights.pt", "--prefix", "ema/")
     assert_embeds_like(average)
 

@@ -11,10 +11,11 @@ import pytest
 from helpers import pattern, read_json, save, tiny_run, write, write_people
 
 from vmffl import FaceModel, InputError
-from vmffl.align import aligner as pipeline
+from vmffl.align import aligner
 from vmffl.backbones import Res27
 from vmffl.evaluation import evaluate_model
 from vmffl.files.cache import RecordCache, keys_of
+from vmffl.model.embedder import Embedder
 
 
 @pytest.fixture(autouse=True)
@@ -105,19 +106,19 @@ def test_one_more_photograph_costs_one_crop_and_one_embedding(cli, trained, monk
     save("set/p0/new.png", pattern(0, 9))
     read = []
     embedded = []
-    reading = pipeline.read_image
-    embedding = FaceModel.embed_crops
+    reading = aligner._read
+    embedding = Embedder.__call__
 
-    def recording_read(path):
-        read.append(path.name)
-        return reading(path)
+    def recording_read(face):
+        read.append(face.source.name)
+        return reading(face)
 
-    def recording_embed(model, pixels, *names):
+    def recording_embed(model, pixels):
         embedded.append(len(pixels))
-        return embedding(model, pixels, *names)
+        return embedding(model, pixels)
 
-    monkeypatch.setattr(pipeline, "read_image", recording_read)
-    monkeypatch.setattr(FaceModel, "embed_crops", recording_embed)
+    monkeypatch.setattr(aligner, "_read", recording_read)
+    monkeypatch.setattr(Embedder, "__call__", recording_embed)
     cli(*arguments)
     cli(*tiny_run("set", f"data.exclude={write('out.txt', ['p1'])}", "optim.max_steps=1"))
     assert read == ["new.png"]
@@ -128,12 +129,12 @@ def test_one_more_photograph_costs_one_crop_and_one_embedding(cli, trained, monk
 def test_a_read_error_is_not_kept_and_a_run_resumes_without_that_picture(cli, crops, monkeypatch):
     def failing(path):
         if path.match("p1/2.png"):
-            raise pipeline.UnusableImage("Input/output error")
+            raise aligner.UnusableImage("Input/output error")
         return reading(path)
 
-    reading = pipeline.read_image
+    reading = aligner.read_image
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "read_image", failing)
+        patch.setattr(aligner, "read_image", failing)
         assert "p1/2.png" in cli(*tiny_run(crops, "optim.max_steps=1")).err
     assert "Training on 41 images of 7 people: steps 1 to" in cli(*tiny_run(crops), "--resume").err
     assert "Training on 42 images" in cli(*tiny_run(crops), "--overwrite").err
@@ -142,13 +143,13 @@ def test_a_read_error_is_not_kept_and_a_run_resumes_without_that_picture(cli, cr
 def test_a_read_error_during_a_repair_names_the_file_and_is_not_kept(monkeypatch):
     def failing(path):
         if path.match("p1/2.png"):
-            raise pipeline.UnusableImage("Input/output error")
+            raise aligner.UnusableImage("Input/output error")
         return reading(path)
 
     def threshold():
         return evaluate_model("m.safetensors", "folder", root="set", aligned=True).figures["threshold"]
 
-    reading = pipeline.read_image
+    reading = aligner.read_image
     options = {"dim": 8, "width": 2, "downsample": 4}
     preprocessing = {"template": "112x96", "color": "grey"}
     FaceModel.from_module(Res27(**options), preprocessing, {"name": "res27", **options}).save("m.safetensors")
@@ -157,7 +158,7 @@ def test_a_read_error_during_a_repair_names_the_file_and_is_not_kept(monkeypatch
     for path in Path("cache").glob("*/*.records"):
         path.write_bytes(bytes(path.stat().st_size))
     with monkeypatch.context() as patch:
-        patch.setattr(pipeline, "read_image", failing)
+        patch.setattr(aligner, "read_image", failing)
         with pytest.raises(InputError, match=r"p1.2\.png: Input/output error"):
             threshold()
     assert threshold() == pytest.approx(wanted)

@@ -90,7 +90,7 @@ def test_a_graph_runs_and_imports_as_its_exporter_meant(cli, name):
     write_graph(**options)
     cli("import", THEIRS, "--preprocessing", "arcface", "--output", "mine.safetensors")
     for model in FaceModel.load(THEIRS, "cpu", "arcface"), FaceModel.load("mine.safetensors", "cpu"):
-        np.testing.assert_allclose(model.embed_crops(PIXELS), embeddings(network), atol=3e-3)
+        np.testing.assert_allclose(model.embed(PIXELS, aligned=True), embeddings(network), atol=3e-3)
 
 
 def test_the_weights_of_a_float16_graph_are_trainable():
@@ -115,7 +115,8 @@ def test_a_missing_or_short_data_file_is_named():
 def store_threshold(path, preprocessing=None, detector=None):
     model = FaceModel.load(path, "cpu", preprocessing, detector)
     threshold = Threshold(value=0.125, score="cosine", pool="mean", origin="a test")
-    FaceModel(model.card.model_copy(update={"threshold": threshold}), model.runner).store_card(path)
+    model.card = model.card.model_copy(update={"threshold": threshold})
+    model.store_card(path)
 
 
 def test_a_threshold_is_dropped_when_the_external_weights_change():

@@ -27,7 +27,7 @@ def test_an_imported_graph_trains_takes_a_head_and_exports(cli, crops):
         in cli("import", "theirs.onnx", "--output", "mine.safetensors", "--preprocessing", "arcface").out
     )
     model = FaceModel.load("mine.safetensors", "cpu")
-    np.testing.assert_allclose(model.embed_crops(PIXELS), embeddings(network), atol=1e-4)
+    np.testing.assert_allclose(model.embed(PIXELS, aligned=True), embeddings(network), atol=1e-4)
     assert model.encoder.traits.map_shape == (8, 7, 7)
 
     data = f"data.root={crops}", "data.aligned=true", "data.held_out_people=0.4", "optim.batch_size=8"
@@ -70,7 +70,7 @@ def test_odd_graphs_run_and_import(cli, name):
     graph(ODD[name])
     cli("import", "theirs.onnx", "--output", "mine.safetensors", "--preprocessing", RAW)
     for model in FaceModel.load("theirs.onnx", "cpu", RAW), FaceModel.load("mine.safetensors", "cpu"):
-        faces = model.embed_crops(PIXELS)
+        faces = model.embed(PIXELS, aligned=True)
         np.testing.assert_allclose(faces.embeddings * faces.norms[:, None], PIXELS.mean((1, 2)), rtol=1e-4)
 
 

@@ -18,7 +18,7 @@ from vmffl.evaluation import evaluate_model
 
 @pytest.fixture(params=["trained", "sface"])
 def model(request):
-    """A model that torch runs, and one that OpenCV runs until its weights may have changed."""
+    """A model that torch runs, and one that onnxruntime runs until its weights change."""
     if request.param == "trained":
         return FaceModel.load(request.getfixturevalue("trained"), "cpu")
     request.getfixturevalue("stand_in")
@@ -32,7 +32,7 @@ def test_weights_changed_through_the_encoder_are_used_with_no_extra_call(model, 
         return {
             "embed": model.embed(pattern(0), aligned=True).embeddings,
             "signature": model.signature(),
-            "cache": model.embed_cached(cached).embeddings,
+            "cache": model.snapshot().cached(cached).embeddings,
             "evaluation": evaluate_model(model, "folder", root=crops, aligned=True).figures["threshold"],
         }
 
@@ -65,9 +65,9 @@ def test_the_published_model_gets_rgb_pixels_from_0_to_255(stand_in):
 def test_the_cache_gives_what_the_network_gives(request, name, crops):
     model = FaceModel.load(request.getfixturevalue(name), "cpu")
     stored = CachedCrops(open_source(crops, aligned=True), model.card.model.crop, "cpu")
-    wanted = Embeddings.join(model.embed_stored(stored, np.arange(42))).arrays()
+    wanted = Embeddings.join(model.snapshot().stored(stored, np.arange(42))).arrays()
     for _ in "made", "read back":
-        found = model.embed_cached(stored).arrays()
+        found = model.snapshot().cached(stored).arrays()
         assert found.keys() == wanted.keys()
         for key in wanted:
             np.testing.assert_allclose(found[key], wanted[key], rtol=1e-4, atol=1e-6, err_msg=key)
@@ -84,20 +84,20 @@ def test_a_damaged_conversion_of_the_published_model_is_made_again(stand_in, mon
 def test_each_precision_has_its_own_cached_embeddings(trained, crops):
     model = FaceModel.load(trained, "cpu")
     stored = CachedCrops(open_source(crops, aligned=True), model.card.model.crop, "cpu")
-    exact = model.embed_cached(stored).embeddings
+    exact = model.snapshot().cached(stored).embeddings
     model.use_precision("bf16")
-    rounded = Embeddings.join(model.embed_stored(stored, np.arange(42))).embeddings
+    rounded = Embeddings.join(model.snapshot().stored(stored, np.arange(42))).embeddings
     assert np.abs(rounded - exact).max() > 1e-4
-    np.testing.assert_allclose(model.embed_cached(stored).embeddings, rounded, atol=1e-6)
+    np.testing.assert_allclose(model.snapshot().cached(stored).embeddings, rounded, atol=1e-6)
 
 
 def test_a_heads_kappa_is_the_geometric_mean_over_the_image_and_its_flip(confident):
     model = FaceModel.load(confident, "cpu")
     pixels = pattern(0)[None, ..., :1]
-    found = model.embed_crops(pixels.copy()).kappa
+    found = model.embed(pixels.copy(), aligned=True).kappa
     model.encoder.mirror = "none"
-    plain = model.embed_crops(pixels.copy()).kappa
-    flipped = model.embed_crops(pixels[:, :, ::-1].copy()).kappa
+    plain = model.embed(pixels.copy(), aligned=True).kappa
+    flipped = model.embed(pixels[:, :, ::-1].copy(), aligned=True).kappa
     assert plain != pytest.approx(flipped, rel=1e-4)
     assert found == pytest.approx(np.sqrt(plain * flipped), rel=1e-5)
 
@@ -115,7 +115,7 @@ def test_a_plugin_whose_feature_changes_only_in_length_gets_no_stale_norms(crops
     FaceModel.from_module(Scaled(112 * 96, 8), preprocessing, {"name": "scaled"}).save("m.safetensors")
     model = FaceModel.load("m.safetensors", "cpu")
     stored = CachedCrops(open_source(crops, aligned=True), model.card.model.crop, "cpu")
-    before = model.embed_cached(stored).norms
+    before = model.snapshot().cached(stored).norms
     Scaled.gain = 2
-    after = FaceModel.load("m.safetensors", "cpu").embed_cached(stored).norms
+    after = FaceModel.load("m.safetensors", "cpu").snapshot().cached(stored).norms
     np.testing.assert_allclose(after, 2 * before, rtol=1e-5)

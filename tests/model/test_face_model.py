@@ -92,7 +92,7 @@ def test_mirroring_follows_the_paper(trained, mirror):
         unit(model.encoder.backbone(view).detach().numpy()) for view in (images, images.flip(-1))
     )
     wanted = {"max": np.maximum(plain, flipped), "mean": plain + flipped, "none": plain}[mirror]
-    np.testing.assert_allclose(model.embed_crops(pixels), unit(wanted), atol=1e-5)
+    np.testing.assert_allclose(model.embed(pixels, aligned=True), unit(wanted), atol=1e-5)
 
 
 @pytest.mark.parametrize(("color", "value"), [("grey", [76]), ("rgb", [255, 0, 0])])

@@ -49,7 +49,7 @@ def test_no_other_scale_of_a_calibrated_head_does_better(confident):
     data = load_data(config.data, config.model.crop, "cpu")
     model = FaceModel.load(confident, "cpu")
     labels = data.unseen.labels
-    clean = model.embed_crops(data.crops.take(data.unseen.indices))
+    clean = model.embed(data.crops.take(data.unseen.indices), aligned=True)
     degraded = embed_degraded(model, data.crops, data.unseen.indices, seed=0).faces
 
     def merit_at(scale):

@@ -11,9 +11,9 @@ from helpers import pattern, save, write, write_people
 from vmffl import FaceModel, InputError
 from vmffl.embeddings import Embeddings
 from vmffl.errors import RunStopped
-from vmffl.model.folder_embedding import embed_folder
-from vmffl.model.runners import TorchRunner, noise_pixels
-from vmffl.model.unfinished import FinishedBlocks
+from vmffl.model import embedder
+from vmffl.model.folders import FinishedBlocks
+from vmffl.model.network import noise_pixels
 
 
 class Network:
@@ -23,18 +23,18 @@ class Network:
         self.batches = []
         self.stop_after = None
         self.largest_batch = None
-        run = TorchRunner.__call__
+        run = embedder.run_in_torch
 
-        def watched(runner, pixels, *dtype):
+        def watched(encoder, pixels, *dtype):
             if self.largest_batch is not None and len(pixels) > self.largest_batch:
                 raise torch.OutOfMemoryError("CUDA out of memory")
             if self.stop_after is not None and self.images >= self.stop_after:
                 self.stop_after = None
                 signal.raise_signal(signal.SIGTERM)
             self.batches.append(len(pixels))
-            return run(runner, pixels, *dtype)
+            return run(encoder, pixels, *dtype)
 
-        monkeypatch.setattr(TorchRunner, "__call__", watched)
+        monkeypatch.setattr(embedder, "run_in_torch", watched)
 
     @property
     def images(self):
@@ -76,7 +76,7 @@ def assert_same_as_unbroken(cli, model):
 
 def test_an_interrupted_embed_goes_on_where_it_stopped(cli, trained, network, interrupted):
     assert "256 images had been embedded" in cli(*embed(trained)).err
-    assert network.images == 300 - 256 + 1  # The signature takes one more.
+    assert network.images == 300 - 256 + 2  # The signature and the key take one each.
     assert_same_as_unbroken(cli, trained)
 
 
@@ -99,11 +99,6 @@ def test_another_model_starts_again(cli, trained, interrupted):
     other.save("other.safetensors")
     assert "had been embedded" not in cli(*embed("other.safetensors")).err
     assert_same_as_unbroken(cli, "other.safetensors")
-
-
-def test_embed_folder_works_from_the_module_that_was_released(trained, crops):
-    embedded, skipped, _ = embed_folder(FaceModel.load(trained, "cpu"), crops, Path("faces.npz"), True, None)
-    assert (embedded, skipped) == (42, 0)
 
 
 def test_two_jobs_cannot_write_one_file_and_foreign_files_are_kept(cli, trained):
@@ -130,18 +125,18 @@ def test_the_batch_size_can_be_chosen(cli, trained, network, command):
 
 
 def test_a_batch_is_halved_until_it_fits(confident, network, caplog):
-    model = FaceModel.load(confident, "cpu")
+    model = FaceModel.load(confident, "cpu", batch_size=20)
     pixels = noise_pixels(20, model.card.model.crop)
-    expected = model.embed_crops(pixels)
+    expected = model.embed(pixels, aligned=True)
     network.largest_batch = 6
     for _ in range(2):
-        faces = model.embed_crops(pixels)
+        faces = model.embed(pixels, aligned=True)
         np.testing.assert_allclose(faces.embeddings, expected.embeddings, atol=1e-5)
         np.testing.assert_allclose(faces.kappa, expected.kappa, rtol=1e-4)
     assert caplog.text.count("ran out of memory") == 2  # At 20 and at 10, and not again.
     network.largest_batch = 0
     with pytest.raises(RunStopped, match="even one image"):
-        model.embed_crops(pixels)
+        model.embed(pixels, aligned=True)
 
 
 @pytest.mark.cuda
@@ -153,7 +148,7 @@ def test_a_gpu_that_really_runs_out_of_memory(caplog):
     pixels = noise_pixels(256, model.card.model.crop)  # Their feature maps take 13 GB.
     torch.cuda.set_per_process_memory_fraction(2e9 / torch.cuda.mem_get_info()[1])
     try:
-        assert len(model.embed_crops(pixels)) == 256
+        assert len(model.embed(pixels, aligned=True)) == 256
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "ran out of memory" in caplog.text

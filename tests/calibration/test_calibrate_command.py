@@ -14,6 +14,7 @@ from vmffl.calibration.ratio import pairs_of_crops
 from vmffl.data.crops import CachedCrops
 from vmffl.data.sources import open_source
 from vmffl.evaluation import BenchmarkSettings
+from vmffl.model.embedder import Embedder
 
 MODEL = "--model", "mine.safetensors"
 
@@ -62,18 +63,18 @@ def test_features_of_one_length_give_a_ratio_of_the_cosine_alone(many_crops):
     assert result.log10_lr > 0
 
 
-def test_the_fit_has_pairs_of_no_one_and_two_degraded_faces(trained, many_crops):
+def test_the_fit_has_pairs_of_no_one_and_two_degraded_faces(trained, many_crops, monkeypatch):
     model = FaceModel.load(trained, "cpu")
     faces = open_source(many_crops, aligned=True)
     crops = CachedCrops(faces, model.card.model.crop)
     originals = {crop.tobytes() for crop in crops.take(np.arange(72))}
-    embed_crops = model.embed_crops
+    embed_crops = Embedder.__call__
 
-    def with_kappa_one_if_clean(pixels, names=None):
+    def with_kappa_one_if_clean(embedder, pixels):
         is_clean = np.array([crop.tobytes() in originals for crop in pixels])
-        return replace(embed_crops(pixels, names), kappa=is_clean.astype(float))
+        return replace(embed_crops(embedder, pixels), kappa=is_clean.astype(float))
 
-    model.embed_crops = with_kappa_one_if_clean
+    monkeypatch.setattr(Embedder, "__call__", with_kappa_one_if_clean)
     pairs = pairs_of_crops(model, crops, np.arange(72), faces.labels)
     clean_faces = pairs.kappa.sum(axis=0).astype(int)
     assert np.bincount(clean_faces[pairs.same]).tolist() == [72, 144, 72]
