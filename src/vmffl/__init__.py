@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vmffl.backbones import register_backbone
     from vmffl.benchmarks import register_benchmark
-    from vmffl.curation.collection import audit, cluster
+    from vmffl.curation.auditing import audit
+    from vmffl.curation.clustering import cluster
     from vmffl.errors import InputError
     from vmffl.gallery.gallery import Gallery
     from vmffl.losses import VMFMixtureLoss, parameter_groups
@@ -35,8 +36,8 @@ _MODULE_OF = {
     "Gallery": "gallery.gallery",
     "InputError": "errors",
     "VMFMixtureLoss": "losses",
-    "audit": "curation.collection",
-    "cluster": "curation.collection",
+    "audit": "curation.auditing",
+    "cluster": "curation.clustering",
     "parameter_groups": "losses",
     "register_backbone": "backbones",
     "register_benchmark": "benchmarks",

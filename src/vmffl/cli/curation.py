@@ -12,10 +12,11 @@ from vmffl.errors import InputError
 
 if TYPE_CHECKING:
     from vmffl.embeddings import Embeddings
-    from vmffl.embeddings.audit import Finding, Kind, People
     from vmffl.model import FaceModel
 
 logger = logging.getLogger(__name__)
+
+_LOOSEST_PRINTED = 5
 
 Model = Annotated[
     Path | None,
@@ -57,62 +58,6 @@ Report = Annotated[
 ]
 
 
-def check_paths(
-    source: Path | None,
-    model: Path | None,
-    embeddings: Path | None,
-    root: Path | None,
-    output: Path,
-    report: Path | None,
-    against: Path | None = None,
-) -> Path:
-    """Check a command's paths before any work is done, and return the one that its faces come from."""
-    from vmffl.files.reading import existing_folder
-    from vmffl.files.writing import check_outputs
-
-    inputs = [path for path in (source, embeddings) if path is not None]
-    if len(inputs) != 1:
-        raise InputError("give exactly one input: a folder of images (with --model), or --embeddings")
-    for path in source, against:
-        if path is not None and model is None and not _is_embeddings_file(path):
-            raise InputError(f"{path}: a model is needed to embed images. Give one with --model")
-    if root is not None:
-        existing_folder(root)
-    if report is not None and source is None and root is None:
-        logger.warning(
-            "the report will list names but show no faces. Give the folder of the images with --root"
-        )
-    check_outputs({".csv": output, ".html": report}, [model, embeddings, against])
-    return inputs[0]
-
-
-def read_faces(
-    path: Path, model: "FaceModel | None", aligned: bool | None, face: Faces = None
-) -> "Embeddings":
-    """Embed a folder of images, or read an embeddings file."""
-    from vmffl.embeddings import Embeddings
-    from vmffl.model.bulk import embed_collection
-
-    if model is not None and not _is_embeddings_file(path):
-        return embed_collection(model, path, aligned, face)
-    if face is not None:
-        raise InputError(
-            "--face applies only to images, not to an embeddings file. Give it to `vmffl embed` when you "
-            "make the embeddings"
-        )
-    faces = Embeddings.load(path)
-    if model is not None and not model.has_made(faces):
-        raise InputError(
-            f"{path}: these embeddings are not this model's. Use the model that made them, or embed the "
-            "images again"
-        )
-    return faces
-
-
-def _is_embeddings_file(path: Path) -> bool:
-    return path.suffix.lower() == ".npz"
-
-
 def cluster(
     output: Annotated[
         Path,
@@ -142,30 +87,28 @@ def cluster(
     """
     import numpy as np
 
-    from vmffl.curation import collection as curation
+    from vmffl.curation import clustering
+    from vmffl.curation.arguments import choose_threshold
     from vmffl.curation.reports import write_clusters, write_clusters_report
 
-    input_path = check_paths(source, model, embeddings, root, output, report)
+    input_path = _check_paths(source, model, embeddings, root, output, report)
     face_model = None if model is None else load_model(model, device, preprocessing, detector, batch_size)
-    threshold = curation.choose_threshold(threshold, face_model)  # It fails before any image is embedded.
-    faces = read_faces(input_path, face_model, aligned, face)
-    labels = curation.cluster(faces, threshold, model=face_model, device=device)
+    threshold = choose_threshold(threshold, face_model)  # It fails before any image is embedded.
+    faces = _read_faces(input_path, face_model, aligned, face)
+    labels = clustering.cluster(faces, threshold, model=face_model, device=device)
 
     sizes = np.bincount(labels)
     summary = (
         f"{len(faces):,} faces at the threshold {threshold:.4g}: {np.count_nonzero(sizes > 1):,} clusters, "
         f"and {np.count_nonzero(sizes == 1):,} faces that are alone"
     )
-    unsure_count = np.count_nonzero(curation.unsure_faces(faces, face_model))
+    unsure_count = np.count_nonzero(clustering.unsure_faces(faces, face_model))
     if unsure_count:
         summary += f", {unsure_count:,} of them because the model is unsure"
     write_clusters(output, faces, labels)
     if report is not None:
         write_clusters_report(report, faces, labels, source or root, summary)
     print(f"{summary}: see {report or output}")
-
-
-_LOOSEST_PRINTED = 5
 
 
 def audit(
@@ -206,36 +149,83 @@ def audit(
     Review the findings and delete the rows that are wrong. Then train with `data.exclude=FILE` to leave out
     the images and identities in the remaining rows.
     """
-    from vmffl.curation import collection as curation
+    from vmffl.curation.arguments import choose_threshold
+    from vmffl.curation.auditing import People, find_problems, kinds_sought
     from vmffl.curation.reports import write_audit_report, write_findings
-    from vmffl.embeddings.audit import People, kinds_sought
+    from vmffl.devices.hardware import choose_device
 
-    input_path = check_paths(source, model, embeddings, root, output, report, against)
+    input_path = _check_paths(source, model, embeddings, root, output, report, against)
     face_model = None if model is None else load_model(model, device, preprocessing, detector, batch_size)
-    threshold = curation.choose_threshold(threshold, face_model)  # It fails before any image is embedded.
+    threshold = choose_threshold(threshold, face_model)  # It fails before any image is embedded.
     # The second set comes first, so that a fault in it shows before a large training set is embedded.
-    other_faces = None if against is None else read_faces(against, face_model, aligned)
-    other_people = None if other_faces is None else People(other_faces)
-    faces = read_faces(input_path, face_model, aligned)
-    people = People(faces)
-    findings = curation.audit(faces, threshold, other_faces, model=face_model, device=device)
+    other_people = None if against is None else People(_read_faces(against, face_model, aligned), against)
+    people = People(_read_faces(input_path, face_model, aligned), input_path)
+    findings = find_problems(people, threshold, other_people, choose_device(device))
 
     write_findings(output, findings)
     if report is not None:
         other_root = against if against is not None and against.is_dir() else None
         write_audit_report(report, findings, people, source or root, other_people, other_root)
-    _print_summary(people, threshold, findings, kinds_sought(has_second_set=against is not None))
-    print(f"Review {output} and delete the findings that are wrong. Then train with data.exclude={output}")
 
-
-def _print_summary(
-    people: "People", threshold: float, findings: list["Finding"], kinds: list["Kind"]
-) -> None:
     count_of_kind = Counter(finding.kind for finding in findings)
-    counts = ", ".join(f"{count_of_kind[kind]:,} {kind}" for kind in kinds)
+    counts = ", ".join(f"{count_of_kind[kind]:,} {kind}" for kind in kinds_sought(against is not None))
     size = f"{len(people.faces):,} faces of {len(people.names):,} identities"
     print(f"{size} at the threshold {threshold:.4g}: {counts}")
     loosest = people.loosest(_LOOSEST_PRINTED)
     if loosest:
         listed = ", ".join(f"{name} ({kappa:.0f})" for name, kappa in loosest.items())
         print(f"identities with the lowest κ, each of which may mix two people: {listed}")
+    print(f"Review {output} and delete the findings that are wrong. Then train with data.exclude={output}")
+
+
+def _check_paths(
+    source: Path | None,
+    model: Path | None,
+    embeddings: Path | None,
+    root: Path | None,
+    output: Path,
+    report: Path | None,
+    against: Path | None = None,
+) -> Path:
+    """Check a command's paths before any work is done, and return the one that its faces come from."""
+    from vmffl.files.reading import existing_folder
+    from vmffl.files.writing import check_outputs
+
+    inputs = [path for path in (source, embeddings) if path is not None]
+    if len(inputs) != 1:
+        raise InputError("give exactly one input: a folder of images (with --model), or --embeddings")
+    for path in source, against:
+        if path is not None and model is None and not _is_embeddings_file(path):
+            raise InputError(f"{path}: a model is needed to embed images. Give one with --model")
+    if root is not None:
+        existing_folder(root)
+    if report is not None and source is None and root is None:
+        logger.warning(
+            "the report will list names but show no faces. Give the folder of the images with --root"
+        )
+    check_outputs({".csv": output, ".html": report}, [model, embeddings, against])
+    return inputs[0]
+
+
+def _read_faces(
+    path: Path, model: "FaceModel | None", aligned: bool | None, face: Faces = None
+) -> "Embeddings":
+    """Embed a folder of images, or read an embeddings file."""
+    from vmffl.curation.arguments import check_model
+    from vmffl.embeddings import Embeddings
+    from vmffl.model.bulk import embed_collection
+
+    if model is not None and not _is_embeddings_file(path):
+        return embed_collection(model, path, aligned, face)
+    if face is not None:
+        raise InputError(
+            "--face applies only to images, not to an embeddings file. Give it to `vmffl embed` when you "
+            "make the embeddings"
+        )
+    faces = Embeddings.load(path)
+    check_model(faces, model, path)
+    return faces
+
+
+def _is_embeddings_file(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"

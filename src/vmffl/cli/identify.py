@@ -24,7 +24,6 @@ from vmffl.cli.options import (
 
 if TYPE_CHECKING:
     from vmffl.embeddings import Identification
-    from vmffl.embeddings.embeddings import DetectorName
 
 
 def identify(
@@ -71,7 +70,11 @@ def identify(
 
     Without `--detector`, the command uses the detector that the gallery's file records, if it records one.
     """
-    face_model = load_model(model, device, preprocessing, detector or _detector_of(gallery), batch_size)
+    from vmffl.embeddings.embeddings import read_cropping
+
+    if detector is None and gallery.is_file() and (cropping := read_cropping(gallery)):
+        detector = cropping.detector
+    face_model = load_model(model, device, preprocessing, detector, batch_size)
     results = face_model.identify(
         photos, gallery, top=top, aligned=aligned, score=score, threshold=threshold, fpir=fpir, face=face
     )
@@ -91,14 +94,6 @@ def identify(
         print(f"thresholds: {first.score_kind}; {first.threshold_origin}")
     else:
         print(f"threshold: {first.threshold:.4f} ({first.score_kind}; {first.threshold_origin})")
-
-
-def _detector_of(gallery: Path) -> "DetectorName | None":
-    """Return the detector that a gallery's file records."""
-    from vmffl.embeddings.embeddings import read_cropping
-
-    cropping = read_cropping(gallery) if gallery.is_file() else None
-    return None if cropping is None else cropping.detector
 
 
 def _print_result(result: "Identification") -> None:

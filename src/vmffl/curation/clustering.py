@@ -1,12 +1,16 @@
-"""Exact average-linkage clustering on cosines, cut at a threshold. The public function is `vmffl.cluster`."""
+"""`vmffl.cluster`: exact average-linkage clustering on cosines, cut at a threshold."""
+
+import math
+from typing import TYPE_CHECKING
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from scipy.cluster.hierarchy import fcluster, linkage
 
+from vmffl.curation.arguments import check_model, choose_threshold, device_for, is_between, refuse_path
 from vmffl.devices.inference import exact_inference
 from vmffl.embeddings.arrays import (
-    CPU,
     as_tensor,
     blocks,
     components_of,
@@ -16,7 +20,13 @@ from vmffl.embeddings.arrays import (
     row_lengths,
     unit_rows,
 )
+from vmffl.embeddings.decisions import below_kappa
+from vmffl.embeddings.embeddings import Embeddings, as_numbers, warn_of_zeros
 from vmffl.embeddings.scores import pool_into
+from vmffl.errors import InputError
+
+if TYPE_CHECKING:
+    from vmffl.model import FaceModel
 
 _MAX_COSINES = 1 << 24  # The cosines that are held at a time while the components are found.
 _MAX_FOR_SCIPY = 10_000  # The distances between this many faces take 0.8 GB in SciPy.
@@ -26,21 +36,60 @@ _COPY_COSINE = 1 - 1e-6  # From this cosine on, float32 cannot tell two faces fr
 
 
 def cluster(
-    vectors: np.ndarray, threshold: float, alone: np.ndarray | None = None, device: torch.device = CPU
+    embeddings: Embeddings | npt.ArrayLike | torch.Tensor,
+    threshold: float | None = None,
+    *,
+    model: "FaceModel | None" = None,
+    unsure_below: float | None = None,
+    device: str | torch.device | None = None,
 ) -> np.ndarray:
-    """Return each face's cluster, numbered from 0 with the largest first.
+    """Cluster unlabelled faces by identity.
 
-    A face whose flag in `alone` is set gets a cluster of its own.
+    The method is exact agglomerative clustering, with average linkage on cosine similarities. You do not need
+    to know the number of clusters.
+
+    Args:
+        embeddings: An `Embeddings`, or an (N, dim) array or tensor. The rows need not have unit length.
+        threshold: Two clusters merge if the mean cosine between their faces is at least this value, from -1
+            to 1. None means the model's clustering threshold, which is stricter than its 1:1 threshold.
+        model: The model that made the embeddings. It supplies the defaults of `threshold`, `unsure_below`
+            and `device`.
+        unsure_below: A face whose κ is below this value gets a cluster of its own. None means the model's
+            limit, if there is one, and 0 means no limit.
+        device: The device that computes the cosines. None means the model's device, or "auto" without a
+            model.
+
+    Returns:
+        An (N,) integer array with each face's cluster. The clusters are numbered from 0, with the largest
+        first. A face that matches no other has a label of its own, never -1.
+
+    Raises:
+        InputError: There is no threshold, or an argument is out of range. Or the embeddings have the wrong
+            shape, hold NaN or infinity, come from a model other than `model`, or lack the κ that
+            `unsure_below` needs.
+
+    Example:
+        >>> import vmffl
+        >>> vectors = [[1.0, 0.0], [0.0, 1.0], [0.9, 0.1], [-1.0, 0.0]]
+        >>> vmffl.cluster(vectors, threshold=0.5).tolist()
+        [0, 1, 0, 2]
     """
-    if alone is None or not alone.any():
-        rows = np.arange(len(vectors))
-        units = unit_rows(vectors)
+    threshold = choose_threshold(threshold, model)
+    device = device_for(device, model)
+    if isinstance(embeddings, Embeddings):
+        faces = embeddings
     else:
-        rows = np.flatnonzero(~alone)
-        units = unit_rows(vectors[rows])
+        refuse_path(embeddings, "embeddings")
+        vectors = np.atleast_1d(as_numbers(embeddings, "embeddings"))
+        faces = Embeddings([""] * len(vectors), vectors)
+    if len(faces):
+        check_model(faces, model, "embeddings")
+    warn_of_zeros(faces.names, row_lengths(faces.embeddings))
+    rows = np.flatnonzero(~unsure_faces(faces, model, unsure_below))
+    units = unit_rows(faces.embeddings if len(rows) == len(faces) else faces.embeddings[rows])
 
     # Until the last step, a cluster is identified by the row of its first face.
-    clusters = np.arange(len(vectors))
+    clusters = np.arange(len(faces))
     # Two clusters merge only if some pair across them passes the threshold, so none spans two components.
     for members in _components(units, threshold, device):
         if len(members) < 2:
@@ -52,14 +101,25 @@ def cluster(
         _, first_member, cluster_of_member = np.unique(labels, return_index=True, return_inverse=True)
         member_rows = rows[members]
         clusters[member_rows] = member_rows[first_member][cluster_of_member]
-    return _numbered_by_size(clusters)
 
-
-def _numbered_by_size(clusters: np.ndarray) -> np.ndarray:
     _, cluster_of_face, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
     largest_first = np.argsort(-sizes, kind="stable")
     rank_of_cluster = np.argsort(largest_first)
     return rank_of_cluster[cluster_of_face]
+
+
+def unsure_faces(
+    faces: Embeddings, model: "FaceModel | None", unsure_below: float | None = None
+) -> np.ndarray:
+    """Return whether each face's κ is below `unsure_below`, or else below the model's limit."""
+    if unsure_below is None:
+        limit = None if model is None else model.card.unsure_below
+        return below_kappa(faces.kappa, limit, len(faces))
+    if not is_between(unsure_below, 0, math.inf):
+        raise InputError(f"unsure_below must be a κ of 0 or more, not {unsure_below!r}")
+    if faces.kappa is None and unsure_below > 0:
+        raise InputError("unsure_below needs each face's κ. Give an Embeddings that has `kappa`")
+    return below_kappa(faces.kappa, unsure_below, len(faces))
 
 
 def _components(units: np.ndarray, threshold: float, device: torch.device) -> list[np.ndarray]:

@@ -8,57 +8,25 @@ import numpy as np
 
 from vmffl.align import Face
 from vmffl.align.thumbnails import Thumbnails
+from vmffl.curation.auditing import People, kinds_sought
 from vmffl.embeddings import Embeddings
-from vmffl.embeddings.audit import Finding, Kind, People, kinds_sought
+from vmffl.embeddings.decisions import Finding, Kind
 from vmffl.files.html import Page
 from vmffl.files.tables import write_csv
 from vmffl.images.folders import Locator, people_root
 
-MOST_FACES_SHOWN = 10  # Of one cluster or identity.
-
-
-def evenly_spaced(rows: np.ndarray) -> np.ndarray:
-    """Return up to `MOST_FACES_SHOWN` of these rows, at equal steps from the first."""
-    step = max(math.ceil(len(rows) / MOST_FACES_SHOWN), 1)
-    return rows[::step]
-
-
-class FaceImages:
-    """Thumbnails of embedded faces whose images are under `root`. Without a root, there are none."""
-
-    def __init__(self, faces: Embeddings, root: Path | None) -> None:
-        self._faces = faces
-        self._thumbnails = Thumbnails()
-        self._locators = _locators(root)
-
-    def thumbnails(self, rows: Iterable[int]) -> list[bytes]:
-        """Return a PNG file for each of these faces whose image is found."""
-        return self._thumbnails(self._face(row) for row in rows)
-
-    def _face(self, row: int) -> Face:
-        name = self._faces.names[row]
-        boxes = self._faces.boxes
-        box = None if boxes is None else tuple(boxes[row].tolist())
-        return Face(name, self._find(name), box)
-
-    def _find(self, name: str) -> Path | None:
-        for locator in self._locators:
-            path = locator.find(name)
-            if path is not None:
-                return path
-        return None
-
-
-def _locators(root: Path | None) -> list[Locator]:
-    if root is None:
-        return []
-    if root.is_file():
-        return [Locator(root.parent)]
-    # Names may start at the root, or below outer folders that contain all the identities.
-    return [Locator(root), Locator(people_root(root))]
-
-
+_MOST_FACES_SHOWN = 10  # Of one cluster or identity.
 _MOST_CLUSTERS_SHOWN = 100
+_MOST_FINDINGS_SHOWN = 30  # Of each kind.
+_FACES_PER_IDENTITY = 2  # In a finding about two identities.
+_LOOSEST_SHOWN = 10
+_SCORE_DECIMALS = 6
+_TITLES: dict[Kind, str] = {
+    "wrong_label": "Wrong labels: the face, another with the same label, and one of the closer identity",
+    "duplicate": "Duplicate images",
+    "same_person": "The same person under two identities",
+    "leak": "Identities that are also in the second dataset",
+}
 
 
 def write_clusters(path: Path, faces: Embeddings, labels: np.ndarray) -> None:
@@ -84,33 +52,21 @@ def write_clusters_report(
 ) -> None:
     """Write a page with some faces of the largest clusters, and some of the faces that are alone."""
     page = Page("Faces clustered by identity")
-    images = FaceImages(faces, root)
+    images = _FaceImages(faces, root)
 
     def add_section(title: str, is_member: np.ndarray) -> None:
         rows = np.flatnonzero(is_member)
         page.add("h3", f"{title}: {len(rows):,} faces")
-        for row in evenly_spaced(rows):
+        for row in _evenly_spaced(rows):
             page.images(images.thumbnails([row]), [faces.names[row]])
 
-    shown = f"up to {MOST_FACES_SHOWN} faces of each of the {_MOST_CLUSTERS_SHOWN} largest clusters"
+    shown = f"up to {_MOST_FACES_SHOWN} faces of each of the {_MOST_CLUSTERS_SHOWN} largest clusters"
     page.add("p", f"{summary}. This page shows {shown}.")
     sizes = np.bincount(labels)
     for label in np.flatnonzero(sizes > 1)[:_MOST_CLUSTERS_SHOWN]:
         add_section(f"Cluster {label + 1}", labels == label)
     add_section("Not clustered with any other face", sizes[labels] == 1)
     page.save(path)
-
-
-_MOST_FINDINGS_SHOWN = 30  # Of each kind.
-_FACES_PER_IDENTITY = 2  # In a finding about two identities.
-_LOOSEST_SHOWN = 10
-_SCORE_DECIMALS = 6
-_TITLES: dict[Kind, str] = {
-    "wrong_label": "Wrong labels: the face, another with the same label, and one of the closer identity",
-    "duplicate": "Duplicate images",
-    "same_person": "The same person under two identities",
-    "leak": "Identities that are also in the second dataset",
-}
 
 
 def write_findings(path: Path, findings: Sequence[Finding]) -> None:
@@ -153,11 +109,55 @@ def write_audit_report(
     for identity, kappa in people.loosest(_LOOSEST_SHOWN).items():
         rows = audited.rows_of(identity)
         captions = [identity, f"κ {kappa:.0f}, {len(rows):,} faces"]
-        page.images(audited.thumbnails(evenly_spaced(rows)), captions)
+        page.images(audited.thumbnails(_evenly_spaced(rows)), captions)
     page.save(path)
 
 
-class _LabelledImages(FaceImages):
+def _side_by_side(
+    finding: Finding, audited: "_LabelledImages", second_set: "_LabelledImages | None"
+) -> list[bytes]:
+    """Return the thumbnails by which a reader can judge a finding."""
+    if finding.kind == "duplicate":
+        return audited.thumbnails([audited.row_of(finding.name), audited.row_of(finding.other)])
+    if finding.kind == "wrong_label":
+        row = audited.row_of(finding.name)
+        return audited.thumbnails([row, audited.mates_of(row)[0], audited.rows_of(finding.other)[0]])
+    if finding.kind == "leak" and second_set is not None:
+        return audited.examples_of(finding.name) + second_set.examples_of(finding.other)
+    return audited.examples_of(finding.name) + audited.examples_of(finding.other)
+
+
+def _evenly_spaced(rows: np.ndarray) -> np.ndarray:
+    """Return up to `_MOST_FACES_SHOWN` of these rows, at equal steps from the first."""
+    step = max(math.ceil(len(rows) / _MOST_FACES_SHOWN), 1)
+    return rows[::step]
+
+
+class _FaceImages:
+    """Thumbnails of embedded faces whose images are under `root`. Without a root, there are none."""
+
+    def __init__(self, faces: Embeddings, root: Path | None) -> None:
+        self._faces = faces
+        self._thumbnails = Thumbnails()
+        if root is None:
+            self._locators = []
+        elif root.is_file():
+            self._locators = [Locator(root.parent)]
+        else:  # Names may start at the root, or below outer folders that contain all the identities.
+            self._locators = [Locator(root), Locator(people_root(root))]
+
+    def thumbnails(self, rows: Iterable[int]) -> list[bytes]:
+        """Return a PNG file for each of these faces whose image is found."""
+        return self._thumbnails(self._face(row) for row in rows)
+
+    def _face(self, row: int) -> Face:
+        name = self._faces.names[row]
+        path = next(filter(None, (locator.find(name) for locator in self._locators)), None)
+        boxes = self._faces.boxes
+        return Face(name, path, None if boxes is None else tuple(boxes[row].tolist()))
+
+
+class _LabelledImages(_FaceImages):
     """The thumbnails of a labelled set, with its faces' rows by image and by identity."""
 
     def __init__(self, people: People, root: Path | None) -> None:
@@ -180,17 +180,3 @@ class _LabelledImages(FaceImages):
     def examples_of(self, identity: str) -> list[bytes]:
         """Return thumbnails of an identity's first faces."""
         return self.thumbnails(self.rows_of(identity)[:_FACES_PER_IDENTITY])
-
-
-def _side_by_side(
-    finding: Finding, audited: _LabelledImages, second_set: _LabelledImages | None
-) -> list[bytes]:
-    """Return the thumbnails by which a reader can judge a finding."""
-    if finding.kind == "duplicate":
-        return audited.thumbnails([audited.row_of(finding.name), audited.row_of(finding.other)])
-    if finding.kind == "wrong_label":
-        row = audited.row_of(finding.name)
-        return audited.thumbnails([row, audited.mates_of(row)[0], audited.rows_of(finding.other)[0]])
-    if finding.kind == "leak" and second_set is not None:
-        return audited.examples_of(finding.name) + second_set.examples_of(finding.other)
-    return audited.examples_of(finding.name) + audited.examples_of(finding.other)

@@ -4,25 +4,27 @@ import logging
 from collections.abc import Iterable, Sequence
 from itertools import islice, product
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import numpy.typing as npt
 
 from vmffl.data.sources import LabelledFaces
 from vmffl.embeddings.arrays import components_of
+from vmffl.embeddings.decisions import Kind
+from vmffl.embeddings.embeddings import as_text
 from vmffl.files.lists import cells, from_cell, read_lines, read_rows, separator_of
 from vmffl.images.identities import IdentityIndex, person_key
 from vmffl.images.names import NameIndex
 
 logger = logging.getLogger(__name__)
 
-KINDS = ("wrong_label", "duplicate", "same_person", "leak")
+KINDS = get_args(Kind)
 _LINES_SEARCHED_FOR_HEADER = 6
-_LONGEST_HEADER = 10_000  # characters
+_LONGEST_HEADER = 10_000  # In characters.
 
 
-class FindingRow(NamedTuple):
+class _Row(NamedTuple):
     """One row. `other` is empty if the user has deleted that column."""
 
     kind: str
@@ -37,47 +39,6 @@ class _Header(NamedTuple):
     other_column: int | None
 
 
-def is_findings(path: Path) -> bool:
-    """Return whether a file holds findings, rather than a list of identities."""
-    return _find_header(path, separator_of(path)) is not None
-
-
-def read_findings(path: Path) -> list[FindingRow]:
-    """Return the rows of a file for which `is_findings` is true."""
-    separator = separator_of(path)
-    header = _find_header(path, separator)
-    assert header is not None
-
-    def parse(line: str) -> FindingRow:
-        row = [from_cell(cell) for cell in cells(line, separator)]
-        kind = row[header.kind_column].lower()
-        name = row[header.name_column]
-        if kind not in KINDS or not name:
-            raise ValueError(line)
-        if header.other_column is None or header.other_column >= len(row):
-            return FindingRow(kind, name, "")
-        return FindingRow(kind, name, row[header.other_column])
-
-    lines = [(number, line) for number, line in read_lines(path) if number > header.line]
-    if not lines:
-        return []
-    return list(read_rows(path, parse, f"a kind ({', '.join(KINDS)}) and a name", lines, most_headings=0))
-
-
-def _find_header(path: Path, separator: str) -> _Header | None:
-    for number, line in islice(read_lines(path), _LINES_SEARCHED_FOR_HEADER):
-        row = [cell.lower() for cell in cells(line[:_LONGEST_HEADER], separator)]
-        if "kind" in row and "name" in row:
-            other_column = row.index("other") if "other" in row else None
-            return _Header(number, row.index("kind"), row.index("name"), other_column)
-        if len(row) > 2 and row[0] in KINDS:  # The user has deleted the header.
-            return _Header(number - 1, kind_column=0, name_column=1, other_column=2)
-    return None
-
-
-_KINDS_OF_IMAGES = ("wrong_label", "duplicate")
-
-
 class _Match(NamedTuple):
     """What a row's `name` and `other` refer to: labels of identities, or indices of faces."""
 
@@ -86,12 +47,17 @@ class _Match(NamedTuple):
     others: list[int]
 
 
+def is_findings(path: Path) -> bool:
+    """Return whether a file holds findings, rather than a list of identities."""
+    return _find_header(path, separator_of(path)) is not None
+
+
 def without_findings(faces: LabelledFaces, path: Path) -> LabelledFaces:
     """Return the faces without the image or identity that each row gives as its `name`.
 
     One copy of a duplicated image or identity is always kept, unless the identity is also in a test set.
     """
-    rows = read_findings(path)
+    rows = _read_findings(path)
     matches = _match_rows(rows, faces, path)
     unmatched = [row.name for row, match in zip(rows, matches, strict=True) if not match.names]
     if unmatched:
@@ -114,6 +80,39 @@ def without_findings(faces: LabelledFaces, path: Path) -> LabelledFaces:
     is_dropped = is_dropped_identity[faces.labels] | _named_in(wrong_labels, len(faces))
     is_dropped |= _Copies(of_kind["duplicate"], len(faces)).spare(is_dropped, is_leaked[faces.labels])
     return faces.where(~is_dropped)
+
+
+def _read_findings(path: Path) -> list[_Row]:
+    """Return the rows of a file for which `is_findings` is true."""
+    separator = separator_of(path)
+    header = _find_header(path, separator)
+    assert header is not None
+
+    def parse(line: str) -> _Row:
+        row = [from_cell(cell) for cell in cells(line, separator)]
+        kind = row[header.kind_column].lower()
+        name = row[header.name_column]
+        if kind not in KINDS or not name:
+            raise ValueError(line)
+        if header.other_column is None or header.other_column >= len(row):
+            return _Row(kind, name, "")
+        return _Row(kind, name, row[header.other_column])
+
+    lines = [(number, line) for number, line in read_lines(path) if number > header.line]
+    if not lines:
+        return []
+    return list(read_rows(path, parse, f"a kind ({', '.join(KINDS)}) and a name", lines, most_headings=0))
+
+
+def _find_header(path: Path, separator: str) -> _Header | None:
+    for number, line in islice(read_lines(path), _LINES_SEARCHED_FOR_HEADER):
+        row = [cell.lower() for cell in cells(line[:_LONGEST_HEADER], separator)]
+        if "kind" in row and "name" in row:
+            other_column = row.index("other") if "other" in row else None
+            return _Header(number, row.index("kind"), row.index("name"), other_column)
+        if len(row) > 2 and row[0] in KINDS:  # The user has deleted the header.
+            return _Header(number - 1, kind_column=0, name_column=1, other_column=2)
+    return None
 
 
 def _named_in(matches: Iterable[_Match], count: int) -> np.ndarray:
@@ -155,42 +154,33 @@ class _Copies:
         return is_spare
 
 
-def _match_rows(rows: Sequence[FindingRow], faces: LabelledFaces, path: Path) -> list[_Match]:
-    identities = _Identities(faces.people, path)
-    image_names = [row.name for row in rows if row.kind in _KINDS_OF_IMAGES]
+def _match_rows(rows: Sequence[_Row], faces: LabelledFaces, path: Path) -> list[_Match]:
+    index = IdentityIndex(faces.people)
+    labels_by_key: dict[str | None, list[int]] = {}
+    for label, identity in enumerate(faces.people):
+        labels_by_key.setdefault(person_key(identity), []).append(label)
+
+    def all_spellings(name: str) -> list[int]:
+        return labels_by_key.get(index.key_of(name, path), [])
+
+    def closest(name: str) -> list[int]:
+        labels = all_spellings(name)
+        return [label for label in labels if as_text(faces.people[label]) == as_text(name)] or labels
+
+    image_names = [row.name for row in rows if row.kind in ("wrong_label", "duplicate")]
     image_names += [row.other for row in rows if row.kind == "duplicate" and row.other]
     faces_of_image = _faces_of_images(faces, image_names, path)
     matches = []
     for kind, name, other in rows:
         if kind == "leak":  # Every spelling of a test set's identity must go.
-            matches.append(_Match(kind, identities.all_spellings(name), []))
+            matches.append(_Match(kind, all_spellings(name), []))
         elif kind == "same_person":
-            matches.append(_Match(kind, identities.closest(name), identities.closest(other)))
+            matches.append(_Match(kind, closest(name), closest(other)))
         elif kind == "duplicate":
             matches.append(_Match(kind, faces_of_image[name], faces_of_image.get(other, [])))
         else:
-            matches.append(_Match(kind, faces_of_image[name], identities.closest(other)))
+            matches.append(_Match(kind, faces_of_image[name], closest(other)))
     return matches
-
-
-class _Identities:
-    """The labels of a set's identities, by listed name."""
-
-    def __init__(self, identities: Sequence[str], path: Path) -> None:
-        self._identities = identities
-        self._path = path
-        self._index = IdentityIndex(identities)
-        self._labels_by_key: dict[str, list[int]] = {}
-        for label, identity in enumerate(identities):
-            self._labels_by_key.setdefault(person_key(identity), []).append(label)
-
-    def all_spellings(self, name: str) -> list[int]:
-        key = self._index.key_of(name, self._path)
-        return [] if key is None else self._labels_by_key[key]
-
-    def closest(self, name: str) -> list[int]:
-        labels = self.all_spellings(name)
-        return [label for label in labels if self._identities[label] == name] or labels
 
 
 def _faces_of_images(faces: LabelledFaces, names: list[str], path: Path) -> dict[str, list[int]]:

@@ -1,4 +1,4 @@
-"""From scores to decisions: the rule of a model, 1:1 verification and 1:N identification."""
+"""From scores to decisions: the rule of a model, and the results of verification, search and audits."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 import numpy as np
+import torch
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
 from vmffl.embeddings.embeddings import Embeddings
@@ -14,26 +15,16 @@ from vmffl.embeddings.scores import (
     LikelihoodRatio,
     Pooling,
     Score,
-    log10_lr_of_pairs,
     pool,
     probability,
-    score_pairs,
+    require_kappa,
     supports,
 )
 from vmffl.errors import InputError
 from vmffl.settings import Settings
+from vmffl.vmf import mutual_likelihood_from_cosine
 
-
-def default_pooling(score: Score) -> Pooling:
-    """Return the pooling that goes with this score unless another is chosen."""
-    return "kappa" if score == "mls" else "mean"
-
-
-def below_kappa(kappa: np.ndarray | None, limit: float | None, count: int) -> np.ndarray:
-    """Return whether each of `count` faces has a κ below the limit. Without κ or a limit, none has."""
-    if kappa is None or limit is None:
-        return np.zeros(count, bool)
-    return kappa < limit
+Kind = Literal["wrong_label", "duplicate", "same_person", "leak"]  # In the order of an audit's findings.
 
 
 class Threshold(Settings):
@@ -205,23 +196,56 @@ class Identification:
     box: list[float] | None = None
 
 
+@dataclass(frozen=True)
+class Finding:
+    """One suspected problem in a labelled dataset, from `vmffl.audit`.
+
+    There are four kinds of finding:
+
+    - `wrong_label`: the image `name` is closer to the identity `other` than to the other images of its own
+      identity. `score` is its cosine with the template of `other`, minus its cosine with the template of
+      those other images.
+    - `duplicate`: the image `name` is nearly the same as the earlier image `other`. `score` is their cosine.
+    - `same_person`: the identities `name` and `other` seem to be the same person, and `other` has at least as
+      many faces. `score` is the mean cosine between their faces.
+    - `leak`: the identity `name` seems to be the identity `other` of the second dataset. `score` is the mean
+      cosine between their faces.
+
+    Attributes:
+        kind: The kind of problem.
+        name: The image or the identity to exclude from training.
+        other: The image or the identity that `name` resembles.
+        score: The strength of the evidence. Within one kind, a higher score is more certain.
+    """
+
+    kind: Kind
+    name: str
+    other: str
+    score: float
+
+
 def verify(first: Embeddings, second: Embeddings, rule: Rule, prior: float = DEFAULT_PRIOR) -> Verification:
     """Pool each side's faces into a template, and decide whether the two have the same identity."""
-    owners = np.repeat([0, 1], [len(first), len(second)])
-    faces = Embeddings.join([first, second])
-    pair = np.array([0]), np.array([1])
-    sides = pool(faces, owners, pooling=rule.pooling)
-    score = score_pairs(sides, *pair, rule.score).item()
+    require_kappa(first.kappa is not None and second.kappa is not None, rule.score, rule.pooling)
+    cosine, mean_cosine, kappa = _compare(first, second, rule.pooling)
+    score = cosine.item()
+    if rule.score == "mls":
+        first_kappa, second_kappa = torch.from_numpy(kappa)
+        dim = first.embeddings.shape[1]
+        score = mutual_likelihood_from_cosine(torch.from_numpy(cosine), first_kappa, second_kappa, dim).item()
+
     log10_lr = None
     if rule.ratio is not None:
-        log10_lr = log10_lr_of_pairs(rule.ratio, pool(faces, owners, pooling="mean"), *pair).item()
-    kappa = None if sides.kappa is None else (float(sides.kappa[0]), float(sides.kappa[1]))
-    same = None if rule.threshold is None else score >= rule.threshold
+        mean_kappa = kappa
+        if rule.pooling == "kappa":  # The ratio was fitted for faces of equal weight.
+            _, mean_cosine, mean_kappa = _compare(first, second, "mean")
+        log10_lr = rule.ratio(mean_cosine, mean_kappa).item()
 
+    same = None if rule.threshold is None else score >= rule.threshold
     decision: Literal["same", "different", "unsure"] | None
     if same is None:
         decision = None
-    elif rule.is_unsure(sides.kappa, len(sides)).any() and not _is_supported(log10_lr, same):
+    elif rule.is_unsure(kappa, 2).any() and not _is_supported(log10_lr, same):
         decision = "unsure"
     elif same:
         decision = "same"
@@ -234,12 +258,26 @@ def verify(first: Embeddings, second: Embeddings, rule: Rule, prior: float = DEF
         score_kind=rule.score,
         threshold=rule.threshold,
         threshold_origin=rule.origin,
-        kappa=kappa,
+        kappa=None if kappa is None else (kappa[0].item(), kappa[1].item()),
         unsure_below=rule.unsure_below,
         log10_lr=log10_lr,
         probability=None if log10_lr is None else float(probability(log10_lr, prior)),
         prior=None if log10_lr is None else float(prior),
     )
+
+
+def _compare(
+    first: Embeddings, second: Embeddings, pooling: Pooling
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Pool each side, and return the templates' cosine (1,), their sums' dot product (1,) and their κ (2, 1).
+
+    With equal weights, that dot product is the mean cosine between the faces of the two sides.
+    """
+    one, other = (pool(faces, np.zeros(len(faces), int), pooling=pooling) for faces in (first, second))
+    assert one.lengths is not None and other.lengths is not None
+    cosine = np.einsum("nd,nd->n", one.directions, other.directions)
+    kappa = None if one.kappa is None or other.kappa is None else np.stack([one.kappa, other.kappa])
+    return cosine, cosine * (one.lengths * other.lengths), kappa
 
 
 def identify(
@@ -291,3 +329,15 @@ def _is_supported(log10_lr: float | None, is_accepted: bool, candidates: int = 1
     if is_accepted:  # Each candidate is another chance of a false match.
         log10_lr -= math.log10(candidates)
     return bool(supports(log10_lr, is_accepted))
+
+
+def default_pooling(score: Score) -> Pooling:
+    """Return the pooling that goes with this score unless another is chosen."""
+    return "kappa" if score == "mls" else "mean"
+
+
+def below_kappa(kappa: np.ndarray | None, limit: float | None, count: int) -> np.ndarray:
+    """Return whether each of `count` faces has a κ below the limit. Without κ or a limit, none has."""
+    if kappa is None or limit is None:
+        return np.zeros(count, bool)
+    return kappa < limit

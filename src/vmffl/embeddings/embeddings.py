@@ -1,21 +1,28 @@
-"""`Embeddings`: faces' embeddings with their names, identities and κ, and their `.npz` file."""
+"""`Embeddings`: faces' embeddings with their names, identities and κ, and their `.npz` file.
+
+An `Embeddings` is checked when it is made, so code that is given one does not check it again.
+"""
 
 import json
 import logging
 import shutil
+import unicodedata
 import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any, Literal
 
 import numpy as np
 import numpy.typing as npt
+import torch
 
+from vmffl.embeddings.arrays import blocks
 from vmffl.errors import InputError
 from vmffl.files.reading import VERSIONS, check_version, existing_file
 from vmffl.files.writing import replacing
@@ -26,8 +33,12 @@ logger = logging.getLogger(__name__)
 
 DetectorName = Literal["mtcnn", "yunet"]
 
-# The choice among an image's faces is left out, because it does not change any one face's embedding.
-_COMPARED = ("detector", "template", "size", "color")
+_TEXT_COLUMNS = ("names", "people")
+_NUMBER_COLUMNS = ("embeddings", "kappa", "norms", "boxes")
+_SIGNATURES = ("signature", "teacher_signature")
+_SIGNATURE_TOLERANCE = 2e-3  # Signatures whose numbers differ by no more than this match.
+_CHECKED_AT_A_TIME = 1 << 18  # Numbers are checked in blocks, so that no temporary array is large.
+_ZEROS_NAMED = 3  # A warning names this many of the embeddings that are all zeros.
 
 
 class Cropping(Settings):
@@ -73,210 +84,17 @@ class Cropping(Settings):
         return cls.parse(values, f"{path}: 'cropping'")
 
 
-def warn_if_cropped_differently(
-    first: Cropping | None, second: Cropping | None, names: tuple[str, str]
-) -> None:
-    """Warn if two sets of faces, which `names` describes, are known to have been cropped differently."""
-    if first is None or second is None:
-        return
-    differences = []
-    for key in _COMPARED:
-        values = getattr(first, key), getattr(second, key)
-        if None not in values and values[0] != values[1]:
-            differences.append(f"the {key} is {values[0]} for {names[0]} and {values[1]} for {names[1]}")
-    if differences:
-        logger.warning(
-            f"{'; '.join(differences)}. Faces that are cropped differently match less accurately, so embed "
-            "them all with the same settings"
-        )
-
-
-# The arrays of a file that have a row for each face.
-_NUMBER_KEYS = ("embeddings", "kappa", "norms", "boxes")
-_TEXT_KEYS = ("names", "people")
-_MODEL_KEYS = ("signature", "teacher_signature", "cropping")  # These say how all the faces were embedded.
-
-
-def read_fields(path: Path) -> dict[str, Any]:
-    """Read and validate a file, and return the fields of its `Embeddings` by name."""
-    arrays = read_arrays(path, (*_MODEL_KEYS, "version", *_TEXT_KEYS, *_NUMBER_KEYS))
-    version = arrays["version"].tolist() if "version" in arrays else 1
-    check_version(path, "embeddings", version)
-    _check_layout(path, arrays)
-    names = _as_text(arrays["names"])
-    for key in _NUMBER_KEYS:
-        if key in arrays:
-            _check_numbers(path, key, arrays[key], names)
-    return {
-        "names": names,
-        "embeddings": arrays["embeddings"],
-        "kappa": arrays.get("kappa"),
-        "norms": arrays.get("norms"),
-        "signature": arrays.get("signature"),
-        "people": _as_text(arrays["people"]) if "people" in arrays else None,
-        "boxes": arrays.get("boxes"),
-        "cropping": _cropping_in(path, arrays),
-        "teacher_signature": arrays.get("teacher_signature"),
-    }
-
-
-def read_cropping(path: Path) -> Cropping | None:
-    """Return how the faces in an `.npz` file were cropped, or None if it does not say."""
-    return _cropping_in(path, read_arrays(path, ["cropping"]))
-
-
-def _cropping_in(path: Path, arrays: Mapping[str, np.ndarray]) -> Cropping | None:
-    return Cropping.from_json(str(arrays["cropping"]), path) if "cropping" in arrays else None
-
-
-def finite_rows(values: np.ndarray) -> np.ndarray:
-    """Return whether each row of a matrix is free of NaN and infinity, with no temporary of its size."""
-    return np.isfinite(values.min(axis=1)) & np.isfinite(values.max(axis=1))
-
-
-def _check_layout(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    for key in ("names", "embeddings"):
-        if key not in arrays:
-            raise InputError(f"{path}: the file has no '{key}' array")
-    names = arrays["names"]
-    vectors = arrays["embeddings"]
-    if names.ndim != 1 or vectors.ndim != 2 or len(names) != len(vectors) or not vectors.size:
-        raise InputError(
-            f"{path}: expected N names and N × d embeddings, not {names.shape} and {vectors.shape}"
-        )
-    if "people" in arrays and arrays["people"].shape != names.shape:
-        raise InputError(f"{path}: 'people' must have one identity for each of the {len(names)} names")
-
-
-def _check_numbers(path: Path, key: str, values: np.ndarray, names: list[str]) -> None:
-    count = len(names)
-    # The shape of the embeddings was checked with the layout.
-    shapes = {"embeddings": values.shape, "kappa": (count,), "norms": (count,), "boxes": (count, 4)}
-    if values.dtype.kind not in "fiu" or values.shape != shapes[key]:
-        raise InputError(f"{path}: '{key}' must hold numbers for each of the {count} names")
-    is_wrong = ~finite_rows(values.reshape(count, -1))
-    if key in ("kappa", "norms"):
-        is_wrong |= values < 0
-    if is_wrong.any():
-        raise InputError(f"{path}: '{key}' of {names[is_wrong.argmax()]} is NaN, infinite or out of range")
-
-
-def _as_text(array: np.ndarray) -> list[str]:
-    if array.dtype.kind == "S":  # Bytes.
-        array = np.char.decode(array, "utf-8", "replace")
-    return array.astype(str).tolist()
-
-
-def read_arrays(path: Path, keys: Iterable[str]) -> dict[str, np.ndarray]:
-    """Return those of these arrays that an `.npz` file has. Nothing is unpickled."""
-    try:
-        with existing_file(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            return {key: archive[key] for key in keys if key in archive}
-    except InputError:
-        raise
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        if "Object arrays" in str(error):  # NumPy has no exception class of its own for this.
-            raise InputError(
-                f"{path}: the file holds Python objects, which are not safe to load. Save the names as "
-                "np.array(names, dtype=str)"
-            ) from None
-        raise InputError(f"{path}: the file is truncated, or is not an .npz file") from None
-
-
-def write_embeddings(
-    path: Path,
-    batches: Iterable["Embeddings"],
-    signature: np.ndarray | None = None,
-    extras: Mapping[str, np.ndarray] | None = None,
-    teacher_signature: np.ndarray | None = None,
-) -> int:
-    """Write any number of batches as one file, holding only one at a time, and return the number of rows.
-
-    The file gets the first batch's `cropping`. `extras` are further arrays to store as they are.
-    """
-    with replacing(path) as partial, ExitStack() as stack:
-        keys = (*_TEXT_KEYS, *_NUMBER_KEYS)
-        spool = _Spool({key: stack.enter_context(TemporaryFile(dir=path.parent)) for key in keys})
-        for batch in batches:
-            spool.add(batch)
-        if not spool.count:
-            raise InputError(f"{path} was not written: no image could be used")
-        with zipfile.ZipFile(partial, "w") as archive:
-            with _open_array(archive, "version", "<i8", ()) as member:
-                member.write(VERSIONS["embeddings"].to_bytes(8, "little"))
-            spool.write_texts(archive)
-            cropping = None if spool.cropping is None else np.array(spool.cropping.model_dump_json())
-            of_model = {"signature": signature, "teacher_signature": teacher_signature, "cropping": cropping}
-            for key, array in {**of_model, **(extras or {})}.items():
-                if array is not None:
-                    with archive.open(f"{key}.npy", "w") as member:
-                        np.save(member, array)
-            spool.write_numbers(archive)
-    return spool.count
-
-
-class _Spool:
-    """Keeps each array's rows in a temporary file, because an array's header needs its final shape."""
-
-    def __init__(self, files: Mapping[str, IO[bytes]]) -> None:
-        self.count = 0
-        self.cropping: Cropping | None = None
-        self._files = files
-        self._longest_text: dict[str, int] = {}
-        self._row_shapes: dict[str, tuple[int, ...]] = {}
-
-    def add(self, batch: "Embeddings") -> None:
-        """Append a batch's rows. Its texts take one line of JSON."""
-        if not self.count:
-            self.cropping = batch.cropping
-        self.count += len(batch)
-        for key, column in {"names": batch.names, "people": batch.people}.items():
-            if column is None:
-                continue
-            texts = list(map(str, column))  # Identities may be numbers.
-            self._files[key].write(json.dumps(texts).encode() + b"\n")
-            longest = max(map(len, texts), default=0)
-            self._longest_text[key] = max(longest, self._longest_text.get(key, 1))
-        for key, values in batch.arrays().items():
-            self._files[key].write(values.astype("<f4").tobytes())
-            self._row_shapes[key] = values.shape[1:]
-
-    def write_texts(self, archive: zipfile.ZipFile) -> None:
-        """Copy the texts into the archive as arrays of Unicode strings."""
-        for key, length in self._longest_text.items():
-            dtype = f"<U{length}"
-            self._files[key].seek(0)
-            with _open_array(archive, key, dtype, (self.count,)) as member:
-                for line in self._files[key]:
-                    member.write(np.array(json.loads(line), dtype).tobytes())
-
-    def write_numbers(self, archive: zipfile.ZipFile) -> None:
-        """Copy the numbers into the archive as float32 arrays."""
-        for key, row_shape in self._row_shapes.items():
-            self._files[key].seek(0)
-            with _open_array(archive, key, "<f4", (self.count, *row_shape)) as member:
-                shutil.copyfileobj(self._files[key], member)
-
-
-def _open_array(archive: zipfile.ZipFile, key: str, dtype: str, shape: tuple[int, ...]) -> IO[bytes]:
-    """Start an `.npy` member of the archive. The caller writes its data and closes it."""
-    member = archive.open(f"{key}.npy", "w", force_zip64=True)
-    np.lib.format.write_array_header_1_0(member, {"descr": dtype, "fortran_order": False, "shape": shape})
-    return member
-
-
-_SIGNATURE_TOLERANCE = 2e-3  # Signatures whose numbers differ by no more than this match.
-_NO_IDENTITY = ("", None)  # The number 0 is an identity.
-_ZEROS_NAMED = 3  # A warning names this many of the embeddings that are all zeros.
-
-
 @dataclass(frozen=True)
 class Embeddings:
     """The embeddings of N faces, with each face's name and other details.
 
     `FaceModel.embed` returns this class, and `Gallery`, `vmffl.cluster` and `vmffl.audit` take it. To use
     embeddings from another source, construct it from `names` and `embeddings`. Every other field is
-    optional, and is None if it is unknown. The constructor neither copies nor checks its arguments.
+    optional, and is None if it is unknown.
+
+    The constructor checks its arguments. Lists and tensors of numbers become NumPy arrays, and an array is
+    not copied. Names and identities become lists of strings in the Unicode form NFC, so that two spellings of
+    an accent are equal, and the identity `7` is `"7"`.
 
     Row i of every per-face field describes face i. `len(faces)` is N, and `numpy.asarray(faces)` is the
     (N, dim) array. The fields are read-only, so use `dataclasses.replace` to change one.
@@ -297,6 +115,10 @@ class Embeddings:
             them with `face="all"`.
         cropping: The face detector and the crop settings that were used for these faces.
         teacher_signature: The (dim,) signature of the model's teacher, if the model was distilled.
+
+    Raises:
+        InputError: A per-face field has the wrong shape, a number is NaN or infinite, or a κ or a norm is
+            negative.
 
     Example:
         Embed a folder that has one subfolder per identity, and save the result:
@@ -330,6 +152,52 @@ class Embeddings:
     cropping: Cropping | None = None
     teacher_signature: np.ndarray | None = None
 
+    def __post_init__(self) -> None:
+        fields = vars(self)  # The class is frozen, so its attributes cannot be assigned.
+        for key in *_TEXT_COLUMNS, *_NUMBER_COLUMNS, *_SIGNATURES:
+            if fields[key] is not None or key in ("names", "embeddings"):
+                convert = _as_texts if key in _TEXT_COLUMNS else as_numbers
+                fields[key] = convert(fields[key], key)
+        for key, width in ("embeddings", 0), ("boxes", 4):
+            if fields[key] is not None and fields[key].shape == (0,):  # An empty list has no second axis.
+                fields[key] = fields[key].reshape(0, width)
+        self._check_shapes()
+        for key, values in self.arrays().items():
+            self._check_values(key, values)
+
+    def _check_shapes(self) -> None:
+        shape = self.embeddings.shape
+        if len(shape) != 2 or (shape[0] and not shape[1]):
+            raise InputError(
+                f"'embeddings' must have the shape (N, d), with a row for each face, not {shape}"
+            )
+        count = shape[0]
+        if len(self.names) != count:
+            raise InputError(
+                f"expected N names and N × d embeddings, not {len(self.names):,} names and {shape}"
+            )
+        if self.people is not None and len(self.people) != count:
+            raise InputError(f"'people' has {len(self.people):,} entries for {count:,} faces")
+        for key, wanted in ("kappa", (count,)), ("norms", (count,)), ("boxes", (count, 4)):
+            values = getattr(self, key)
+            if values is not None and values.shape != wanted:
+                raise InputError(
+                    f"'{key}' must have the shape {wanted} for {count:,} faces, not {values.shape}"
+                )
+
+    def _check_values(self, key: str, values: np.ndarray) -> None:
+        is_magnitude = key in ("kappa", "norms")
+        for rows in blocks(len(values), _CHECKED_AT_A_TIME // max(values[:1].size, 1)):
+            is_valid = np.isfinite(values[rows])
+            if is_magnitude:
+                is_valid &= values[rows] >= 0
+            if not is_valid.all():
+                row = rows.start + np.argwhere(~is_valid)[0, 0]
+                problem = "NaN, infinite or negative" if is_magnitude else "NaN or infinite"
+                if self.names[row]:
+                    raise InputError(f"'{key}' of {self.names[row]} is {problem} (row {row})")
+                raise InputError(f"'{key}' of row {row} is {problem}")
+
     def __len__(self) -> int:
         return len(self.embeddings)
 
@@ -343,13 +211,7 @@ class Embeddings:
             A dict with those of `embeddings`, `kappa`, `norms` and `boxes` that are not None. The arrays are
             not copied.
         """
-        arrays = {
-            "embeddings": self.embeddings,
-            "kappa": self.kappa,
-            "norms": self.norms,
-            "boxes": self.boxes,
-        }
-        return {key: values for key, values in arrays.items() if values is not None}
+        return {key: values for key in _NUMBER_COLUMNS if (values := getattr(self, key)) is not None}
 
     def whose(self) -> Sequence[str]:
         """Return the identity of each face.
@@ -374,25 +236,17 @@ class Embeddings:
             N identities.
         """
         people = self.whose()
-        if all(person not in _NO_IDENTITY for person in people):
+        if all(people):
             return list(people)
-        return [
-            default if person in _NO_IDENTITY else person
-            for person, default in zip(people, self._default_identities(), strict=True)
-        ]
-
-    def _default_identities(self) -> list[str]:
-        """Return each face's file name, with the face's number if the image has several boxes."""
-        identities = [file_stem(name) for name in self.names]
-        if self.boxes is None:
-            return identities
-        face_counts = Counter(self.names)
-        numbers: Counter[str] = Counter()
-        for row, name in enumerate(self.names):
-            if face_counts[name] > 1:
-                numbers[identities[row]] += 1
-                identities[row] += f", face {numbers[identities[row]]}"
-        return identities
+        defaults = [file_stem(name) for name in self.names]
+        if self.boxes is not None:
+            face_counts = Counter(self.names)
+            numbers: Counter[str] = Counter()
+            for row, name in enumerate(self.names):
+                if face_counts[name] > 1:
+                    numbers[defaults[row]] += 1
+                    defaults[row] += f", face {numbers[defaults[row]]}"
+        return [person or default for person, default in zip(people, defaults, strict=True)]
 
     def is_comparable_with(self, other: "Embeddings") -> bool:
         """Check whether these embeddings and `other` can come from the same model.
@@ -437,14 +291,11 @@ class Embeddings:
         rows = np.flatnonzero(rows) if is_mask else np.asarray(rows, int)
         if len(rows) == len(self) and (rows == np.arange(len(self))).all():
             return self
-        return replace(
+        return replace_unchecked(
             self,
-            embeddings=self.embeddings[rows],
-            kappa=None if self.kappa is None else self.kappa[rows],
-            norms=None if self.norms is None else self.norms[rows],
-            boxes=None if self.boxes is None else self.boxes[rows],
             names=[self.names[row] for row in rows.tolist()],
             people=None if self.people is None else [self.people[row] for row in rows.tolist()],
+            **{key: values[rows] for key, values in self.arrays().items()},
         )
 
     @staticmethod
@@ -476,17 +327,12 @@ class Embeddings:
         people = None
         if any(part.people is not None for part in parts):
             people = [person for part in parts for person in part.whose()]
-        return Embeddings(
-            names=[name for part in parts for name in part.names],
-            embeddings=np.concatenate([part.embeddings for part in parts]),
-            kappa=_concatenate_if_complete([part.kappa for part in parts]),
-            norms=_concatenate_if_complete([part.norms for part in parts]),
-            signature=reference.signature,
-            people=people,
-            boxes=_concatenate_if_complete([part.boxes for part in parts]),
-            cropping=parts[0].cropping,
-            teacher_signature=reference.teacher_signature,
-        )
+        arrays = {}
+        for key in _NUMBER_COLUMNS:
+            columns = [getattr(part, key) for part in parts]
+            arrays[key] = None if any(column is None for column in columns) else np.concatenate(columns)
+        names = [name for part in parts for name in part.names]
+        return replace_unchecked(reference, names=names, people=people, cropping=parts[0].cropping, **arrays)
 
     def save(self, path: str | Path) -> None:
         """Write the embeddings to an `.npz` file, which `load` and `numpy.load` can read.
@@ -504,7 +350,7 @@ class Embeddings:
 
     @staticmethod
     def load(path: str | Path) -> "Embeddings":
-        """Read and validate an `.npz` embeddings file.
+        """Read an `.npz` embeddings file.
 
         The file may come from `save`, `Gallery.save`, `vmffl embed` or your own call to `numpy.savez`. Only
         the arrays `names` and `embeddings` are required. Nothing is unpickled, so loading runs no code.
@@ -519,7 +365,64 @@ class Embeddings:
             InputError: The file is missing, damaged or from a newer version of vmffl. Or a required array is
                 missing, or a per-face array has the wrong shape or an invalid value such as NaN.
         """
-        return Embeddings(**read_fields(Path(path)))
+        path = Path(path)
+        arrays = read_arrays(path, ("version", "cropping", *_SIGNATURES, *_TEXT_COLUMNS, *_NUMBER_COLUMNS))
+        check_version(path, "embeddings", arrays.pop("version", np.array(1)).tolist())
+        for key in "names", "embeddings":
+            if key not in arrays:
+                raise InputError(f"{path}: the file has no '{key}' array")
+        if "cropping" in arrays:
+            arrays["cropping"] = Cropping.from_json(str(arrays["cropping"]), path)
+        try:
+            faces = Embeddings(**arrays)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        if not len(faces):
+            raise InputError(f"{path}: the file has no faces")
+        return faces
+
+
+def replace_unchecked(faces: Embeddings, **changes: Any) -> Embeddings:
+    """Do what `dataclasses.replace` does without the check, for values that come from valid `Embeddings`."""
+    changed = object.__new__(type(faces))
+    vars(changed).update(vars(faces), **changes)
+    return changed
+
+
+def as_numbers(values: Any, key: str) -> np.ndarray:
+    """Return the field `key` as an array of real numbers that torch can read, with no copy if it is one."""
+    if isinstance(values, torch.Tensor):
+        if values.dtype == torch.bfloat16:  # NumPy has no such type.
+            values = values.float()
+        values = values.numpy(force=True)
+    try:
+        array = np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"'{key}' must be one array of numbers: {error}") from None
+    if array.dtype.kind not in "fiu":
+        raise InputError(f"'{key}' must hold real numbers, not {array.dtype}")
+    if not array.dtype.isnative or array.dtype == np.longdouble:
+        return array.astype(np.float32)
+    return array
+
+
+def as_text(value: object) -> str:
+    """Return a name or an identity in the form in which `Embeddings` holds it. None becomes ""."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    return "" if value is None else unicodedata.normalize("NFC", str(value))
+
+
+def _as_texts(values: Any, key: str) -> list[str]:
+    is_column = isinstance(values, Iterable) and not isinstance(values, str | bytes)
+    if not is_column or getattr(values, "ndim", 1) != 1:
+        raise InputError(f"'{key}' must be a list or a one-dimensional array, with an entry for each face")
+    if not isinstance(values, list):
+        values = values.tolist() if hasattr(values, "tolist") else list(values)
+    with suppress(TypeError):  # It is raised for an entry that is not a string.
+        if all(map(partial(unicodedata.is_normalized, "NFC"), values)):
+            return values
+    return [as_text(value) for value in values]
 
 
 def same_signature(first: np.ndarray, second: np.ndarray) -> bool:
@@ -535,6 +438,101 @@ def warn_of_zeros(names: Sequence[str], lengths: np.ndarray) -> None:
         logger.warning(f"{len(zeros):,} embeddings are all zeros, and so match nothing: {examples}")
 
 
-def _concatenate_if_complete(arrays: list[np.ndarray | None]) -> np.ndarray | None:
-    present = [array for array in arrays if array is not None]
-    return np.concatenate(present) if len(present) == len(arrays) else None
+def warn_if_cropped_differently(
+    first: Cropping | None, second: Cropping | None, names: tuple[str, str]
+) -> None:
+    """Warn if two sets of faces, which `names` describes, are known to have been cropped differently."""
+    if first is None or second is None:
+        return
+    differences = []
+    for key in "detector", "template", "size", "color":  # `face` does not change any one face's embedding.
+        values = getattr(first, key), getattr(second, key)
+        if None not in values and values[0] != values[1]:
+            differences.append(f"the {key} is {values[0]} for {names[0]} and {values[1]} for {names[1]}")
+    if differences:
+        logger.warning(
+            f"{'; '.join(differences)}. Faces that are cropped differently match less accurately, so embed "
+            "them all with the same settings"
+        )
+
+
+def read_cropping(path: Path) -> Cropping | None:
+    """Return how the faces in an `.npz` file were cropped, or None if it does not say."""
+    arrays = read_arrays(path, ["cropping"])
+    return Cropping.from_json(str(arrays["cropping"]), path) if arrays else None
+
+
+def read_arrays(path: Path, keys: Iterable[str]) -> dict[str, Any]:
+    """Return those of these arrays that an `.npz` file has. Nothing is unpickled."""
+    try:
+        with existing_file(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            return {key: archive[key] for key in keys if key in archive}
+    except InputError:
+        raise
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        if "Object arrays" in str(error):  # NumPy has no exception class of its own for this.
+            raise InputError(
+                f"{path}: the file holds Python objects, which are not safe to load. Save the names as "
+                "np.array(names, dtype=str)"
+            ) from None
+        raise InputError(f"{path}: the file is truncated, or is not an .npz file") from None
+
+
+def write_embeddings(
+    path: Path,
+    batches: Iterable[Embeddings],
+    signature: np.ndarray | None = None,
+    extras: Mapping[str, np.ndarray] | None = None,
+    teacher_signature: np.ndarray | None = None,
+) -> int:
+    """Write any number of batches as one file, holding only one at a time, and return the number of rows.
+
+    The file gets the first batch's `cropping`. `extras` are further arrays to store as they are.
+    """
+    with replacing(path) as unfinished, ExitStack() as stack:
+        # An array's header needs its final shape, so the rows of each wait in a temporary file.
+        keys = (*_TEXT_COLUMNS, *_NUMBER_COLUMNS)
+        spools = {key: stack.enter_context(TemporaryFile(dir=path.parent)) for key in keys}
+        longest_text: dict[str, int] = {}
+        row_shapes: dict[str, tuple[int, ...]] = {}
+        cropping = None
+        count = 0
+        for batch in batches:
+            if not count and batch.cropping is not None:
+                cropping = np.array(batch.cropping.model_dump_json())
+            count += len(batch)
+            for key in _TEXT_COLUMNS:
+                if (texts := getattr(batch, key)) is not None:
+                    spools[key].write(json.dumps(texts).encode() + b"\n")
+                    longest_text[key] = max(max(map(len, texts), default=0), longest_text.get(key, 1))
+            for key, values in batch.arrays().items():
+                spools[key].write(values.astype("<f4").tobytes())
+                row_shapes[key] = values.shape[1:]
+        if not count:
+            raise InputError(f"{path} was not written: no image could be used")
+
+        archive = stack.enter_context(zipfile.ZipFile(unfinished, "w"))
+        with _open_array(archive, "version", "<i8", ()) as member:
+            member.write(VERSIONS["embeddings"].to_bytes(8, "little"))
+        for key, length in longest_text.items():
+            spools[key].seek(0)
+            with _open_array(archive, key, f"<U{length}", (count,)) as member:
+                for line in spools[key]:
+                    member.write(np.array(json.loads(line), f"<U{length}").tobytes())
+        of_model = {"signature": signature, "teacher_signature": teacher_signature, "cropping": cropping}
+        for key, array in {**of_model, **(extras or {})}.items():
+            if array is not None:
+                with archive.open(f"{key}.npy", "w") as member:
+                    np.save(member, array)
+        for key, row_shape in row_shapes.items():
+            spools[key].seek(0)
+            with _open_array(archive, key, "<f4", (count, *row_shape)) as member:
+                shutil.copyfileobj(spools[key], member)
+    return count
+
+
+def _open_array(archive: zipfile.ZipFile, key: str, dtype: str, shape: tuple[int, ...]) -> IO[bytes]:
+    """Start an `.npy` member of the archive. The caller writes its data and closes it."""
+    member = archive.open(f"{key}.npy", "w", force_zip64=True)
+    np.lib.format.write_array_header_1_0(member, {"descr": dtype, "fortran_order": False, "shape": shape})
+    return member

@@ -1,1 +1,4 @@
-"""Galleries: enrolling identities, searching among them, and setting the threshold of a search."""
+"""Open-set 1:N identification. The public class is `vmffl.Gallery`, in `gallery`.
+
+A gallery has three parts: its faces (`enrolled`), their templates (`search`) and its threshold (`threshold`).
+"""

@@ -3,38 +3,21 @@
 import logging
 from bisect import bisect_right
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 
-from vmffl.embeddings.arrays import GrowingArray, blocks, inverse, nearest, row_lengths, rows_with
-from vmffl.embeddings.embeddings import Embeddings, warn_of_zeros
+from vmffl.embeddings.arrays import blocks, inverse, row_lengths
+from vmffl.embeddings.embeddings import Cropping, Embeddings, replace_unchecked, warn_of_zeros
+from vmffl.embeddings.scores import Pooling, pool_into
+from vmffl.errors import setting
 
 logger = logging.getLogger(__name__)
 
 NOBODY = -1  # The label of a row that does not count, such as a face whose identity was removed.
 _SAVED_AT_A_TIME = 5000
-
-
-def copy_of(faces: Embeddings) -> Embeddings:
-    """Return the same faces in arrays and lists of their own."""
-    return replace(
-        faces,
-        names=list(faces.names),
-        embeddings=np.array(faces.embeddings, order="C"),
-        kappa=_copy_if_present(faces.kappa),
-        norms=_copy_if_present(faces.norms),
-        signature=_copy_if_present(faces.signature),
-        teacher_signature=_copy_if_present(faces.teacher_signature),
-        people=None if faces.people is None else list(faces.people),
-        boxes=_copy_if_present(faces.boxes),
-    )
-
-
-def _copy_if_present(values: np.ndarray | None) -> np.ndarray | None:
-    return None if values is None else np.array(values)
+_GROWTH = 1.25  # A `GrowingArray` that is full makes room for this many times the rows that it needs.
 
 
 class BatchRows(NamedTuple):
@@ -49,11 +32,6 @@ class BatchRows(NamedTuple):
         """The same rows, counted from the batch's first face."""
         return self.rows - self.first_row
 
-    @property
-    def span(self) -> slice:
-        """The gallery's rows of the whole batch."""
-        return slice(self.first_row, self.first_row + len(self.batch))
-
 
 class EnrolledFaces:
     """Faces in the order in which they were added. Each has a row number, and its identity's label.
@@ -63,6 +41,9 @@ class EnrolledFaces:
     """
 
     def __init__(self) -> None:
+        self.label_of: dict[str, int] = {}  # Of each identity that is enrolled now.
+        self.identities: list[str] = []  # The identity of each label. A label is never used again.
+        self.cropping: Cropping | None = None  # That of the first faces.
         self.has_kappa = True  # Whether every face that was not removed has κ.
         self.reference: Embeddings | None = None  # The batch that best identifies the faces' model.
         self._batches: list[Embeddings] = []
@@ -90,19 +71,28 @@ class EnrolledFaces:
         """The κ of each row, or NaN for a face that has none."""
         return self._kappa.values
 
-    @property
-    def dim(self) -> int:
-        """The dimension of the embeddings."""
-        return self._batches[0].embeddings.shape[1]
+    def add(self, batch: Embeddings, identities: Sequence[str], copy: bool) -> np.ndarray:
+        """Append these faces, each under its identity, and return their rows."""
+        if not self.label_of:
+            self.cropping = batch.cropping
+        # The gallery records both itself. A batch's own cropping would give a warning whenever it is joined.
+        batch = replace_unchecked(batch, people=None, cropping=None)
+        if copy:
+            arrays = {
+                key: value.copy() for key, value in vars(batch).items() if isinstance(value, np.ndarray)
+            }
+            batch = replace_unchecked(batch, names=list(batch.names), **arrays)
+        for identity in identities:
+            if identity not in self.label_of:
+                self.label_of[identity] = len(self.identities)
+                self.identities.append(identity)
 
-    def add(self, batch: Embeddings, labels: np.ndarray) -> np.ndarray:
-        """Append these faces, and return their rows."""
         lengths = row_lengths(batch.embeddings)
         warn_of_zeros(batch.names, lengths)
         first_row = len(self)
         self._batches.append(batch)
         self._first_rows.append(first_row)
-        self._labels.append(labels)
+        self._labels.append(np.array([self.label_of[identity] for identity in identities]))
         self._scale.append(inverse(lengths))
         if batch.kappa is None:
             self._kappa.append(np.full(len(batch), np.nan))
@@ -113,11 +103,13 @@ class EnrolledFaces:
             self.reference = batch
         return np.arange(first_row, len(self))
 
-    def remove(self, label: int) -> None:
-        """Remove an identity's faces."""
+    def remove(self, identity: str) -> int:
+        """Remove an identity's faces, and return the label that it had."""
+        label = self.label_of.pop(identity)
         self.labels[self.labels == label] = NOBODY
         if not self.has_kappa:
             self.has_kappa = not np.isnan(self.kappa[self.rows()]).any()
+        return label
 
     def rows(self) -> np.ndarray:
         """Return the rows of all faces that were not removed."""
@@ -131,29 +123,40 @@ class EnrolledFaces:
         """Return the faces in these rows, which must be in ascending order."""
         parts = [part.batch.take(part.rows_in_batch) for part in self.by_batch(rows)]
         if not self.has_kappa:
-            parts = [replace(part, kappa=None) for part in parts]
+            parts = [replace_unchecked(part, kappa=None) for part in parts]
         return parts[0] if len(parts) == 1 else Embeddings.join(parts)
 
-    def for_saving(self, identities: list[str]) -> Iterator[Embeddings]:
-        """Yield all faces a few at a time, with `identities[label]` as their `people`.
+    def sums(self, rows: np.ndarray, labels: np.ndarray, pooling: Pooling) -> np.ndarray:
+        """Return the weighted sum of each identity's unit embeddings, given ascending rows and labels."""
+        sums = np.zeros((len(labels), self._batches[0].embeddings.shape[1]), np.float32)
+        for part in self.by_batch(rows):
+            weights = self.scale[part.rows]
+            if pooling == "kappa":
+                weights = weights * self.kappa[part.rows]
+            owners = np.searchsorted(labels, self.labels[part.rows])
+            pool_into(sums, part.batch.embeddings, owners, part.rows_in_batch, weights)
+        return sums
 
-        A file has an array for all its faces or for none, so an array that one batch lacks is left out,
-        with a warning.
+    def for_saving(self) -> Iterator[Embeddings]:
+        """Yield all faces a few at a time, with their identities.
+
+        A file has an array for all its faces or for none, so an array that one batch lacks is left out.
         """
         rows = self.rows()
         batches = [part.batch for part in self.by_batch(rows)]
-        all_have_kappa = _all_have("kappa", batches)
-        all_have_norms = _all_have("norms", batches)
-        all_have_boxes = _all_have("boxes", batches)
+        left_out: dict[str, None] = {}
+        for key in "kappa", "norms", "boxes":
+            lacking = [batch for batch in batches if getattr(batch, key) is None]
+            if 0 < len(lacking) < len(batches):
+                left_out[key] = None
+                logger.warning(
+                    f"the gallery is saved without its '{key}' array, because some faces have none, such as "
+                    f"{lacking[0].names[0]}. Remove those faces or embed them like the others, and save it "
+                    "again"
+                )
         for block in blocks(len(rows), _SAVED_AT_A_TIME):
-            faces = self.take(rows[block])
-            yield replace(
-                faces,
-                people=[identities[label] for label in self.labels[rows[block]]],
-                kappa=faces.kappa if all_have_kappa else None,
-                norms=faces.norms if all_have_norms else None,
-                boxes=faces.boxes if all_have_boxes else None,
-            )
+            people = [self.identities[label] for label in self.labels[rows[block]]]
+            yield replace_unchecked(self.take(rows[block]), people=people, cropping=self.cropping, **left_out)
 
     def by_batch(self, rows: np.ndarray) -> Iterator[BatchRows]:
         """Split these ascending rows by the batch that holds them."""
@@ -167,15 +170,49 @@ class EnrolledFaces:
             start = stop
 
 
-def _all_have(key: str, batches: list[Embeddings]) -> bool:
-    """Return whether every batch has this array, with a warning if only some do."""
-    lacking = [batch for batch in batches if key not in batch.arrays()]
-    if 0 < len(lacking) < len(batches):
-        logger.warning(
-            f"the gallery is saved without its '{key}' array, because some faces have none, such as "
-            f"{lacking[0].names[0]}. Remove those faces or embed them like the others, and save it again"
-        )
-    return not lacking
+class GrowingArray:
+    """An array with spare rows at its end, so that appending to it rarely copies it.
+
+    It starts as the given array itself, and keeps that array's dtype.
+    """
+
+    def __init__(self, rows: np.ndarray) -> None:
+        self._buffer = rows
+        self._size = len(rows)
+
+    def __len__(self) -> int:
+        return self._size
+
+    @property
+    def values(self) -> np.ndarray:
+        """A view of the rows in use, which is valid until the array next changes size."""
+        return self._buffer[: self._size]
+
+    def append(self, rows: np.ndarray) -> None:
+        """Copy these rows to the end."""
+        new_size = self._size + len(rows)
+        if new_size > len(self._buffer):
+            larger = np.empty((int(_GROWTH * new_size), *self._buffer.shape[1:]), self._buffer.dtype)
+            larger[: self._size] = self.values
+            self._buffer = larger
+        self._buffer[self._size : new_size] = rows
+        self._size = new_size
+
+    def delete(self, rows: np.ndarray) -> None:
+        """Delete the rows with these distinct numbers. The last rows move into the gaps."""
+        new_size = self._size - len(rows)
+        is_gap = rows < new_size
+        is_last_row_kept = np.ones(len(rows), bool)
+        is_last_row_kept[rows[~is_gap] - new_size] = False
+        self._buffer[rows[is_gap]] = self.values[new_size:][is_last_row_kept]
+        self._size = new_size
+
+
+def rows_with(labels: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Return the rows whose label is among those wanted, in ascending order."""
+    if len(wanted) == 1:  # This is the usual case, and `isin` has a high fixed cost.
+        return np.flatnonzero(labels == wanted[0])
+    return np.flatnonzero(np.isin(labels, wanted))
 
 
 def warn_of_group_images(faces: Embeddings, identities: Sequence[str]) -> None:
@@ -187,7 +224,8 @@ def warn_of_group_images(faces: Embeddings, identities: Sequence[str]) -> None:
         if first_boxes.setdefault((name, identity), box) != box:
             logger.warning(
                 f"several faces of one image are enrolled as one identity, such as those of {name} as "
-                f"'{identity}'. Embed the gallery without `--face all`, or give each face its own identity"
+                f"'{identity}'. Embed the gallery without {setting('face', 'all')}, or give each face its "
+                "own identity"
             )
             return
 
@@ -220,45 +258,3 @@ def warn_of_reused_names(faces: Embeddings, identities: Sequence[str], enrolled:
                 "Give the name of its identity to `Gallery.add`"
             )
             return
-
-
-_COPY_SHARE = 0.05  # A copy is within this fraction of the usual distance between neighbouring identities.
-_ROUNDING = 1e-5  # The cosine distance between exact copies is below this in float32.
-_NEIGHBOURS_MEASURED = 15
-
-
-class SharedImages:
-    """Compares the faces of two identities, to find copies of one image.
-
-    How near a copy is depends on the model. So it is measured against the distances from the identities
-    `labels` to their `neighbours`.
-    """
-
-    def __init__(self, faces: EnrolledFaces, labels: np.ndarray, neighbours: np.ndarray) -> None:
-        self._faces = faces
-        self._distances: dict[tuple[int, int], float] = {}
-        _, one_of_each = np.unique(labels, return_index=True)
-        measured = np.random.default_rng(0).permutation(one_of_each)[:_NEIGHBOURS_MEASURED]
-        distances = [self._distance(int(labels[place]), int(neighbours[place])) for place in measured]
-        self._copy_distance = max(_COPY_SHARE * float(np.median(distances)), _ROUNDING)
-
-    def between(self, first: int, second: int) -> bool:
-        """Return whether the identities with these labels share an image."""
-        return self._distance(first, second) <= self._copy_distance
-
-    def pairs(self) -> list[tuple[int, int]]:
-        """Return the pairs of labels that were compared so far and share an image."""
-        return sorted(pair for pair in self._distances if self.between(*pair))
-
-    def _distance(self, first: int, second: int) -> float:
-        """Return the smallest cosine distance between the faces of two identities."""
-        pair = (min(first, second), max(first, second))
-        if pair not in self._distances:
-            cosines = nearest(self._units_of(first), self._units_of(second)).scores
-            self._distances[pair] = 1 - float(cosines.max())
-        return self._distances[pair]
-
-    def _units_of(self, label: int) -> np.ndarray:
-        rows = self._faces.rows_of(np.array([label]))
-        parts = [part.batch.embeddings[part.rows_in_batch] for part in self._faces.by_batch(rows)]
-        return np.concatenate(parts) * self._faces.scale[rows, None]

@@ -1,12 +1,10 @@
-"""1:N identification among enrolled identities, with a threshold that the gallery can estimate itself."""
+"""`Gallery`: enrolling identities, searching among them, and the gallery's file."""
 
-import logging
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock
 
 from vmffl.devices.hardware import choose_device
 from vmffl.embeddings.arrays import row_lengths
@@ -14,6 +12,7 @@ from vmffl.embeddings.decisions import Identification, Match, Rule, identify
 from vmffl.embeddings.embeddings import (
     Cropping,
     Embeddings,
+    as_text,
     warn_if_cropped_differently,
     warn_of_zeros,
     write_embeddings,
@@ -21,29 +20,16 @@ from vmffl.embeddings.embeddings import (
 from vmffl.embeddings.scores import Pooling, Score, require_kappa
 from vmffl.errors import InputError, suggestion
 from vmffl.files.reading import existing_file, file_stamp
-from vmffl.gallery import threshold as non_mated
 from vmffl.gallery.enrolled import (
     EnrolledFaces,
-    copy_of,
     warn_of_group_images,
     warn_of_one_folder,
     warn_of_reused_names,
 )
-from vmffl.gallery.search import (
-    Candidates,
-    TemplateIndex,
-    are_teacher_and_student,
-    log10_lr_of_matches,
-    mixed_rule,
-)
-from vmffl.gallery.storage import ARRAY_NAME, SeenFiles, StoredSamples
-from vmffl.gallery.threshold import FEWEST_IDENTITIES, Cohort
+from vmffl.gallery.search import TemplateIndex, are_teacher_and_student, log10_lr_of_matches, mixed_rule
+from vmffl.gallery.threshold import Thresholds
 
-logger = logging.getLogger(__name__)
-_LARGE_GALLERY = 500  # With this many identities, a gallery sets its own threshold by default.
-_DEFAULT_FPIR = 0.01
-_FEWEST_FALSE_POSITIVES = 5  # A threshold that rests on fewer of the sampled scores is reported as rough.
-_PAIRS_NAMED = 3  # A message names this many of the pairs of identities that share an image.
+_LOCK_MODE = 0o666  # The processes that share a gallery may belong to different users.
 
 
 class Gallery:
@@ -93,29 +79,25 @@ class Gallery:
     ) -> None:
         self._device = choose_device(device)
         self._faces = EnrolledFaces()
-        self._cropping: Cropping | None = None
-        self._labels: dict[str, int] = {}  # The label of each enrolled identity.
-        self._identities: list[str] = []  # The identity of each label. A label is never used again.
-        self._templates: dict[Pooling, TemplateIndex] = {}
-        self._non_mated = StoredSamples()
-        self._cohort: Cohort | None = None  # It is made when first needed, and again after any change.
-        self._files = SeenFiles()
+        self._indexes: dict[Pooling, TemplateIndex] = {}
+        self._thresholds = Thresholds(self._faces)
+        self._seen_files: dict[Path, tuple[int, int, int]] = {}  # Each as it was when it was loaded or saved.
         if embeddings is not None:
-            self._add(embeddings, person=None, copy=copy)
+            self._enrol(embeddings, person=None, copy=copy)
 
     @property
     def people(self) -> list[str]:
         """The names of the identities, in the order in which they were enrolled."""
-        return list(self._labels)
+        return list(self._faces.label_of)
 
     @property
     def cropping(self) -> Cropping | None:
         """The detector and the crop settings of the first enrolled faces, or None if they are unknown."""
-        return self._cropping
+        return self._faces.cropping
 
     def __len__(self) -> int:
         """Return the number of identities."""
-        return len(self._labels)
+        return len(self._faces.label_of)
 
     def add(self, embeddings: Embeddings, person: str | None = None) -> None:
         """Enrol faces, as new identities or as more faces of enrolled ones.
@@ -132,9 +114,9 @@ class Gallery:
         Raises:
             InputError: `person` is empty, or the embeddings come from another model.
         """
-        if person is not None and not person:
+        if person == "":
             raise InputError("person must not be empty. Give the identity's name, or None")
-        self._add(embeddings, person, copy=True)
+        self._enrol(embeddings, person, copy=True)
 
     def remove(self, person: str) -> None:
         """Remove an identity and all its faces.
@@ -147,15 +129,14 @@ class Gallery:
         Raises:
             InputError: The gallery has no such identity.
         """
-        if person not in self._labels:
-            hint = suggestion(person, self._labels, " ")
+        person = as_text(person)
+        if person not in self._faces.label_of:
+            hint = suggestion(person, self._faces.label_of, " ")
             raise InputError(f"the gallery has no identity '{person}'. {hint}".strip())
-        label = self._labels.pop(person)
-        self._faces.remove(label)
-        self._cohort = None
-        self._non_mated.count_changes(1, len(self))
-        for templates in self._templates.values():
-            templates.remove(np.array([label]))
+        label = self._faces.remove(person)
+        for index in self._indexes.values():
+            index.remove(np.array([label]))
+        self._thresholds.count_changes(1)
 
     def search(
         self,
@@ -210,7 +191,8 @@ class Gallery:
 
         Example:
             >>> import numpy as np
-            >>> from vmffl.embeddings import Embeddings, Gallery
+            >>> from vmffl import Gallery
+            >>> from vmffl.embeddings import Embeddings
             >>> gallery = Gallery(Embeddings(["Ada/1.jpg", "Grace/1.jpg"], np.eye(2, 3)))
             >>> probes = np.array([[0.8, 0.6, 0.0], [0.0, 0.28, 0.96]])
             >>> for result in gallery.search(probes, threshold=0.5):
@@ -234,23 +216,20 @@ class Gallery:
             rule = mixed_rule(rule, probes, self._faces.reference)
         else:
             self._check_model(probes)
-            warn_if_cropped_differently(self._cropping, probes.cropping, ("the gallery", "the probes"))
+            warn_if_cropped_differently(self.cropping, probes.cropping, ("the gallery", "the probes"))
         require_kappa(probes.kappa is not None and self._faces.has_kappa, rule.score, rule.pooling)
         warn_of_zeros(probes.names, row_lengths(probes.embeddings))
-        self._check_fpir(rule, fpir)
-        if fpir is None and not rule.is_given and len(self) >= _LARGE_GALLERY:
-            fpir = _DEFAULT_FPIR
-        thresholds = None
-        if fpir is None:
-            rule = self._with_pair_threshold(rule)
-        elif is_mixed:
-            rule, thresholds = self._mixed_thresholds_at(rule, fpir, probes)
-        else:
-            rule = self._with_threshold_at(rule, fpir)
 
-        best = self._best(probes, min(top, len(self)), rule)
-        log10_lr = log10_lr_of_matches(probes, best.labels, self._faces, rule)
-        matches = [self._matches_of(row, best, log10_lr) for row in range(len(probes))]
+        index = self._index_for("kappa" if rule.pooling == "kappa" else "mean")  # A gallery has no media.
+        rule, thresholds = self._thresholds.choose(rule, fpir, index, probes if is_mixed else None)
+        scores, labels = index.search(probes, min(top, len(self)), rule.score)
+        log10_lr = log10_lr_of_matches(probes, labels, self._faces, rule)
+        matches = []
+        for row in range(len(probes)):
+            people = [self._faces.identities[label] for label in labels[row]]
+            ratios = [None] * len(people) if log10_lr is None else log10_lr[row].tolist()
+            found = map(Match, people, scores[row].tolist(), ratios)
+            matches.append(sorted(found, key=lambda match: (-match.score, match.person)))
         return identify(probes, matches, rule, len(self), thresholds)
 
     def save(self, path: str | Path) -> None:
@@ -271,17 +250,24 @@ class Gallery:
         """
         if not len(self):
             raise InputError(f"{path} was not written: the gallery is empty")
-        assert self._faces.reference is not None
+        model = self._faces.reference
+        assert model is not None
         path = Path(path)
-        batches = self._faces.for_saving(self._identities)
-        with self._files.overwriting(path):
-            write_embeddings(
-                path,
-                (replace(batch, cropping=self._cropping) for batch in batches),
-                self._faces.reference.signature,
-                {ARRAY_NAME: np.array(self._non_mated.as_json())},
-                self._faces.reference.teacher_signature,
-            )
+        target = path.resolve()
+        with FileLock(target.parent / f".{target.name}.lock", mode=_LOCK_MODE):
+            if (
+                target in self._seen_files
+                and target.exists()
+                and _state_of(target) != self._seen_files[target]
+            ):
+                raise InputError(
+                    f"{path} was not written: it has changed since this gallery loaded or saved it, and "
+                    "those changes would be lost. Load it again and repeat your changes, or save to another "
+                    "file"
+                )
+            extras = self._thresholds.for_saving()
+            write_embeddings(path, self._faces.for_saving(), model.signature, extras, model.teacher_signature)
+            self._seen_files[target] = _state_of(target)
 
     @classmethod
     def load(cls, path: str | Path, device: str | torch.device = "auto") -> "Gallery":
@@ -302,55 +288,44 @@ class Gallery:
         """
         path = existing_file(Path(path))
         # The file is recorded before it is read, so that a change in between counts as a change.
-        files = SeenFiles()
-        files.remember(path)
+        seen = {path.resolve(): _state_of(path)}
         stamp = file_stamp(path)
         gallery = cls(Embeddings.load(path), device, copy=False)
-        gallery._files = files
-        gallery._non_mated = StoredSamples.of_file(path, stamp)
+        gallery._seen_files = seen
+        gallery._thresholds.read(path, stamp)
         return gallery
 
-    def _add(self, faces: Embeddings, person: str | None, copy: bool) -> None:
+    def _enrol(self, faces: Embeddings, person: str | None, copy: bool) -> None:
         if not len(faces):
             return
+        self._check_model(faces)
         if person is None:
             identities = faces.owners()
             warn_of_one_folder(faces, identities, is_whole_gallery=not len(self))
-            if len(self):
-                warn_of_reused_names(faces, identities, self._labels)
         else:
-            identities = [person] * len(faces)
-        self._enrol(copy_of(faces) if copy else faces, identities)
-
-    def _enrol(self, faces: Embeddings, identities: list[str]) -> None:
-        """Enrol these faces without copying them."""
-        self._check_model(faces)
-        if not len(self):
-            self._cropping = faces.cropping
-        warn_if_cropped_differently(self._cropping, faces.cropping, ("the gallery", "the added faces"))
-        faces = replace(faces, cropping=None)  # Otherwise each search that joins batches would warn again.
+            identities = [as_text(person)] * len(faces)
+        if len(self):
+            if person is None:
+                warn_of_reused_names(faces, identities, self._faces.label_of)
+            warn_if_cropped_differently(self.cropping, faces.cropping, ("the gallery", "the added faces"))
         warn_of_group_images(faces, identities)
-        first_new_label = len(self._identities)
-        labels = np.array([self._label_of(identity) for identity in identities])
-        rows = self._faces.add(faces, labels)
-        self._cohort = None
 
+        first_new_label = len(self._faces.identities)
+        rows = self._faces.add(faces, identities, copy)
+        labels = self._faces.labels[rows]
         if (labels < first_new_label).any():
             # Some identities have a template already, which is made again from all their faces.
             rows = self._faces.rows_of(labels)
-            for templates in self._templates.values():
-                templates.remove(labels)
-        self._non_mated.count_changes(_new_shares(labels, self._faces.labels[rows]), len(self))
-        for templates in self._templates.values():
-            templates.add(rows)
-        self._templates_for("mean")  # The usual templates are made now, so that the first search is fast.
+            for index in self._indexes.values():
+                index.remove(labels)
+        for index in self._indexes.values():
+            index.add(rows)
+        self._index_for("mean")  # The usual templates are made now, so that the first search is fast.
 
-    def _label_of(self, identity: str) -> int:
-        """Return the identity's label, giving it the next one if it is not enrolled yet."""
-        if identity not in self._labels:
-            self._labels[identity] = len(self._identities)
-            self._identities.append(identity)
-        return self._labels[identity]
+        # An identity counts as changed by the share of its faces that is new.
+        _, new_counts = np.unique(labels, return_counts=True)
+        _, all_counts = np.unique(self._faces.labels[rows], return_counts=True)
+        self._thresholds.count_changes(float((new_counts / all_counts).sum()))
 
     def _check_model(self, faces: Embeddings) -> None:
         reference = self._faces.reference
@@ -366,115 +341,13 @@ class Gallery:
             "with `vmffl embed`"
         )
 
-    def _templates_for(self, pooling: Pooling) -> TemplateIndex:
-        if pooling not in self._templates:
-            self._templates[pooling] = TemplateIndex(self._faces, pooling)
-        return self._templates[pooling]
-
-    def _best(self, probes: Embeddings, top: int, rule: Rule) -> Candidates:
-        return self._templates_for(_pooling_of(rule)).search(probes, top, rule.score, self._device)
-
-    def _matches_of(self, row: int, best: Candidates, log10_lr: np.ndarray | None) -> list[Match]:
-        """Return one probe's matches, the best first, and equal ones in the order of their names."""
-        labels = best.labels[row]
-        ratios = [None] * len(labels) if log10_lr is None else log10_lr[row].tolist()
-        matches = [
-            Match(self._identities[label], score, ratio)
-            for label, score, ratio in zip(labels, best.scores[row].tolist(), ratios, strict=True)
-        ]
-        return sorted(matches, key=lambda match: (-match.score, match.person))
-
-    def _check_fpir(self, rule: Rule, fpir: float | None) -> None:
-        if fpir is not None and rule.is_given:
-            raise InputError("give only one of fpir and threshold")
-        if fpir is not None and not 0 < fpir < 1:
-            raise InputError(f"fpir must be a fraction above 0 and below 1, such as 0.01, not {fpir}")
-        if len(self) == 1:
-            problem = (
-                f"the gallery has only one identity, {self.people[0]}. A gallery folder needs one "
-                "subfolder per identity"
-            )
-            if fpir is not None:
-                raise InputError(f"{problem}. An FPIR can be measured only with two or more identities")
-            logger.warning(problem)
-
-    def _with_pair_threshold(self, rule: Rule) -> Rule:
-        """Return the rule with a model's threshold marked as one that does not limit the FPIR."""
-        if rule.is_given or rule.threshold is None:
-            return rule
-        promise = (
-            f"this is a 1:1 threshold, and a non-mated probe has {len(self)} chances of passing it, "
-            "so consider --fpir"
-        )
-        return replace(rule, origin=f"{rule.origin}; {promise}")
-
-    def _mixed_thresholds_at(
-        self, rule: Rule, fpir: float, probes: Embeddings
-    ) -> tuple[Rule, np.ndarray | None]:
-        """Return the rule, and a threshold for each probe of a mixed search."""
-        if len(self) < FEWEST_IDENTITIES:
-            logger.warning(
-                f"the FPIR may be far from {100 * fpir:g}%: with fewer than {FEWEST_IDENTITIES} identities, "
-                "the threshold cannot be corrected for another model's probes"
-            )
-            return self._with_threshold_at(rule, fpir), None
-        if self._cohort is None:
-            self._cohort = Cohort(self._faces)
-        standardised = self._with_threshold_at(rule, fpir, self._cohort)
-        assert standardised.threshold is not None
-        origin = f"{standardised.origin}; adjusted for each probe, because another model enrolled the gallery"
-        return replace(rule, origin=origin), self._cohort.thresholds(probes, standardised.threshold)
-
-    def _with_threshold_at(self, rule: Rule, fpir: float, cohort: Cohort | None = None) -> Rule:
-        """Return the rule with the threshold for this FPIR. Its origin says how reliable it is."""
-        sample = self._non_mated_sample(rule, cohort)
-        lowest_fpir = 1 / sample.effective_size
-        promise = f"FPIR {100 * fpir:g}%"
-        if fpir < lowest_fpir:
-            promise = f"FPIR {100 * lowest_fpir:.2g}%, the lowest that can be measured"
-            logger.warning(
-                f"this gallery cannot measure an FPIR of {100 * fpir:g}%. The threshold is set for {promise}"
-            )
-        origin = f"{promise}, estimated from the non-mated scores of {len(sample.scores):,} enrolled faces"
-        if len(self) < _LARGE_GALLERY or fpir * sample.effective_size < _FEWEST_FALSE_POSITIVES:
-            origin += "; with so little data, the true FPIR may be several times as high"
-        return replace(rule, threshold=sample.threshold_at(fpir), origin=origin)
-
-    def _non_mated_sample(self, rule: Rule, cohort: Cohort | None) -> non_mated.Sample:
-        """Return the best scores of a sample of the faces against other identities."""
-        key = f"{rule.score}, {_pooling_of(rule)}"
-        if cohort is not None:
-            key += ", standardised"
-        sample = self._non_mated.get(key)
-        if sample is None:
-            sample = self._measure_non_mated(rule, cohort)
-            self._non_mated.put(key, sample)
-        return sample
-
-    def _measure_non_mated(self, rule: Rule, cohort: Cohort | None) -> non_mated.Sample:
-        sample, sharing = non_mated.measure(self._faces, len(self), partial(self._best, rule=rule), cohort)
-        examples = ", ".join(
-            f"'{self._identities[first]}' and '{self._identities[second]}'"
-            for first, second in sharing[:_PAIRS_NAMED]
-        )
-        problem = f"the same image is enrolled under several identities, such as {examples}"
-        if not sample.scores:
-            raise InputError(
-                f"{problem}. No non-mated scores are left to measure an FPIR: remove the copies, or give "
-                "a threshold"
-            )
-        if sharing:
-            logger.warning(f"{problem}. Their scores with each other do not count towards the FPIR")
-        return sample
+    def _index_for(self, pooling: Pooling) -> TemplateIndex:
+        if pooling not in self._indexes:
+            self._indexes[pooling] = TemplateIndex(self._faces, pooling, self._device)
+        return self._indexes[pooling]
 
 
-def _new_shares(new_labels: np.ndarray, all_labels: np.ndarray) -> float:
-    """Return the share of each identity's faces that is new, summed over the identities that gained any."""
-    _, new_counts = np.unique(new_labels, return_counts=True)
-    _, all_counts = np.unique(all_labels, return_counts=True)
-    return float((new_counts / all_counts).sum())
-
-
-def _pooling_of(rule: Rule) -> Pooling:
-    """Return the pooling for a gallery, which has no media labels and so treats `media` as `mean`."""
-    return "kappa" if rule.pooling == "kappa" else "mean"
+def _state_of(path: Path) -> tuple[int, int, int]:
+    """Return what changes when a file is written. Unlike `file_stamp`, it ignores new permissions."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns

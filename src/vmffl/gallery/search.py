@@ -8,22 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vmffl.embeddings.arrays import (
-    GrowingArray,
-    as_tensor,
-    blocks,
-    inverse,
-    nearest,
-    resident,
-    row_lengths,
-    rows_with,
-    unit_rows,
-)
+from vmffl.embeddings.arrays import as_tensor, blocks, inverse, nearest, row_lengths, unit_rows
 from vmffl.embeddings.decisions import Rule
-from vmffl.embeddings.embeddings import Embeddings
-from vmffl.embeddings.scores import Pooling, Score, log10_lr_of_pairs, pool, pool_into
+from vmffl.embeddings.embeddings import Embeddings, replace_unchecked
+from vmffl.embeddings.scores import Pooling, Score, log10_lr_of_pairs, pool
 from vmffl.errors import InputError
-from vmffl.gallery.enrolled import NOBODY, EnrolledFaces
+from vmffl.gallery.enrolled import NOBODY, EnrolledFaces, GrowingArray, rows_with
 from vmffl.vmf import mutual_likelihood_from_cosine
 
 logger = logging.getLogger(__name__)
@@ -33,6 +23,8 @@ logger = logging.getLogger(__name__)
 _FACES_WORTH_POOLING = 3
 _FEWEST_IN_PLACE = 4096  # Fewer single faces are copied, because many small tables are slow to search.
 _FULL_TABLE = 8192  # A table with this many rows grows no further, because growing copies it.
+_RESIDENT_SHARE = 0.7  # Of a GPU's free memory. The rest is left for scores and for a network.
+_PROBES_AT_A_TIME = 1024
 
 
 class Candidates(NamedTuple):
@@ -49,9 +41,10 @@ class TemplateIndex:
     serves as their table, and the gallery needs no second copy of it.
     """
 
-    def __init__(self, faces: EnrolledFaces, pooling: Pooling) -> None:
+    def __init__(self, faces: EnrolledFaces, pooling: Pooling, device: torch.device) -> None:
+        self.pooling = pooling
         self._faces = faces
-        self._pooling = pooling
+        self._device = device
         self._in_place: list[_Table] = []  # Their vectors are the faces' own, and are never written to.
         self._own: list[_Table] = []
         self.add(faces.rows())
@@ -74,11 +67,11 @@ class TemplateIndex:
         for table in self._own:
             table.delete(labels)
 
-    def search(self, probes: Embeddings, top: int, score: Score, device: torch.device) -> Candidates:
+    def search(self, probes: Embeddings, top: int, score: Score) -> Candidates:
         """Return each probe's `top` identities."""
         tables = [table for table in self._in_place + self._own if len(table)]
         units = unit_rows(probes.embeddings)
-        found = [table.search(units, probes.kappa, top, score, device) for table in tables]
+        found = [table.search(units, probes.kappa, top, score, self._device) for table in tables]
         scores = np.concatenate([candidates.scores for candidates in found], axis=1)
         labels = np.concatenate([candidates.labels for candidates in found], axis=1)
         best = np.argsort(-scores, axis=1, kind="stable")[:, :top]
@@ -92,26 +85,22 @@ class TemplateIndex:
             if is_whole_gallery or len(part.rows) >= _FEWEST_IN_PLACE:
                 labels = np.full(len(part.batch), NOBODY)
                 labels[part.rows_in_batch] = faces.labels[part.rows]
-                table = _Table(part.batch.embeddings, faces.scale[part.span], faces.kappa[part.span], labels)
-                self._in_place.append(table)
+                span = slice(part.first_row, part.first_row + len(part.batch))
+                self._in_place.append(
+                    _Table(part.batch.embeddings, faces.scale[span], faces.kappa[span], labels)
+                )
             else:
                 vectors = part.batch.embeddings[part.rows_in_batch].astype(np.float32)
                 labels = faces.labels[part.rows]
                 self._store(_Table(vectors, faces.scale[part.rows], faces.kappa[part.rows], labels))
 
     def _pooled(self, rows: np.ndarray) -> "_Table":
-        """Return the templates of these faces, with the pooling that `templates.pool` describes."""
+        """Return the templates of these faces, which are pooled as by `scores.pool`."""
         faces = self._faces
         labels, owners, face_counts = np.unique(faces.labels[rows], return_inverse=True, return_counts=True)
-        sums = np.zeros((len(labels), faces.dim), np.float32)
-        for part in faces.by_batch(rows):
-            weights = faces.scale[part.rows]
-            if self._pooling == "kappa":
-                weights = weights * faces.kappa[part.rows]
-            part_owners = np.searchsorted(labels, faces.labels[part.rows])
-            pool_into(sums, part.batch.embeddings, part_owners, part.rows_in_batch, weights)
+        sums = faces.sums(rows, labels, self.pooling)
         lengths = row_lengths(sums)
-        if self._pooling == "kappa":
+        if self.pooling == "kappa":
             kappa = lengths.astype(np.float64)
         else:
             kappa = np.bincount(owners, faces.kappa[rows]) / face_counts
@@ -186,7 +175,12 @@ class _Table:
         return [self._vectors, self._scale, self._kappa, self._labels]
 
 
-_PROBES_AT_A_TIME = 1024
+def resident(values: np.ndarray, device: torch.device) -> np.ndarray | Tensor:
+    """Return a copy on a GPU, for values that are read many times. If they do not fit, return the array."""
+    if device.type == "cpu":
+        return values
+    free_bytes, _ = torch.cuda.mem_get_info(device)
+    return as_tensor(values, device) if values.nbytes < _RESIDENT_SHARE * free_bytes else values
 
 
 def log10_lr_of_matches(
@@ -200,37 +194,30 @@ def log10_lr_of_matches(
         return None
     results = np.empty(labels.shape)
     for block in blocks(len(probes), _PROBES_AT_A_TIME):
-        of_block = _of_block(probes.take(np.arange(block.start, block.stop)), labels[block], enrolled, rule)
-        if of_block is None:
+        some_probes = probes.take(np.arange(block.start, block.stop))
+        matched = np.unique(labels[block])
+        rows = enrolled.rows_of(matched)
+        faces = enrolled.take(rows)
+        if rule.with_current_kappa is not None:
+            faces = rule.with_current_kappa(faces)
+        if not rule.ratio.uses_kappa:
+            some_probes = replace_unchecked(some_probes, kappa=None)
+            faces = replace_unchecked(faces, kappa=None)
+        elif probes.kappa is None or faces.kappa is None:
+            lacking = "probes" if probes.kappa is None else "gallery's faces"
+            logger.warning(
+                f"there are no likelihood ratios, because the {lacking} have no κ. Embed them again"
+            )
             return None
-        results[block] = of_block
+
+        # The probes are the first templates, and the matched identities follow.
+        count = len(some_probes)
+        owners = np.concatenate([np.arange(count), count + np.searchsorted(matched, enrolled.labels[rows])])
+        templates = pool(Embeddings.join([some_probes, faces]), owners)
+        left = np.repeat(np.arange(count), labels.shape[1])
+        right = count + np.searchsorted(matched, labels[block].ravel())
+        results[block] = log10_lr_of_pairs(rule.ratio, templates, left, right).reshape(count, -1)
     return results
-
-
-def _of_block(
-    probes: Embeddings, labels: np.ndarray, enrolled: EnrolledFaces, rule: Rule
-) -> np.ndarray | None:
-    assert rule.ratio is not None
-    matched = np.unique(labels)
-    rows = enrolled.rows_of(matched)
-    faces = enrolled.take(rows)
-    if rule.with_current_kappa is not None:
-        faces = rule.with_current_kappa(faces)
-    if not rule.ratio.uses_kappa:
-        probes = replace(probes, kappa=None)
-        faces = replace(faces, kappa=None)
-    elif probes.kappa is None or faces.kappa is None:
-        lacking = "probes" if probes.kappa is None else "gallery's faces"
-        logger.warning(f"there are no likelihood ratios, because the {lacking} have no κ. Embed them again")
-        return None
-
-    # The probes are the first templates, and the matched identities follow.
-    probe_templates = np.arange(len(probes))
-    owners = np.concatenate([probe_templates, len(probes) + np.searchsorted(matched, enrolled.labels[rows])])
-    templates = pool(Embeddings.join([probes, faces]), owners)
-    left = np.repeat(probe_templates, labels.shape[1])
-    right = len(probes) + np.searchsorted(matched, labels.ravel())
-    return log10_lr_of_pairs(rule.ratio, templates, left, right).reshape(labels.shape)
 
 
 def are_teacher_and_student(first: Embeddings, second: Embeddings) -> bool:
@@ -241,7 +228,7 @@ def are_teacher_and_student(first: Embeddings, second: Embeddings) -> bool:
 
 
 def mixed_rule(rule: Rule, probes: Embeddings, enrolled: Embeddings) -> Rule:
-    """Return the rule for a mixed search, given that of the probes' model.
+    """Return the rule for a search between a teacher and its student, given that of the probes' model.
 
     Each model has a κ of its own kind, and a likelihood ratio that was fitted on its own scores alone. So the
     score is the cosine, and there is no ratio. The 1:1 threshold is the teacher's.

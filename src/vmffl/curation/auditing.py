@@ -1,20 +1,23 @@
-"""Finding label noise in a labelled dataset before training. The public function is `vmffl.audit`."""
+"""`vmffl.audit`: finding wrong labels, duplicates and leaks in a labelled dataset."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, get_args
 
 import numpy as np
 import torch
 
-from vmffl.embeddings.arrays import CPU, Neighbours, blocks, excluding, nearest, row_lengths, unit_rows
-from vmffl.embeddings.embeddings import Embeddings, warn_if_cropped_differently
+from vmffl.curation.arguments import check_model, choose_threshold, device_for, refuse_path
+from vmffl.embeddings.arrays import Neighbours, blocks, excluding, nearest, row_lengths, unit_rows
+from vmffl.embeddings.decisions import Finding, Kind
+from vmffl.embeddings.embeddings import Embeddings, warn_if_cropped_differently, warn_of_zeros
 from vmffl.embeddings.scores import pool_into
 from vmffl.errors import InputError
 from vmffl.vmf import estimate_kappa
 
-Kind = Literal["wrong_label", "duplicate", "same_person", "leak"]
+if TYPE_CHECKING:
+    from vmffl.model import FaceModel
+
 _DUPLICATE_SHARE = 0.1  # A duplicate's cosine is within this share of the threshold's distance from 1.
 _FEWEST_FOR_KAPPA = 4  # No κ is fitted to an identity with fewer faces.
 _LARGEST_COSINE = 1 - 1e-9  # A mean cosine of 1 would give an infinite κ.
@@ -22,40 +25,71 @@ _SMALLEST_SQUARED_LENGTH = 1e-12  # This avoids a division by zero.
 _FACES_AT_A_TIME = 8192
 
 
-@dataclass(frozen=True)
-class Finding:
-    """One suspected problem in a labelled dataset, from `vmffl.audit`.
+def audit(
+    embeddings: Embeddings,
+    threshold: float | None = None,
+    against: Embeddings | None = None,
+    *,
+    model: "FaceModel | None" = None,
+    device: str | torch.device | None = None,
+) -> list[Finding]:
+    """Find label noise, duplicates and leaks in a labelled dataset.
 
-    There are four kinds of finding:
+    The audit finds images with a wrong label, duplicate images, and people who appear under two identities.
+    With `against`, it also finds identities that are in a second dataset. The findings are suspicions, so
+    review them before you exclude anything.
 
-    - `wrong_label`: the image `name` is closer to the identity `other` than to the other images of its own
-      identity. `score` is its cosine with the template of `other`, minus its cosine with the template of
-      those other images.
-    - `duplicate`: the image `name` is nearly the same as the earlier image `other`. `score` is their cosine.
-    - `same_person`: the identities `name` and `other` seem to be the same person, and `other` has at least as
-      many faces. `score` is the mean cosine between their faces.
-    - `leak`: the identity `name` seems to be the identity `other` of the second dataset. `score` is the mean
-      cosine between their faces.
+    Args:
+        embeddings: The labelled faces. Each face's identity comes from `people`, or else from the folder in
+            its name. Faces without an identity are ignored, and κ is not used.
+        threshold: Faces count as one identity if their mean cosine is at least this value, from -1 to 1. Two
+            images are duplicates if their cosine is at least nine tenths of the way from this value to 1.
+            None means the model's clustering threshold.
+        against: A second labelled dataset, such as a test set, in which to look for the same people. If None,
+            there are no `leak` findings.
+        model: The model that made the embeddings. It supplies the defaults of `threshold` and `device`.
+        device: The device that computes the cosines. None means the model's device, or "auto" without a
+            model.
 
-    Attributes:
-        kind: The kind of problem.
-        name: The image or the identity to exclude from training.
-        other: The image or the identity that `name` resembles.
-        score: The strength of the evidence. Within one kind, a higher score is more certain.
+    Returns:
+        The findings, in the order `wrong_label`, `duplicate`, `same_person` and `leak`. Within each kind, the
+        most certain comes first. See `vmffl.embeddings.Finding`.
+
+    Raises:
+        InputError: The threshold is missing or out of range, or the embeddings come from different models.
+            Or a dataset has faces but no identities, or there is only one identity and no second dataset.
+
+    Example:
+        >>> import numpy as np
+        >>> import vmffl
+        >>> from vmffl.embeddings import Embeddings
+        >>> names = ["Ada/1.jpg", "Ada/2.jpg", "Ada/3.jpg", "Grace/1.jpg"]
+        >>> vectors = np.array([[1.0, 0.0, 0.0], [0.8, 0.6, 0.0], [0.0, 0.6, 0.8], [0.0, 0.0, 1.0]])
+        >>> for finding in vmffl.audit(Embeddings(names, vectors), threshold=0.35):
+        ...     print(finding.kind, finding.name, finding.other)
+        wrong_label Ada/3.jpg Grace
     """
+    threshold = choose_threshold(threshold, model)
+    device = device_for(device, model)
+    second_set = None if against is None else _labelled_set(against, "against", model)
+    people = _labelled_set(embeddings, "embeddings", model)
+    if people is None:
+        return []
+    return find_problems(people, threshold, second_set, device)
 
-    kind: Kind
-    name: str
-    other: str
-    score: float
 
-
-def kinds_sought(has_second_set: bool) -> list[Kind]:
-    """Return the kinds of finding that an audit looks for, in the order in which it gives them."""
-    kinds: list[Kind] = ["wrong_label", "duplicate", "same_person"]
-    if has_second_set:
-        kinds.append("leak")
-    return kinds
+def _labelled_set(faces: Embeddings, argument: str, model: "FaceModel | None") -> "People | None":
+    """Return the faces by identity, or None if there are no faces."""
+    refuse_path(faces, argument)
+    if not isinstance(faces, Embeddings):
+        raise InputError(
+            f"{argument} must be an Embeddings, not {type(faces).__name__}, because an audit needs each "
+            "face's name and identity. Use Embeddings(names, vectors, people=identities)"
+        )
+    if not len(faces):
+        return None
+    check_model(faces, model, argument)
+    return People(faces, argument)
 
 
 class People:
@@ -65,14 +99,15 @@ class People:
     of faces of each identity.
     """
 
-    def __init__(self, faces: Embeddings) -> None:
+    def __init__(self, faces: Embeddings, origin: object) -> None:
         identities = np.array(faces.whose(), dtype=str)
         has_identity = identities != ""
         if not has_identity.any():
             raise InputError(
-                f"no image has an identity. Expected one subfolder per identity, but the images have names "
-                f"such as {faces.names[0]}"
+                f"{origin}: no face has an identity. Expected one subfolder per identity, or a `people` "
+                f"array, but the images have names such as '{faces.names[0]}'"
             )
+        warn_of_zeros(faces.names, row_lengths(faces.embeddings))
         names, labels, counts = np.unique(identities[has_identity], return_inverse=True, return_counts=True)
         largest_first = np.argsort(-counts, kind="stable")
         self.faces = faces.take(has_identity)
@@ -113,8 +148,13 @@ class People:
         return {self.names[labels[place]]: float(kappa[place]) for place in lowest}
 
 
-def audit(
-    people: People, threshold: float, against: People | None = None, device: torch.device = CPU
+def kinds_sought(has_second_set: bool) -> list[Kind]:
+    """Return the kinds of finding that an audit looks for, in the order in which it gives them."""
+    return [kind for kind in get_args(Kind) if has_second_set or kind != "leak"]
+
+
+def find_problems(
+    people: People, threshold: float, against: People | None, device: torch.device
 ) -> list[Finding]:
     """Return the findings kind by kind, and within each kind the most certain first.
 
@@ -131,7 +171,10 @@ def audit(
             raise InputError("the two datasets were embedded by different models. Embed both with one model")
         warn_if_cropped_differently(people.faces.cropping, against.faces.cropping, ("one set", "the other"))
     findings = _wrong_labels(people, threshold, device)
-    findings += _duplicates(people, threshold, device)
+
+    images = people.faces.names
+    earlier_face = nearest(people.units, people.units, device=device, earlier_only=True)
+    findings += _ranked("duplicate", images, images, earlier_face, 1 - _DUPLICATE_SHARE * (1 - threshold))
 
     means = people.means()
     larger_identity = nearest(means, means, device=device, earlier_only=True)
@@ -165,13 +208,6 @@ def _wrong_labels(people: People, threshold: float, device: torch.device) -> lis
     lead = other.scores - (dot_with_rest / rest_lengths)[apart, None]
     names = [people.faces.names[row] for row in apart.tolist()]
     return _ranked("wrong_label", names, people.names, Neighbours(lead, other.rows), 0)
-
-
-def _duplicates(people: People, threshold: float, device: torch.device) -> list[Finding]:
-    """Return the faces that are nearly the same as an earlier face."""
-    lowest_cosine = 1 - _DUPLICATE_SHARE * (1 - threshold)
-    earlier_face = nearest(people.units, people.units, device=device, earlier_only=True)
-    return _ranked("duplicate", people.faces.names, people.faces.names, earlier_face, lowest_cosine)
 
 
 def _ranked(
