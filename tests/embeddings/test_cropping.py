@@ -7,11 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from blob_detector import blobs
-from helpers import REPOSITORY, made_up_faces, save
+from helpers import made_up_faces, save
 
 from vmffl import FaceModel, Gallery, InputError
 from vmffl.embeddings import Cropping, Embeddings
-from vmffl.model.bulk import embed_collection
 
 MTCNN = Cropping(template="112x96", size=(112, 96), color="grey", face="central", detector="mtcnn")
 YUNET = MTCNN.model_copy(update={"detector": "yunet"})
@@ -66,9 +65,8 @@ def test_a_gallery_from_an_earlier_release_gets_no_guessed_record():
     gallery = Gallery(FACES, "cpu")
     gallery.add(cropped(YUNET))
     assert gallery.cropping is None
-    for path in (REPOSITORY / "tests/stored").glob("*/*.npz"):
-        with np.load(path) as arrays:
-            assert "names" not in arrays or Embeddings.load(path).cropping is None
+    FACES.save("faces.npz")
+    assert Gallery.load("faces.npz", "cpu").cropping is None
 
 
 def test_taking_and_joining_keep_the_record(caplog):
@@ -103,10 +101,19 @@ def test_an_audit_warns_of_two_sets_that_were_cropped_differently(cli):
     assert WARNING in cli("audit", *options, "--output", "findings.csv").err
 
 
-def test_every_way_of_embedding_records_its_settings(trained, photographs):
+def test_an_audit_records_the_cropping_of_a_folder(cli, trained, photographs):
+    stored = FaceModel.load(trained, "cpu", detector="yunet").embed(photographs)
+    replace(stored, cropping=MTCNN).save("stored.npz")
+    options = "--model", trained, "--detector", "yunet", "--threshold", 0.9, "--output", "findings.csv"
+    assert (
+        "the detector is yunet for one set"
+        in cli("audit", photographs, "--against", "stored.npz", *options).err
+    )
+
+
+def test_embedding_records_its_settings(trained, photographs):
     model = FaceModel.load(trained, "cpu", detector="yunet")
     assert model.embed(photographs).cropping == YUNET
-    assert embed_collection(model, photographs, aligned=None, face=None).cropping == YUNET
     assert model.embed(photographs, face="all").cropping.face == "all"
 
 

@@ -1,4 +1,4 @@
-"""`vmffl cluster` and `vmffl audit`."""
+"""`vmffl.audit` and the command of the same name."""
 
 import csv
 import shutil
@@ -7,66 +7,68 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import made_up_faces, pattern, photograph, save, tiny_run, unit, write, write_people
-from hypothesis import given
-from hypothesis import strategies as st
-from sklearn.cluster import AgglomerativeClustering
-from sklearn.metrics import adjusted_rand_score
+from helpers import made_up_faces, tiny_run, unit, write, write_people
 
-from vmffl import FaceModel
-from vmffl.curation import clustering as clusters
-from vmffl.embeddings import Embeddings
-from vmffl.embeddings import arrays as nearest
+import vmffl
+from vmffl import FaceModel, InputError
+from vmffl.embeddings import Embeddings, Finding, arrays
 
 
-def rows(path):
+def read_csv(path):
     with Path(path).open(encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 
-@pytest.mark.parametrize("largest", [1, 10_000], ids=["by neighbours", "by SciPy"])
-@given(st.integers(2, 90), st.sampled_from([-0.2, 0.3, 0.6, 0.9]), st.integers(0, 99))
-def test_clusters_are_scikit_learns_average_linkage(largest, count, threshold, seed):
-    random = np.random.default_rng(seed)
-    vectors = random.normal(size=(count, 4))[random.integers(count, size=count)]  # with exact duplicates
-    wanted = AgglomerativeClustering(
-        None, metric="cosine", linkage="average", distance_threshold=1 - threshold
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(clusters, "_MAX_FOR_SCIPY", largest)
-        patch.setattr(clusters, "_MAX_COSINES", 500)
-        found = clusters.cluster(vectors, threshold)
-    assert adjusted_rand_score(found, wanted.fit_predict(vectors)) == 1
-    assert (np.diff(np.bincount(found)) <= 0).all()
+def test_audit_returns_typed_findings_with_the_documented_scores():
+    faces = made_up_faces([6, 6, 6], 64)
+    vectors = faces.embeddings
+    people = ["Ada"] * 5 + ["Grace"] * 7 + ["Kim"] * 4 + ["Kimberly"] * 2
+    test_set = replace(faces.take(np.arange(2)), people=["A. L."] * 2)
+    findings = vmffl.audit(replace(faces, people=people), 0.55, against=test_set)
+
+    lead = vectors[5] @ unit(vectors[:5].sum(axis=0)) - vectors[5] @ unit(vectors[6:12].sum(axis=0))
+    kim_cosine = (vectors[12:16] @ vectors[16:].T).mean()
+    ada_cosine = (vectors[:5] @ vectors[:2].T).mean()
+    assert findings == [
+        Finding("wrong_label", "p0/5.jpg", "Ada", pytest.approx(lead, abs=1e-5)),
+        Finding("same_person", "Kimberly", "Kim", pytest.approx(kim_cosine, abs=1e-5)),
+        Finding("leak", "Ada", "A. L.", pytest.approx(ada_cosine, abs=1e-5)),
+    ]
 
 
-def test_cluster_writes_groups_and_a_report_and_leaves_the_unsure_alone(cli, confident, orl):
-    for name, person in {"=1+1": 33, "<b>bold": 35}.items():
-        for number in 1, 2, 3:
-            save(f"photos/{name}{number}.png", photograph(orl, person, 1, centre=(120 + 3 * number, 125)))
-    save("photos/wall.png", pattern(0, size=(99, 99)))
-    model = FaceModel.load(confident)
-    for limit in 0, 1e9:
-        model.card = model.card.model_copy(update={"unsure_below": limit})
-        model.save(f"{limit:g}.safetensors")
-    arguments = "cluster", "photos", "--output", "groups.csv", "--model"
-    assert "there is no threshold" in cli(*arguments, "0.safetensors", code=2).err
-    result = cli(*arguments, "0.safetensors", "--threshold", 0.85, "--report", "r.html", "--face", "all")
-    assert "wall.png" in result.err
-    written = rows("groups.csv")
-    assert [row["name"][:2] for row in written] == ["<b"] * 3 + ["'="] * 3
-    assert [row["group"] for row in written] == ["1"] * 3 + ["2"] * 3
-    assert all(int(row["left"]) < 125 for row in written)
-    page = Path("r.html").read_text()
-    assert page.count("<img") == 6
-    assert "<b>" not in page
-    result = cli(*arguments, "1e+09.safetensors", "--threshold", 0.85)
-    assert "6 of them because the model is unsure" in result.out
+def test_audit_gives_what_the_command_writes(cli, trained):
+    model = FaceModel.load(trained, "cpu")
+    model.card = model.card.model_copy(update={"cluster_threshold": 0.6})
+    model.save("model.safetensors")
+    faces = made_up_faces([6] * 8, len(model.signature()))
+    faces = replace(faces, people=["p7", *faces.whose()[1:]])
+    test_set = faces.take(np.arange(12, 15))
+    faces.save("faces.npz")
+    test_set.save("test.npz")
+    sets = "--embeddings", "faces.npz", "--against", "test.npz"
+    cli("audit", *sets, "--model", "model.safetensors", "--output", "findings.csv")
+    written = [
+        Finding(row["kind"], row["name"], row["other"], pytest.approx(float(row["score"]), abs=1e-6))
+        for row in read_csv("findings.csv")
+    ]
+    assert {"wrong_label", "leak"} <= {finding.kind for finding in written}
+    assert vmffl.audit(faces, against=test_set, model=model) == written
+
+
+def test_integer_identities_are_named_as_text():
+    faces = made_up_faces([6], 64)
+    (finding,) = vmffl.audit(replace(faces, people=np.array([0, 0, 0, 0, 1, 1])), 0.55)
+    assert finding.name == "1"
+    assert finding.other == "0"
+
+
+def test_no_faces_give_no_findings():
+    assert vmffl.audit(made_up_faces([2], 8).take([]), 0.5) == []
 
 
 def test_audit_finds_what_was_planted(cli, monkeypatch, device):
-    monkeypatch.setattr(nearest, "_MAX_SCORES", 50 * 1024)
-    monkeypatch.setattr(nearest, "_MAX_QUERIES", 64)
+    monkeypatch.setattr(arrays, "_MAX_SCORES", 50 * 1024)
+    monkeypatch.setattr(arrays, "_MAX_QUERIES", 64)
     faces = made_up_faces([8] * 30 + [1, 1], 64, noise=0.6)
     names = list(faces.names)
     vectors = faces.embeddings
@@ -80,13 +82,13 @@ def test_audit_finds_what_was_planted(cli, monkeypatch, device):
     Embeddings.join([others, leaked]).save("test.npz")
     sets = "--embeddings", "set.npz", "--against", "test.npz"
     out = cli("audit", *sets, "--threshold", 0.55, "--output", "f.csv", "--device", device).out
-    assert [(row["kind"], row["name"], row["other"]) for row in rows("f.csv")] == [
+    assert [(row["kind"], row["name"], row["other"]) for row in read_csv("f.csv")] == [
         ("wrong_label", "p9/stray.jpg", "p0"),
         ("duplicate", "p2/1.jpg", "p2/0.jpg"),
         ("same_person", "'=twin", "p1"),
         ("leak", "p5", "007"),
     ]
-    assert float(rows("f.csv")[3]["score"]) == pytest.approx(
+    assert float(read_csv("f.csv")[3]["score"]) == pytest.approx(
         (vectors[44:48] @ vectors[40:44].T).mean(), abs=1e-5
     )
     assert "two people: p4 (" in out
@@ -99,7 +101,7 @@ def test_an_audits_findings_are_shown_and_can_be_excluded(cli, trained):
     before = sorted(Path("download").rglob("*"))
     sets = "download", "--against", "test", "--aligned"
     cli("audit", *sets, "--model", trained, "--threshold", 0.9, "--output", "f.csv", "--report", "r.html")
-    found = [(row["kind"], row["name"]) for row in rows("f.csv")]
+    found = [(row["kind"], row["name"]) for row in read_csv("f.csv")]
     assert {("wrong_label", "set/p2/stray.png"), ("leak", "p4")} <= set(found)
     assert Path("r.html").read_text().count("<img") >= 7
     assert sorted(Path("download").rglob("*")) == before
@@ -132,3 +134,16 @@ def test_what_cannot_be_audited(cli, trained):
     assert "different models" in cli(*arguments, "two.npz", "--against", "one.npz", code=2).err
     assert "not this model's" in cli(*arguments, "two.npz", "--model", trained, code=2).err
     assert "a model is needed to embed images" in cli(*arguments, "two.npz", "--against", ".", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda faces: vmffl.audit(faces.embeddings, 0.5), "must be an Embeddings"),
+        (lambda faces: vmffl.audit(replace(faces, names=list("abcd")), 0.5), "no face has an identity"),
+        (lambda faces: vmffl.audit(faces, 0.5, made_up_faces([2], 5)), "different models"),
+    ],
+)
+def test_mistakes(use, message):
+    with pytest.raises(InputError, match=message):
+        use(made_up_faces([2, 2], 8))

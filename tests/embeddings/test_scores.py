@@ -1,16 +1,16 @@
-"""The one function that sums faces by identity, and the templates that are made with it."""
+"""Summing faces by identity, and the templates that are made of the sums."""
 
 import numpy as np
 import pytest
 from helpers import made_up_faces, unit
 
-from vmffl.embeddings import scores as pooling
-from vmffl.embeddings import scores as templates
+from vmffl.embeddings import scores
+from vmffl.embeddings.scores import pool
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_faces_are_added_one_after_another(monkeypatch, dtype):
-    monkeypatch.setattr(pooling, "_BLOCK", 35)
+    monkeypatch.setattr(scores, "_SUMMED_BLOCK", 35)
     random = np.random.default_rng(0)
     vectors = random.normal(size=(40, 5)).astype(dtype)
     owners = random.integers(6, size=90)
@@ -21,15 +21,15 @@ def test_faces_are_added_one_after_another(monkeypatch, dtype):
         wanted[owner] += weight * vectors[member]
 
     sums = np.ones((6, 5), dtype)
-    pooling.pool_into(sums, vectors, owners, members, weights)
+    scores.pool_into(sums, vectors, owners, members, weights)
     np.testing.assert_array_equal(sums, wanted)
 
 
 def test_a_template_gives_each_medium_the_same_weight(monkeypatch):
-    monkeypatch.setattr(templates, "_POOLED_BLOCK", 16)
+    monkeypatch.setattr(scores, "_POOLED_BLOCK", 16)
     faces = made_up_faces([4, 1], 8)
     owners = np.array([0, 0, 0, 0, 1])
-    pooled = templates.pool(faces, owners, media=np.array([7, 7, 7, 8, 7]), pooling="media")
+    pooled = pool(faces, owners, media=np.array([7, 7, 7, 8, 7]), pooling="media")
 
     vectors = faces.embeddings
     wanted = [unit(vectors[:3].mean(axis=0) + vectors[3]), vectors[4]]

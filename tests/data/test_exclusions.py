@@ -29,6 +29,13 @@ def test_of_two_spellings_only_the_rows_name_goes():
     assert len(kept(names, ["same_person,KIM LEE,KIM_LEE,0.8"])) == 1
 
 
+def test_a_row_in_composed_unicode_finds_only_its_own_decomposed_folder_and_image():
+    names = ["Zoe\u0301/e\u0301.jpg", "Zoe\u0301/e\u0301.png", "zoe\u0301/e\u0301.png"]
+    assert kept(names, ["same_person,zo\u00e9,Zo\u00e9,0.8"]) == names[:2]
+    assert kept(names, ["wrong_label,Zo\u00e9/\u00e9.png,b,0.3"]) == [names[0], names[2]]
+    assert kept(names, ["same_person,Zo\u00e9,zo\u00e9,0.8"]) == names[2:]
+
+
 def test_every_spelling_of_a_leaked_identity_goes():
     assert kept(["Kim_Lee/1.png", "kim lee/2.png", "b/1.png"], ["leak,Kim_Lee,x,0.8"]) == ["b/1.png"]
 

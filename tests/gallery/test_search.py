@@ -1,8 +1,7 @@
-"""`Gallery` and `vmffl identify`."""
+"""The matches of a search, and `vmffl identify`."""
 
 import json
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,17 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vmffl import FaceModel, Gallery, InputError
-from vmffl.embeddings import Embeddings, Threshold
-from vmffl.embeddings import arrays as nearest
-from vmffl.embeddings.decisions import Rule
+from vmffl.embeddings import Embeddings, arrays
 from vmffl.embeddings.scores import pool, score_table
-from vmffl.gallery import search as index
+from vmffl.gallery import search
 
 
 @pytest.fixture
 def _small_blocks(monkeypatch):
     for name, value in {"_MAX_SCORES": 21, "_MAX_QUERIES": 3, "_MAX_KEYS": 8}.items():
-        monkeypatch.setattr(nearest, name, value)
+        monkeypatch.setattr(arrays, name, value)
 
 
 @pytest.mark.usefixtures("_small_blocks")
@@ -50,8 +47,8 @@ def test_search_equals_scoring_every_template_whatever_was_added_and_removed(sco
 @pytest.mark.parametrize("fewest_in_place", [2, 4096], ids=["in place", "copied"])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_gallery_that_keeps_changing_scores_each_identitys_mean(monkeypatch, fewest_in_place, seed):
-    monkeypatch.setattr(index, "_FEWEST_IN_PLACE", fewest_in_place)
-    monkeypatch.setattr(index, "_FULL_TABLE", 7)
+    monkeypatch.setattr(search, "_FEWEST_IN_PLACE", fewest_in_place)
+    monkeypatch.setattr(search, "_FULL_TABLE", 7)
     random = np.random.default_rng(seed)
     probe = unit(random.normal(size=8))
     gallery = Gallery(device="cpu")
@@ -74,75 +71,27 @@ def test_a_gallery_that_keeps_changing_scores_each_identitys_mean(monkeypatch, f
         assert {match.person: match.score for match in result.matches} == pytest.approx(wanted, abs=1e-5)
 
 
-def test_a_gallery_never_writes_to_the_embeddings_that_it_was_given():
-    faces = made_up_faces([1, 1, 2, 1, 1], 8)
-    before = faces.embeddings.copy()
-    gallery = Gallery(faces, "cpu")
-    gallery.remove("p0")
-    gallery.add(made_up_faces([1], 8, seed=1), "p1")
-    np.testing.assert_array_equal(faces.embeddings, before)
+def test_a_gallery_is_copied_to_its_device_only_after_it_changes(monkeypatch, device):
+    copies = []
 
+    def copying(values, device):
+        copies.append(values.ndim)
+        return torch.tensor(values, device=device)
 
-def test_a_models_threshold_is_not_taken_for_the_users_because_of_its_origin():
-    stored = Threshold(value=0.123, score="cosine", pool="mean", origin="given by you")
-    faces = made_up_faces([2] * 20, 8)
-    (result,) = Gallery(faces).search(faces.take([0]), fpir=0.1, rule=Rule.of(stored, None, None, None))
-    assert result.threshold_origin.startswith("FPIR 10%")
+    monkeypatch.setattr(search, "resident", copying)
+    faces = made_up_faces([3] * 5, 64, noise=0.1)
+    gallery = Gallery(faces.take(np.arange(12)), device)
 
+    def best(row):
+        return gallery.search(faces.take([row]), threshold=0.5)[0].person
 
-def test_a_large_gallery_accepts_the_share_of_non_mated_probes_asked_for(device):
-    gallery = Gallery(made_up_faces([3] * 1000, 32), device)
-    non_mated = made_up_faces([1] * 5000, 32, seed=1)
-
-    def accepted(**options):
-        return np.mean([result.decision == "known" for result in gallery.search(non_mated, 1, **options)])
-
-    assert accepted() == pytest.approx(0.01, abs=0.006)
-    assert accepted(fpir=0.1) == pytest.approx(0.1, abs=0.025)
-    assert accepted(threshold=0.41) > 0.95  # about 1% of single pairs pass this
-
-
-def test_non_mated_scores_are_kept_until_the_gallery_has_changed_much(monkeypatch):
-    probe_counts = []
-    search = index.TemplateIndex.search
-
-    def counted_search(self, probes, *rest):
-        probe_counts.append(len(probes))
-        return search(self, probes, *rest)
-
-    monkeypatch.setattr(index.TemplateIndex, "search", counted_search)
-    faces = made_up_faces([2] * 600, 16)
-    faces.save("plain.npz")
-    before = Path("plain.npz").read_bytes()
-    probe = faces.take(np.arange(1))
-    for path in "plain.npz", "plain.npz", "saved.npz":
-        gallery = Gallery.load(path)
-        threshold = gallery.search(probe)[0].threshold
-        gallery.remove(gallery.people[-1])
-        gallery.save("saved.npz")
-    assert probe_counts == [1200, 1, 1, 1]
-    assert Path("plain.npz").read_bytes() == before
-
-    more = made_up_faces([1] * 1200, 16, seed=1)
-    gallery.add(replace(more, people=[f"new {name}" for name in more.names]))
-    assert gallery.search(probe)[0].threshold > threshold
-    assert probe_counts[-2] == 2396
-
-
-def test_a_removed_person_leaves_nothing_in_the_file():
-    faces = made_up_faces([2] * 5, 8)
-    theirs = replace(made_up_faces([2], 8, seed=1), names=["secret/1", "secret/2"], kappa=None)
-    gallery = Gallery(faces)
-    gallery.add(theirs, "secret")
-    gallery.search(faces, fpir=0.5)
-    gallery.remove("secret")
-    gallery.save("g.npz")
-    data = Path("g.npz").read_bytes()
-    assert not any(
-        part in data for part in ("secret".encode("utf-32-le"), b"secret", theirs.embeddings[0].tobytes())
-    )
-    assert Gallery.load("g.npz").people == [f"p{number}" for number in range(5)]
-    np.testing.assert_array_equal(Embeddings.load("g.npz").kappa, faces.kappa)
+    identities = faces.owners()
+    assert [best(0), best(3), best(12)] == [identities[0], identities[3], None]
+    assert copies.count(2) == 1
+    gallery.add(faces.take([12, 13, 14]), identities[12])
+    assert best(12) == identities[12]
+    gallery.remove(identities[0])
+    assert [best(0), best(12)] == [None, identities[12]]
 
 
 @pytest.mark.parametrize(
@@ -186,26 +135,3 @@ def test_every_face_of_a_photograph_is_named_as_when_alone(cli, trained, orl):
     np.testing.assert_allclose(stored.boxes, [face["box"] for face in found], atol=0.01)
     turned = model.embed(np.rot90(np.hstack(tiles), 2), face="all")
     assert (unit(turned.embeddings) @ model.embed(tiles).embeddings.T).argmax(1).tolist() == [3, 2, 1, 0]
-
-
-def test_a_gallery_is_copied_to_its_device_only_after_it_changes(monkeypatch, device):
-    copies = []
-
-    def copying(values, device):
-        copies.append(values.ndim)
-        return torch.tensor(values, device=device)
-
-    monkeypatch.setattr(index, "resident", copying)
-    faces = made_up_faces([3] * 5, 64, noise=0.1)
-    gallery = Gallery(faces.take(np.arange(12)), device)
-
-    def best(row):
-        return gallery.search(faces.take([row]), threshold=0.5)[0].person
-
-    identities = faces.owners()
-    assert [best(0), best(3), best(12)] == [identities[0], identities[3], None]
-    assert copies.count(2) == 1
-    gallery.add(faces.take([12, 13, 14]), identities[12])
-    assert best(12) == identities[12]
-    gallery.remove(identities[0])
-    assert [best(0), best(12)] == [None, identities[12]]

@@ -1,4 +1,4 @@
-"""The likelihood ratio, and the decisions that use it."""
+"""The decisions of verification and identification, and the likelihood ratio that they use."""
 
 from dataclasses import replace
 
@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from vmffl import Gallery, InputError
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.decisions import Rule, verify
-from vmffl.embeddings.scores import LikelihoodRatio
-from vmffl.gallery import search as match_ratios
+from vmffl.embeddings.scores import LikelihoodRatio, pool, score_pairs
+from vmffl.gallery import search
 
 RATIO = LikelihoodRatio(
     kappa_range=(10, 40),
@@ -89,6 +89,33 @@ def test_a_low_kappa_needs_evidence_of_ten_to_one_for_the_thresholds_answer(
     assert verify(*pair, replace(rule, ratio=None)).decision == ("unsure" if kappa < 20 else "same")
 
 
+@pytest.mark.parametrize(("threshold", "is_accepted"), [(1.0, True), (np.nextafter(1.0, 2), False)])
+def test_a_score_that_equals_the_threshold_is_accepted(threshold, is_accepted):
+    rule = Rule("cosine", "mean", threshold)
+    verified = verify(face(1, 40), face(1, 40), rule)
+    [identified] = Gallery(face(1, 40), "cpu").search(face(1, 40), rule=rule)
+    assert verified.score == identified.matches[0].score == 1
+    assert verified.decision == ("same" if is_accepted else "different")
+    assert identified.decision == ("known" if is_accepted else "unknown")
+
+
+@pytest.mark.parametrize("score", ["cosine", "mls"])
+@pytest.mark.parametrize("pooling", ["mean", "media", "kappa"])
+def test_verification_gives_the_score_and_kappa_that_a_benchmark_gives(score, pooling):
+    faces = made_up_faces([3, 2], 16)
+    templates = pool(faces, np.array([0, 0, 0, 1, 1]), pooling=pooling)
+    result = verify(faces.take([0, 1, 2]), faces.take([3, 4]), Rule(score, pooling))
+    assert result.score == score_pairs(templates, np.array([0]), np.array([1]), score).item()
+    assert result.kappa == tuple(templates.kappa)
+
+
+def test_verification_uses_kappa_only_if_both_sides_have_it():
+    pair = face(1, 10), replace(face(0.5, 10), kappa=None)
+    assert verify(*pair, replace(RULE, ratio=None)).decision == "same"
+    with pytest.raises(InputError, match="the mls score needs each face's κ"):
+        verify(*pair, Rule("mls", "mean"))
+
+
 def naive_template_ratio(first, second):
     mean_cosine = np.mean([a @ b for a in first.embeddings for b in second.embeddings])
     return log10_lr(mean_cosine, first.kappa.mean(), second.kappa.mean())
@@ -98,7 +125,7 @@ def naive_template_ratio(first, second):
 def test_templates_are_weighed_by_the_mean_cosine_between_their_faces_whatever_the_score(
     monkeypatch, score, pooling
 ):
-    monkeypatch.setattr(match_ratios, "_PROBES_AT_A_TIME", 1)
+    monkeypatch.setattr(search, "_PROBES_AT_A_TIME", 1)
     faces = made_up_faces([5, 1, 3, 2], 16, noise=1)
     rule = replace(RULE, score=score, pooling=pooling)
     first = faces.take([0, 1])
