@@ -11,10 +11,8 @@ import numpy as np
 import torch
 from timing import compare, in_new_process, options, peak_gigabytes, print_machine, seconds
 
-from vmffl import Gallery
-from vmffl.curation.clustering import cluster
+from vmffl import Gallery, audit, cluster
 from vmffl.embeddings import Embeddings
-from vmffl.embeddings.audit import People, audit
 from vmffl.evaluation import evaluate_model
 
 GALLERIES = [(100_000, 1), (1_000_000, 1), (1_000_000, 5)]  # Total faces, and faces per identity.
@@ -116,7 +114,7 @@ def whole_set(job: str, count: int, device: torch.device) -> str:
     if job == "cluster":
         found = f"{cluster(faces.embeddings, THRESHOLD, device=device).max() + 1:,} clusters"
     elif job == "audit":
-        found = f"{len(audit(People(faces), THRESHOLD, device=device)):,} findings"
+        found = f"{len(audit(faces, THRESHOLD, device=device)):,} findings"
     else:
         found = f"MAP@R {evaluate_model(faces, 'retrieval').figures['map_at_r']:.3f}"
     taken = time.perf_counter() - start

@@ -13,7 +13,7 @@ from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, all_pairs_of
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.images.folders import list_images, no_face_images, people_root
+from vmffl.images.folders import Locator, list_images, no_face_images, people_root
 from vmffl.images.identities import people_of, person_in, person_key, read_people
 
 
@@ -72,7 +72,7 @@ def _all_faces(location: Location, root: Path | None) -> list[Face]:
 def _root_of_names(names: Sequence[str], identities_root: Path, given_root: Path) -> Path:
     """Return the folder that the names in an embeddings file are relative to."""
     for root in identities_root, given_root:
-        if (root / names[0]).exists():
+        if Locator(root).find(names[0]):
             return root
     return identities_root
 

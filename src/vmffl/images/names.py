@@ -117,8 +117,10 @@ def _endings(name: str) -> Iterator[str]:
 def _closest(name: str, table: dict[str, list[str]]) -> list[str]:
     """Prefer a file of exactly this name, then its crop, and then the same name with any extension."""
     alike = table.get(image_key(name), [])
-    file = path_parts(name)[-1]
-    same_file = [other for other in alike if path_parts(other)[-1] == file]
+    parts = path_parts(unicodedata.normalize("NFC", name))
+    spellings = {other: path_parts(unicodedata.normalize("NFC", other)) for other in alike}
+    same_path = [other for other in alike if spellings[other] == parts]
+    same_file = [other for other in alike if spellings[other][-1] == parts[-1]]
     # When a.jpg and a.png share a folder, `vmffl align` calls their crops a.jpg.png and a.png.png.
     crops = table.get(image_key(f"{name}.png"), [])
-    return same_file or crops or alike
+    return same_path or same_file or crops or alike
