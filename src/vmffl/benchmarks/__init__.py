@@ -21,19 +21,16 @@ __all__ = [
     "Location",
     "Metric",
     "Pairs",
-    "Place",
     "Scoring",
     "Search",
     "all_pairs_of",
     "register_benchmark",
 ]
 
-Place = Location
-"""An alias of `Location`."""
 READERS: Registry[Benchmark] = Registry("benchmark", supplied=1)
 """The reader function of each registered benchmark, by name."""
 SUBSETS: dict[str, tuple[str, ...]] = {}
-"""The values that `--subset` accepts, for each benchmark that has subsets."""
+"""The values that `subset` accepts, for each benchmark that has subsets."""
 
 
 def register_benchmark(name: str, subsets: Sequence[str] = ()) -> Callable[[Function], Function]:
@@ -45,9 +42,8 @@ def register_benchmark(name: str, subsets: Sequence[str] = ()) -> Callable[[Func
 
     Args:
         name: The name to use in `vmffl eval NAME` and in configs. The names of built-in benchmarks are
-            reserved, except `tinyface` and `rfw`. A reader with one of those two names replaces the built-in
-            reader, with a warning.
-        subsets: The values that `--subset` accepts. The reader gets the chosen value as `location.subset`.
+            reserved.
+        subsets: The values that `subset` accepts. The reader gets the chosen value as `location.subset`.
 
     Returns:
         A decorator that registers the function and returns it unchanged.
@@ -100,4 +96,4 @@ register_benchmark("bin")(pack.read)
 register_benchmark("pairs")(pairs.read)
 register_benchmark("folder")(folder.read)
 register_benchmark("retrieval")(folder.read_retrieval)
-READERS.mark_as_built_in(replaceable=["tinyface", "rfw"])
+READERS.mark_as_built_in()

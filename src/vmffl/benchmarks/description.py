@@ -1,4 +1,4 @@
-"""The description of a benchmark: its faces, templates, comparisons and metrics."""
+"""The description of a benchmark: its faces, templates, comparisons and metrics, and samples of its pairs."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -13,6 +13,14 @@ from vmffl.errors import InputError
 from vmffl.metrics import Scores, SearchScores
 from vmffl.metrics.bootstrap import Interval
 from vmffl.metrics.verification import as_flags
+
+PERCENT = ".2%"
+MAX_ALL_PAIRS_FACES = 200_000
+MAX_GENUINE_PAIRS = 50_000_000
+MOST_LISTED = 1 << 23  # Of each kind of pair, in a sample. All the pairs of 4,096 faces are still listed.
+_MAX_BALANCED_RATIO = 1.5  # A list is unbalanced if over 60% of its pairs are genuine, or impostor.
+
+Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -116,10 +124,6 @@ class Search:
     probes: np.ndarray
 
 
-NOT_MEASURABLE = "not measurable"
-PERCENT = ".2%"
-
-
 class Scoring(Protocol):
     """Access to one model's scores on a benchmark. The `measure` function of a custom `Metric` receives it.
 
@@ -182,7 +186,7 @@ class Metric:
             after ±. It is None if there is none.
         caveat: A short warning that is shown in brackets after the value.
         json_path: The nested keys of the value in the JSON output. If it is empty, it becomes `(key,)`.
-        deviation_path: The nested keys of `deviation` in the JSON output, if tables show a deviation.
+        draws: The value in each of the 1,000 bootstrap samples, or None if the metric was not resampled.
         measure: The function that computes a custom metric from a `Scoring`. It returns the value, or
             `(value, (low, high))` to add a confidence interval, or None if the metric is not measurable.
 
@@ -203,7 +207,7 @@ class Metric:
     deviation: float | None = None
     caveat: str = ""
     json_path: tuple[str, ...] = field(default=(), repr=False)
-    deviation_path: tuple[str, ...] = field(default=(), repr=False)
+    draws: np.ndarray | None = field(default=None, repr=False, compare=False)
     measure: Callable[[Scoring], float | tuple[float, Interval] | None] | None = field(
         default=None, repr=False, compare=False
     )
@@ -231,7 +235,7 @@ class Metric:
             The value with its deviation and caveat, if it has them, or "not measurable" if it is None.
         """
         if self.value is None:
-            return NOT_MEASURABLE
+            return "not measurable"
         text = format(self.value, self.format)
         if self.deviation is not None:
             text += f" ± {self._number(self.deviation)}"
@@ -250,12 +254,6 @@ class Metric:
 
     def _number(self, number: float) -> str:
         return format(number, self.format).removesuffix("%")
-
-
-MAX_ALL_PAIRS_FACES = 200_000
-MAX_GENUINE_PAIRS = 50_000_000
-_MAX_BALANCED_RATIO = 1.5  # A list is unbalanced if over 60% of its pairs are genuine, or impostor.
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -357,6 +355,11 @@ class Benchmark:
         return rows if self.members is None else self.members[rows]
 
 
+def file_of(benchmark: Benchmark, index: int) -> str:
+    """Return the path of a face's file under the benchmark's root."""
+    return benchmark.files[index] if benchmark.files else benchmark.faces[index].name
+
+
 def listed_pairs(benchmark: Benchmark) -> list[Pairs]:
     """Return the folds, and then the trials that list their pairs."""
     return [part for part in (*benchmark.folds, *benchmark.trials) if isinstance(part, Pairs)]
@@ -440,9 +443,6 @@ def all_pairs_of(title: str, labels: np.ndarray) -> Benchmark:
             "`vmffl eval pairs`."
         )
     return Benchmark(title, (), subjects=labels, trials=[AllPairs(np.arange(len(labels)))])
-
-
-MOST_LISTED = 1 << 23  # Of each kind of pair. All the pairs of 4,096 faces are still listed.
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, all_pairs_of
 from vmffl.benchmarks.location import Location
-from vmffl.errors import InputError
+from vmffl.errors import InputError, setting
 from vmffl.images.folders import list_images, no_face_images, people_root
 from vmffl.images.identities import people_of, person_in, person_key, read_people
 
@@ -32,12 +32,12 @@ def read(location: Location) -> Benchmark:
         InputError: The folder or the list cannot be read, or there are too few or too many images (see
             `all_pairs_of`).
     """
-    benchmark = labelled(location, "folder")
+    benchmark = _labelled(location, "folder")
     all_pairs = all_pairs_of(benchmark.title, np.asarray(benchmark.subjects))
     return replace(benchmark, trials=all_pairs.trials)
 
 
-def labelled(location: Location, kind: str) -> Benchmark:
+def _labelled(location: Location, kind: str) -> Benchmark:
     """Return a benchmark with faces and identities, but no comparisons. Its title starts with `kind`."""
     root = people_root(location.root) if location.root else None
     faces = _all_faces(location, root)
@@ -64,7 +64,7 @@ def _all_faces(location: Location, root: Path | None) -> list[Face]:
         identities = location.people or people_of(location.names)
         return [Face(name, person=person) for name, person in zip(location.names, identities, strict=True)]
     if root is None:
-        raise InputError(f"give {location.option('root')}, a folder with one subfolder per identity")
+        raise InputError(f"give {setting('root')}, a folder with one subfolder per identity")
     names = [*list_images(root), *no_face_images(root)]
     return [Face(name, person=person_in(name)) for name in sorted(names)]
 
@@ -93,7 +93,7 @@ def read_retrieval(location: Location) -> Benchmark:
         InputError: The folder or the list cannot be read, there are fewer than two classes, or no class has
             two images.
     """
-    benchmark = labelled(location, "retrieval")
+    benchmark = _labelled(location, "retrieval")
     _, class_sizes = np.unique(np.asarray(benchmark.subjects), return_counts=True)
     if len(class_sizes) < 2 or class_sizes.max() < 2:
         raise InputError(

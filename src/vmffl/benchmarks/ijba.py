@@ -8,7 +8,7 @@ import numpy as np
 from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, Search, require_both_classes
 from vmffl.benchmarks.location import Location
-from vmffl.errors import InputError
+from vmffl.errors import InputError, setting
 from vmffl.files.lists import cells, fields, read_rows
 
 
@@ -96,7 +96,7 @@ def read(location: Location) -> Benchmark:
         raise InputError(
             "found no splits of IJB-A_11_sets or IJB-A_1N_sets in or next to "
             f"{location.protocol or location.root}. Give the folder that contains them "
-            f"with {location.option('protocol')}."
+            f"with {setting('protocol')}."
         )
     files = [face.name.rpartition("#")[0] for face in templates.faces]
     return Benchmark(

@@ -25,6 +25,14 @@ _MISLABELLED = (
     "Elisabeth_Schumacher 1 2",
     "Debra_Messing 1 2",
 )
+# CALFW and CPLFW share a layout, which is not LFW's.
+_CROSS_FOLDS = 10
+_CROSS_FOLDERS = (
+    "images&landmarks/images&landmarks/images",
+    "images&landmarks/images",
+    "images",
+    "aligned images",
+)
 
 
 class _Pair(NamedTuple):
@@ -183,10 +191,6 @@ def _inferred_fold_size(path: Path, pairs: Pairs) -> int:
     return fold_size
 
 
-_FOLDS = 10
-_FOLDERS = ("images&landmarks/images&landmarks/images", "images&landmarks/images", "images", "aligned images")
-
-
 def read_calfw(location: Location) -> Benchmark:
     """Read Cross-Age LFW (CALFW), whose genuine pairs have an age gap.
 
@@ -203,7 +207,7 @@ def read_calfw(location: Location) -> Benchmark:
     Raises:
         InputError: The list is missing, or the list or a landmark file is malformed.
     """
-    return _read(location, "CALFW", "CA_landmarks", paper={"accuracy": 0.9420})
+    return _read_cross(location, "CALFW", "CA_landmarks", paper={"accuracy": 0.9420})
 
 
 def read_cplfw(location: Location) -> Benchmark:
@@ -222,15 +226,15 @@ def read_cplfw(location: Location) -> Benchmark:
     Raises:
         InputError: The list is missing, or the list or a landmark file is malformed.
     """
-    return _read(location, "CPLFW", "CP_landmarks", paper={})
+    return _read_cross(location, "CPLFW", "CP_landmarks", paper={})
 
 
-def _read(location: Location, title: str, landmark_folder: str, paper: dict[str, float]) -> Benchmark:
+def _read_cross(location: Location, title: str, landmark_folder: str, paper: dict[str, float]) -> Benchmark:
     path = location.list_file(f"pairs_{title}.txt")
     names: Numbering[str] = Numbering()
-    pairs = _read_pairs(path, names)
-    wrapped_folders = [f"{title.lower()}/{folder}" for folder in _FOLDERS]
-    root = location.image_root(next(iter(names)), *_FOLDERS, *wrapped_folders)
+    pairs = _read_cross_pairs(path, names)
+    wrapped_folders = [f"{title.lower()}/{folder}" for folder in _CROSS_FOLDERS]
+    root = location.image_root(next(iter(names)), *_CROSS_FOLDERS, *wrapped_folders)
 
     landmark_folders = []
     # The landmarks are those of the original images, not of the authors' own aligned ones.
@@ -244,23 +248,23 @@ def _read(location: Location, title: str, landmark_folder: str, paper: dict[str,
         title,
         faces,
         root,
-        folds=into_folds(pairs, _fold_numbers(pairs), path),
+        folds=into_folds(pairs, _cross_folds(pairs), path),
         people=sorted({face.person for face in faces}),
         paper=paper,
         overlaps=PEOPLE_LISTS,
     )
 
 
-def _parse(line: str) -> tuple[str, int]:
+def _parse_cross_line(line: str) -> tuple[str, int]:
     name, tag = fields(line)
     if "." not in name:
         raise ValueError(name)
     return name, int(tag)
 
 
-def _read_pairs(path: Path, names: Numbering[str]) -> Pairs:
+def _read_cross_pairs(path: Path, names: Numbering[str]) -> Pairs:
     """Read a list in which every two lines are a pair. They share a tag, which is 0 if it is non-mated."""
-    rows = list(read_rows(path, _parse, "'file tag'"))
+    rows = list(read_rows(path, _parse_cross_line, "'file tag'"))
     if len(rows) % 2 != 0:
         raise InputError(f"{path}: lists an odd number of images ({len(rows)}). Each pair needs two lines.")
     pairs = []
@@ -273,14 +277,14 @@ def _read_pairs(path: Path, names: Numbering[str]) -> Pairs:
     return names.pairs(pairs)
 
 
-def _fold_numbers(pairs: Pairs) -> np.ndarray:
+def _cross_folds(pairs: Pairs) -> np.ndarray:
     """Return each pair's fold. All the mated pairs come first, so each kind is split separately."""
     mated = np.flatnonzero(pairs.same)
     non_mated = np.flatnonzero(~pairs.same)
     folds = np.ones(len(pairs), int)
-    if min(len(mated), len(non_mated)) >= _FOLDS:
+    if min(len(mated), len(non_mated)) >= _CROSS_FOLDS:
         for rows in mated, non_mated:
-            folds[rows] = np.arange(len(rows)) * _FOLDS // len(rows) + 1
+            folds[rows] = np.arange(len(rows)) * _CROSS_FOLDS // len(rows) + 1
     return folds
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.io import loadmat
 from scipy.io.matlab import MatReadError
 
-from vmffl.errors import InputError
+from vmffl.errors import InputError, setting
 from vmffl.files.lists import fields, find_list, read_rows
 from vmffl.files.reading import existing_folder
 from vmffl.images.folders import Locator, no_face_folders, wrappers
@@ -31,7 +31,6 @@ class Location:
         frames: The maximum number of frames to use from each video, or None for all of them.
         names: The face names in the embeddings file, if that is evaluated instead of images.
         people: The identity of each of `names`, if the embeddings file stores identities.
-        has_flags: Whether error messages should name command-line flags rather than config keys.
 
     Example:
         >>> from pathlib import Path
@@ -48,18 +47,6 @@ class Location:
     frames: int | None = None
     names: Sequence[str] | None = None
     people: Sequence[str] | None = None
-    has_flags: bool = True
-
-    def option(self, key: str) -> str:
-        """Name a setting for an error message, as a flag or as a config key according to `has_flags`.
-
-        Args:
-            key: The setting, such as `root` or `protocol`.
-
-        Returns:
-            Text such as `--root` or `the key 'root'`.
-        """
-        return f"--{key}" if self.has_flags else f"the key '{key}'"
 
     def find(self, *names: str) -> Path | None:
         """Search for a list file or a folder of lists.
@@ -80,8 +67,8 @@ class Location:
         start = self.protocol or self.root
         if start is None:
             raise InputError(
-                f"the benchmark needs its list, {names[0]}. Give the list with {self.option('protocol')}, or "
-                f"give {self.option('root')} if the list is next to the images."
+                f"the benchmark needs its list, {names[0]}. Give the list with {setting('protocol')}, or "
+                f"give {setting('root')} if the list is next to the images."
             )
         if not start.exists():
             raise InputError(f"{start}: no such file or folder")
@@ -105,7 +92,7 @@ class Location:
         if found is None:
             raise InputError(
                 f"found no {names[0]} in or next to {self.protocol or self.root}. "
-                f"Give its path with {self.option('protocol')}."
+                f"Give its path with {setting('protocol')}."
             )
         return found
 
@@ -142,7 +129,7 @@ class Location:
         """
         if self.root is None:
             if self.names is None:
-                raise InputError(f"give {self.option('root')}, the folder of the benchmark's images")
+                raise InputError(f"give {setting('root')}, the folder of the benchmark's images")
             return None
         for base in wrappers(existing_folder(self.root)):
             for subfolder in ("", *subfolders):

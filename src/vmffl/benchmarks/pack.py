@@ -16,7 +16,7 @@ import numpy as np
 from vmffl.align import Face, Status
 from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
 from vmffl.benchmarks.location import Location
-from vmffl.errors import InputError
+from vmffl.errors import InputError, setting
 from vmffl.files.reading import existing_file
 
 _FOLDS = 10
@@ -104,7 +104,7 @@ def read(location: Location) -> Benchmark:
     """
     path = location.protocol or location.root
     if path is None:
-        raise InputError(f"give the .bin file with {location.option('protocol')}")
+        raise InputError(f"give the .bin file with {setting('protocol')}")
     images, same = _load(path)
 
     # A pack repeats an image for every pair that it is in, but an embeddings file has a row for each copy.

@@ -7,18 +7,13 @@ import numpy as np
 from vmffl.align import Face, Status
 from vmffl.benchmarks.description import Benchmark, Search
 from vmffl.benchmarks.location import Location, matlab_variables
-from vmffl.errors import InputError
+from vmffl.errors import InputError, setting
 from vmffl.images.folders import list_images, no_face_images
 from vmffl.images.names import path_parts
 
 _LIST_FOLDERS = ("", "Testing_Set/", "Face_Identification_Evaluation/")
 _DISTRACTORS = "Gallery_Distractor"
 _DISTRACTOR_COUNT = 153_428
-_CROPS_MATTER = (
-    "TinyFace's results depend on how its images are cropped. The published results of AdaFace and CVLface "
-    "use a separately aligned copy. To evaluate such a copy, give --aligned. Without that flag, each image "
-    "is resized, and no face detector is used."
-)
 
 
 def read(location: Location) -> Benchmark:
@@ -46,7 +41,11 @@ def read(location: Location) -> Benchmark:
     distractors = _distractors(location, root)
     nobody = max(mate_identities.max(), probe_identities.max()) + 1
 
-    notes = [_CROPS_MATTER]
+    notes = [
+        "TinyFace's results depend on how its images are cropped. The published results of AdaFace and "
+        f"CVLface use a separately aligned copy. To evaluate such a copy, give {setting('aligned', True)}. "
+        "Without that flag, each image is resized, and no face detector is used."
+    ]
     if len(distractors) != _DISTRACTOR_COUNT:
         notes.append(
             f"This is not the standard result: there are {len(distractors):,} distractors, and TinyFace has "

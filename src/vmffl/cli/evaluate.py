@@ -228,8 +228,7 @@ def _run(
 ) -> None:
     """Evaluate, print the results and write the files."""
     from vmffl.devices.hardware import reuse_freed_memory
-    from vmffl.evaluation.outputs import check_paths, input_files, write_outputs
-    from vmffl.evaluation.run import run_grid
+    from vmffl.evaluation.run import check_paths, run_grid, write_outputs
 
     grid = settings.comparisons()
     if settings.scores and len(grid) > 1:
@@ -239,7 +238,7 @@ def _run(
             "--store-threshold needs one model and one benchmark. Choose them with "
             "`vmffl eval BENCHMARK --model MODEL`"
         )
-    check_paths(settings, [config, *input_files(settings.benchmarks)])
+    check_paths(settings, settings.benchmarks, config)
     if any(job.model for job in settings.benchmarks):
         reuse_freed_memory()
     comparisons = run_grid(grid, bool(settings.report), store_threshold, bool(settings.scores), models)
@@ -255,22 +254,22 @@ def _in_given_order(flags: list[str], models: list[Path], embeddings: list[Path]
 
 
 def _print(comparisons: list[list["Result"]]) -> None:
-    from vmffl.evaluation import summary
+    from vmffl.evaluation import outputs
 
-    header, rows = summary.summary_table(comparisons)
+    header, rows = outputs.summary_table(comparisons)
     print_table(header, rows)
     for results in comparisons:
         for result in results:
             if "groups" in result.figures:
                 print(f"\n{result.benchmark.title}, {result.label}")
-                for table in summary.group_tables(result):
+                for table in outputs.group_tables(result):
                     print_table(*table)
                     print()
-        for note in summary.notes_of(results):
+        for note in outputs.notes_of(results):
             print(f"{results[0].benchmark.title}: {note}")
     footnotes = []
     if any(results[0].draws for results in comparisons):
-        footnotes.append(summary.INTERVAL_FOOTNOTE)
-    if summary.PAPER_COLUMN in header:
-        footnotes.append(summary.PAPER_FOOTNOTE)
+        footnotes.append(outputs.INTERVAL_FOOTNOTE)
+    if outputs.PAPER_COLUMN in header:
+        footnotes.append(outputs.PAPER_FOOTNOTE)
     print("\n".join(footnotes))

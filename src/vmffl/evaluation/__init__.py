@@ -1,10 +1,9 @@
 """Evaluating models on benchmarks. Start with `evaluate_model`."""
 
 from vmffl.evaluation.config import BenchmarkSettings, EvaluationSettings, load_settings
-from vmffl.evaluation.evaluate import evaluate
 from vmffl.evaluation.faces import open_benchmark
-from vmffl.evaluation.figures import Figures
-from vmffl.evaluation.result import Result
+from vmffl.evaluation.metrics import evaluate
+from vmffl.evaluation.result import Figures, Result
 from vmffl.evaluation.run import evaluate_model, run_benchmark
 
 __all__ = [

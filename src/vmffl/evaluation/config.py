@@ -5,25 +5,41 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, StringConstraints, ValidationInfo, model_validator
 
 from vmffl.align.faces import DetectorName
 from vmffl.benchmarks import READERS, SUBSETS
 from vmffl.data.download import DataPath
 from vmffl.devices.hardware import Precision
 from vmffl.embeddings.scores import Pooling, Score
-from vmffl.errors import InputError, suggestion
+from vmffl.errors import InputError, setting, suggestion
 from vmffl.files.published import ModelPath
 from vmffl.registry import PartSettings
 from vmffl.settings import AbsolutePath, Count, Settings, read_yaml
 
 logger = logging.getLogger(__name__)
 
-OUTPUT_KEYS = ("json", "report", "table", "scores")
+_OUTPUT_KEYS = ("json", "report", "table", "scores")
+_KEYS_THAT_NAME_MODELS = ("model", "embeddings", "models")
+_KEYS_FOR_IMAGES = ("preprocessing", "detector", "precision")
+_KEYS_OF_A_MODEL = (
+    "label",
+    "model",
+    "embeddings",
+    "preprocessing",
+    "detector",
+    "precision",
+    "device",
+    "score",
+    "pool",
+)
+_FILE_OF_A_RUN = "model.safetensors"
+
+Section = dict[str, object]
 LowerCase = Annotated[str, StringConstraints(to_lower=True)]
 
 
-def registered_name(name: str) -> str:
+def _registered_name(name: str) -> str:
     """Return the name under which a benchmark is registered, such as `ijba` for `IJB-A`."""
     plain = name.lower().replace("-", "")
     return plain if plain in READERS and name not in READERS else name
@@ -80,7 +96,7 @@ class BenchmarkSettings(PartSettings):
 
     @classmethod
     def _spelled(cls, name: str) -> str:
-        return registered_name(name)
+        return _registered_name(name)
 
     @model_validator(mode="after")
     def _subset_exists(self) -> Self:
@@ -140,9 +156,10 @@ class JobSettings(BenchmarkSettings):
     title: str = ""
 
     @model_validator(mode="after")
-    def _has_one_source(self) -> Self:
-        if (self.model is None) == (self.embeddings is None):
-            raise ValueError("give exactly one of --model and --embeddings")
+    def _has_one_source(self, info: ValidationInfo) -> Self:
+        # `evaluate_model` passes a model or embeddings that are already in memory as the context.
+        if sum(source is not None for source in (self.model, self.embeddings, info.context)) != 1:
+            raise ValueError(f"give exactly one of {setting('model')} and {setting('embeddings')}")
         return self
 
 
@@ -203,70 +220,6 @@ class EvaluationSettings(OutputSettings):
         return [self.benchmarks[start : start + self.side_by_side] for start in starts]
 
 
-_FILE_OF_A_RUN = "model.safetensors"
-
-
-def with_labels(grid: list[list[JobSettings]], origin: object) -> list[list[JobSettings]]:
-    """Label each unlabelled model with the shortest end of its path that distinguishes it from the rest."""
-    short_names = _short_names({_path_of(job) for jobs in grid for job in jobs})
-    labelled = []
-    for jobs in grid:
-        by_label: dict[str, JobSettings] = {}
-        for job in jobs:
-            if job.title in by_label:
-                raise InputError(f"{origin}: two models have the label '{job.title}'. Rename one of them")
-            label = job.title or unused_label(short_names[_path_of(job)], by_label)
-            by_label[label] = job.model_copy(update={"title": label})
-        labelled.append(list(by_label.values()))
-    return labelled
-
-
-def unused_label(label: str, taken: Collection[str]) -> str:
-    """Return the label for the next item of a list. If it is taken, append the item's number."""
-    while label in taken:
-        label = f"{label}-{len(taken) + 1}"
-    return label
-
-
-def _path_of(job: JobSettings) -> Path:
-    path = job.model or job.embeddings
-    assert path is not None
-    return path
-
-
-def _short_names(paths: Collection[Path]) -> dict[Path, str]:
-    parts = {path: _without_file_details(path).parts for path in paths}
-    if len(set(parts.values())) < len(paths):  # For example, a.npz and a.onnx.
-        parts = {path: path.parts for path in paths}
-    depth = 1
-    while len({own[-depth:] for own in parts.values()}) < len(paths):
-        depth += 1
-    return {path: "/".join(own[-depth:]) for path, own in parts.items()}
-
-
-def _without_file_details(path: Path) -> Path:
-    if path.name == _FILE_OF_A_RUN:
-        return path.parent
-    return path.with_suffix("") if path.is_file() else path
-
-
-Section = dict[str, object]
-
-_KEYS_THAT_NAME_MODELS = ("model", "embeddings", "models")
-_KEYS_FOR_IMAGES = ("preprocessing", "detector", "precision")
-_KEYS_OF_A_MODEL = (
-    "label",
-    "model",
-    "embeddings",
-    "preprocessing",
-    "detector",
-    "precision",
-    "device",
-    "score",
-    "pool",
-)
-
-
 def load_settings(path: Path | None, flags: Mapping[str, object]) -> EvaluationSettings:
     """Build the settings of an evaluation from a config file and flags, as `vmffl eval` does.
 
@@ -295,7 +248,7 @@ def load_settings(path: Path | None, flags: Mapping[str, object]) -> EvaluationS
     shared: Section = read_yaml(path) if path else {}
     given = {key: value for key, value in flags.items() if value is not None}
     outputs = {}
-    for key in OUTPUT_KEYS:
+    for key in _OUTPUT_KEYS:
         from_file = shared.pop(key, None)
         outputs[key] = given.pop(key, from_file)
 
@@ -317,7 +270,7 @@ def load_settings(path: Path | None, flags: Mapping[str, object]) -> EvaluationS
             f"{origin}: the benchmarks have different numbers of models. To compare models, list them once, "
             "under the top-level key 'models'"
         )
-    jobs = [job for row in with_labels(grid, origin) for job in row]
+    jobs = [job for row in _with_labels(grid, origin) for job in row]
     warn_of_idle_options(jobs)
     model_count = max(widths, default=1)
     has_title = any(layer.get("title") for layer in (shared, *entries))
@@ -334,8 +287,8 @@ def _chosen_entries(listed: object, wanted: object, origin: object) -> list[Sect
     entries: list[Section] = [{"benchmark": entry} if isinstance(entry, str) else entry for entry in listed]
     if not wanted:
         return entries
-    name = registered_name(str(wanted)).lower()
-    chosen = [entry for entry in entries if registered_name(str(entry.get("benchmark"))).lower() == name]
+    name = _registered_name(str(wanted)).lower()
+    chosen = [entry for entry in entries if _registered_name(str(entry.get("benchmark"))).lower() == name]
     if not chosen:
         raise InputError(f"{origin} does not list the benchmark '{wanted}'")
     return chosen
@@ -398,6 +351,50 @@ def _own_values(model: Section, origin: object) -> Section:
     return values
 
 
+def _with_labels(grid: list[list[JobSettings]], origin: object) -> list[list[JobSettings]]:
+    """Label each unlabelled model with the shortest end of its path that distinguishes it from the rest."""
+    short_names = _short_names({_path_of(job) for jobs in grid for job in jobs})
+    labelled = []
+    for jobs in grid:
+        by_label: dict[str, JobSettings] = {}
+        for job in jobs:
+            if job.title in by_label:
+                raise InputError(f"{origin}: two models have the label '{job.title}'. Rename one of them")
+            label = job.title or unused_label(short_names[_path_of(job)], by_label)
+            by_label[label] = job.model_copy(update={"title": label})
+        labelled.append(list(by_label.values()))
+    return labelled
+
+
+def unused_label(label: str, taken: Collection[str]) -> str:
+    """Return the label for the next item of a list. If it is taken, append the item's number."""
+    while label in taken:
+        label = f"{label}-{len(taken) + 1}"
+    return label
+
+
+def _path_of(job: JobSettings) -> Path:
+    path = job.model or job.embeddings
+    assert path is not None
+    return path
+
+
+def _short_names(paths: Collection[Path]) -> dict[Path, str]:
+    parts = {path: _without_file_details(path).parts for path in paths}
+    if len(set(parts.values())) < len(paths):  # For example, a.npz and a.onnx.
+        parts = {path: path.parts for path in paths}
+    depth = 1
+    while len({own[-depth:] for own in parts.values()}) < len(paths):
+        depth += 1
+    return {path: "/".join(own[-depth:]) for path, own in parts.items()}
+
+
+def _without_file_details(path: Path) -> Path:
+    if path.name == _FILE_OF_A_RUN:
+        return path.parent
+    return path.with_suffix("") if path.is_file() else path
+
+
 def warn_of_idle_options(jobs: Sequence[JobSettings]) -> None:
     """Warn about an option that has no effect on any of the jobs."""
     if all(job.model is None for job in jobs):
@@ -406,11 +403,6 @@ def warn_of_idle_options(jobs: Sequence[JobSettings]) -> None:
                 logger.warning(
                     f"'{key}' has no effect on an embeddings file, because no images are processed"
                 )
-    warn_of_idle_frames(jobs)
-
-
-def warn_of_idle_frames(jobs: Sequence[BenchmarkSettings]) -> None:
-    """Warn if `frames` is set although none of the benchmarks has videos."""
     may_have_videos = any(job.benchmark == "ytf" or not READERS.is_built_in(job.benchmark) for job in jobs)
     if not may_have_videos and any(job.frames is not None for job in jobs):
         logger.warning("'frames' has no effect here. It only limits the number of frames per YTF video")

@@ -13,19 +13,22 @@ from vmffl.align import Aligner, CropSettings, Face, Status, refuse_aligned_crop
 from vmffl.align.aligner import report_several_faces
 from vmffl.align.faces import DetectorName
 from vmffl.benchmarks import READERS, Benchmark, Location
-from vmffl.data.crops import STATUSES, CachedCrops
+from vmffl.benchmarks.description import file_of
+from vmffl.data.crops import STATUSES, CachedCrops, Crops
 from vmffl.data.sources import file_face
 from vmffl.devices.hardware import Precision
 from vmffl.devices.processes import ALONE, Team, in_blocks
 from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
-from vmffl.evaluation.catalogue import check_own_metrics
-from vmffl.evaluation.config import BenchmarkSettings, JobSettings
+from vmffl.evaluation.config import BenchmarkSettings
+from vmffl.evaluation.metrics import check_own_metrics
 from vmffl.files.lists import find_list
 from vmffl.images.folders import Locator
 from vmffl.images.identities import shared_people
 from vmffl.images.names import NameIndex
 from vmffl.model import FaceModel
+
+_MISSING = -1
 
 
 def open_benchmark(
@@ -34,7 +37,6 @@ def open_benchmark(
     *,
     people: Sequence[str] | None = None,
     crop: CropSettings | None = None,
-    has_flags: bool = True,
 ) -> Benchmark:
     """Read a benchmark's list files, and find all of its images.
 
@@ -45,7 +47,6 @@ def open_benchmark(
             names.
         crop: The model's crop settings. If they resize whole images, the images are not checked for the size
             of aligned crops. With None, they are checked.
-        has_flags: Whether error messages name flags, such as `--root`, instead of config keys.
 
     Returns:
         The benchmark. Unless `names` is given, each of its faces has its image as `source`.
@@ -61,8 +62,10 @@ def open_benchmark(
         >>> len(benchmark.faces), benchmark.people
         (12, ['s31', 's32', 's33', 's34'])
     """
-    protocol = _find_protocol(settings)
-    location = Location(settings.root, protocol, settings.subset, settings.frames, names, people, has_flags)
+    protocol = None if settings.protocol is None else settings.protocol.expanduser()
+    if protocol is not None and settings.root is not None:
+        protocol = find_list([str(protocol)], [Path(), settings.root, settings.root.parent]) or protocol
+    location = Location(settings.root, protocol, settings.subset, settings.frames, names, people)
     benchmark = READERS.create(settings.benchmark, location, **settings.options())
     if not isinstance(benchmark, Benchmark):
         raise InputError(
@@ -72,15 +75,14 @@ def open_benchmark(
     if names is not None or not benchmark.faces:
         return benchmark
     faces = locate(benchmark, range(len(benchmark.faces)), settings.aligned)
-    _require_all_files(benchmark, faces)
+    missing = [index for index, face in enumerate(faces) if face.source is None]
+    if missing:
+        path = (benchmark.root or Path()) / file_of(benchmark, missing[0])
+        others = f" ({len(missing)} of {len(faces)} images are missing)" if len(missing) > 1 else ""
+        raise InputError(f"{path}: no such file{others}")
     if settings.aligned is None:
         refuse_aligned_crops(faces, crop)
     return replace(benchmark, faces=faces)
-
-
-def file_of(benchmark: Benchmark, index: int) -> str:
-    """Return the path of a face's file under the benchmark's root."""
-    return benchmark.files[index] if benchmark.files else benchmark.faces[index].name
 
 
 def locate(benchmark: Benchmark, indices: Iterable[int], aligned: bool | None) -> list[Face]:
@@ -101,26 +103,6 @@ def locate(benchmark: Benchmark, indices: Iterable[int], aligned: bool | None) -
     return faces
 
 
-def crops_of(benchmark: Benchmark, model: FaceModel) -> CachedCrops:
-    """Crop every face. A benchmark drops no face, so an image that cannot be read is an error."""
-    settings = model.card.model.crop
-    crops = CachedCrops(benchmark.faces, settings, str(model.device))
-    refuse_unreadable(benchmark, crops.statuses, settings)
-    return crops
-
-
-def refuse_unreadable(benchmark: Benchmark, statuses: np.ndarray, settings: CropSettings) -> None:
-    """Raise an `InputError` if the status of any of the benchmark's crops says that it could not be read."""
-    unreadable = np.flatnonzero(statuses == STATUSES.index(Status.UNREADABLE))
-    if len(unreadable):
-        face = benchmark.faces[unreadable[0]]
-        problem = next(Aligner(settings, "cpu").crops([face])).problem
-        where = face.source if isinstance(face.source, Path) else f"{benchmark.title}, image {face.name}"
-        raise InputError(
-            f"{where}: {problem} ({len(unreadable)} of {len(benchmark.faces)} images cannot be read)"
-        )
-
-
 def overlap_note(model: FaceModel, benchmark: Benchmark) -> str | None:
     """Return a warning if the model was trained on some of the benchmark's identities."""
     shared = shared_people(model.trained_on, benchmark.people)
@@ -132,33 +114,17 @@ def overlap_note(model: FaceModel, benchmark: Benchmark) -> str | None:
     )
 
 
-def _find_protocol(settings: BenchmarkSettings) -> Path | None:
-    """Look for a relative path in the current folder, in the root, and in the root's parent."""
-    if settings.protocol is None:
-        return None
-    protocol = settings.protocol.expanduser()
-    if settings.root is None:
-        return protocol
-    return find_list([str(protocol)], [Path(), settings.root, settings.root.parent]) or protocol
-
-
-def _require_all_files(benchmark: Benchmark, faces: Sequence[Face]) -> None:
-    missing = [index for index, face in enumerate(faces) if face.source is None]
-    if missing:
-        path = (benchmark.root or Path()) / file_of(benchmark, missing[0])
-        others = f" ({len(missing)} of {len(faces)} images are missing)" if len(missing) > 1 else ""
-        raise InputError(f"{path}: no such file{others}")
-
-
-_MISSING = -1
-
-
 def rows_for(benchmark: Benchmark, stored: Embeddings, origin: object) -> Embeddings:
     """Return the stored embeddings of the benchmark's faces, in its order.
 
     A face is stored under its name or its file. The stored names may all start with the same extra folders.
     """
-    row_of = _rows_by_name(stored, origin)
+    row_of: dict[str, int] = {}
+    for row, name in enumerate(stored.names):
+        earlier = row_of.setdefault(name, row)
+        if earlier != row and (stored.embeddings[earlier] != stored.embeddings[row]).any():
+            raise InputError(f"{origin}: '{name}' has two different embeddings")
+
     spellings = [(face.name, file_of(benchmark, index)) for index, face in enumerate(benchmark.faces)]
     rows = np.array([row_of.get(name, row_of.get(file, _MISSING)) for name, file in spellings])
     inexact = np.flatnonzero(rows == _MISSING)
@@ -209,15 +175,6 @@ def in_order_of(first: Benchmark, other: Benchmark, labels: str) -> tuple[Benchm
     return replace(first, faces=[other.faces[row] for row in rows], root=other.root), np.array(rows)
 
 
-def _rows_by_name(stored: Embeddings, origin: object) -> dict[str, int]:
-    row_of: dict[str, int] = {}
-    for row, name in enumerate(stored.names):
-        earlier = row_of.setdefault(name, row)
-        if earlier != row and (stored.embeddings[earlier] != stored.embeddings[row]).any():
-            raise InputError(f"{origin}: '{name}' has two different embeddings")
-    return row_of
-
-
 def _name_from_identity(face: Face) -> str:
     """Return a face's name from its identity's folder on, whatever folders come before that."""
     _, folder, inside = f"/{face.name}".partition(f"/{face.person}/")
@@ -233,54 +190,70 @@ class ModelChoice(NamedTuple):
     detector: DetectorName | None
     precision: Precision
 
-    @classmethod
-    def of(cls, job: JobSettings) -> "ModelChoice":
-        """Return the choice of a job that has a model."""
-        assert job.model is not None
-        return cls(job.model, job.device, job.preprocessing, job.detector, job.precision)
-
-
-class EmbeddedFaces(NamedTuple):
-    """A model's embeddings of some faces, and each crop's position in `STATUSES`."""
-
-    faces: Embeddings
-    statuses: np.ndarray
-
 
 class Models:
-    """The models that one process has loaded."""
+    """Loads each model once, and embeds a benchmark's faces, with the other processes of a team if any."""
 
     def __init__(self, team: Team = ALONE, batch_size: int | None = None) -> None:
-        self.team = team
+        self._team = team
         self._batch_size = batch_size
         self._loaded: dict[ModelChoice, FaceModel] = {}
 
     def open(self, choice: ModelChoice) -> FaceModel:
         """Return a model, which is loaded only the first time."""
         if choice not in self._loaded:
-            on_own_device = choice._replace(device=self.team.device(choice.device))
+            on_own_device = choice._replace(device=self._team.device(choice.device))
             self._loaded[choice] = FaceModel.load(*on_own_device, batch_size=self._batch_size)
         return self._loaded[choice]
 
-    def embed_as_team(self, choice: ModelChoice, benchmark: Benchmark) -> EmbeddedFaces:
-        """Give each process one share of the faces, and join the results. Only rank 0 calls this."""
-        model = self.open(choice)
+    def embed(
+        self, model: FaceModel, benchmark: Benchmark, crops: Crops | None = None
+    ) -> tuple[Embeddings, np.ndarray]:
+        """Return the embeddings of a benchmark's faces, and each crop's position in `STATUSES`.
+
+        In a team, the model must come from `open`, and the other processes must `serve` `embed_share`.
+        """
+        if self._team.size == 1 or not benchmark.faces:
+            crops = crops or crops_of(benchmark, model)
+            return model.embed_cached(crops), crops.statuses
+
+        choice = next(choice for choice, loaded in self._loaded.items() if loaded is model)
         # With shares of whole blocks, every face is in the same batch as it would be on one process.
-        share_size = model.block_size * math.ceil(len(benchmark.faces) / model.block_size / self.team.size)
+        share_size = model.block_size * math.ceil(len(benchmark.faces) / model.block_size / self._team.size)
         shares = ((choice, faces) for faces in in_blocks(benchmark.faces, share_size))
-        parts, flags = zip(*self.team.map(self.embed_share, shares), strict=True)
+        parts, own_statuses, flags = zip(*self._team.map(self.embed_share, shares), strict=True)
 
         crop = model.card.model.crop
         several = np.flatnonzero(np.concatenate(flags))
         if len(several):
             report_several_faces(len(several), benchmark.faces[several[0]].place, crop.face)
-        statuses = np.concatenate([part.statuses for part in parts])
-        refuse_unreadable(benchmark, statuses, crop)
-        return EmbeddedFaces(Embeddings.join(part.faces for part in parts), statuses)
+        statuses = np.concatenate(own_statuses)
+        _refuse_unreadable(benchmark, statuses, crop)
+        return Embeddings.join(parts), statuses
 
-    def embed_share(self, share: tuple[ModelChoice, list[Face]]) -> tuple[EmbeddedFaces, np.ndarray]:
-        """Embed faces through this process's cache. Also return whether each image had several faces."""
+    def embed_share(self, share: tuple[ModelChoice, list[Face]]) -> tuple[Embeddings, np.ndarray, np.ndarray]:
+        """Do what `embed` does for some faces. Also return whether each image had several faces."""
         choice, faces = share
         model = self.open(choice)
         crops = CachedCrops(faces, model.card.model.crop, str(model.device), reports_several_faces=False)
-        return EmbeddedFaces(model.embed_cached(crops), crops.statuses), crops.has_several_faces
+        return model.embed_cached(crops), crops.statuses, crops.has_several_faces
+
+
+def crops_of(benchmark: Benchmark, model: FaceModel) -> CachedCrops:
+    """Crop every face. A benchmark drops no face, so an image that cannot be read is an error."""
+    settings = model.card.model.crop
+    crops = CachedCrops(benchmark.faces, settings, str(model.device))
+    _refuse_unreadable(benchmark, crops.statuses, settings)
+    return crops
+
+
+def _refuse_unreadable(benchmark: Benchmark, statuses: np.ndarray, settings: CropSettings) -> None:
+    """Raise an `InputError` if the status of any of the benchmark's crops says that it could not be read."""
+    unreadable = np.flatnonzero(statuses == STATUSES.index(Status.UNREADABLE))
+    if len(unreadable):
+        face = benchmark.faces[unreadable[0]]
+        problem = next(Aligner(settings, "cpu").crops([face])).problem
+        where = face.source if isinstance(face.source, Path) else f"{benchmark.title}, image {face.name}"
+        raise InputError(
+            f"{where}: {problem} ({len(unreadable)} of {len(benchmark.faces)} images cannot be read)"
+        )

@@ -11,10 +11,9 @@ import numpy as np
 
 from vmffl.benchmarks import AllPairs, Benchmark, Pairs
 from vmffl.benchmarks.description import sample_trial, whole_trial
-from vmffl.errors import InputError
-from vmffl.evaluation.figures import ErrorRate, GroupFigures
+from vmffl.errors import InputError, setting
 from vmffl.evaluation.intervals import Bootstrap, ErrorCount, Errors, identities_of_templates
-from vmffl.evaluation.result import Evidence, Result
+from vmffl.evaluation.result import ErrorRate, Evidence, Figures, GroupFigures, Measurement
 from vmffl.evaluation.scorer import Scorer
 from vmffl.files.lists import cells, from_cell, is_missing_value, plain_number, read_lines, separator_of
 from vmffl.images.identities import IdentityIndex, person_key
@@ -25,6 +24,10 @@ from vmffl.metrics.bootstrap import rate_interval
 NO_GROUP = ""
 _SEPARATOR = re.compile(r"[\t,;]")
 _LONGEST_LINE = 10_000  # characters
+# A group with fewer identities, or fewer pairs of either kind, is marked as too small to judge.
+_FEWEST_IDENTITIES = 30
+_FEWEST_PAIRS = 100
+_MOST_GROUPS_TO_CROSS = 20  # The table between groups grows with the square of their number.
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,113 @@ class Groups:
 
     of_templates: np.ndarray
     notes: list[str]
+
+
+def measure_groups(
+    scorer: Scorer, bootstrap: Bootstrap, groups: Groups | None, threshold: float, evidence: Evidence | None
+) -> Measurement:
+    """Measure each group's error rates in `whole_trial` and its Cllr, and the rates between the groups.
+
+    With None, the groups are those of the benchmark's folds, between which there are no pairs.
+    """
+    of_templates = _groups_of_folds(scorer.benchmark) if groups is None else groups.of_templates
+    members = {name: of_templates == name for name in sorted(set(of_templates.tolist()) - {NO_GROUP})}
+    figures = {}
+    for name, is_member in members.items():
+        figures[name] = _within_group(scorer, bootstrap, is_member, threshold)
+        if evidence is not None:
+            figures[name]["cllr"] = _cllr_within(evidence, is_member)
+
+    notes = [] if groups is None else list(groups.notes)
+    if groups is not None and len(members) > _MOST_GROUPS_TO_CROSS:
+        notes.append(
+            "False match rates between groups are omitted, because there are more than "
+            f"{_MOST_GROUPS_TO_CROSS} groups."
+        )
+    elif groups is not None and len(members) > 1:
+        rates, notes_on_rates = _between_groups(scorer, bootstrap, members, threshold)
+        notes += notes_on_rates
+        for name in members:
+            figures[name]["false_match_with"] = rates[name]
+    return Measurement(notes=notes, figures=Figures(groups=figures))
+
+
+def _groups_of_folds(benchmark: Benchmark) -> np.ndarray:
+    of_templates = np.full(len(benchmark.first_faces()), NO_GROUP, object)
+    for fold, group in zip(benchmark.folds, benchmark.fold_groups, strict=True):
+        of_templates[fold.left] = group
+        of_templates[fold.right] = group
+    return of_templates
+
+
+def _within_group(
+    scorer: Scorer, bootstrap: Bootstrap, is_member: np.ndarray, threshold: float
+) -> GroupFigures:
+    """Count the errors among the pairs whose templates are both in a group."""
+    trial = whole_trial(scorer.benchmark)
+    if isinstance(trial, Pairs):
+        pairs = trial.where(is_member[trial.left] & is_member[trial.right])
+        members = np.concatenate([pairs.left, pairs.right])
+        errors = bootstrap.errors_of_pairs(pairs, scorer.pairs(pairs) - threshold)
+    else:
+        members = trial.templates[is_member[trial.templates]]
+        errors = _errors_of_all_pairs(scorer, bootstrap, members, threshold)
+    identities = len(np.unique(bootstrap.identities[members]))
+    pair_count = min(errors.false_accepts.pairs, errors.false_rejects.pairs)
+    return GroupFigures(
+        people=identities,
+        false_match=_error_rate(errors.false_accepts),
+        false_non_match=_error_rate(errors.false_rejects),
+        too_small=identities < _FEWEST_IDENTITIES or pair_count < _FEWEST_PAIRS,
+    )
+
+
+def _errors_of_all_pairs(
+    scorer: Scorer, bootstrap: Bootstrap, members: np.ndarray, threshold: float
+) -> Errors:
+    if len(np.unique(bootstrap.identities[members])) > 1:
+        trial = AllPairs(members)
+        return bootstrap.resample_trial(scorer, trial, scorer.trial(trial), [], threshold).errors()
+    # One identity has no impostor pairs, and so no ROC.
+    left, right = np.triu_indices(len(members), 1)
+    pairs = Pairs(members[left], members[right], np.ones(len(left), bool))
+    return bootstrap.errors_of_pairs(pairs, scorer.pairs(pairs) - threshold)
+
+
+def _cllr_within(evidence: Evidence, is_member: np.ndarray) -> float | None:
+    pairs = evidence.sample.pairs
+    is_within = is_member[pairs.left] & is_member[pairs.right]
+    same = pairs.same[is_within]
+    has_both_kinds = same.any() and not same.all()
+    return cllr(evidence.log10_lr[is_within], same) if has_both_kinds else None
+
+
+def _between_groups(
+    scorer: Scorer, bootstrap: Bootstrap, members: dict[str, np.ndarray], threshold: float
+) -> tuple[dict[str, dict[str, ErrorRate]], list[str]]:
+    """Return the false match rate of the pairs that have one template in each of two groups, and notes."""
+    sample = sample_trial(scorer.benchmark, whole_trial(scorer.benchmark))
+    impostors = sample.pairs.where(~sample.pairs.same)
+    notes = []
+    if len(impostors) < sample.impostor_count:
+        notes.append(
+            "False match rates between groups are estimated from a uniform sample of "
+            f"{len(impostors):,} impostor pairs."
+        )
+    is_accepted = scorer.pairs(impostors) >= threshold
+    touches = {name: flags[impostors.left] | flags[impostors.right] for name, flags in members.items()}
+    rates: dict[str, dict[str, ErrorRate]] = {name: {} for name in members}
+    for first, second in combinations(members, 2):
+        rows = np.flatnonzero(touches[first] & touches[second])
+        rate = _error_rate(bootstrap.false_accepts_of(impostors.where(rows), is_accepted[rows]))
+        rates[first][second] = rates[second][first] = rate
+    return rates, notes
+
+
+def _error_rate(errors: ErrorCount) -> ErrorRate:
+    low, high = rate_interval(errors.rates, errors.count, errors.pairs) or (None, None)
+    rate = errors.count / errors.pairs if errors.pairs else None
+    return ErrorRate(rate=rate, low=low, high=high, errors=errors.count, pairs=errors.pairs)
 
 
 class _Member(NamedTuple):
@@ -86,19 +196,12 @@ class _Members:
         return np.array(of_templates)
 
 
-def groups_of_folds(benchmark: Benchmark) -> Groups:
-    """Return the groups that a benchmark's own folds are in."""
-    of_templates = np.full(len(benchmark.first_faces()), NO_GROUP, object)
-    for fold, group in zip(benchmark.folds, benchmark.fold_groups, strict=True):
-        of_templates[fold.left] = group
-        of_templates[fold.right] = group
-    return Groups(of_templates, notes=[])
-
-
 def read_groups(path: Path, benchmark: Benchmark) -> Groups:
     """Read lines that each have an identity or an image, and its group."""
     if not (benchmark.folds or benchmark.trials):
-        raise InputError(f"{benchmark.title}: --groups needs verification pairs, but this benchmark has none")
+        raise InputError(
+            f"{benchmark.title}: {setting('groups')} needs verification pairs, but this benchmark has none"
+        )
     members = _Members(benchmark)
     rows = _read_rows(path)
     column = _name_column(rows, members)
@@ -178,100 +281,3 @@ def _count_headings(leading_rows: list[_Row], column: int, known_groups: Contain
         if _SEPARATOR.search(row.line):  # The header. A title of two words has only a space.
             return count + 1
     return len(leading_rows)
-
-
-# A group with fewer identities, or fewer pairs of either kind, is marked as too small to judge.
-_FEWEST_IDENTITIES = 30
-_FEWEST_PAIRS = 100
-_MOST_GROUPS_TO_CROSS = 20  # The table between groups grows with the square of their number.
-
-
-def measure_groups(result: Result, bootstrap: Bootstrap, groups: Groups, across: bool = True) -> None:
-    """Add each group's error rates in `whole_trial`, and its Cllr. `across` adds those between groups."""
-    assert result.scorer is not None
-    threshold = result.figures["threshold"]
-    names = sorted(set(groups.of_templates.tolist()) - {NO_GROUP})
-    members = {name: groups.of_templates == name for name in names}
-    figures = {name: _within_group(result.scorer, bootstrap, members[name], threshold) for name in names}
-    result.figures["groups"] = figures
-    result.notes += groups.notes
-    if result.evidence is not None:
-        for name in names:
-            figures[name]["cllr"] = _cllr_within(result.evidence, members[name])
-    if not across:
-        return
-    if len(names) > _MOST_GROUPS_TO_CROSS:
-        result.notes.append(
-            "False match rates between groups are omitted, because there are more than "
-            f"{_MOST_GROUPS_TO_CROSS} groups."
-        )
-    elif len(names) > 1:
-        _add_rates_between(result, bootstrap, members)
-
-
-def _within_group(
-    scorer: Scorer, bootstrap: Bootstrap, is_member: np.ndarray, threshold: float
-) -> GroupFigures:
-    """Count the errors among the pairs whose templates are both in a group."""
-    trial = whole_trial(scorer.benchmark)
-    if isinstance(trial, Pairs):
-        pairs = trial.where(is_member[trial.left] & is_member[trial.right])
-        members = np.concatenate([pairs.left, pairs.right])
-        errors = bootstrap.errors_of_pairs(pairs, scorer.pairs(pairs) - threshold)
-    else:
-        members = trial.templates[is_member[trial.templates]]
-        errors = _errors_of_all_pairs(scorer, bootstrap, members, threshold)
-    identities = len(np.unique(bootstrap.identities[members]))
-    pair_count = min(errors.false_accepts.pairs, errors.false_rejects.pairs)
-    return GroupFigures(
-        people=identities,
-        false_match=_error_rate(errors.false_accepts),
-        false_non_match=_error_rate(errors.false_rejects),
-        too_small=identities < _FEWEST_IDENTITIES or pair_count < _FEWEST_PAIRS,
-    )
-
-
-def _cllr_within(evidence: Evidence, is_member: np.ndarray) -> float | None:
-    pairs = evidence.sample.pairs
-    is_within = is_member[pairs.left] & is_member[pairs.right]
-    same = pairs.same[is_within]
-    has_both_kinds = same.any() and not same.all()
-    return cllr(evidence.log10_lr[is_within], same) if has_both_kinds else None
-
-
-def _add_rates_between(result: Result, bootstrap: Bootstrap, members: dict[str, np.ndarray]) -> None:
-    """Add the false match rate of the pairs that have one template in each of two groups."""
-    assert result.scorer is not None
-    sample = sample_trial(result.benchmark, whole_trial(result.benchmark))
-    impostors = sample.pairs.where(~sample.pairs.same)
-    if len(impostors) < sample.impostor_count:
-        result.notes.append(
-            "False match rates between groups are estimated from a uniform sample of "
-            f"{len(impostors):,} impostor pairs."
-        )
-    is_accepted = result.scorer.pairs(impostors) >= result.figures["threshold"]
-    touches = {name: flags[impostors.left] | flags[impostors.right] for name, flags in members.items()}
-    figures = result.figures["groups"]
-    for first, second in combinations(members, 2):
-        rows = np.flatnonzero(touches[first] & touches[second])
-        rate = _error_rate(bootstrap.false_accepts_of(impostors.where(rows), is_accepted[rows]))
-        figures[first].setdefault("false_match_with", {})[second] = rate
-        figures[second].setdefault("false_match_with", {})[first] = rate
-
-
-def _errors_of_all_pairs(
-    scorer: Scorer, bootstrap: Bootstrap, members: np.ndarray, threshold: float
-) -> Errors:
-    if len(np.unique(bootstrap.identities[members])) > 1:
-        trial = AllPairs(members)
-        return bootstrap.resample_trial(scorer, trial, scorer.trial(trial), [], threshold).errors()
-    # One identity has no impostor pairs, and so no ROC.
-    left, right = np.triu_indices(len(members), 1)
-    pairs = Pairs(members[left], members[right], np.ones(len(left), bool))
-    return bootstrap.errors_of_pairs(pairs, scorer.pairs(pairs) - threshold)
-
-
-def _error_rate(errors: ErrorCount) -> ErrorRate:
-    low, high = rate_interval(errors.rates, errors.count, errors.pairs) or (None, None)
-    rate = errors.count / errors.pairs if errors.pairs else None
-    return ErrorRate(rate=rate, low=low, high=high, errors=errors.count, pairs=errors.pairs)

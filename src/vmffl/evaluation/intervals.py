@@ -18,52 +18,6 @@ from vmffl.images.identities import people_of
 from vmffl.metrics import Scores
 from vmffl.metrics.bootstrap import Resampling, Sample
 
-
-@dataclass(frozen=True)
-class Tail:
-    """Of every `stride`-th impostor pair, those whose score is at least `lowest`."""
-
-    lowest: float
-    stride: int
-
-    def positions_in(self, scores: np.ndarray) -> np.ndarray:
-        """Return the positions of the tail's pairs among these scores."""
-        return self.stride * np.flatnonzero(scores[:: self.stride] >= self.lowest)
-
-
-def thin_all_pairs(
-    scorer: Scorer, trial: AllPairs, identities: np.ndarray, tails: Sequence[Tail]
-) -> tuple[Sample, dict[Tail, Sample]]:
-    """Return a trial's genuine pairs, and the impostor pairs of each tail, from one pass over its scores."""
-    genuine = []
-    impostors: dict[Tail, list[Sample]] = {tail: [] for tail in tails}
-    for rows, columns, table in scorer.triangle(trial):
-        left = identities[rows]
-        right = identities[columns]
-        genuine.append(_genuine_in_block(left, right, table))
-        for tail, parts in impostors.items():
-            parts.append(_impostors_in_block(left, right, table, tail))
-    return Sample.join(genuine), {tail: Sample.join(parts) for tail, parts in impostors.items()}
-
-
-def _genuine_in_block(left: np.ndarray, right: np.ndarray, table: np.ndarray) -> Sample:
-    # The columns are in order of identity, so only the first few have genuine pairs.
-    mixed = np.searchsorted(right, left[-1], "right")
-    rows, columns = np.nonzero(np.triu(left[:, None] == right[:mixed], 1))
-    return Sample(left[rows], None, table[rows, columns])
-
-
-def _impostors_in_block(left: np.ndarray, right: np.ndarray, table: np.ndarray, tail: Tail) -> Sample:
-    stride = tail.stride
-    while math.gcd(stride, len(right)) > 1:  # Otherwise only a few columns would be sampled.
-        stride += 1
-    rows, columns = np.divmod(Tail(tail.lowest, stride).positions_in(table.ravel()), len(right))
-    is_impostor = (columns > rows) & (left[rows] != right[columns])
-    return Sample(left[rows], right[columns], table[rows, columns]).where(is_impostor)
-
-
-Draws = dict[str, np.ndarray]  # By metric key, the metric's value in each bootstrap sample.
-
 # Impostor pairs are thinned to about this many at each threshold, which adds under 2% of noise to a FAR.
 _KEPT_IMPOSTORS = 10_000
 # The threshold for a FAR may be lower in a bootstrap sample than in the whole set. To include it, the kept
@@ -86,6 +40,18 @@ def identities_of_templates(benchmark: Benchmark) -> list[str]:
     if not all(identities):
         identities = people_of([face.name for face in benchmark.faces])
     return [identities[face] for face in benchmark.first_faces()]
+
+
+@dataclass(frozen=True)
+class Tail:
+    """Of every `stride`-th impostor pair, those whose score is at least `lowest`."""
+
+    lowest: float
+    stride: int
+
+    def positions_in(self, scores: np.ndarray) -> np.ndarray:
+        """Return the positions of the tail's pairs among these scores."""
+        return self.stride * np.flatnonzero(scores[:: self.stride] >= self.lowest)
 
 
 @dataclass(frozen=True)
@@ -137,13 +103,16 @@ class ResampledTrial:
         self._relative_size = resampling.count(all_impostors) / max(len(all_impostors), 1)
 
     @np.errstate(invalid="ignore", divide="ignore")  # A bootstrap sample may lack one kind of pair.
-    def tar(self, far: float) -> np.ndarray:
-        """Return the TAR (1 − FNMR) at a FAR (FMR). Each bootstrap sample gets its own threshold."""
+    def tar(self, far: float) -> np.ndarray | None:
+        """Return the TAR at a FAR, with a threshold for each bootstrap sample. None means not measurable."""
+        threshold = self._roc.threshold_at_far(far)
+        if threshold is None:
+            return None
         tail = _tail_for_far(self._roc, far)
         impostors = self._impostors[tail]
         accepted = far * self._roc.impostors
         if tail.stride > 1:
-            accepted = (impostors.scores >= self._roc.threshold_at_far(far)).sum()
+            accepted = (impostors.scores >= threshold).sum()
         thresholds = self._resampling.kth_largest(impostors, accepted * self._relative_size)
         return self._resampling.count_from(self._genuine, thresholds) / self._resampling.count(self._genuine)
 
@@ -225,7 +194,7 @@ class Bootstrap:
         """Do what `resample_pairs` does, for a trial of either kind."""
         if isinstance(trial, Pairs):
             return self.resample_pairs(trial, scorer.pairs(trial), roc, fars, threshold)
-        genuine, thinned = thin_all_pairs(scorer, trial, self.identities, _tails(roc, fars, threshold))
+        genuine, thinned = _thin_all_pairs(scorer, trial, self.identities, _tails(roc, fars, threshold))
         return ResampledTrial(self._resampling, roc, threshold, genuine, thinned)
 
     @cached_property
@@ -269,8 +238,40 @@ def _count_errors(resampling: Resampling, sample: Sample, is_wrong: np.ndarray) 
     return ErrorCount(int(is_wrong.sum()), len(sample), rates)
 
 
+def _thin_all_pairs(
+    scorer: Scorer, trial: AllPairs, identities: np.ndarray, tails: Sequence[Tail]
+) -> tuple[Sample, dict[Tail, Sample]]:
+    """Return a trial's genuine pairs, and the impostor pairs of each tail, from one pass over its scores."""
+    genuine = []
+    impostors: dict[Tail, list[Sample]] = {tail: [] for tail in tails}
+    for rows, columns, table in scorer.triangle(trial):
+        left = identities[rows]
+        right = identities[columns]
+        genuine.append(_genuine_in_block(left, right, table))
+        for tail, parts in impostors.items():
+            parts.append(_impostors_in_block(left, right, table, tail))
+    return Sample.join(genuine), {tail: Sample.join(parts) for tail, parts in impostors.items()}
+
+
+def _genuine_in_block(left: np.ndarray, right: np.ndarray, table: np.ndarray) -> Sample:
+    # The columns are in order of identity, so only the first few have genuine pairs.
+    mixed = np.searchsorted(right, left[-1], "right")
+    rows, columns = np.nonzero(np.triu(left[:, None] == right[:mixed], 1))
+    return Sample(left[rows], None, table[rows, columns])
+
+
+def _impostors_in_block(left: np.ndarray, right: np.ndarray, table: np.ndarray, tail: Tail) -> Sample:
+    stride = tail.stride
+    while math.gcd(stride, len(right)) > 1:  # Otherwise only a few columns would be sampled.
+        stride += 1
+    rows, columns = np.divmod(Tail(tail.lowest, stride).positions_in(table.ravel()), len(right))
+    is_impostor = (columns > rows) & (left[rows] != right[columns])
+    return Sample(left[rows], right[columns], table[rows, columns]).where(is_impostor)
+
+
 def _tails(roc: Scores, fars: Sequence[float], threshold: float | None) -> list[Tail]:
-    tails = [_tail_of_all(roc), *(_tail_for_far(roc, far) for far in fars)]
+    tails = [_tail_of_all(roc)]
+    tails += [_tail_for_far(roc, far) for far in fars if roc.threshold_at_far(far) is not None]
     if threshold is not None:
         tails.append(_tail_for_threshold(roc, threshold))
     return tails

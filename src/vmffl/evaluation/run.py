@@ -1,47 +1,45 @@
 """Running evaluations: checking the jobs, running them side by side, and writing the results."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from vmffl.align import Status
-from vmffl.benchmarks import Benchmark
+from vmffl.align.faces import DetectorName
+from vmffl.benchmarks import Benchmark, Metric
+from vmffl.benchmarks.description import listed_pairs
 from vmffl.data.crops import STATUSES, Crops
+from vmffl.devices.hardware import Precision
 from vmffl.embeddings import Embeddings
-from vmffl.embeddings.scores import require_kappa
-from vmffl.errors import InputError
-from vmffl.evaluation.config import (
-    OUTPUT_KEYS,
-    BenchmarkSettings,
-    JobSettings,
-    OutputSettings,
-    warn_of_idle_frames,
-    warn_of_idle_options,
-)
-from vmffl.evaluation.evaluate import evaluate
-from vmffl.evaluation.evidence import measure_evidence
+from vmffl.embeddings.scores import Pooling, Score, require_kappa
+from vmffl.errors import InputError, setting
+from vmffl.evaluation.config import BenchmarkSettings, JobSettings, OutputSettings, warn_of_idle_options
+from vmffl.evaluation.decisions import ThresholdTarget, fit_and_store, measure_ratio
 from vmffl.evaluation.faces import (
-    EmbeddedFaces,
     ModelChoice,
     Models,
-    crops_of,
     in_order_of,
     locate,
     open_benchmark,
     overlap_note,
     rows_for,
 )
-from vmffl.evaluation.groups import Groups, groups_of_folds, measure_groups, read_groups
+from vmffl.evaluation.groups import Groups, measure_groups, read_groups
 from vmffl.evaluation.intervals import Bootstrap
-from vmffl.evaluation.outputs import check_paths, input_files, require_listed_pairs, write_outputs
-from vmffl.evaluation.quality_file import Qualities, read_qualities
-from vmffl.evaluation.result import Result
-from vmffl.evaluation.threshold import parse_target, store_threshold_in
+from vmffl.evaluation.metrics import measure
+from vmffl.evaluation.outputs import Comparison, write_json, write_scores, write_summary
+from vmffl.evaluation.quality import Qualities, read_qualities
+from vmffl.evaluation.result import Details, Measurement, Result
+from vmffl.evaluation.scorer import Scorer
+from vmffl.files.tables import table_suffix
+from vmffl.files.writing import check_outputs
 from vmffl.model import FaceModel
-from vmffl.model.opening import card_file
+from vmffl.model.files import model_file
+
+PathLike = str | os.PathLike[str]
 
 _BENCHMARKS_OF_OWN_IMAGES = ("folder", "pairs", "retrieval")
 _CROP_LABELS = {
@@ -54,182 +52,116 @@ _CROP_LABELS = {
 }
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """One model on one benchmark, checked and ready to run. Training's validation uses it too.
+def evaluate_model(
+    model: FaceModel | Embeddings | PathLike,
+    benchmark: str,
+    *,
+    root: PathLike | None = None,
+    protocol: PathLike | None = None,
+    subset: str | None = None,
+    aligned: bool | None = None,
+    score: Score = "cosine",
+    pool: Pooling | None = None,
+    frames: int | None = None,
+    groups: PathLike | None = None,
+    quality: PathLike | None = None,
+    title: str = "",
+    json: PathLike | None = None,
+    report: PathLike | None = None,
+    table: PathLike | None = None,
+    scores: PathLike | None = None,
+    device: str | None = None,
+    detector: DetectorName | None = None,
+    precision: Precision | None = None,
+    preprocessing: str | None = None,
+    store_threshold: str | float | None = None,
+    **options: object,
+) -> Result:
+    """Evaluate one model, or one set of embeddings, on one benchmark.
 
-    Attributes:
-        settings: How templates are pooled and scored.
-        source: The model, or its embeddings of the benchmark's faces in their order.
-        benchmark: The benchmark to run.
-        label: The model's name in tables.
-        groups: The user's groups, if error rates are wanted for each.
-        qualities: The user's own quality methods, if their error-versus-discard curves are wanted.
-        crops: The crops of the benchmark's faces, if they are made already.
-        embedded: The model's embeddings of those faces, if they are made already.
+    This is the Python form of `vmffl eval`, and its arguments are the keys of that command's config. It
+    writes the files that you ask for, but does not print the table. Face crops are cached between calls. A
+    `FaceModel` is always evaluated with its current weights, so you can call this in a training loop.
+
+    The arguments from `device` to `store_threshold` need the path of a model. With the path of an `.npz`
+    file, the first four of them have no effect. To set the batch size, pass a model that you loaded with
+    `FaceModel.load`. To read a config file, use `load_settings` and `run_benchmark`.
+
+    Args:
+        model: A `FaceModel`, an `Embeddings` object, or a path. A path that ends in `.npz` is an embeddings
+            file. Any other path, or `"sface"`, is opened with `FaceModel.load`.
+        benchmark: The name of the benchmark, such as `"lfw"` or `"folder"`.
+        root: The folder of the images. `BenchmarkSettings` fully describes the arguments up to `frames`.
+        protocol: The benchmark's list file, or the folder of its list files.
+        subset: The variant of the benchmark.
+        aligned: Whether the images are already aligned face crops.
+        score: How two templates are compared.
+        pool: How the faces of a template are combined.
+        frames: The maximum number of frames to use from each video.
+        groups: A CSV file that assigns identities or images to groups, each of which gets its error rates.
+        quality: A CSV file with the scores of image quality methods, each of which gets a curve.
+        title: The model's name in the report.
+        json: The JSON file to write, with all results.
+        report: The HTML report to write.
+        table: The `.csv`, `.md` or `.tex` file to write, with the table of the main metrics.
+        scores: The CSV file to write, with the score of each listed pair.
+        device: Where the model runs. The default is `"auto"`.
+        detector: The face detector to use instead of the model's own.
+        precision: The floating-point precision in which the model runs. The default is `"fp32"`.
+        preprocessing: The preprocessing of another project's ONNX model.
+        store_threshold: The target of a threshold to store with the model, as for `run_benchmark`.
+        **options: The options of a custom benchmark.
+
+    Returns:
+        The result, with confidence intervals.
+
+    Raises:
+        InputError: If an option is not accepted or is invalid, a file is missing or invalid, an output would
+            overwrite an input, or the score or the pooling needs a κ that is not available.
+
+    Example:
+        >>> from vmffl.evaluation import evaluate_model
+        >>> result = evaluate_model("model.safetensors", "folder", root="photos")
+        >>> result.figures["genuine_pairs"], result.figures["impostor_pairs"]
+        (12, 54)
+        >>> accuracy = result.metrics["accuracy"]
+        >>> accuracy.label, 0.5 <= accuracy.value <= 1
+        ('balanced accuracy', True)
     """
+    values = {
+        "benchmark": benchmark,
+        "root": root,
+        "protocol": protocol,
+        "subset": subset,
+        "aligned": aligned,
+        "score": score,
+        "pool": pool,
+        "frames": frames,
+        "groups": groups,
+        "quality": quality,
+        "title": title,
+        **options,
+    }
+    loading = {"device": device, "detector": detector, "precision": precision, "preprocessing": preprocessing}
+    values |= {key: value for key, value in loading.items() if value is not None}
+    if isinstance(model, FaceModel | Embeddings):
+        source = model
+        for key, value in (*loading.items(), ("store_threshold", store_threshold)):
+            if value is not None:
+                raise InputError(f"evaluate_model: {setting(key)} needs the path of a model, not an object")
+    else:
+        source = None
+        values["embeddings" if Path(model).suffix.lower() == ".npz" else "model"] = model
+    job = JobSettings.parse(values, "evaluate_model", context=source)
+    files = {"json": json, "report": report, "table": table, "scores": scores}
+    outputs = OutputSettings.parse(files, "evaluate_model")
+    warn_of_idle_options([job])
+    check_paths(outputs, [job])
 
-    settings: BenchmarkSettings
-    source: FaceModel | Embeddings
-    benchmark: Benchmark
-    label: str = ""
-    groups: Groups | None = None
-    qualities: Qualities | None = None
-    crops: Crops | None = None
-    embedded: EmbeddedFaces | None = None
-
-    @classmethod
-    def open(
-        cls,
-        settings: BenchmarkSettings,
-        source: FaceModel | Embeddings,
-        label: str = "",
-        origin: object = "the embeddings",
-    ) -> "Evaluation":
-        """Read the benchmark, and find its images or its rows among the embeddings from `origin`."""
-        if isinstance(source, FaceModel):
-            require_kappa(source.card.has_kappa, settings.score, settings.pool)
-            return cls(settings, source, open_benchmark(settings, crop=source.card.model.crop), label)
-        require_kappa(source.kappa is not None, settings.score, settings.pool)
-        benchmark = open_benchmark(settings, source.names, people=source.people)
-        return cls(settings, rows_for(benchmark, source, origin), benchmark, label)
-
-    def with_lists(self, groups: Path | None, quality: Path | None) -> "Evaluation":
-        """Return the evaluation with the user's files of groups and of qualities, if they are given."""
-        return replace(
-            self,
-            groups=None if groups is None else read_groups(groups, self.benchmark),
-            qualities=None if quality is None else read_qualities(quality, self.benchmark),
-        )
-
-    def embed(self) -> EmbeddedFaces:
-        """Return the model's embeddings of the benchmark's faces."""
-        assert isinstance(self.source, FaceModel)
-        if self.embedded is not None:
-            return self.embedded
-        crops = self.crops or crops_of(self.benchmark, self.source)
-        return EmbeddedFaces(self.source.embed_cached(crops), crops.statuses)
-
-    def run(self, bootstrap: Bootstrap | None, with_details: bool = False) -> Result:
-        """Embed the faces if the source is a model, and measure everything."""
-        if isinstance(self.source, Embeddings):
-            result = self._measure(self.source, bootstrap, with_details)
-        else:
-            faces, statuses = self.embed()
-            if self.benchmark.faces:  # A warning about an embedding can then name its image.
-                faces = replace(faces, names=[face.name for face in self.benchmark.faces])
-            result = self._measure(faces, bootstrap, with_details)
-            measure_evidence(result, faces, self.source.rule())
-            _count_crops(result, statuses)
-            result.notes += self._notes_on_training_data(self.source)
-        if self.groups is not None:
-            assert bootstrap is not None
-            measure_groups(result, bootstrap, self.groups)
-        elif self.benchmark.fold_groups and bootstrap is not None:
-            measure_groups(result, bootstrap, groups_of_folds(self.benchmark), across=False)
-        return result
-
-    def _measure(self, faces: Embeddings, bootstrap: Bootstrap | None, with_details: bool) -> Result:
-        settings = self.settings
-        result = evaluate(
-            self.benchmark, faces, settings.score, settings.pool, with_details, bootstrap, self.qualities
-        )
-        result.label = self.label
-        if result.details is not None:
-            shown = [index for mistake in result.details.mistakes for index in mistake.faces]
-            result.details.faces = dict(
-                zip(shown, locate(self.benchmark, shown, settings.aligned), strict=True)
-            )
-        return result
-
-    def _notes_on_training_data(self, model: FaceModel) -> list[str]:
-        notes = []
-        if overlap := overlap_note(model, self.benchmark):
-            notes.append(overlap)
-        is_published = bool(model.card.licence)
-        if is_published and self.settings.benchmark not in _BENCHMARKS_OF_OWN_IMAGES:
-            notes.append(
-                f"{model.card.licence}: the identities in its training data are not listed, so they may "
-                "include identities of this benchmark."
-            )
-        return notes
-
-
-def prepare(jobs: Sequence[JobSettings], models: Models) -> list[Evaluation]:
-    """Open the jobs of one benchmark, with the same faces in the same order. Nothing is embedded yet."""
-    first, *others = [_open_job(job, models) for job in jobs]
-    evaluations = [first, *(_in_order_of(first, other) for other in others)]
-    return [evaluation.with_lists(jobs[0].groups, jobs[0].quality) for evaluation in evaluations]
-
-
-def compare(evaluations: Sequence[Evaluation], with_details: bool = False) -> list[Result]:
-    """Run the evaluations of one benchmark. All use the same bootstrap samples."""
-    bootstrap = Bootstrap(evaluations[0].benchmark)
-    return [evaluation.run(bootstrap, with_details) for evaluation in evaluations]
-
-
-def _open_job(job: JobSettings, models: Models) -> Evaluation:
-    if job.model is None:
-        assert job.embeddings is not None
-        return Evaluation.open(job, Embeddings.load(job.embeddings), job.title, origin=job.embeddings)
-    return Evaluation.open(job, models.open(ModelChoice.of(job)), job.title)
-
-
-def _in_order_of(first: Evaluation, other: Evaluation) -> Evaluation:
-    benchmark, rows = in_order_of(first.benchmark, other.benchmark, f"{first.label} and {other.label}")
-    source = other.source.take(rows) if isinstance(other.source, Embeddings) else other.source
-    return replace(other, benchmark=benchmark, source=source)
-
-
-def _count_crops(result: Result, crop_statuses: np.ndarray) -> None:
-    """Report how many crops were made in each way."""
-    statuses, counts = np.unique(crop_statuses, return_counts=True)
-    by_status = {STATUSES[status]: int(count) for status, count in zip(statuses, counts, strict=True)}
-    result.figures["crops"] = {_CROP_LABELS[status]: count for status, count in by_status.items()}
-    if Status.NO_FACE in by_status:
-        result.notes.append(
-            f"No face was found in {by_status[Status.NO_FACE]:,} images. "
-            "The central 55% of each image was used instead."
-        )
-
-
-def run_grid(
-    grid: Sequence[Sequence[JobSettings]],
-    with_details: bool = False,
-    store_threshold: str | None = None,
-    with_scores: bool = False,
-    models: Models | None = None,
-) -> list[list[Result]]:
-    """Run each benchmark's jobs. `with_scores` requires listed pairs; see `run_benchmark` for the rest.
-
-    `models` loads the models. If it has a team, the other processes must `serve` its `embed_share`.
-    """
-    if store_threshold is not None:
-        [[job]] = grid
-        _check_can_store(job, store_threshold)
-    models = models or Models()
-    # Every benchmark is checked before the first is run, so that mistakes are reported early.
-    prepared = [prepare(jobs, models) for jobs in grid]
-    if with_scores:
-        require_listed_pairs(prepared[0][0].benchmark)
-    results = []
-    for jobs, evaluations in zip(grid, prepared, strict=True):
-        evaluations = [
-            _embedded_by_team(job, evaluation, models)
-            for job, evaluation in zip(jobs, evaluations, strict=True)
-        ]
-        if store_threshold is None:
-            results.append(compare(evaluations, with_details))
-        else:
-            results.append([_run_and_store(evaluations[0], job, store_threshold, with_details)])
-    return results
-
-
-def _embedded_by_team(job: JobSettings, evaluation: Evaluation, models: Models) -> Evaluation:
-    """Return the evaluation with its model's embeddings, if there are several processes to make them."""
-    if models.team.size == 1 or job.model is None or not evaluation.benchmark.faces:
-        return evaluation
-    return replace(evaluation, embedded=models.embed_as_team(ModelChoice.of(job), evaluation.benchmark))
+    target = None if store_threshold is None else str(store_threshold)
+    comparisons = run_grid([[job]], bool(report), target, with_scores=bool(scores), source=source)
+    write_outputs(outputs, [job.label], comparisons)
+    return comparisons[0][0]
 
 
 def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold: str | None = None) -> Result:
@@ -256,99 +188,192 @@ def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold:
     return result
 
 
-def evaluate_model(
-    model: FaceModel | Embeddings | str | os.PathLike[str], benchmark: str, **options: object
-) -> Result:
-    """Evaluate one model, or one set of embeddings, on one benchmark.
+def run_grid(
+    grid: Sequence[Sequence[JobSettings]],
+    with_details: bool = False,
+    store_threshold: str | None = None,
+    with_scores: bool = False,
+    models: Models | None = None,
+    source: FaceModel | Embeddings | None = None,
+) -> list[list[Result]]:
+    """Run each benchmark's jobs. `with_scores` requires listed pairs, and `run_benchmark` has the rest.
 
-    This is the Python form of `vmffl eval`. It writes the files that you ask for, but does not print the
-    table. Face crops are cached between calls. A `FaceModel` is always evaluated with its current weights, so
-    you can call this in a training loop.
-
-    The options have the names of the flags of `vmffl eval`. Which of them are accepted depends on `model`:
-
-    - Always: `root`, `protocol`, `subset`, `aligned`, `score`, `pool`, `frames`, `groups`, `quality`, the
-      output files `json`, `report`, `table` and `scores`, and the options of a custom benchmark.
-    - With the path of a model, also `device`, `detector`, `precision`, `preprocessing`, `store_threshold`
-      (see `run_benchmark`) and `title` (the model's name in the report; it has no flag).
-    - With the path of an `.npz` file, also `title`. `device`, `detector`, `precision` and `preprocessing` are
-      accepted but have no effect. A warning is logged for the last three.
-
-    `config` and `batch_size` are never accepted. To read a config file, use `load_settings` and
-    `run_benchmark`. To set the batch size, pass a model that you loaded with `FaceModel.load`.
-
-    Args:
-        model: A `FaceModel`, an `Embeddings` object, or a path. A path that ends in `.npz` is an embeddings
-            file. Any other path, or `"sface"`, is opened with `FaceModel.load`.
-        benchmark: The name of the benchmark, such as `"lfw"` or `"folder"`.
-        **options: The options listed above. `BenchmarkSettings` describes those from `root` to `frames`.
-
-    Returns:
-        The result, with confidence intervals.
-
-    Raises:
-        InputError: If an option is not accepted or is invalid, a file is missing or invalid, an output would
-            overwrite an input, or the score or the pooling needs a κ that is not available.
-
-    Example:
-        >>> from vmffl.evaluation import evaluate_model
-        >>> result = evaluate_model("model.safetensors", "folder", root="photos")
-        >>> result.figures["genuine_pairs"], result.figures["impostor_pairs"]
-        (12, 54)
-        >>> accuracy = result.metrics["accuracy"]
-        >>> accuracy.label, 0.5 <= accuracy.value <= 1
-        ('balanced accuracy', True)
+    `models` loads and runs the models. `source` is evaluated by a job that names no file.
     """
-    values = {"benchmark": benchmark, **options}
-    output_paths = {key: values.pop(key, None) for key in OUTPUT_KEYS}
-    outputs = OutputSettings.parse(output_paths, "evaluate_model")
-    if isinstance(model, FaceModel | Embeddings):
-        return _evaluate_object(model, values, outputs)
-    store_threshold = values.pop("store_threshold", None)
-    key = "embeddings" if Path(model).suffix.lower() == ".npz" else "model"
-    job = JobSettings.parse({**values, key: model}, "evaluate_model")
-    warn_of_idle_options([job])
-    check_paths(outputs, input_files([job]))
-    target = None if store_threshold is None else str(store_threshold)
-    comparisons = run_grid([[job]], bool(outputs.report), target, with_scores=bool(outputs.scores))
-    write_outputs(outputs, [job.label], comparisons)
-    return comparisons[0][0]
-
-
-def _evaluate_object(
-    source: FaceModel | Embeddings, values: dict[str, object], outputs: OutputSettings
-) -> Result:
-    groups = _as_path(values.pop("groups", None))
-    quality = _as_path(values.pop("quality", None))
-    settings = BenchmarkSettings.parse(values, "evaluate_model")
-    warn_of_idle_frames([settings])
-    check_paths(outputs, [groups, quality, *input_files([settings])])
-    evaluation = Evaluation.open(settings, source).with_lists(groups, quality)
-    if outputs.scores:
-        require_listed_pairs(evaluation.benchmark)
-    results = compare([evaluation], with_details=outputs.report is not None)
-    write_outputs(outputs, [settings.label], [results])
-    return results[0]
-
-
-def _as_path(option: object) -> Path | None:
-    return Path(str(option)) if option else None
-
-
-def _check_can_store(job: JobSettings, target: str) -> None:
-    parse_target(target)
-    if job.model is None:
+    target = None
+    if store_threshold is not None:
+        [[job]] = grid
+        target = ThresholdTarget.parse(store_threshold, job.model)
+    models = models or Models()
+    # Every benchmark is checked before the first is run, so that mistakes are reported early.
+    prepared = [_prepare(jobs, models, source) for jobs in grid]
+    first = prepared[0][0].benchmark
+    if with_scores and not listed_pairs(first):
         raise InputError(
-            "--store-threshold needs --model. A threshold cannot be stored in an embeddings file"
+            f"{setting('scores')} needs a list of pairs, but {first.title} has no list. To score your own "
+            "list of pairs, use `vmffl eval pairs`"
         )
-    card_file(job.model)  # This raises an error for a published model.
+    comparisons = []
+    for evaluations in prepared:
+        bootstrap = Bootstrap(evaluations[0].benchmark)  # The models share the bootstrap samples.
+        comparisons.append([evaluation.run(bootstrap, with_details, target) for evaluation in evaluations])
+    return comparisons
 
 
-def _run_and_store(evaluation: Evaluation, job: JobSettings, target: str, with_details: bool) -> Result:
-    model = evaluation.source
-    assert isinstance(model, FaceModel) and job.model is not None
-    embedded = evaluation.embed()
-    [result] = compare([replace(evaluation, embedded=embedded)], with_details)
-    has_face = embedded.statuses != STATUSES.index(Status.NO_FACE)
-    store_threshold_in(model, job.model, result, parse_target(target), has_face)
-    return result
+@dataclass(frozen=True)
+class Evaluation:
+    """One model on one benchmark, checked and ready to run. Training's validation uses it too.
+
+    Attributes:
+        settings: How templates are pooled and scored.
+        source: The model, or its embeddings of the benchmark's faces in their order.
+        benchmark: The benchmark to run.
+        label: The model's name in tables.
+        groups: The user's groups, if error rates are wanted for each.
+        qualities: The user's own quality methods, if their error-versus-discard curves are wanted.
+        crops: The crops of the benchmark's faces, if they are made already.
+        models: Runs the model, perhaps on several processes.
+    """
+
+    settings: BenchmarkSettings
+    source: FaceModel | Embeddings
+    benchmark: Benchmark
+    label: str = ""
+    groups: Groups | None = None
+    qualities: Qualities | None = None
+    crops: Crops | None = None
+    models: Models = field(default_factory=Models)
+
+    def run(
+        self, bootstrap: Bootstrap | None, with_details: bool = False, target: ThresholdTarget | None = None
+    ) -> Result:
+        """Embed the faces if the source is a model, measure everything, and store any `target` threshold."""
+        benchmark = self.benchmark
+        if isinstance(self.source, Embeddings):
+            faces = self.source
+        else:
+            faces, statuses = self.models.embed(self.source, benchmark, self.crops)
+            if benchmark.faces:  # A warning about an embedding can then name its image.
+                faces = replace(faces, names=[face.name for face in benchmark.faces])
+        scorer = Scorer.of(benchmark, faces, self.settings.score, self.settings.pool)
+        details = Details() if with_details else None
+        found = measure(scorer, len(faces), bootstrap, self.qualities, details)
+        threshold = found.threshold
+
+        stored = Measurement()
+        evidence = None
+        if isinstance(self.source, FaceModel):
+            if target is not None:  # This comes first, because the unsure pairs depend on the threshold.
+                has_face = statuses != STATUSES.index(Status.NO_FACE)
+                stored = fit_and_store(self.source, target, scorer, has_face)
+            rule = self.source.rule()
+            if rule.ratio is not None and threshold is not None:
+                of_ratio, evidence = measure_ratio(scorer, faces, rule, threshold)
+                found += of_ratio
+            found += _count_crops(statuses) + Measurement(notes=self._notes_on_training_data(self.source))
+        if bootstrap is not None and (self.groups is not None or benchmark.fold_groups):
+            assert threshold is not None
+            found += measure_groups(scorer, bootstrap, self.groups, threshold, evidence)
+        if details is not None:
+            shown = [index for mistake in details.mistakes for index in mistake.faces]
+            details.faces = dict(zip(shown, locate(benchmark, shown, self.settings.aligned), strict=True))
+        return (found + stored).as_result(scorer, details, self.label, evidence)
+
+    def _notes_on_training_data(self, model: FaceModel) -> list[str]:
+        notes = []
+        if overlap := overlap_note(model, self.benchmark):
+            notes.append(overlap)
+        is_published = bool(model.card.licence)
+        if is_published and self.settings.benchmark not in _BENCHMARKS_OF_OWN_IMAGES:
+            notes.append(
+                f"{model.card.licence}: the identities in its training data are not listed, so they may "
+                "include identities of this benchmark."
+            )
+        return notes
+
+
+def _prepare(
+    jobs: Sequence[JobSettings], models: Models, source: FaceModel | Embeddings | None
+) -> list[Evaluation]:
+    """Open the jobs of one benchmark, with the same faces in the same order. Nothing is embedded yet."""
+    first, *others = [_open(job, models, source) for job in jobs]
+    evaluations = [first]
+    for other in others:
+        benchmark, rows = in_order_of(first.benchmark, other.benchmark, f"{first.label} and {other.label}")
+        in_order = other.source.take(rows) if isinstance(other.source, Embeddings) else other.source
+        evaluations.append(replace(other, benchmark=benchmark, source=in_order))
+    groups = jobs[0].groups
+    quality = jobs[0].quality
+    return [
+        replace(
+            evaluation,
+            groups=None if groups is None else read_groups(groups, evaluation.benchmark),
+            qualities=None if quality is None else read_qualities(quality, evaluation.benchmark),
+        )
+        for evaluation in evaluations
+    ]
+
+
+def _open(job: JobSettings, models: Models, source: FaceModel | Embeddings | None) -> Evaluation:
+    """Load a job's model or embeddings and read its benchmark, and find each face's image or row."""
+    if job.model is not None:
+        source = models.open(
+            ModelChoice(job.model, job.device, job.preprocessing, job.detector, job.precision)
+        )
+    elif job.embeddings is not None:
+        source = Embeddings.load(job.embeddings)
+    assert source is not None
+    if isinstance(source, FaceModel):
+        require_kappa(source.card.has_kappa, job.score, job.pool)
+        benchmark = open_benchmark(job, crop=source.card.model.crop)
+    else:
+        require_kappa(source.kappa is not None, job.score, job.pool)
+        benchmark = open_benchmark(job, source.names, people=source.people)
+        source = rows_for(benchmark, source, job.embeddings or "the embeddings")
+    return Evaluation(job, source, benchmark, job.title, models=models)
+
+
+def _count_crops(statuses: np.ndarray) -> Measurement:
+    """Count how many crops were made in each way."""
+    counts = []
+    notes = []
+    for position, count in zip(*np.unique(statuses, return_counts=True), strict=True):
+        way = _CROP_LABELS[STATUSES[position]]
+        name = f"crops: {way}"
+        counts.append(Metric(name, name, int(count), format=",", json_path=("crops", way)))
+        if STATUSES[position] == Status.NO_FACE:
+            notes.append(
+                f"No face was found in {count:,} images. The central 55% of each image was used instead."
+            )
+    return Measurement(counts, notes)
+
+
+def check_paths(outputs: OutputSettings, jobs: Iterable[JobSettings], config: Path | None = None) -> None:
+    """Refuse, before any work, an output that would replace an input or another output."""
+    inputs = [config]
+    for job in jobs:
+        inputs += [job.protocol, job.embeddings, job.groups, job.quality]
+        if job.model:
+            inputs.append(model_file(job.model))
+        if job.root and job.benchmark == "pairs":
+            inputs.append(job.root / "pairs.csv")
+    paths = {".json": outputs.json_file, ".html": outputs.report, ".csv": outputs.scores}
+    check_outputs(paths, inputs)
+    if outputs.table:
+        check_outputs({table_suffix(outputs.table): outputs.table}, [*inputs, *paths.values()])
+
+
+def write_outputs(
+    outputs: OutputSettings, benchmark_labels: Sequence[str], comparisons: Sequence[Comparison]
+) -> None:
+    """Write each file that was asked for. A report needs results with details."""
+    if outputs.json_file:
+        write_json(outputs.json_file, benchmark_labels, comparisons)
+    if outputs.table:
+        write_summary(outputs.table, comparisons)
+    if outputs.scores:
+        write_scores(outputs.scores, comparisons[0])
+    if outputs.report:
+        from vmffl.evaluation.report import write_report  # It imports Matplotlib, which is slow.
+
+        write_report(outputs.report, comparisons)

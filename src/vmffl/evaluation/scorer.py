@@ -9,19 +9,23 @@ import torch
 
 from vmffl.benchmarks import AllPairs, Benchmark, Pairs, Search
 from vmffl.embeddings import Embeddings
-from vmffl.embeddings.scores import Pooling, Score, Templates, pool, row_blocks, score_pairs, score_table
+from vmffl.embeddings.decisions import default_pooling
+from vmffl.embeddings.scores import (
+    Pooling,
+    Score,
+    Templates,
+    pool,
+    require_kappa,
+    row_blocks,
+    score_pairs,
+    score_table,
+)
 from vmffl.errors import InputError
 from vmffl.metrics import ScoreCollector, Scores, SearchScores
 from vmffl.metrics.identification import retrieval_sums
 
 _TRIALS_AT_ONCE = 2  # NumPy sorts on one core, and more trials would take much memory.
 _RETRIEVAL_BLOCK_FACTOR = 4  # Retrieval makes no masks the size of a block, so its blocks can be larger.
-
-
-def templates_of(benchmark: Benchmark, faces: Embeddings, pooling: Pooling) -> Templates:
-    """Return the benchmark's templates, given one row for each of its faces."""
-    owners = np.arange(len(faces)) if benchmark.owners is None else benchmark.owners
-    return pool(faces, owners, benchmark.members, benchmark.media, pooling)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,18 @@ class Scorer:
     benchmark: Benchmark
     templates: Templates
     score: Score
+    pooling: Pooling
+
+    @classmethod
+    def of(cls, benchmark: Benchmark, faces: Embeddings, score: Score, pooling: Pooling | None) -> "Scorer":
+        """Pool the benchmark's templates, given one row for each of its faces. None is the usual pooling."""
+        if pooling is None:
+            pooling = "media" if benchmark.pools_by_media and score == "cosine" else default_pooling(score)
+        require_kappa(faces.kappa is not None, score, pooling)
+        owners = np.arange(len(faces)) if benchmark.owners is None else benchmark.owners
+        return cls(
+            benchmark, pool(faces, owners, benchmark.members, benchmark.media, pooling), score, pooling
+        )
 
     def pairs(self, pairs: Pairs) -> np.ndarray:
         """Return the score of each pair."""

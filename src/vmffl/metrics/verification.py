@@ -10,6 +10,9 @@ from vmffl.errors import InputError
 
 # A threshold that accepts all scores, or none, is this far outside their range. It is √eps of float64.
 BEYOND = 1.49e-8
+KEPT_IMPOSTORS = 1 << 26  # Beyond this many impostor scores, only the highest are kept, with a sample of all.
+_SAMPLED_IMPOSTORS = 1 << 22  # The largest size of that sample.
+_COUNT_DECIMALS = 6  # FAR × N is rounded to this many decimals, which removes its floating-point error.
 
 
 def as_flags(same: npt.ArrayLike) -> np.ndarray:
@@ -132,11 +135,6 @@ def k_fold_accuracy(scores: np.ndarray, same: np.ndarray, folds: np.ndarray) -> 
         threshold = best_threshold(scores[train], same[train])
         results.append(FoldResult.at(threshold, scores[test], same[test]))
     return results
-
-
-KEPT_IMPOSTORS = 1 << 26  # Beyond this many impostor scores, only the highest are kept, with a sample of all.
-_SAMPLED_IMPOSTORS = 1 << 22  # The largest size of that sample.
-_COUNT_DECIMALS = 6  # FAR × N is rounded to this many decimals, which removes its floating-point error.
 
 
 def _count_at_least(ascending: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Reading the file of `--quality`, which has each image's score by some face image quality methods."""
+"""Judging face image quality methods: κ, the feature norm, and those in the user's file of scores."""
 
 import math
 import re
@@ -10,12 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vmffl.benchmarks import Benchmark
-from vmffl.errors import InputError
-from vmffl.evaluation.catalogue import OWN_QUALITY_LABELS
-from vmffl.evaluation.faces import file_of
+from vmffl.benchmarks import AllPairs, Benchmark, Metric, Pairs
+from vmffl.benchmarks.description import file_of, sample_trial
+from vmffl.embeddings.scores import Templates
+from vmffl.errors import InputError, setting
+from vmffl.evaluation.result import DiscardFigures, Figures, Measurement
+from vmffl.evaluation.scorer import Scorer
 from vmffl.files.lists import cells, from_cell, is_missing_value, read_lines, separator_of
 from vmffl.images.names import NameIndex, without_shared_folders
+from vmffl.metrics import Scores, error_against_rejection, error_versus_discard
+
+_OWN_LABELS = {"kappa": "κ", "norm": "feature norm"}  # The model's own quality methods.
+_SMALLEST_QUALITY_RANGE = 1e-3  # Relative. The norms of unit embeddings differ only by rounding.
+_FMR = 0.001
+_REJECTED_FRACTIONS = [step / 20 for step in range(11)]  # From 0 to 50%.
 
 _NAME_HEADINGS = ("name", "filename", "file", "path", "image")  # The first that the header has is used.
 _MAY_HAVE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
@@ -30,6 +38,78 @@ class Qualities:
     notes: list[str]
 
 
+def quality_label(method: str) -> str:
+    """Return a quality method's name in tables and plots."""
+    return _OWN_LABELS.get(method, method)
+
+
+def measure_discard(
+    scorer: Scorer, trial: Pairs | AllPairs, roc: Scores, listed: Qualities | None
+) -> Measurement:
+    """Measure each method's error-versus-discard curve. All use the same pairs, so they can be compared."""
+    listed = listed or Qualities({}, [])
+    qualities = _own_qualities(scorer.templates) | listed.of_templates
+    if not qualities:
+        return Measurement()
+    genuine = sample_trial(scorer.benchmark, trial, most_impostors=0).pairs
+    is_known = np.ones(len(genuine), bool)
+    for quality in listed.of_templates.values():
+        is_known &= ~np.isnan(quality[genuine.left]) & ~np.isnan(quality[genuine.right])
+    notes = list(listed.notes)
+    if not is_known.all():
+        notes.append(
+            f"{(~is_known).sum():,} of {len(genuine):,} genuine pairs have a missing quality score. "
+            "They are excluded from all error-versus-discard curves."
+        )
+        genuine = genuine.where(is_known)
+    if not len(genuine):
+        return Measurement(notes=notes)
+
+    fmr = max(_FMR, 1 / roc.impostors)  # With too few impostor pairs, use their highest score.
+    threshold = roc.threshold_at_far(fmr)
+    assert threshold is not None
+    is_rejected = scorer.pairs(genuine) < threshold
+    metrics = []
+    curves = {}
+    for method, quality in qualities.items():
+        curve = error_versus_discard(is_rejected, np.minimum(quality[genuine.left], quality[genuine.right]))
+        area = curve.partial_area()
+        curves[method] = DiscardFigures(
+            threshold=threshold,
+            fmr=fmr,
+            discarded=curve.discarded.tolist(),
+            fnmr=curve.fnmr.tolist(),
+            pauc=area,
+        )
+        label = f"EDC pAUC at FMR {100 * fmr:.3g}%: {quality_label(method)}"
+        path = ("edc", method, "pauc")
+        metrics.append(
+            Metric(f"pauc:{method}", label, area, higher_is_better=False, format=".5f", json_path=path)
+        )
+    return Measurement(metrics, notes, Figures(edc=curves))
+
+
+def rejection_curves(scorer: Scorer, pairs: Pairs, is_wrong: np.ndarray) -> dict[str, list[float]]:
+    """Return the error rate that remains as the pairs with the lowest κ or norm are rejected."""
+    curves = {
+        "rejected": list(_REJECTED_FRACTIONS),
+        "chance": [float(is_wrong.mean())] * len(_REJECTED_FRACTIONS),
+    }
+    for name, quality in _own_qualities(scorer.templates).items():
+        pair_quality = np.minimum(quality[pairs.left], quality[pairs.right])
+        curves[name] = error_against_rejection(is_wrong, pair_quality, _REJECTED_FRACTIONS).tolist()
+    return curves
+
+
+def _own_qualities(templates: Templates) -> dict[str, np.ndarray]:
+    """Return each template's κ and feature norm, or those of the two that exist and vary."""
+    return {
+        name: quality
+        for name, quality in (("kappa", templates.kappa), ("norm", templates.norms))
+        if quality is not None and np.ptp(quality) > _SMALLEST_QUALITY_RANGE * quality.max()
+    }
+
+
 class _Row(NamedTuple):
     origin: str  # The file and the line's number.
     cells: list[str]
@@ -42,7 +122,7 @@ def read_qualities(path: Path, benchmark: Benchmark) -> Qualities:
     """Read a `name` column and a column for each method. Lines of other images are ignored."""
     if not (benchmark.folds or benchmark.trials):
         raise InputError(
-            f"{benchmark.title}: --quality needs verification pairs, but this benchmark has none"
+            f"{benchmark.title}: {setting('quality')} needs verification pairs, but this benchmark has none"
         )
     separator = separator_of(path)
     header, name_column, rows = _read_table(path, separator)
@@ -110,7 +190,7 @@ def _method_columns(header: _Row, name_column: int) -> dict[str, int]:
     for column, heading in enumerate(header.cells):
         if column == name_column or not heading:  # pandas writes its row numbers without a heading.
             continue
-        if heading.lower() in OWN_QUALITY_LABELS:
+        if heading.lower() in _OWN_LABELS:
             raise InputError(
                 f"{header.origin}: the heading '{heading}' is reserved for the model's own quality scores. "
                 "Rename that column"
