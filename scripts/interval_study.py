@@ -15,7 +15,7 @@ from vmffl.benchmarks import READERS, Benchmark, Location
 from vmffl.embeddings import Embeddings
 from vmffl.evaluation import Result, evaluate
 from vmffl.evaluation.intervals import Bootstrap
-from vmffl.evaluation.summary import differences
+from vmffl.evaluation.outputs import differences
 
 DIM = 32
 

@@ -228,16 +228,15 @@ def test_ijba_prefers_a_sightings_own_embedding(cli):
 @pytest.mark.parametrize(
     ("name", "root", "flag", "key"),
     [
-        ("folder", None, "give --root,", "give the key 'root',"),
-        ("bin", None, "with --protocol", "with the key 'protocol'"),
-        ("ijba", Path(), "with --protocol", "with the key 'protocol'"),
+        ("folder", None, "give --root,", "give `root`,"),
+        ("bin", None, "with --protocol", "with `protocol`"),
+        ("ijba", Path(), "with --protocol", "with `protocol`"),
     ],
 )
-def test_a_reader_asks_for_a_flag_or_for_a_config_key(name, root, flag, key):
-    with pytest.raises(InputError, match=flag):
-        READERS[name](Location(root))
+def test_a_reader_asks_for_a_flag_or_for_a_config_key(cli, trained, name, root, flag, key):
+    assert flag in cli("eval", name, "--model", trained, *(["--root", root] if root else []), code=2).err
     with pytest.raises(InputError, match=key):
-        READERS[name](Location(root, has_flags=False))
+        READERS[name](Location(root))
 
 
 def read_ytf(first_rows=(), first_box=None):

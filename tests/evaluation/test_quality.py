@@ -1,4 +1,4 @@
-"""Error-versus-discard curves, and the file of `--quality`."""
+"""Error-versus-discard curves, rejection curves, and the file of `--quality`."""
 
 from dataclasses import replace
 from itertools import combinations
@@ -10,8 +10,8 @@ from helpers import made_up_faces, naive_discard_curve, naive_threshold, read_js
 
 from vmffl import InputError
 from vmffl.benchmarks import Benchmark, Face, Pairs
-from vmffl.evaluation import evaluate_model
-from vmffl.evaluation.quality_file import read_qualities
+from vmffl.evaluation import evaluate, evaluate_model
+from vmffl.evaluation.quality import read_qualities
 
 RANDOM = np.random.default_rng(1)
 FACES = replace(made_up_faces([4] * 15, 16, noise=0.7), norms=RANDOM.uniform(1, 9, 60).astype(np.float32))
@@ -21,6 +21,7 @@ SAME = LEFT // 4 == RIGHT // 4
 SCORES = (FACES.embeddings[LEFT] * FACES.embeddings[RIGHT]).sum(axis=1)
 THRESHOLD = naive_threshold(SCORES[~SAME], 0.001)
 ROWS = [f"{name},{value}" for name, value in zip(FACES.names, SHARPNESS, strict=True)]
+BENCHMARK = Benchmark("test", [Face("Ann/1.jpg"), Face("Bo/1.jpg")], folds=[Pairs([0], [1], [False])])
 
 
 def assert_curve(curve, quality, is_counted=SAME):
@@ -65,9 +66,6 @@ def test_a_list_that_is_too_short_for_the_fmr_says_which_it_uses():
     result = evaluate_model(FACES.take(np.arange(20)), "folder")
     assert result.figures["edc"]["kappa"]["threshold"] == pytest.approx(SCORES[~SAME & (RIGHT < 20)].max())
     assert "FMR 0.625%" in result.metrics["pauc:kappa"].label
-
-
-BENCHMARK = Benchmark("test", [Face("Ann/1.jpg"), Face("Bo/1.jpg")], folds=[Pairs([0], [1], [False])])
 
 
 @pytest.mark.parametrize(
@@ -121,3 +119,18 @@ def test_a_templates_quality_is_the_mean_of_those_of_its_faces_that_have_one():
     benchmark = replace(BENCHMARK, faces=faces, owners=np.array([0, 0, 0, 1]), members=np.array([3, 0, 1, 2]))
     qualities = read_qualities(write("q.csv", ["name,q", "a.jpg,1", "d.jpg,4"]), benchmark)
     np.testing.assert_array_equal(qualities.of_templates["q"], [2.5, np.nan])
+
+
+def test_a_pair_is_rejected_by_the_lower_of_its_two_kappas():
+    benchmark = Benchmark("all", [Face(name) for name in FACES.names], folds=[Pairs(LEFT, RIGHT, SAME)])
+    figures = evaluate(benchmark, FACES).figures
+    is_wrong = (figures["threshold"] <= SCORES) != SAME
+    assert is_wrong.any()
+    lower_kappa = np.minimum(FACES.kappa[LEFT], FACES.kappa[RIGHT])
+    for fraction, found in zip(figures["rejection"]["rejected"], figures["rejection"]["kappa"], strict=True):
+        # The pairs at the limit share one κ, and count in part.
+        rejected = fraction * len(is_wrong)
+        limit = np.sort(lower_kappa)[int(rejected)]
+        kept_at_limit = (lower_kappa <= limit).sum() - rejected
+        errors = is_wrong[lower_kappa > limit].sum() + kept_at_limit * is_wrong[lower_kappa == limit].mean()
+        assert found == pytest.approx(errors / (len(is_wrong) - rejected))

@@ -19,10 +19,11 @@ from vmffl.data.loading import seed_all
 from vmffl.embeddings.scores import require_kappa
 from vmffl.errors import InputError
 from vmffl.evaluation import BenchmarkSettings, Result, open_benchmark
-from vmffl.evaluation.catalogue import HEADLINE_KEYS, headline_metrics
 from vmffl.evaluation.config import unused_label
 from vmffl.evaluation.faces import crops_of, overlap_note
 from vmffl.evaluation.intervals import Bootstrap
+from vmffl.evaluation.metrics import headline_metrics
+from vmffl.evaluation.result import HEADLINE_KEYS
 from vmffl.evaluation.run import Evaluation
 from vmffl.losses.sharded import share
 from vmffl.losses.teacher import agreement
@@ -66,7 +67,7 @@ def open_benchmarks(config: TrainConfig) -> list[tuple[BenchmarkSettings, Benchm
         if settings.root is None and settings.benchmark != "bin" and config.data.root is not None:
             settings = settings.model_copy(update={"root": config.data.root, "aligned": config.data.aligned})
         try:
-            opened.append((settings, open_benchmark(settings, crop=config.model.crop, has_flags=False)))
+            opened.append((settings, open_benchmark(settings, crop=config.model.crop)))
         except InputError as error:
             raise InputError(f"validation.benchmarks, {settings.label}: {error}") from None
     return opened

@@ -1,16 +1,54 @@
-"""A registered benchmark's own metrics."""
+"""The metrics of a benchmark, both built-in and its own."""
 
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
 
+import layouts
 import numpy as np
 import pytest
-from helpers import made_up_faces, read_json, records, tiny_run, write
+from helpers import made_up_faces, read_json, records, tiny_run, unit, write
 
 from vmffl import InputError, register_benchmark
 from vmffl.benchmarks import READERS, Metric, folder
-from vmffl.evaluation import evaluate_model
+from vmffl.embeddings import Embeddings
+from vmffl.evaluation import Figures, evaluate_model
+from vmffl.evaluation.metrics import headline_metrics
+
+COUNTS = [2 + person % 4 for person in range(60)]
+
+
+def test_retrieval_equals_pytorch_metric_learning(monkeypatch):
+    from pytorch_metric_learning.distances import CosineSimilarity
+    from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
+    from pytorch_metric_learning.utils.inference import CustomKNN
+
+    monkeypatch.setattr("vmffl.embeddings.scores._BLOCK", 900)
+    faces = made_up_faces([1, 1, 30, *COUNTS], 8, noise=0.8)
+    vectors = unit(faces.embeddings)
+    _, labels = np.unique(faces.whose(), return_inverse=True)
+    calculator = AccuracyCalculator(
+        ("precision_at_1", "mean_average_precision_at_r"),
+        k="max_bin_count",
+        knn_func=CustomKNN(CosineSimilarity()),
+    )
+    theirs = calculator.get_accuracy(vectors, labels)
+    figures = evaluate_model(faces, "retrieval").figures
+    assert figures["recall_at"]["1"] == pytest.approx(theirs["precision_at_1"])
+    assert figures["map_at_r"] == pytest.approx(theirs["mean_average_precision_at_r"])
+    neighbours = np.argsort(-vectors @ vectors.T)[2:, 1:5]
+    assert figures["recall_at"]["4"] == pytest.approx((labels[neighbours] == labels[2:, None]).any(1).mean())
+
+
+def test_blufr_reports_the_mean_minus_one_standard_deviation(monkeypatch):
+    # The miniature lists have too few impostors for BLUFR's own FARs.
+    monkeypatch.setattr("vmffl.metrics.Scores.tar_at_far", lambda scores, far: float(scores.genuine.mean()))
+    layout = layouts.blufr(Path("data"))
+    faces = Embeddings(list(layout.people), np.random.default_rng(0).random((48, 4)))
+    figures = evaluate_model(faces, "blufr", root="data").figures
+    tars = [trial["tar_at_far"]["0.001"] for trial in figures["trials"]]
+    assert np.std(tars) > 1e-4
+    assert figures["vr"] == pytest.approx(np.mean(tars) - np.std(tars, ddof=1))
 
 
 @pytest.fixture
@@ -39,7 +77,7 @@ def naive_worst_impostor(faces):
     return max(float(a @ b) for (first, a), (second, b) in pairs if first != second)
 
 
-def test_it_appears_in_every_output(cli, register):
+def test_an_own_metric_appears_in_every_output(cli, register):
     register(worst_impostor)
     faces = {"a": made_up_faces([3] * 5, 8), "b": made_up_faces([3] * 5, 8, seed=1)}
     for label, own in faces.items():
@@ -54,7 +92,7 @@ def test_it_appears_in_every_output(cli, register):
             assert f"{expected:.4f}" in text
 
 
-def test_it_is_a_record_like_a_built_in_metric(register):
+def test_an_own_metric_is_a_record_like_a_built_in_metric(register):
     share = Metric(
         "share", "share", format=".1%", json_path=("shares", "all"), measure=lambda _: (0.5, (0.25, 0.75))
     )
@@ -63,14 +101,14 @@ def test_it_is_a_record_like_a_built_in_metric(register):
     assert result.figures["shares"] == {"all": 0.5}
     assert result.metrics["share"].interval == (0.25, 0.75)
     assert result.metrics["share"].interval_text() == "[25.0, 75.0]"
-    assert ("share", "share", "50.0%") in result.lines()
-    assert ("never", "never", "not measurable") in result.lines()
+    assert result.metrics["share"].value_text() == "50.0%"
+    assert result.metrics["never"].value_text() == "not measurable"
     assert result.metrics["tar@0.1"].value == result.figures["tar_at_far"]["0.1"]
     assert result.metrics["tar@0.1"].interval == tuple(result.figures["intervals"]["tar@0.1"])
     assert not result.metrics["eer"].higher_is_better
 
 
-def test_training_logs_it_and_keeps_the_model_that_is_best_by_it(cli, crops, register):
+def test_training_logs_an_own_metric_and_keeps_the_model_that_is_best_by_it(cli, crops, register):
     values = iter([3.0, 1.0, 2.0])
     register(lambda trial: [Metric("cost", "cost", higher_is_better=False, measure=lambda _: next(values))])
     validation = "validation={best: cost, every_steps: 1, benchmarks: [{benchmark: mine}]}"
@@ -80,7 +118,7 @@ def test_training_logs_it_and_keeps_the_model_that_is_best_by_it(cli, crops, reg
     assert "<td>2.000</td>" in Path("run/report.html").read_text()  # It is not a percentage.
 
 
-def test_a_study_shows_it_in_its_own_unit(cli, crops, register):
+def test_a_study_shows_an_own_metric_in_its_own_unit(cli, crops, register):
     register(lambda trial: [Metric("cost", "cost", measure=lambda _: 2.5)])
     lines = [
         "base: {extends: small-data, validation: {benchmarks: [{benchmark: mine}]}}",
@@ -107,7 +145,7 @@ def metric(key, measure=lambda scoring: 1.0, **options):
         ([metric("a", json_path=("folds", "a"))], "vmffl already uses that name"),
         ([metric("a"), metric("a")], "another of the benchmark's metrics has that name"),
         ([metric("a"), metric("b", json_path=("a", "b"))], "another of the benchmark's metrics"),
-        ([metric("a", lambda _: 1 / 0)], r"metric 'a': ZeroDivisionError.*test_own_metrics\.py, line"),
+        ([metric("a", lambda _: 1 / 0)], r"metric 'a': ZeroDivisionError.*test_metrics\.py, line"),
         ([metric("a", lambda _: "high")], "metric 'a': TypeError"),
         ([metric("a", format="percent")], "'percent' is not a format for a number"),
     ],
@@ -116,3 +154,28 @@ def test_a_wrong_metric_is_named(register, metrics, message):
     register(lambda trial: metrics)
     with pytest.raises(InputError, match=message):
         evaluate_model(made_up_faces([3] * 5, 8), "mine")
+
+
+@pytest.mark.parametrize("name", ["lfw", "blufr", "ijbc", "folder", "retrieval"])
+def test_a_result_has_documented_keys_and_the_headline_that_training_expects(name):
+    Path("data").mkdir()
+    layout = layouts.LAYOUTS.get(name, layouts.folder)(Path("data"))
+    faces = Embeddings(list(layout.people), np.random.default_rng(0).random((len(layout.people), 4)))
+    result = evaluate_model(faces, name, root="data")
+    assert result.figures.keys() <= Figures.__annotations__.keys()
+    assert list(result.headline()) == [metric.key for metric in headline_metrics(result.benchmark)]
+    assert not {"threshold", "pairs", "standard_error"} & result.metrics.keys()
+
+
+def test_several_trials_give_means_deviations_and_total_counts():
+    layout = layouts.ijba(Path("data"))
+    faces = Embeddings(list(layout.people), np.random.default_rng(0).random((len(layout.people), 4)))
+    result = evaluate_model(faces, "ijba", root="data")
+    figures = result.figures
+    aucs = [trial["auc"] for trial in figures["trials"]]
+    assert figures["auc"] == pytest.approx(np.mean(aucs))
+    assert figures["deviation"]["auc"] == pytest.approx(np.std(aucs, ddof=1))
+    assert figures["pairs"] == sum(trial["pairs"] for trial in figures["trials"]) == len(layout.pairs)
+    ranks = [search["rank"]["1"] for search in figures["searches"]]
+    assert result.metrics["rank1"].deviation == figures["deviation"]["rank"]["1"] == np.std(ranks, ddof=1)
+    assert result.metrics["auc"].deviation is None

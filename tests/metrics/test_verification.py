@@ -1,6 +1,8 @@
+"""The 1:1 metrics, against scikit-learn and naive computations."""
+
 import numpy as np
 import pytest
-from helpers import naive_accuracy, naive_search, naive_tar
+from helpers import naive_accuracy, naive_tar
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
@@ -8,9 +10,7 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from vmffl.metrics import (
     ScoreCollector,
     Scores,
-    SearchScores,
     best_threshold,
-    error_against_rejection,
     k_fold_accuracy,
 )
 
@@ -74,23 +74,3 @@ def test_bounded_collection_keeps_low_fars_exact():
     assert all(bounded.tar_at_far(far) == whole.tar_at_far(far) for far in (0.05, 0.01, 0.00001))
     assert bounded.tar_at_far(0.2) == pytest.approx(whole.tar_at_far(0.2), abs=0.01)
     assert bounded.auc() == pytest.approx(whole.auc(), abs=0.01)
-
-
-@given(st.integers(0, 1000))
-def test_search_equals_the_naive_one_with_ties(seed):
-    gallery = np.arange(12) // 2
-    probes = np.arange(60) % 15
-    same = probes[:, None] == gallery
-    table = (np.random.default_rng(seed).normal(size=same.shape) + 2 * same).round(1)
-    search = SearchScores.of([(table[:7], same[:7]), (table[7:], same[7:])])
-    rank_accuracy, detection_rate = naive_search(table, probes, gallery, 0.1)
-    assert search.rank_accuracy(1) == rank_accuracy
-    assert search.dir_at_far(0.1) == detection_rate
-    assert search.rank_accuracy(12) == 1
-    assert search.dir_at_far(0.01) is None
-
-
-def test_error_against_rejection():
-    errors = np.array([1, 1, 0, 0, 0, 0, 0, 0], bool)
-    assert error_against_rejection(errors, np.arange(8), [0, 0.125, 0.25]).tolist() == [2 / 8, 1 / 7, 0]
-    assert error_against_rejection(errors, np.ones(8), [0, 0.5]).tolist() == [0.25, 0.25]

@@ -1,60 +1,20 @@
-"""Which embedding, and which group, each of a benchmark's faces gets."""
+"""Which group each face gets, and the error rates of the groups."""
 
-import numpy as np
+from itertools import combinations
+from pathlib import Path
+
 import pytest
-from helpers import write
+from helpers import read_json, write
 
 from vmffl import InputError
-from vmffl.benchmarks import Benchmark, Face, Location, folder
-from vmffl.embeddings import Embeddings
-from vmffl.evaluation.faces import in_order_of, rows_for
+from vmffl.benchmarks import Location, folder
 from vmffl.evaluation.groups import read_groups
 
-LISTED = Benchmark("listed", [Face("Ada/1.jpg"), Face("Ada/2.jpg"), Face("Kim/1.jpg")])
-
-
-def stored_rows(names):
-    """The rows that the listed faces get in a file with these names."""
-    stored = Embeddings(names, np.eye(len(names)))
-    return rows_for(LISTED, stored, "faces.npz").embeddings.argmax(axis=1).tolist()
+NUMBERED = [f"{identity}/{image}.jpg" for identity in (1, 2, 3) for image in (1, 2)]
 
 
 def folder_of(names):
     return folder.read(Location(names=names))
-
-
-def test_stored_names_may_share_leading_folders():
-    assert stored_rows(["data/lfw/kim/1.png", "data/lfw/Ada/2.png", "data/lfw/Ada/1.png"]) == [2, 1, 0]
-
-
-def test_an_exact_name_wins():
-    assert stored_rows(["old/Ada/1.jpg", "Ada/1.png", "Ada/1.jpg", "Ada/2.png", "Kim/1.jpg"]) == [2, 3, 4]
-
-
-@pytest.mark.parametrize(
-    ("names", "message"),
-    [
-        (["a/Ada/1.jpg", "a/Ada/2.jpg", "b/Kim/1.jpg"], r"no embedding for Kim/1\.jpg \(1 of 3"),
-        (["Ada/1.jpg", "Ada/2.png", "Ada/2.bmp", "Kim/1.jpg"], r"'Ada/2\.jpg' could be Ada/2\.png or"),
-        (["a/Ada/1.jpg", "b/Ada/1.jpg"], r"faces\.npz: 'Ada/1\.jpg' could be a/Ada/1\.jpg or"),
-    ],
-)
-def test_no_embedding_is_guessed(names, message):
-    with pytest.raises(InputError, match=message):
-        stored_rows(names)
-
-
-def test_two_models_faces_are_paired_by_name():
-    first = folder_of(["Ada/1.jpg", "Ada/1.png", "Kim/1.jpg", "Kim/1.jpg"])
-    other = folder_of(["x/Kim/1.bmp", "x/Ada/1.png", "x/Kim/1.bmp", "x/Ada/1.jpg"])
-    _, rows = in_order_of(first, other, "a and b")
-    assert rows.tolist() == [3, 1, 0, 2]
-
-
-def test_a_face_that_only_the_second_model_has_is_named():
-    names = ["Ada/1.jpg", "Ada/2.jpg", "Kim/1.jpg"]
-    with pytest.raises(InputError, match=r"\(3 and 4\)\. Only one of them has Kim/2\.jpg"):
-        in_order_of(folder_of(names), folder_of([*names, "Kim/2.jpg"]), "a and b")
 
 
 def groups_of(names, lines):
@@ -69,9 +29,6 @@ def test_an_images_group_overrides_its_identitys_wherever_its_name_starts():
     names = ["all/Ada/1.jpg", "all/Ada/2.jpg", "all/Ada/3.jpg", "all/Kim/1.jpg"]
     lines = ["ada,door", "photos/Ada/1.png,lobby", "2.jpg,roof", "Nobody/3.jpg,cellar"]
     assert groups_of(names, lines) == ["lobby", "roof", "door", ""]
-
-
-NUMBERED = [f"{identity}/{image}.jpg" for identity in (1, 2, 3) for image in (1, 2)]
 
 
 @pytest.mark.parametrize("line", ["{identity},{group}", "{group};{identity}", ",00{identity},{group}"])
@@ -101,3 +58,55 @@ def test_commas_in_names_do_not_hide_a_files_semicolons():
 def test_an_image_name_that_fits_two_images_is_refused():
     with pytest.raises(InputError, match=r"line 2: '1\.jpg' could be Ada/1\.jpg or Kim/1\.jpg"):
         groups_of(["Ada/1.jpg", "Ada/2.jpg", "Kim/1.jpg"], ["Ada,door", "1.jpg,lobby"])
+
+
+@pytest.mark.parametrize(
+    "benchmark", [["folder"], ["pairs", "--protocol", "pairs.csv"]], ids=lambda words: words[0]
+)
+def test_groups_are_counted_at_the_shared_threshold(cli, files, benchmark):
+    lines = [
+        "Cameras",
+        "name;camera",
+        *(f"P{person};{'old' if person < 40 else 'New'}" for person in range(59)),
+        "p59/0.png;new",
+        "nobody;new",
+    ]
+    out = cli(
+        "eval",
+        *benchmark,
+        "--embeddings",
+        "good.npz",
+        "--groups",
+        write("g.csv", lines),
+        "--json",
+        "out.json",
+    ).out
+    figures = read_json("out.json")
+    rows = {name: row for row, name in enumerate(files.names)}
+    old = {name for name in files.names if int(Path(name).parent.name.removeprefix("p")) < 40}
+    listed = [line.split(",")[:2] for line in Path("pairs.csv").read_text().split()]
+    pairs = listed if benchmark[0] == "pairs" else combinations(files.names, 2)
+    inside = [(a, b) for a, b in pairs if a in old and b in old]
+    outcomes = [
+        (
+            Path(a).parent == Path(b).parent,
+            files.embeddings[rows[a]] @ files.embeddings[rows[b]] >= figures["threshold"],
+        )
+        for a, b in inside
+    ]
+    for key, same in ("false_match", False), ("false_non_match", True):
+        rate = figures["groups"]["old"][key]
+        assert rate["errors"] == outcomes.count((same, not same))
+        assert rate["pairs"] == sum(is_same == same for is_same, _ in outcomes)
+        assert rate["low"] < rate["rate"] < rate["high"]
+    assert list(figures["groups"]) == ["New", "old"]
+    assert figures["groups"]["New"]["too_small"]
+    assert not figures["groups"]["old"]["too_small"]
+    assert all(
+        text in out
+        for text in (
+            "too small to judge",
+            "1 lines of g.csv match no identity or image",
+            "4 of 210 faces have no group",
+        )
+    )

@@ -1,4 +1,4 @@
-"""What an evaluation says about a calibrated model's likelihood ratios."""
+"""A model's stored threshold, and what an evaluation says about its likelihood ratios."""
 
 import shutil
 from itertools import combinations
@@ -7,7 +7,7 @@ from pathlib import Path
 import layouts
 import numpy as np
 import pytest
-from helpers import naive_cllr, pattern, read_json, save, write
+from helpers import naive_cllr, pattern, read_json, save, write, write_people
 
 from vmffl import FaceModel
 from vmffl.benchmarks import lfw
@@ -131,3 +131,24 @@ def test_cllr_on_view_2_says_that_it_shares_identities_with_the_calibration(
     overlaps = is_view2 and fitted_on == "peopleDevTrain"
     for output in "o.json", "o.tex":
         assert ("shares identities with peopleDevTrain" in Path(output).read_text()) == overlaps
+
+
+@pytest.mark.parametrize("benchmark", ["folder", "pairs"])
+def test_images_without_a_face_set_no_threshold(trained, benchmark):
+    def stored_threshold():
+        paths = sorted(Path("set").rglob("*.png"))
+        names = ["/".join(path.parts[-2:]) for path in paths]
+        write("set/pairs.csv", [f"{a},{b},{a[:2] == b[:2]}" for a, b in combinations(names, 2)])
+        result = evaluate_model(
+            "m.safetensors", benchmark, root="set", aligned=True, store_threshold="far=0.1"
+        )
+        return FaceModel.load("m.safetensors").card.threshold.value, result.notes
+
+    FaceModel.load(trained).save("m.safetensors")
+    write_people("set", people=4, each=3)
+    expected, _ = stored_threshold()
+    for identity in range(4):  # `vmffl align` keeps the central crops of such images here.
+        save(f"set/.no-face/p{identity}/blank.png", pattern(99))
+    found, notes = stored_threshold()
+    assert found == pytest.approx(expected, abs=1e-5)
+    assert "That threshold was fitted without the 4 images in which no face was found." in notes
