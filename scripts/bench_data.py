@@ -21,7 +21,6 @@ from vmffl.model.preprocessing import to_input
 from vmffl.training import load_config
 from vmffl.training.dataset import load_data
 from vmffl.training.step import Batches
-from vmffl.training.world import World
 
 PER_IDENTITY = 70
 
@@ -59,16 +58,14 @@ def index_cost(root: Path, list_file: Path | None) -> tuple[float, float]:
     return time.perf_counter() - start, 1000 * (peak_gigabytes() - before)
 
 
-def feed(recipe: str, root: Path, world: World, steps: int) -> float:
+def feed(recipe: str, root: Path, device: torch.device, steps: int) -> float:
     config = load_config(recipe, [f"data.root={root}", "data.held_out_people=0"])
-    batches = Batches(load_data(config.data, config.model.crop, "cpu"), config, world)
+    batches = Batches(load_data(config.data, config.model.crop, "cpu"), config, device)
     stream = (
         augment(to_input(batch.pixels), batch.draws, config.augment)
         for (batch,) in batches.steps(0, 2 * steps)
     )
-    return max(
-        batches.sampler.batch_size / seconds(lambda: next(stream), world.device, steps) for _ in range(2)
-    )
+    return max(batches.sampler.batch_size / seconds(lambda: next(stream), device, steps) for _ in range(2))
 
 
 def decoding(root: Path, encoded: bytes, steps: int) -> None:
@@ -76,7 +73,7 @@ def decoding(root: Path, encoded: bytes, steps: int) -> None:
     cores = torch.get_num_threads()
     cpu = torch.device("cpu")
     config = load_config("casia", [f"data.root={root}", "data.cache=false", f"data.workers={cores}"])
-    batches = Batches(load_data(config.data, config.model.crop, "cpu"), config, World(0, 1, cpu))
+    batches = Batches(load_data(config.data, config.model.crop, "cpu"), config, cpu)
     count = steps * batches.sampler.batch_size
     stream = batches.steps(0, 5 * steps)
     with ProcessPoolExecutor(cores) as processes:
@@ -100,12 +97,12 @@ def main() -> None:
     parser = options(__doc__)
     parser.add_argument("--no-index", action="store_true", help="skip the index measurements, which are slow")
     arguments = parser.parse_args()
-    world = World.from_environment(str(arguments.device))
+    device = arguments.device
     scale = 500 if arguments.tiny else 1
     index_sizes = [] if arguments.no_index else [500_000, 5_000_000]
     if arguments.tiny:
         index_sizes = [1000]
-    print_machine(world.device)
+    print_machine(device)
     reuse_freed_memory()
     with TemporaryDirectory() as name:
         folder = Path(name)
@@ -130,7 +127,7 @@ def main() -> None:
                 ("msceleb", "horizontal flip"),
                 ("small-data", "horizontal flip, affine, lighting, erasing"),
             ):
-                speed = feed(recipe, root, world, max(200 // scale, 1))
+                speed = feed(recipe, root, device, max(200 // scale, 1))
                 print(f"cache of {count:,} crops, with {augmentation}: {speed:,.0f} images/s")
         texture = cv2.resize(
             np.random.default_rng(0).integers(256, size=(28, 28, 3), dtype=np.uint8), (112, 112)

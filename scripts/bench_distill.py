@@ -12,34 +12,36 @@ from timing import compare, options, print_machine, report
 
 from vmffl import FaceModel
 from vmffl.devices import reuse_freed_memory
+from vmffl.devices.processes import ALONE
 from vmffl.training import load_config, train
 from vmffl.training.dataset import load_data
 from vmffl.training.models import starting_model
 from vmffl.training.objective import create_objective
 from vmffl.training.step import Batches, Stepper
-from vmffl.training.world import World
 
 STEP_ROUNDS = 41
 CROPS = 64
 
 
-def training_step(overrides: list[str], teacher: FaceModel | None, world: World) -> Callable[[], object]:
+def training_step(
+    overrides: list[str], teacher: FaceModel | None, device: torch.device
+) -> Callable[[], object]:
     """Return a function that loads the next batch and trains on it, as a run does."""
     config = load_config("distill", overrides)
-    model = starting_model(config, None, world, resumes=False)
-    data = load_data(config.data, config.model.crop, str(world.device), teacher=teacher)
-    stepper = Stepper(create_objective(config, model, data), config, world)
-    steps = Batches(data, config, world).steps(0, 10**6)
+    model = starting_model(config, None, device, ALONE, resumes=False)
+    data = load_data(config.data, config.model.crop, str(device), teacher=teacher)
+    stepper = Stepper(create_objective(config, model, data), config, device)
+    steps = Batches(data, config, device).steps(0, 10**6)
     return lambda: stepper(next(steps), 0.01)
 
 
-def time_steps(settings: list[str], teacher: FaceModel, world: World, rounds: int) -> None:
+def time_steps(settings: list[str], teacher: FaceModel, device: torch.device, rounds: int) -> None:
     works = {
-        "labels": training_step([*settings, "loss.name=vmf", "teacher.model=null"], None, world),
-        "labels and a teacher": training_step([*settings, "loss.name=vmf"], teacher, world),
-        "a teacher alone": training_step(settings, teacher, world),
+        "labels": training_step([*settings, "loss.name=vmf", "teacher.model=null"], None, device),
+        "labels and a teacher": training_step([*settings, "loss.name=vmf"], teacher, device),
+        "a teacher alone": training_step(settings, teacher, device),
     }
-    times = compare(works, world.device, rounds)
+    times = compare(works, device, rounds)
     for name, time in times.items():
         ratio = time / times["labels"]
         report(
@@ -80,7 +82,7 @@ def main() -> None:
     reuse_freed_memory()
     logging.getLogger("vmffl").setLevel(logging.ERROR)  # The synthetic crops are grey, and the run is short.
     teacher = FaceModel.load(arguments.teacher, arguments.device)
-    world = World.from_environment(str(arguments.device))
+    device = arguments.device
     with TemporaryDirectory() as scratch:
         crops = write_crops(Path(scratch, "crops"), identities=4 if arguments.tiny else 40, each=6)
         settings = [
@@ -91,7 +93,7 @@ def main() -> None:
             f"run.device={arguments.device}",
             f"output={Path(scratch, 'run')}",
         ]
-        time_steps(settings, teacher, world, rounds=1 if arguments.tiny else STEP_ROUNDS)
+        time_steps(settings, teacher, device, rounds=1 if arguments.tiny else STEP_ROUNDS)
         student_file = train(load_config("distill", [*settings, "optim.max_steps=1"])).model
         time_networks(teacher, student_file, arguments.device)
 

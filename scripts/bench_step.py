@@ -18,7 +18,6 @@ from vmffl.model.preprocessing import to_input
 from vmffl.training import TrainConfig
 from vmffl.training.objective import Objective
 from vmffl.training.step import MicroBatch, Stepper
-from vmffl.training.world import World
 
 LEARNING_RATE = 1e-3
 PAPER_IMAGES = 21_500_000
@@ -64,9 +63,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=120)
     parser.add_argument("--compile", nargs="*", default=[], metavar="MODE", help="torch.compile modes to add")
     arguments = parser.parse_args()
-    world = World.from_environment(str(arguments.device))
     batch = 4 if arguments.tiny else arguments.batch
-    device = world.device
+    device = arguments.device
     print_machine(device)
     part = MicroBatch(
         torch.randint(256, (batch, 112, 96, 1), dtype=torch.uint8, device=device),
@@ -86,7 +84,7 @@ def main() -> None:
             optim={"lr": LEARNING_RATE},
             run={"compile": mode or False},
         )
-        stepper = Stepper(create(arguments.tiny, device), config, world)
+        stepper = Stepper(create(arguments.tiny, device), config, device)
         steps = {
             "plain PyTorch": plain_step(create(arguments.tiny, device), part, mode),
             "vmffl": partial(stepper, [part], 1.0),

@@ -38,7 +38,7 @@ def all_stages(scratch: Path, device: torch.device, tiny: bool) -> dict[str, Sta
     training = TrainingChecks(scratch, device, tiny)
     inference = InferenceChecks(scratch, device, tiny)
     flags = ["--device", str(device), *(["--tiny"] if tiny else [])]
-    tests = ["-m", "cuda"] if device.type == "cuda" else ["tests/losses/test_sampling.py"]
+    tests = ["-m", "cuda"] if device.type == "cuda" else ["tests/losses/test_sharded.py"]
     return {
         "resume": training.resume,
         "tests": partial(run_python, "-m", "pytest", "-q", *tests),

@@ -203,11 +203,10 @@ def stepper(network, loss, device, **sections):
     from vmffl.training import TrainConfig
     from vmffl.training.objective import Objective
     from vmffl.training.step import Stepper
-    from vmffl.training.world import World
 
     config = TrainConfig(output="run", **sections)
     encoder = Encoder(config.model, built=(network, Traits(network.dim, network.map_shape)))
-    return Stepper(Objective(encoder, loss), config, World.from_environment(device))
+    return Stepper(Objective(encoder, loss), config, torch.device(device))
 
 
 def micro_batch(device, count=6):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from datetime import timedelta
@@ -13,11 +14,11 @@ import torch
 from helpers import read_json, tiny_run, write, write_people
 
 from vmffl import FaceModel
-from vmffl.devices import processes as meetings
-from vmffl.devices import processes as team
-from vmffl.devices.processes import cores_for_each_process, first_host, local_device, torchrun_variables
+from vmffl.devices import launchers, processes
+from vmffl.devices.launchers import first_host, torchrun_variables
+from vmffl.devices.processes import Team, cores_for_each_process, local_device
 from vmffl.embeddings import Embeddings
-from vmffl.errors import RunStopped
+from vmffl.errors import ProcessLost, RunStopped
 
 RUNNER = Path(__file__).with_name("launched_commands.py")
 BATCH_SCRIPT = {
@@ -49,7 +50,7 @@ def launch(launcher, commands):
         starts = [(options.split(), task(3, tasks=5))]
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     with Path("job.log").open("a") as log:
-        processes = [
+        started = [
             subprocess.Popen(
                 [sys.executable, *options, RUNNER, listing],
                 env=os.environ | loopback | variables,
@@ -58,7 +59,7 @@ def launch(launcher, commands):
             )
             for options, variables in starts
         ]
-    return [process.wait(240) for process in processes], Path("job.log").read_text()
+    return [process.wait(240) for process in started], Path("job.log").read_text()
 
 
 @pytest.fixture(scope="module")
@@ -120,14 +121,14 @@ def test_torchruns_processes_work_together_unless_their_commands_differ(trained,
 )
 def test_a_lone_command_waits_for_nobody(cli, crops, monkeypatch, variables):
     monkeypatch.setattr(os, "environ", dict(os.environ) | variables)
-    monkeypatch.setattr(meetings, "_meet", pytest.fail)
+    monkeypatch.setattr(launchers, "_meet", pytest.fail)
     assert "on 1 × cpu" in cli(*tiny_run(crops, "optim.max_steps=1", "output=run")).err
     assert "RANK" not in os.environ
 
 
 def test_a_task_whose_peers_never_come_works_alone(cli, trained, crops, monkeypatch):
     monkeypatch.setattr(os, "environ", dict(os.environ) | task(0))
-    monkeypatch.setattr(meetings, "_PATIENCE", timedelta(seconds=0.1))
+    monkeypatch.setattr(launchers, "_PATIENCE", timedelta(seconds=0.1))
     result = cli("embed", "--model", trained, "--aligned", crops, "--output", "faces.npz")
     assert "42 embeddings" in result.out
     assert "set VMFFL_DISTRIBUTED=0" in result.err
@@ -138,12 +139,26 @@ def test_the_first_process_reports_that_another_ran_out_of_memory(monkeypatch):
         raise RunStopped("too little free memory")
 
     sent = []
-    monkeypatch.setattr(team, "_send", lambda value, rank: sent.append(value))
-    monkeypatch.setattr(team, "_receive", lambda rank: None if sent else "a block")
-    team.Team(rank=1, size=2).serve(work)
-    monkeypatch.setattr(team, "_receive", lambda rank: sent[0])
+    monkeypatch.setattr(processes, "_send", lambda value, rank: sent.append(value))
+    monkeypatch.setattr(processes, "_receive", lambda rank: None if sent else "a block")
+    Team(rank=1, size=2).serve(work)
+    monkeypatch.setattr(processes, "_receive", lambda rank: sent[0])
     with pytest.raises(RunStopped, match="too little free memory"):
-        list(team.Team(rank=0, size=2).map(str, ["its own block", "a block"]))
+        list(Team(rank=0, size=2).map(str, ["its own block", "a block"]))
+
+
+def test_a_lost_connection_is_reported_with_the_advice():
+    with pytest.raises(ProcessLost, match="; try again"), Team().joined("gloo", timedelta(0), "try again"):
+        raise RuntimeError("Connection closed by peer")
+
+
+def test_a_port_that_is_taken_is_not_reported_as_a_lost_process(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+        monkeypatch.setenv("MASTER_PORT", str(server.getsockname()[1]))
+        joined = Team(rank=0, size=2).joined("gloo", timedelta(seconds=1), "try again")
+        with pytest.raises(RuntimeError, match="address already in use"), joined:
+            pass
 
 
 def test_a_library_call_never_divides_its_work(trained, crops, monkeypatch):

@@ -17,6 +17,13 @@ from vmffl.devices.torch_internals import (
 
 __all__ = ["Muon", "SparseRowSGD"]
 
+# Each Newton-Schulz step maps a singular value s to _LINEAR s + _CUBIC s³ + _QUINTIC s⁵.
+_LINEAR = 3.4445
+_CUBIC = -4.775
+_QUINTIC = 2.0315
+_NEWTON_SCHULZ_STEPS = 4
+_SMALLEST_NORM = 1e-12  # A zero matrix must stay zero.
+
 
 class MomentumOptimizer(ScalingOptimizer):
     """An optimiser that keeps a velocity for each weight, and leaves the update itself to a subclass."""
@@ -68,32 +75,6 @@ class MomentumOptimizer(ScalingOptimizer):
     ) -> None:
         """Change `weight` and `velocity` in place, unless `overflowed` is above 0. `grad` is still scaled."""
         raise NotImplementedError
-
-
-# Each Newton-Schulz step maps a singular value s to _LINEAR s + _CUBIC s³ + _QUINTIC s⁵.
-_LINEAR = 3.4445
-_CUBIC = -4.775
-_QUINTIC = 2.0315
-_NEWTON_SCHULZ_STEPS = 4
-_SMALLEST_NORM = 1e-12  # A zero matrix must stay zero.
-
-
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """Return a matrix with the same singular vectors, and all but the smallest singular values near 1."""
-    rows, columns = matrix.shape
-    if rows > columns:  # The transpose has the smaller Gram matrix.
-        return orthogonalised(matrix.T).T
-    matrix = matrix / matrix.norm().clamp_min(_SMALLEST_NORM)
-    for _ in range(_NEWTON_SCHULZ_STEPS):
-        matrix = _newton_schulz_step(matrix)
-    return matrix
-
-
-def _newton_schulz_step(matrix: Tensor) -> Tensor:
-    gram = matrix @ matrix.T
-    # addmm(a, b, c, beta, alpha) is beta × a + alpha × (b @ c), in one operation.
-    higher_terms = torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
-    return torch.addmm(matrix, higher_terms, matrix, beta=_LINEAR)
 
 
 class Muon(MomentumOptimizer):
@@ -160,6 +141,20 @@ class Muon(MomentumOptimizer):
             update = torch.where(overflowed > 0, 0, update)
         velocity.copy_(new_velocity)
         weight.add_(update, alpha=-group["lr"])
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """Return a matrix with the same singular vectors, and all but the smallest singular values near 1."""
+    rows, columns = matrix.shape
+    if rows > columns:  # The transpose has the smaller Gram matrix.
+        return orthogonalised(matrix.T).T
+    matrix = matrix / matrix.norm().clamp_min(_SMALLEST_NORM)
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = matrix @ matrix.T
+        # addmm(a, b, c, beta, alpha) is beta × a + alpha × (b @ c), in one operation.
+        higher_terms = torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+        matrix = torch.addmm(matrix, higher_terms, matrix, beta=_LINEAR)
+    return matrix
 
 
 class SparseRowSGD(MomentumOptimizer):

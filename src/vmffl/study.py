@@ -11,16 +11,15 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from vmffl.errors import Diverged, InputError
+from vmffl.errors import Diverged, InputError, RunStopped, setting
 from vmffl.files.writing import write_text
 from vmffl.metrics.bootstrap import interval
 from vmffl.settings import Seed, Settings, read_yaml
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import with_lists_found
 from vmffl.training.recipes import extended, find_config, overlaid, overridden
-from vmffl.training.report import validation_keys
 from vmffl.training.run import train
-from vmffl.training.run_folder import FolderInUse, RunFolder
+from vmffl.training.run_folder import FolderInUse, RunFolder, resume_advice, validation_keys
 from vmffl.training.validation import HELD_OUT_LOSS, StoredDraws, is_fraction
 
 logger = logging.getLogger(__name__)
@@ -86,18 +85,13 @@ def load_study(
                 recipe = overlaid(base, extended(changes, path.parent))
                 values = overridden(recipe, overrides)
                 values["seed"] = seed
-                values["output"] = output / variant / _folder_name(seed, number, len(stages))
+                stage = "" if number == len(stages) else f"-stage-{number}"
+                values["output"] = output / variant / f"seed-{seed}{stage}"
                 if configs:
                     values["init"] = RunFolder(configs[-1].output).model
                 configs.append(TrainConfig.parse(values, f"{name}, variant {variant}"))
             runs.append(VariantRun(variant, configs))
     return runs
-
-
-def _folder_name(seed: int, stage: int, last_stage: int) -> str:
-    if stage == last_stage:
-        return f"seed-{seed}"
-    return f"seed-{seed}-stage-{stage}"
 
 
 def run_study(runs: Sequence[VariantRun]) -> None:
@@ -109,7 +103,7 @@ def run_study(runs: Sequence[VariantRun]) -> None:
         _train_stages(run)
 
 
-def has_diverged(config: TrainConfig) -> bool:
+def _has_diverged(config: TrainConfig) -> bool:
     """Return whether this stage of a study has been tried and has diverged."""
     return (config.output / _DIVERGED_FILE).exists()
 
@@ -120,7 +114,7 @@ def _train_stages(run: VariantRun) -> None:
         folder = RunFolder(config.output)
         if folder.model.exists():
             continue
-        if has_diverged(config):
+        if _has_diverged(config):
             return
         logger.info(f"== {config.output}")
         try:
@@ -132,6 +126,8 @@ def _train_stages(run: VariantRun) -> None:
             logger.warning(error)
             write_text(config.output / _DIVERGED_FILE, f"{error}\n")
             return
+        except RunStopped as error:  # A study has no setting for resuming, because it always resumes.
+            raise type(error)(str(error).replace(resume_advice(), "run the study again to resume")) from None
 
 
 def _check_unchanged(config: TrainConfig) -> None:
@@ -146,7 +142,7 @@ def _check_unchanged(config: TrainConfig) -> None:
     if changed := config.changes_since(read_yaml(folder.config), ignored):
         raise InputError(
             f"{folder.path}: this folder has a run with other settings ({'; '.join(changed)}). "
-            "Remove that run, or choose another --output"
+            f"Remove that run, or choose another {setting('output')}"
         )
 
 
@@ -177,7 +173,7 @@ def study_table(runs: Sequence[VariantRun]) -> tuple[list[str], list[list[str]]]
     for run in runs:
         runs_by_variant.setdefault(run.variant, []).append(run)
     finished = {variant: _read_finished(its_runs) for variant, its_runs in runs_by_variant.items()}
-    keys = _metric_keys(finished)
+    keys = list(dict.fromkeys(key for seeds in finished.values() for run in seeds for key in run.metrics))
 
     rows = []
     outcomes = {}
@@ -197,27 +193,17 @@ def study_table(runs: Sequence[VariantRun]) -> tuple[list[str], list[list[str]]]
 
 
 def _read_finished(runs: list[VariantRun]) -> list[_FinishedRun]:
-    folders = [RunFolder(run.stages[-1].output) for run in runs]
-    return [_read_run(folder) for folder in folders if folder.model.exists()]
-
-
-def _read_run(folder: RunFolder) -> _FinishedRun:
-    records = folder.records()
-    last_values = {}
-    for record in records:
-        last_values.update({key: value for key, value in record.items() if value is not None})
-    metrics = {key: last_values[key] for key in validation_keys(records) if key != HELD_OUT_LOSS.key}
-    bootstraps = json.loads(folder.bootstrap.read_text()) if folder.bootstrap.exists() else {}
-    return _FinishedRun(metrics, bootstraps)
-
-
-def _metric_keys(finished: dict[str, list[_FinishedRun]]) -> list[str]:
-    """Return the key of every metric that any run has, in order of first appearance."""
-    keys: list[str] = []
-    for runs in finished.values():
-        for run in runs:
-            keys.extend(run.metrics)
-    return list(dict.fromkeys(keys))
+    finished = []
+    for run in runs:
+        folder = RunFolder(run.stages[-1].output)
+        if not folder.model.exists():
+            continue
+        records = folder.records()
+        last_values = {key: value for record in records for key, value in record.items() if value is not None}
+        metrics = {key: last_values[key] for key in validation_keys(records) if key != HELD_OUT_LOSS.key}
+        bootstraps = json.loads(folder.bootstrap.read_text()) if folder.bootstrap.exists() else {}
+        finished.append(_FinishedRun(metrics, bootstraps))
+    return finished
 
 
 def _outcome(key: str, runs: list[_FinishedRun]) -> _Outcome:
@@ -232,7 +218,7 @@ def _outcome(key: str, runs: list[_FinishedRun]) -> _Outcome:
 
 
 def _count_cell(runs: list[VariantRun], finished: int) -> str:
-    diverged = [config for run in runs for config in run.stages if has_diverged(config)]
+    diverged = [config for run in runs for config in run.stages if _has_diverged(config)]
     cell = f"{finished} of {len(runs)}"
     if diverged:
         cell += f", {len(diverged)} diverged"

@@ -1,22 +1,26 @@
+import copy
+import math
+
 import helpers
 import pytest
 import torch
 import torch.distributed as dist
+from helpers import tiny_run, weights
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from vmffl import InputError
+from vmffl import InputError, VMFMixtureLoss
 from vmffl.backbones import Res27
 from vmffl.data.augment import AugmentSettings, augment, random_draws
+from vmffl.devices.processes import Team
 from vmffl.losses import ShardedVMFMixtureLoss
 from vmffl.losses.factory import LossSettings, create_loss
 from vmffl.model.encoder import Encoder
 from vmffl.model.preprocessing import to_input
 from vmffl.training import TrainConfig
 from vmffl.training.models import _synchronise_batch_norm, starting_model
-from vmffl.training.world import World
 
 LOSSES = [
     {},
@@ -70,6 +74,52 @@ def test_16_bit_steps_stay_close_to_fp32(precision, device):
         with torch.autocast(device, enabled=False):  # as a caller's block would, this keeps autocast's cache
             results.append([stepper([part], 1.0).item() for _ in range(4)])
     assert results[0] == pytest.approx(results[1], abs=0.05)
+
+
+def test_accumulation_gives_the_step_of_the_whole_batch(cli, crops):
+    for passes in 1, 3:
+        cli(
+            *tiny_run(
+                crops, "model.backbone.batch_norm=none", "optim.max_steps=2", f"optim.accumulate={passes}"
+            ),
+            "--output",
+            passes,
+        )
+    torch.testing.assert_close(weights(1), weights(3), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
+def test_a_bad_step_changes_no_weight_momentum_or_statistic(optimizer, device):
+    network = Res27(dim=8, width=2, blocks=(1,), downsample=4, batch_norm="all")
+    step = helpers.stepper(
+        network, VMFMixtureLoss(8, 6), device, optim={"name": optimizer}, run={"precision": "fp32"}
+    )
+
+    def state():
+        tensors = {k: v for k, v in step.objective.state_dict().items() if "tracked" not in k}
+        return copy.deepcopy([tensors, [trained.state for trained in step.optimizer.states()]])
+
+    step([helpers.micro_batch(device)], 1.0)
+    before = state()
+    with network.body[1].register_forward_hook(lambda layer, inputs, output: output * math.inf):
+        step([helpers.micro_batch(device)], 1.0)
+    torch.testing.assert_close(state(), before, atol=0, rtol=0)
+    assert step([helpers.micro_batch(device)], 1.0).isfinite()
+    assert not torch.equal(state()[0]["network.body.1.weight"], before[0]["network.body.1.weight"])
+
+
+def test_the_model_is_the_moving_average(cli, crops):
+    average = None
+    for step in 1, 2, 3:
+        cli(*tiny_run(crops, "optim.ema=0.75", f"optim.max_steps={step}", "output=run"), "--resume")
+        now = {
+            k.replace("objective/network", "backbone"): v
+            for k, v in weights("run").items()
+            if k.startswith("objective/net") and v.is_floating_point()
+        }
+        average = now if average is None else {key: 0.75 * average[key] + 0.25 * now[key] for key in now}
+    saved = weights("run", "model")
+    torch.testing.assert_close({key: saved[key] for key in average}, average)
 
 
 class NoReading(TorchDispatchMode):
@@ -194,12 +244,12 @@ def test_batch_norm_is_synchronised_on_gpus_alone(monkeypatch):
         output="run", model={"backbone": {"name": "timm/test_efficientnet"}}, run={"sync_batch_norm": True}
     )
     with pytest.raises(InputError, match="only on GPUs"):
-        starting_model(config, None, World(0, 2, torch.device("cpu")), False)
+        starting_model(config, None, torch.device("cpu"), Team(0, 2), False)
     encoder = Encoder(config.model).eval()
     images = torch.randn(2, 3, 112, 112)
     outputs_before = encoder(images)
     names_before = list(encoder.state_dict())
-    _synchronise_batch_norm(encoder, World(0, 2, torch.device("cuda")))
+    _synchronise_batch_norm(encoder, torch.device("cuda"))
     assert {type(layer).__name__ for layer in encoder.modules() if hasattr(layer, "running_mean")} == {
         "SyncBatchNormAct"
     }

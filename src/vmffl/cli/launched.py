@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,33 +15,38 @@ if TYPE_CHECKING:
     from vmffl.devices.processes import Team
 
 _RUN_AGAIN = "run the same command again to resume"
+_TIMEOUT = timedelta(days=1)  # The others wait this long while the first process lists, merges or measures.
 
 
 @contextmanager
 def as_team() -> Iterator["Team"]:
     """Yield the processes that divide this command's images among them."""
-    from vmffl.devices.processes import Team, meeting, reporting_lost_processes
+    from vmffl.devices.launchers import meeting
+    from vmffl.devices.processes import ALONE, Team
 
-    with (
-        meeting(_command()) as store,
-        _stopping_politely(_RUN_AGAIN),
-        reporting_lost_processes(_RUN_AGAIN),
-        Team.joined(store) as team,
-        Path(os.devnull).open("w") as nowhere,
-        # The first process shows the progress and the warnings for all.
-        redirect_stderr(sys.stderr if team.is_first else nowhere),
-    ):
-        yield team
+    with meeting(_command()) as store, _stopping_politely(_RUN_AGAIN):
+        team = ALONE if store is None else Team.from_environment()
+        with (
+            # Blocks and results are in main memory, so gloo works for GPU jobs too.
+            team.joined("gloo", _TIMEOUT, _RUN_AGAIN, store),
+            Path(os.devnull).open("w") as nowhere,
+            # The first process shows the progress and the warnings for all.
+            redirect_stderr(sys.stderr if team.is_first else nowhere),
+        ):
+            yield team
+            if team.is_first:  # After an error, the others learn of it from their lost connections.
+                team.dismiss()
 
 
 @contextmanager
-def as_training_process() -> Iterator[bool]:
-    """Let `train` see the processes that share this command, and yield whether this is the first of them."""
-    from vmffl.devices.processes import Place, meeting
+def as_training_team() -> Iterator["Team"]:
+    """Yield the processes that train together. `train` finds them in the environment, and connects them."""
+    from vmffl.devices.launchers import meeting
+    from vmffl.devices.processes import Team
 
     # The machines of one `torchrun` job may have their data at different paths.
     with meeting(_command(), trusts_torchrun=True), _stopping_politely("continue with --resume"):
-        yield Place.from_environment().rank == 0
+        yield Team.from_environment()
 
 
 def _command() -> str:
@@ -50,10 +56,10 @@ def _command() -> str:
 @contextmanager
 def _stopping_politely(advice: str) -> Iterator[None]:
     """Let the first process clean up after a signal and say how to resume, and keep the others quiet."""
-    from vmffl.devices.processes import Interrupted, Place, handling
+    from vmffl.devices.processes import Interrupted, Team, handling
 
-    rank, size = Place.from_environment()
-    signals = [signal.SIGTERM] if size == 1 else [signal.SIGTERM, signal.SIGINT]
+    team = Team.from_environment()
+    signals = [signal.SIGTERM] if team.size == 1 else [signal.SIGTERM, signal.SIGINT]
 
     def ignore_repeats() -> None:
         """A launcher passes on a scheduler's signal, and sends its own when another process ends."""
@@ -65,13 +71,13 @@ def _stopping_politely(advice: str) -> Iterator[None]:
         raise Interrupted(signal.Signals(number).name)
 
     try:
-        with handling(signals if rank == 0 else [], interrupt):
+        with handling(signals if team.is_first else [], interrupt):
             yield
     except (Interrupted, RunStopped) as error:
-        if size > 1:
+        if team.size > 1:
             ignore_repeats()  # This process is about to end, and its message must not be cut off.
         if isinstance(error, Interrupted):
             raise RunStopped(f"stopped by {error}; {advice}") from None
-        if rank == 0 or isinstance(error, ProcessLost):
+        if team.is_first or isinstance(error, ProcessLost):
             raise
         sys.exit(1)

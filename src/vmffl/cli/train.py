@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from vmffl.cli.launched import as_training_process
+from vmffl.cli.launched import as_training_team
 from vmffl.cli.options import print_table
 
 
@@ -55,16 +55,16 @@ def train(
     """
     from vmffl import training
     from vmffl.devices.hardware import reuse_freed_memory
-    from vmffl.training.report import results_table
+    from vmffl.training.run_folder import results_table
 
     all_overrides = list(overrides or [])
     if output is not None:
         all_overrides.append(f"output={output.absolute()}")
-    with as_training_process() as is_first_process:
+    with as_training_team() as team:
         settings = training.load_config(config, all_overrides)
         reuse_freed_memory()
         folder = training.train(settings, resume, overwrite)
-    if not is_first_process:
+    if not team.is_first:
         return
     header, rows = results_table(folder.records())
     if rows:

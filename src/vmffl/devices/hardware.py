@@ -13,6 +13,9 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FIRST_BFLOAT16_CAPABILITY = 8  # NVIDIA's Ampere
+# The numbers of two of mallopt's parameters, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
@@ -49,11 +52,6 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     if device.type == "cpu" and cpu_supports_bfloat16():
         return torch.bfloat16
     return torch.float32
-
-
-# The numbers of two of mallopt's parameters, from glibc's malloc.h.
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
 
 
 def reuse_freed_memory() -> None:

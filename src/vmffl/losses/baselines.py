@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from vmffl.vmf import split_direction
 
+_BEYOND_ANY_DISTANCE = 5  # The squared distance between unit vectors is at most 4.
+
 
 class SoftmaxLoss(nn.Module):
     """The plain softmax loss, which is the cross-entropy of the logits wᵀx + b.
@@ -131,9 +133,6 @@ class SoftmaxCenterLoss(SoftmaxLoss):
         loss = super().forward(features, labels) + self.center_weight * center_loss
         gradient_only = center_update - center_update.detach()  # Its value is zero.
         return loss + gradient_only
-
-
-_BEYOND_ANY_DISTANCE = 5  # The squared distance between unit vectors is at most 4.
 
 
 class TripletLoss(nn.Module):

@@ -1,11 +1,11 @@
-"""The part of the vMF mixture loss that grows with the classes, with a hand-written gradient.
+"""The part of the vMF mixture loss that grows with the classes, with and without a hand-written gradient.
 
 It reduces the (classes × faces) table of cosines to two numbers for each face: the cosine with its true
 class, and the log-sum-exp of the logits of all other classes. Label smoothing adds a third. Margins,
 reductions and sharding are then plain torch on those numbers.
 
-The table is computed one chunk of classes at a time. Cosines are scaled by 1/‖w‖ after the matrix product,
-so no normalised copy of the weights ever exists.
+`reduce_plain` does so with ordinary autograd. `reduce_fused` computes the table one chunk of classes at a
+time. Cosines are scaled by 1/‖w‖ after the matrix product, so no normalised copy of the weights ever exists.
 """
 
 import math
@@ -28,54 +28,82 @@ _MIN_CHUNK_CLASSES = 1024
 # On a CPU, up to this many cosines are kept for the backward pass. More are computed a second time.
 _CPU_KEPT_COSINES = 1 << 26
 
-EXCLUDED_LOGIT = -1e30  # It is finite, so that a face with no other class gives no NaN.
+_EXCLUDED_LOGIT = -1e30  # It is finite, so that a face with no other class gives no NaN.
 _SMALLEST_EXPONENT = -60  # A smaller probability is negligible, and would be slow as a denormal number.
 _ZERO_NORM = 1e-18  # A shorter row of the weights counts as zero.
 
 
-class FusedTerms(NamedTuple):
-    """The terms of the loss for each face, reduced over all classes. Each field has shape (N,)."""
+class Classes(NamedTuple):
+    """The classes that take part in a step: all of them, a shard, or a sample."""
 
-    true_cosine: Tensor  # μ_yᵀx
-    others_logsumexp: Tensor  # log Σ_{j≠y} π_j exp(κ μ_jᵀx), where π_j is 1 without a prior
-    cosine_sum: Tensor  # Σ_j s_j μ_jᵀx with smoothing weights s, or zero without them
-
-
-def inverse_norms(weight: Tensor) -> Tensor:
-    """Return 1/‖w‖ for each row of `weight`, and 1 for a zero row."""
-    norms = torch.linalg.vector_norm(weight, dim=1)
-    return norms.masked_fill(norms < _ZERO_NORM, 1).reciprocal()
+    weight: Tensor  # (classes × sub-centers, d)
+    class_weight: Tensor | None  # (classes,)
+    log_prior: Tensor | None  # (classes,)
 
 
-def gpu_memory(device: torch.device) -> int:
-    """Return the GPU's total memory in bytes."""
-    try:
-        return torch.cuda.get_device_properties(device).total_memory
-    except (AssertionError, RuntimeError, ValueError):  # Fake and meta tensors have no real device.
-        return _ASSUMED_GPU_MEMORY
+class SmoothingSums(NamedTuple):
+    """The sums over classes that label smoothing needs, with class weights w. Each has shape (N,)."""
+
+    cosine_sum: Tensor  # Σ_j w_j μ_jᵀx
+    log_prior_sum: Tensor  # Σ_j w_j log π_j
+    weight_sum: Tensor  # Σ_j w_j
+    class_count: Tensor
 
 
-def fused_terms(
+class ReducedClasses(NamedTuple):
+    """All that the loss needs to know about the classes, for each face."""
+
+    true_cosine: Tensor  # (N,): μ_yᵀx
+    others_logsumexp: Tensor  # (N,): log Σ_{j≠y} π_j exp(κ μ_jᵀx), where π_j is 1 without a prior
+    smoothing: SmoothingSums | None  # None without label smoothing
+
+
+def class_cosines(directions: Tensor, weight: Tensor, kappa: Tensor, sub_centers: int) -> Tensor:
+    """Return the cosines (N, classes). With sub-centers, a class's is log-mean-exp(κ cos) / κ."""
+    weight = weight.to(directions.dtype)
+    cosines = F.linear(directions, weight) * _inverse_norms(weight)
+    if sub_centers == 1:
+        return cosines
+    logits = kappa * cosines.unflatten(1, (len(weight) // sub_centers, sub_centers))
+    return (logits.logsumexp(2) - math.log(sub_centers)) / kappa
+
+
+def reduce_plain(
+    cosines: Tensor, classes: Classes, kappa: Tensor, labels: Tensor, has_smoothing: bool
+) -> ReducedClasses:
+    """Reduce the whole table of `cosines` (N, classes) with ordinary autograd. `labels` index its columns."""
+    class_count = cosines.shape[1]
+    is_true = labels[:, None] == torch.arange(class_count, device=labels.device)
+    true_cosine = (cosines * is_true).sum(1)
+    logits = kappa * cosines
+    if classes.log_prior is not None:
+        logits = logits + classes.log_prior
+    others_logsumexp = logits.masked_fill(is_true, _EXCLUDED_LOGIT).logsumexp(1)
+    if not has_smoothing:
+        return ReducedClasses(true_cosine, others_logsumexp, None)
+    smoothing_weights = _smoothing_weights(classes.class_weight, class_count, like=cosines)
+    smoothing = _smoothing_sums((cosines * smoothing_weights).sum(1), smoothing_weights, classes.log_prior)
+    return ReducedClasses(true_cosine, others_logsumexp, smoothing)
+
+
+def reduce_fused(
     directions: Tensor,
-    weight: Tensor,
+    classes: Classes,
     kappa: Tensor,
     labels: Tensor,
-    chunk_size: int | None = None,
-    smoothing_weights: Tensor | None = None,
-    log_prior: Tensor | None = None,
-) -> FusedTerms:
-    """Reduce the cosines between faces and classes to the numbers that the loss needs.
+    has_smoothing: bool,
+    chunk_size: int | None,
+) -> ReducedClasses:
+    """Give the result of `reduce_plain` from the unit features (N, d), one chunk of classes at a time.
 
-    Args:
-        directions: The unit features, (N, d).
-        weight: The class weights, (classes, d). They need not be normalised.
-        kappa: The concentration, a scalar.
-        labels: Each face's row of `weight`, (N,). A label outside `weight` gives a true cosine of 0.
-        chunk_size: The number of classes in one chunk. None chooses a number that suits the device.
-        smoothing_weights: Each class's weight in `cosine_sum`, (classes,).
-        log_prior: log π, which is added to each class's logit, (classes,).
+    A label that is no row of the weights gives a true cosine of 0. Without a `chunk_size`, the number of
+    classes in a chunk suits the device.
     """
     faces, dim = directions.shape
+    weight, class_weight, log_prior = classes
+    smoothing_weights = None
+    if has_smoothing:
+        smoothing_weights = _smoothing_weights(class_weight, len(weight), like=directions)
     matmul_dtype = _matmul_dtype(directions)
     chunk_cosines, kept_cosines = _cosine_limits(directions.device)
     if not chunk_size:
@@ -83,19 +111,39 @@ def fused_terms(
         cosines_per_class = max(faces, dim // 4, 1)
         chunk_size = max(_MIN_CHUNK_CLASSES, chunk_cosines // cosines_per_class)
     keep_cosines = faces * len(weight) <= kept_cosines
+    inputs = directions, weight, kappa, labels, smoothing_weights, log_prior
     with _without_autocast(directions.device.type):
-        terms = _FusedFunction.apply(
-            directions,
-            weight,
-            kappa,
-            labels,
-            smoothing_weights,
-            log_prior,
-            chunk_size,
-            keep_cosines,
-            matmul_dtype,
+        true_cosine, others_logsumexp, cosine_sum = _FusedFunction.apply(
+            *inputs, chunk_size, keep_cosines, matmul_dtype
         )
-    return FusedTerms(*terms)
+    smoothing = None
+    if smoothing_weights is not None:
+        smoothing = _smoothing_sums(cosine_sum, smoothing_weights, log_prior)
+    return ReducedClasses(true_cosine, others_logsumexp, smoothing)
+
+
+def _smoothing_weights(class_weight: Tensor | None, num_classes: int, like: Tensor) -> Tensor:
+    """Return each class's weight in label smoothing, with the type and device of `like`."""
+    if class_weight is None:
+        return like.new_ones(num_classes)
+    return class_weight.to(like)
+
+
+def _smoothing_sums(cosine_sum: Tensor, smoothing_weights: Tensor, log_prior: Tensor | None) -> SmoothingSums:
+    faces = len(cosine_sum)
+    if log_prior is None:
+        log_prior_sum = smoothing_weights.new_zeros(faces)
+    else:
+        log_prior_sum = (smoothing_weights * log_prior).sum().expand(faces)
+    weight_sum = smoothing_weights.sum().expand(faces)
+    class_count = smoothing_weights.new_full((faces,), len(smoothing_weights))
+    return SmoothingSums(cosine_sum, log_prior_sum, weight_sum, class_count)
+
+
+def _inverse_norms(weight: Tensor) -> Tensor:
+    """Return 1/‖w‖ for each row of `weight`, and 1 for a zero row."""
+    norms = torch.linalg.vector_norm(weight, dim=1)
+    return norms.masked_fill(norms < _ZERO_NORM, 1).reciprocal()
 
 
 def _matmul_dtype(directions: Tensor) -> torch.dtype:
@@ -114,6 +162,14 @@ def _cosine_limits(device: torch.device) -> tuple[int, int]:
     if torch.compiler.is_compiling():
         return _COMPILED_CPU_CHUNK_COSINES, _CPU_KEPT_COSINES
     return _CPU_CHUNK_COSINES, _CPU_KEPT_COSINES
+
+
+def gpu_memory(device: torch.device) -> int:
+    """Return the GPU's total memory in bytes."""
+    try:
+        return torch.cuda.get_device_properties(device).total_memory
+    except (AssertionError, RuntimeError, ValueError):  # Fake and meta tensors have no real device.
+        return _ASSUMED_GPU_MEMORY
 
 
 def _without_autocast(device_type: str) -> AbstractContextManager[object]:
@@ -193,18 +249,18 @@ class _FusedFunction(torch.autograd.Function):
         keep_cosines: bool,
         matmul_dtype: torch.dtype,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the fields of `FusedTerms`."""
+        """Return each face's `true_cosine`, `others_logsumexp` and `cosine_sum` (0 without smoothing)."""
         cast_directions = directions.to(matmul_dtype)
         # This is filled in place: small allocations between the chunks' large ones would prevent their reuse.
         inverse_norm = directions.new_empty(len(weight))
-        others_logsumexp = directions.new_full(labels.shape, EXCLUDED_LOGIT)
+        others_logsumexp = directions.new_full(labels.shape, _EXCLUDED_LOGIT)
         cosine_sum = torch.zeros_like(others_logsumexp)
         kept_cosines = []
         for chunk in _chunks(labels, len(weight), chunk_size):
-            inverse_norm[chunk.classes] = inverse_norms(weight[chunk.classes].to(directions.dtype))
+            inverse_norm[chunk.classes] = _inverse_norms(weight[chunk.classes].to(directions.dtype))
             cosines = _cosines(cast_directions, weight[chunk.classes], inverse_norm[chunk.classes])
             logits = _add_log_prior(cosines * kappa, chunk, log_prior)
-            other_logits = _set_true_class(logits, chunk, EXCLUDED_LOGIT)
+            other_logits = _set_true_class(logits, chunk, _EXCLUDED_LOGIT)
             others_logsumexp = torch.logaddexp(others_logsumexp, _logsumexp_in_place(other_logits))
             if smoothing_weights is not None:
                 cosine_sum = cosine_sum + smoothing_weights[chunk.classes] @ cosines
@@ -274,95 +330,3 @@ class _FusedFunction(torch.autograd.Function):
                     else:
                         grad_weight[chunk.classes] = torch.addcmul(grad @ directions, rows, along_rows)
         return grad_directions, grad_weight, grad_log_kappa / kappa, None, None, None, None, None, None
-
-
-class Classes(NamedTuple):
-    """The classes that take part in a step: all of them, a shard, or a sample."""
-
-    weight: Tensor  # (classes × sub-centers, d)
-    class_weight: Tensor | None  # (classes,)
-    log_prior: Tensor | None  # (classes,)
-
-
-class SmoothingSums(NamedTuple):
-    """The sums over classes that label smoothing needs, with class weights w. Each has shape (N,)."""
-
-    cosine_sum: Tensor  # Σ_j w_j μ_jᵀx
-    log_prior_sum: Tensor  # Σ_j w_j log π_j
-    weight_sum: Tensor  # Σ_j w_j
-    class_count: Tensor
-
-
-class ReducedClasses(NamedTuple):
-    """All that the loss needs to know about the classes, for each face."""
-
-    true_cosine: Tensor  # (N,): μ_yᵀx
-    others_logsumexp: Tensor  # (N,): log Σ_{j≠y} π_j exp(κ μ_jᵀx), where π_j is 1 without a prior
-    smoothing: SmoothingSums | None  # None without label smoothing
-
-
-def class_cosines(directions: Tensor, weight: Tensor, kappa: Tensor, sub_centers: int) -> Tensor:
-    """Return the cosines (N, classes). With sub-centers, a class's is log-mean-exp(κ cos) / κ."""
-    weight = weight.to(directions.dtype)
-    cosines = F.linear(directions, weight) * inverse_norms(weight)
-    if sub_centers == 1:
-        return cosines
-    logits = kappa * cosines.unflatten(1, (len(weight) // sub_centers, sub_centers))
-    return (logits.logsumexp(2) - math.log(sub_centers)) / kappa
-
-
-def reduce_plain(
-    cosines: Tensor, classes: Classes, kappa: Tensor, labels: Tensor, has_smoothing: bool
-) -> ReducedClasses:
-    """Reduce the whole table of `cosines` (N, classes) with ordinary autograd. `labels` index its columns."""
-    class_count = cosines.shape[1]
-    is_true = labels[:, None] == torch.arange(class_count, device=labels.device)
-    true_cosine = (cosines * is_true).sum(1)
-    logits = kappa * cosines
-    if classes.log_prior is not None:
-        logits = logits + classes.log_prior
-    others_logsumexp = logits.masked_fill(is_true, EXCLUDED_LOGIT).logsumexp(1)
-    if not has_smoothing:
-        return ReducedClasses(true_cosine, others_logsumexp, None)
-    smoothing_weights = _smoothing_weights(classes.class_weight, class_count, like=cosines)
-    smoothing = _smoothing_sums((cosines * smoothing_weights).sum(1), smoothing_weights, classes.log_prior)
-    return ReducedClasses(true_cosine, others_logsumexp, smoothing)
-
-
-def reduce_fused(
-    directions: Tensor,
-    classes: Classes,
-    kappa: Tensor,
-    labels: Tensor,
-    has_smoothing: bool,
-    chunk_size: int | None,
-) -> ReducedClasses:
-    """Give the result of `reduce_plain` from the unit features (N, d), one chunk of classes at a time."""
-    smoothing_weights = None
-    if has_smoothing:
-        smoothing_weights = _smoothing_weights(classes.class_weight, len(classes.weight), like=directions)
-    terms = fused_terms(
-        directions, classes.weight, kappa, labels, chunk_size, smoothing_weights, classes.log_prior
-    )
-    smoothing = None
-    if smoothing_weights is not None:
-        smoothing = _smoothing_sums(terms.cosine_sum, smoothing_weights, classes.log_prior)
-    return ReducedClasses(terms.true_cosine, terms.others_logsumexp, smoothing)
-
-
-def _smoothing_weights(class_weight: Tensor | None, num_classes: int, like: Tensor) -> Tensor:
-    """Return each class's weight in label smoothing, with the type and device of `like`."""
-    if class_weight is None:
-        return like.new_ones(num_classes)
-    return class_weight.to(like)
-
-
-def _smoothing_sums(cosine_sum: Tensor, smoothing_weights: Tensor, log_prior: Tensor | None) -> SmoothingSums:
-    faces = len(cosine_sum)
-    if log_prior is None:
-        log_prior_sum = smoothing_weights.new_zeros(faces)
-    else:
-        log_prior_sum = (smoothing_weights * log_prior).sum().expand(faces)
-    weight_sum = smoothing_weights.sum().expand(faces)
-    class_count = smoothing_weights.new_full((faces,), len(smoothing_weights))
-    return SmoothingSums(cosine_sum, log_prior_sum, weight_sum, class_count)

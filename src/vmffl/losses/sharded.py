@@ -7,74 +7,16 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from vmffl.devices.processes import share
 from vmffl.losses.fused import Classes, ReducedClasses, SmoothingSums
 from vmffl.losses.vmf_mixture import VMFMixtureLoss, are_probabilities
 
 _CLASSES_PER_SEED = 4096  # The initial weights are drawn in blocks of this many classes.
 _SEED_LIMIT = 1 << 30
 _ALWAYS_SAMPLED = 2  # This priority is above every random one, which is below 1.
-
-
-def share(total: int, rank: int, ranks: int) -> slice:
-    """Return one rank's part of `total` items. The parts differ in size by at most one."""
-    return slice(total * rank // ranks, total * (rank + 1) // ranks)
-
-
-class _Context(Protocol):
-    """What `_AllReduce` keeps in autograd's context."""
-
-    gradient_factor: int | None
-
-
-class _AllReduce(torch.autograd.Function):
-    """A sum over the ranks: of the value in the forward pass, the gradient in the backward pass, or both."""
-
-    @staticmethod
-    def forward(ctx: _Context, tensor: Tensor, sum_value: bool, gradient_factor: int | None) -> Tensor:
-        """Return the sum of `tensor` over the ranks, or a copy without `sum_value`."""
-        ctx.gradient_factor = gradient_factor
-        return _summed(tensor) if sum_value else tensor.clone()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None, None]:
-        """Return the gradient's sum over the ranks times the factor, or this rank's if there is no factor."""
-        if ctx.gradient_factor is not None:
-            grad = _summed(grad) * ctx.gradient_factor
-        return grad, None, None
-
-
-def _all_reduce(tensor: Tensor, *, sum_value: bool, gradient_factor: int | None) -> Tensor:
-    if not dist.is_initialized():
-        return tensor
-    return _AllReduce.apply(tensor, sum_value, gradient_factor)
-
-
-def _summed(tensor: Tensor) -> Tensor:
-    """Return the sum of `tensor` over the ranks. Use `_all_reduce` where a gradient is needed."""
-    tensor = tensor.clone(memory_format=torch.contiguous_format)
-    if dist.is_initialized():
-        dist.all_reduce(tensor)
-    return tensor
-
-
-def _padded(tensor: Tensor, rows: slice, total: int) -> Tensor:
-    """Place `tensor` at `rows` among `total` rows of zeros.
-
-    Summing these over the ranks gathers parts of unequal sizes, and works on every backend.
-    """
-    later_dimensions = (0, 0) * (tensor.dim() - 1)  # `F.pad` lists the last dimension first.
-    return F.pad(tensor, (*later_dimensions, rows.start, total - rows.stop))
-
-
-def _is_miner_output(argument: object) -> bool:
-    """Return whether this is pytorch-metric-learning's `indices_tuple`, a tuple of index tensors."""
-    if not isinstance(argument, tuple):
-        return False
-    return any(torch.is_tensor(part) and part.dim() > 0 for part in argument)
 
 
 class ShardedVMFMixtureLoss(VMFMixtureLoss):
@@ -146,6 +88,25 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
             weight[low - start : high - start] = block[low - block_start : high - block_start]
         return weight
 
+    def local_parameters(self) -> list[nn.Parameter]:
+        """List the parameters of which each process stores only its own rows.
+
+        Every other parameter is the same in all processes, and so is its gradient. The norm of the whole
+        gradient therefore counts the local parameters of every process, and the other parameters once.
+
+        Returns:
+            A list that holds `weight`.
+        """
+        return [self.weight]
+
+    def sparse_parameters(self) -> list[nn.Parameter]:
+        """List the parameters that get sparse gradients, and so need `vmffl.optim.SparseRowSGD`.
+
+        Returns:
+            A list that holds `weight` if `sample_rate` is below 1, and is empty otherwise.
+        """
+        return [self.weight] if self.sample_rate < 1 else []
+
     def forward(  # type: ignore[override]
         self,
         features: Tensor,
@@ -173,9 +134,11 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
                 miner or reference embeddings are used.
             TypeError: The features are not floating-point numbers, or the class indices are not integers.
         """
-        # pytorch-metric-learning passes a miner's output in the position of `batch_sizes`.
-        indices_tuple = batch_sizes if _is_miner_output(batch_sizes) else None
-        self._refuse_mining(indices_tuple, ref_emb, ref_labels)
+        # pytorch-metric-learning passes a miner's tuple of index tensors in the position of `batch_sizes`.
+        is_mined = isinstance(batch_sizes, tuple) and any(
+            torch.is_tensor(part) and part.dim() > 0 for part in batch_sizes
+        )
+        self._refuse_mining(batch_sizes if is_mined else None, ref_emb, ref_labels)
         if are_probabilities(labels, features):
             raise ValueError(
                 "class probabilities do not work with sharded classes. For mixup, compute the loss for each "
@@ -297,3 +260,50 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
             batch_sizes = self._all_gather(own_size).tolist() if self.ranks > 1 else [faces]
         start = sum(batch_sizes[: self.rank])
         return slice(start, start + faces), sum(batch_sizes)
+
+
+class _Context(Protocol):
+    """What `_AllReduce` keeps in autograd's context."""
+
+    gradient_factor: int | None
+
+
+class _AllReduce(torch.autograd.Function):
+    """A sum over the ranks: of the value in the forward pass, the gradient in the backward pass, or both."""
+
+    @staticmethod
+    def forward(ctx: _Context, tensor: Tensor, sum_value: bool, gradient_factor: int | None) -> Tensor:
+        """Return the sum of `tensor` over the ranks, or a copy without `sum_value`."""
+        ctx.gradient_factor = gradient_factor
+        return _summed(tensor) if sum_value else tensor.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None, None]:
+        """Return the gradient's sum over the ranks times the factor, or this rank's if there is no factor."""
+        if ctx.gradient_factor is not None:
+            grad = _summed(grad) * ctx.gradient_factor
+        return grad, None, None
+
+
+def _all_reduce(tensor: Tensor, *, sum_value: bool, gradient_factor: int | None) -> Tensor:
+    if not dist.is_initialized():
+        return tensor
+    return _AllReduce.apply(tensor, sum_value, gradient_factor)
+
+
+def _summed(tensor: Tensor) -> Tensor:
+    """Return the sum of `tensor` over the ranks. Use `_all_reduce` where a gradient is needed."""
+    tensor = tensor.clone(memory_format=torch.contiguous_format)
+    if dist.is_initialized():
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def _padded(tensor: Tensor, rows: slice, total: int) -> Tensor:
+    """Place `tensor` at `rows` among `total` rows of zeros.
+
+    Summing these over the ranks gathers parts of unequal sizes, and works on every backend.
+    """
+    later_dimensions = (0, 0) * (tensor.dim() - 1)  # `F.pad` lists the last dimension first.
+    return F.pad(tensor, (*later_dimensions, rows.start, total - rows.stop))

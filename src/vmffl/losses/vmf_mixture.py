@@ -460,16 +460,13 @@ class VMFMixtureLoss(nn.Module):
             )
         labels = labels.flatten().to(features.device, torch.long)
         if self.check_labels:
-            self._check_label_range(labels)
+            is_wrong = ((labels < 0) | (labels >= self.num_classes)) & (labels != self.ignore_index)
+            problem = f"is out of range: num_classes={self.num_classes} allows 0 to {self.num_classes - 1}"
+            if torch.compiler.is_compiling():  # Reading a value on the host would break the graph.
+                assert_on_device(~is_wrong.any(), f"a label {problem}")
+            elif is_wrong.any():
+                raise ValueError(f"label {labels[is_wrong][0].item()} {problem}")
         return labels
-
-    def _check_label_range(self, labels: Tensor) -> None:
-        is_wrong = ((labels < 0) | (labels >= self.num_classes)) & (labels != self.ignore_index)
-        problem = f"is out of range: num_classes={self.num_classes} allows 0 to {self.num_classes - 1}"
-        if torch.compiler.is_compiling():  # Reading a value on the host would break the graph.
-            assert_on_device(~is_wrong.any(), f"a label {problem}")
-        elif is_wrong.any():
-            raise ValueError(f"label {labels[is_wrong][0].item()} {problem}")
 
     def parameter_groups(self, lr: float, kappa_rate: float = KAPPA_RATE) -> list[dict[str, Any]]:
         """Build the optimiser's parameter groups for this loss alone. See `vmffl.parameter_groups`.

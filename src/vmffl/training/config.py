@@ -294,13 +294,6 @@ class TrainConfig(Settings):
 
     @model_validator(mode="after")
     def _sections_fit_together(self) -> Self:
-        self._check_stage()
-        self._check_optimizer()
-        self._check_loss()
-        self._check_teacher()
-        return self
-
-    def _check_stage(self) -> None:
         if self.stage == "confidence" and self.init is None:
             raise ValueError("the confidence stage needs a trained model. Add init=RUN/model.safetensors")
         if self.stage == "confidence" and self.validation.best:
@@ -308,15 +301,12 @@ class TrainConfig(Settings):
                 "validation.best is for the backbone stage only, because a confidence head is not calibrated "
                 "until the run ends. Set validation.best=null"
             )
-
-    def _check_optimizer(self) -> None:
         if self.optim.relative and self.optim.name != "adamw":
             raise ValueError(
                 "optim.relative needs optim.name=adamw, because the size of AdamW's updates does not depend "
                 "on the size of the gradient"
             )
 
-    def _check_loss(self) -> None:
         if self.loss.name == "triplet" and self.data.per_person < 2:
             raise ValueError(
                 "the triplet loss needs several images of an identity in each batch. Add data.per_person=4"
@@ -331,7 +321,6 @@ class TrainConfig(Settings):
                 f"Unset them{other_remedy}"
             )
 
-    def _check_teacher(self) -> None:
         has_teacher = self.teacher.model is not None
         if self.stage == "confidence" and (has_teacher or not self.loss.uses_labels):
             raise ValueError(
@@ -343,6 +332,7 @@ class TrainConfig(Settings):
                 "with loss.name=none, the run can learn only from a teacher. "
                 "Add teacher.model=sface, or name another model"
             )
+        return self
 
     @property
     def has_only_built_in_parts(self) -> bool:

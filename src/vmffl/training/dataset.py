@@ -2,10 +2,11 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,53 +21,12 @@ from vmffl.files.lists import find_list
 from vmffl.images.identities import draw_for, person_key, read_people, shared_people
 from vmffl.model import FaceModel
 from vmffl.training.config import DataSettings
-from vmffl.training.progress import Progress
 
 logger = logging.getLogger(__name__)
 
 # A small fraction of a small set may select no identity, so sets of _SMALLEST_SET or more hold out this many.
 _FEWEST_HELD_OUT = 3
 _SMALLEST_SET = 4 * _FEWEST_HELD_OUT
-
-
-def held_out_identities(
-    people: list[str], is_eligible: np.ndarray, share: float, seen: Sequence[str] | None
-) -> np.ndarray:
-    """Return a flag for each identity: whether it is held out.
-
-    `is_eligible` flags the identities that have enough images. If `seen` names the identities that a frozen
-    model was trained on, the others are held out, provided that each side has at least two. Otherwise about
-    `share` of the identities are selected by a hash of their names.
-    """
-    if seen is not None:
-        seen_keys = {person_key(name) for name in seen}
-        is_new = np.array([person_key(name) not in seen_keys for name in people])
-        new_count = np.count_nonzero(is_new & is_eligible)
-        seen_count = np.count_nonzero(~is_new & is_eligible)
-        if new_count >= 2 and seen_count >= 2:
-            return is_new
-    if share == 0:
-        return np.zeros(len(people), bool)
-    draws = np.array([draw_for(name) for name in people])
-    if np.count_nonzero(is_eligible) >= _SMALLEST_SET:
-        least_share = np.sort(draws[is_eligible])[_FEWEST_HELD_OUT]
-        share = max(share, least_share)
-    return draws < share
-
-
-def held_out_images(labels: np.ndarray, share: float) -> np.ndarray:
-    """Return a flag for each image, set for a fixed random `share`. Every identity keeps at least one."""
-    is_held_out = np.zeros(len(labels), bool)
-    if share == 0:
-        return is_held_out
-    shuffled = np.random.default_rng(0).permutation(len(labels))
-    _, first_of_each_identity = np.unique(labels[shuffled], return_index=True)
-    spare = np.delete(shuffled, first_of_each_identity)
-    count = round(share * len(labels))
-    is_held_out[spare[:count]] = True
-    return is_held_out
-
-
 _MOST_UNSEEN_FACES = 10_000  # All their pairs are scored at each validation.
 _NAMED_EXAMPLES = 3  # A warning about unusable images names this many of them.
 
@@ -104,13 +64,15 @@ class TrainingData:
     left_out: np.ndarray  # The indices of the images that could not be used.
     targets: np.ndarray | None = None  # A teacher's embedding of each crop.
     uses_labels: bool = True
+    has_faces: bool = True
 
     @property
     def summary(self) -> str:
         """The size of the training set, in words."""
         if not self.uses_labels:
             return f"{len(self.train):,} images without labels"
-        return f"{len(self.train):,} images of {len(self.people):,} people"
+        classes = "people" if self.has_faces else "classes"
+        return f"{len(self.train):,} images of {len(self.people):,} {classes}"
 
     def fingerprint(self) -> str:
         """Return a hash of the training identities and the order of their faces. It ignores file paths."""
@@ -143,7 +105,7 @@ def load_data(
     device: str,
     seen: Sequence[str] | None = None,
     dataset: object = None,
-    resumed: Progress | None = None,
+    resumed: Mapping[str, Any] | None = None,
     *,
     teacher: FaceModel | None = None,
     uses_labels: bool = True,
@@ -152,7 +114,7 @@ def load_data(
 
     `seen` names the identities that a frozen model was trained on; any others here are then held out.
     `dataset` is a map-style dataset, which is read if the settings have no root.
-    `resumed` is a checkpoint's progress: what that run left out stays out, even if it could now be used.
+    `resumed` is a checkpoint's header: what that run left out stays out, even if it could now be used.
     `teacher` embeds its own crop of each image. Without `uses_labels`, the images need no identities.
     """
     if settings.root is None:
@@ -180,9 +142,19 @@ def load_data(
     usable = Split(np.arange(len(faces), dtype=np.int32), faces.labels).where(is_usable)
 
     is_trained, is_unseen = _divide_identities(faces.people, usable.labels, settings, seen)
-    _check_enough(usable.labels, is_trained, settings, uses_labels)
-    known = _renumbered(usable.where(is_trained[usable.labels]), is_trained)
-    is_held_out = held_out_images(known.labels, settings.held_out)
+    known = usable.where(is_trained[usable.labels])
+    if not uses_labels and len(known) < 2:
+        raise InputError(
+            f"{settings.origin}: training needs at least two usable images, but found {len(known)}"
+        )
+    if uses_labels and is_trained.sum() < 2:
+        raise InputError(
+            f"{settings.origin}: training needs at least two identities that each have "
+            f"data.min_images={settings.min_images} or more usable images, but found {is_trained.sum()}"
+        )
+    new_labels = np.cumsum(is_trained, dtype=np.int32) - 1  # The loss needs labels without gaps.
+    known = Split(known.indices, new_labels[known.labels])
+    is_held_out = _held_out_images(known.labels, settings.held_out)
     unseen = usable.where(is_unseen[usable.labels])
     return TrainingData(
         crops=crops,
@@ -194,6 +166,7 @@ def load_data(
         left_out=np.flatnonzero(~is_usable),
         targets=targets,
         uses_labels=uses_labels,
+        has_faces=crop.has_faces,
     )
 
 
@@ -268,7 +241,7 @@ def _find_usable(faces: LabelledFaces, statuses: list[np.ndarray]) -> np.ndarray
     return is_usable
 
 
-def _left_out_earlier(resumed: Progress, faces: LabelledFaces, crops: Crops) -> np.ndarray:
+def _left_out_earlier(resumed: Mapping[str, Any], faces: LabelledFaces, crops: Crops) -> np.ndarray:
     """Return a flag for each image: whether the run that is being resumed left it out."""
     was_left_out = np.zeros(len(faces), bool)
     if "left_out" in resumed:
@@ -289,7 +262,7 @@ def _divide_identities(
     """Return two flags for each identity: whether it is trained on, and whether it is held out."""
     has_enough_images = np.bincount(usable_labels, minlength=len(people)) >= settings.min_images
     is_identity = np.array([name != UNLABELLED for name in people])
-    is_drawn = is_identity & held_out_identities(people, has_enough_images, settings.held_out_people, seen)
+    is_drawn = is_identity & _held_out_identities(people, has_enough_images, settings.held_out_people, seen)
     is_trained = has_enough_images & ~is_drawn
     is_unseen = has_enough_images & is_drawn
     if seen and (memorised := shared_people(seen, compress(people, is_unseen))):
@@ -301,22 +274,39 @@ def _divide_identities(
     return is_trained, is_unseen
 
 
-def _check_enough(
-    usable_labels: np.ndarray, is_trained: np.ndarray, settings: DataSettings, uses_labels: bool
-) -> None:
-    image_count = np.count_nonzero(is_trained[usable_labels])
-    if not uses_labels and image_count < 2:
-        raise InputError(
-            f"{settings.origin}: training needs at least two usable images, but found {image_count}"
-        )
-    if uses_labels and is_trained.sum() < 2:
-        raise InputError(
-            f"{settings.origin}: training needs at least two identities that each have "
-            f"data.min_images={settings.min_images} or more usable images, but found {is_trained.sum()}"
-        )
+def _held_out_identities(
+    people: list[str], is_eligible: np.ndarray, share: float, seen: Sequence[str] | None
+) -> np.ndarray:
+    """Return a flag for each identity: whether it is held out.
+
+    `is_eligible` flags the identities that have enough images. If `seen` names the identities that a frozen
+    model was trained on, the others are held out, provided that each side has at least two. Otherwise about
+    `share` of the identities are selected by a hash of their names.
+    """
+    if seen is not None:
+        seen_keys = {person_key(name) for name in seen}
+        is_new = np.array([person_key(name) not in seen_keys for name in people])
+        new_count = np.count_nonzero(is_new & is_eligible)
+        seen_count = np.count_nonzero(~is_new & is_eligible)
+        if new_count >= 2 and seen_count >= 2:
+            return is_new
+    if share == 0:
+        return np.zeros(len(people), bool)
+    draws = np.array([draw_for(name) for name in people])
+    if np.count_nonzero(is_eligible) >= _SMALLEST_SET:
+        least_share = np.sort(draws[is_eligible])[_FEWEST_HELD_OUT]
+        share = max(share, least_share)
+    return draws < share
 
 
-def _renumbered(faces: Split, is_trained: np.ndarray) -> Split:
-    """Label the training identities 0, 1, 2 and so on, without gaps, as the loss needs."""
-    new_labels = np.cumsum(is_trained, dtype=np.int32) - 1
-    return Split(faces.indices, new_labels[faces.labels])
+def _held_out_images(labels: np.ndarray, share: float) -> np.ndarray:
+    """Return a flag for each image, set for a fixed random `share`. Every identity keeps at least one."""
+    is_held_out = np.zeros(len(labels), bool)
+    if share == 0:
+        return is_held_out
+    shuffled = np.random.default_rng(0).permutation(len(labels))
+    _, first_of_each_identity = np.unique(labels[shuffled], return_index=True)
+    spare = np.delete(shuffled, first_of_each_identity)
+    count = round(share * len(labels))
+    is_held_out[spare[:count]] = True
+    return is_held_out

@@ -11,6 +11,7 @@ from torch import nn
 from vmffl.calibration.kappa import calibrate_head
 from vmffl.calibration.ratio import fit_ratio, pairs_of_crops, shortage_of_identities
 from vmffl.calibration.samples import few_of_each
+from vmffl.devices.processes import Team
 from vmffl.errors import InputError
 from vmffl.files.published import name_in
 from vmffl.images.identities import shared_people
@@ -20,7 +21,6 @@ from vmffl.model.encoder import Encoder
 from vmffl.model.runners import TorchRunner
 from vmffl.training.config import DataSettings, TrainConfig
 from vmffl.training.dataset import TrainingData, with_lists_found
-from vmffl.training.world import World
 
 logger = logging.getLogger(__name__)
 
@@ -74,18 +74,20 @@ def _model_section(config: TrainConfig, start: FaceModel) -> ModelSettings:
     return model
 
 
-def starting_model(config: TrainConfig, start: FaceModel | None, world: World, resumes: bool) -> FaceModel:
+def starting_model(
+    config: TrainConfig, start: FaceModel | None, device: torch.device, team: Team, resumes: bool
+) -> FaceModel:
     """Return the model to train, on this process's device, with the backbone weights of `start` if given."""
     weights = start.encoder.backbone.state_dict() if start is not None else None
     card = _starting_card(config, start)
     encoder = Encoder(card.model, card.has_head, pretrained=start is None and not resumes)
     if weights is not None:
         encoder.backbone.load_state_dict(weights)
-    if config.run.sync_batch_norm and world.size > 1:
-        _synchronise_batch_norm(encoder, world)
-    encoder.to(world.device, memory_format=encoder.layout)  # type: ignore[call-overload]
+    if config.run.sync_batch_norm and team.size > 1:
+        _synchronise_batch_norm(encoder, device)
+    encoder.to(device, memory_format=encoder.layout)  # type: ignore[call-overload]
     trained_on = start.trained_on if start is not None else []
-    return FaceModel(card, TorchRunner(encoder), trained_on, world.device)
+    return FaceModel(card, TorchRunner(encoder), trained_on, device)
 
 
 def _starting_card(config: TrainConfig, start: FaceModel | None) -> ModelCard:
@@ -139,8 +141,8 @@ def _has_same_backbone(model: FaceModel, start: FaceModel) -> bool:
     return all(tensor.cpu().equal(first_weights[name]) for name, tensor in weights.items())
 
 
-def _synchronise_batch_norm(encoder: Encoder, world: World) -> None:
-    if world.device.type != "cuda":
+def _synchronise_batch_norm(encoder: Encoder, device: torch.device) -> None:
+    if device.type != "cuda":
         raise InputError("run.sync_batch_norm: PyTorch synchronises batch norm only on GPUs. Set it to false")
     if "timm" in sys.modules:  # torch's own conversion would drop the activations inside timm's batch norms.
         from timm.layers import convert_sync_batchnorm

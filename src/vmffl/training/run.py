@@ -1,24 +1,26 @@
 """A whole run: check everything, train, and write the model and its report."""
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from pathlib import Path
 
-from torch import nn
+import torch
 
 from vmffl.calibration.ratio import FEWEST_IDENTITIES
 from vmffl.data.loading import keeping_random_state, seed_all
-from vmffl.devices.torch_internals import BatchNorm
-from vmffl.errors import InputError, require_extra
+from vmffl.devices.inference import FULL_PRECISION
+from vmffl.devices.processes import Team, local_device
+from vmffl.errors import InputError, require_extra, setting
 from vmffl.model import FaceModel
 from vmffl.model.encoder import Encoder
 from vmffl.model.files import read_tensors
 from vmffl.model.runners import TorchRunner
-from vmffl.training.best import Best
+from vmffl.training.checkpoint import read_progress
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData, load_data
-from vmffl.training.loop import Loop, brevity_warning
+from vmffl.training.loop import Loop, Run, brevity_warning
 from vmffl.training.models import (
     add_ratio,
     calibrate,
@@ -32,14 +34,13 @@ from vmffl.training.models import (
 )
 from vmffl.training.objective import create_objective
 from vmffl.training.optimizer import WeightAverage
-from vmffl.training.progress import check_teacher, read_progress, replaces_first_weights
-from vmffl.training.report import write_report
-from vmffl.training.run_folder import Record, RunFolder, values_by_step
-from vmffl.training.step import Batches, Stepper
-from vmffl.training.validation import Validator, open_benchmarks
-from vmffl.training.world import World
+from vmffl.training.run_folder import Record, RunFolder, resume_advice, values_by_step, write_report
+from vmffl.training.step import Stepper
+from vmffl.training.validation import Best, Validator, open_benchmarks
 
 logger = logging.getLogger(__name__)
+
+_TIMEOUT = timedelta(hours=2)  # The others wait this long while the first process validates.
 
 
 def train(
@@ -99,29 +100,32 @@ def train(
         2
     """
     if resume and overwrite:
-        raise InputError("--resume and --overwrite cannot be used together. Choose one of them")
+        raise InputError(
+            f"{setting('resume')} and {setting('overwrite')} cannot be used together. Choose one of them"
+        )
     if config.run.tensorboard:
         require_extra("tensorboard", "tensorboard")
-    world = World.from_environment(config.run.device)
+    team = Team.from_environment()
+    device = local_device(config.run.device)
     folder = RunFolder(config.output, on_record)
-    gpus = [world.device.index] if world.device.type == "cuda" else []
+    gpus = [device.index] if device.type == "cuda" else []
     with ExitStack() as stack:
-        stack.enter_context(world.configured())
+        stack.enter_context(_training_settings(device, team))
         stack.enter_context(keeping_random_state(gpus))
         config, start = resolve_config(config, has_dataset=dataset is not None)
-        teacher = load_teacher(config, world.device)
+        teacher = load_teacher(config, device)
         config = with_teachers_dimension(config, teacher)
-        if world.is_first:
+        if team.is_first:
             stack.enter_context(folder.claimed(resume, overwrite))
             folder.refuse_as_input(config.data.list, config.data.include, config.data.exclude)
 
         # The model and the data.
         seed_all(config.seed)
         has_checkpoint = resume and folder.checkpoint.exists()
-        progress = read_progress(folder.checkpoint, config) if has_checkpoint else None
-        if progress is not None:
-            check_teacher(progress, teacher, folder.checkpoint)
-        model = starting_model(config, start, world, resumes=replaces_first_weights(progress, config))
+        progress = read_progress(folder.checkpoint, config, teacher) if has_checkpoint else None
+        # An old checkpoint lacks the learning rates, which `optim.relative` takes from the first weights.
+        resumes = progress is not None and ("learning_rates" in progress or not config.optim.relative)
+        model = starting_model(config, start, device, team, resumes)
         link = None if teacher is None else make_student(model, teacher, config)
         with keeping_random_state():  # A dataset's transforms must not change the loss's initial weights.
             benchmarks = open_benchmarks(config)
@@ -129,7 +133,7 @@ def train(
             data = load_data(
                 config.data,
                 config.model.crop,
-                str(world.device),
+                str(device),
                 seen,
                 dataset,
                 progress,
@@ -141,56 +145,55 @@ def train(
 
         # The parts of the loop.
         average = WeightAverage(model.encoder, config.optim.ema) if config.optim.ema else None
-        validator = Validator(config, benchmarks, _model_to_save(model, average, world), data, world)
-        batches = Batches(data, config, world)
-        stack.enter_context(world.joined())
+        validator = Validator(config, benchmarks, _model_to_save(model, average, device), data, team)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        stack.enter_context(team.joined(backend, _TIMEOUT, resume_advice()))
         objective = create_objective(config, model, data, resumes=has_checkpoint)
-        _check_micro_batch_size(batches, objective)
-        stepper = Stepper(objective, config, world)
-        loop = Loop(config, data, batches, stepper, average, validator, folder, world, start, link)
 
-        if world.any(has_checkpoint):
+        def save_model(path: Path) -> None:
+            model_to_write(validator.model, start, link).save(path)
+
+        run = Run(config, data, folder, link, save_model)
+        loop = Loop(run, Stepper(objective, config, device, team, average), validator)
+
+        if team.any(has_checkpoint):
             loop.resume()
             check_frozen_backbone(config, model, start)
         elif resume:
             logger.warning(f"{folder.path} has no checkpoint yet, so training starts from the first step")
-        if warning := brevity_warning(config, batches.sampler.steps_per_epoch):
+        if warning := brevity_warning(config, loop.epoch_steps):
             logger.warning(warning)
-        if world.is_first:
-            _run_and_write(config, data, validator, folder, loop, start)
+        if team.is_first:
+            _run_and_write(run, loop, validator, start)
         else:
             loop.run()
     return folder
 
 
-def _model_to_save(model: FaceModel, average: WeightAverage[Encoder] | None, world: World) -> FaceModel:
-    """Return the model that is validated and saved: the moving average, if the run keeps one."""
-    if average is None:
-        return model
-    return FaceModel(model.card, TorchRunner(average.network), model.trained_on, world.device)
+@contextmanager
+def _training_settings(device: torch.device, team: Team) -> Iterator[None]:
+    """Apply the process-wide settings that training needs, and restore the caller's afterwards."""
+    log = logging.getLogger("vmffl")
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if not team.is_first:
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.ERROR)
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            torch.backends.cudnn.benchmark = True
+        else:  # A GPU keeps its TF32, without which float32 training is several times slower.
+            stack.enter_context(FULL_PRECISION["cpu"])
+        yield
 
 
-def _check_micro_batch_size(batches: Batches, objective: nn.Module) -> None:
-    layers = objective.train().modules()
-    trains_batch_norm = any(isinstance(layer, BatchNorm) and layer.training for layer in layers)
-    needed = 2 if trains_batch_norm else 1
-    if batches.smallest_micro_batch < needed:
-        raise InputError(
-            f"a batch of {batches.sampler.batch_size} images is too small to divide among the processes and "
-            f"the gradient accumulation steps, because each forward pass needs at least {needed}. "
-            "Increase optim.batch_size, or reduce optim.accumulate"
-        )
-
-
-def _run_and_write(
-    config: TrainConfig,
-    data: TrainingData,
-    validator: Validator,
-    folder: RunFolder,
-    loop: Loop,
-    start: FaceModel | None,
-) -> None:
+def _run_and_write(run: Run, loop: Loop, validator: Validator, start: FaceModel | None) -> None:
     """Run the loop in the first process, which alone writes to the run's folder."""
+    config, data, folder = run.config, run.data, run.folder
     has_no_work = loop.step >= loop.last_step and not loop.is_validation_due
     is_finished = has_no_work and _has_same_weights(folder.model, validator.model)
     folder.begin(config, data.people, loop.step)
@@ -204,13 +207,40 @@ def _run_and_write(
             calibrate(validator.model, data)
             folder.log({"step": loop.step, **validator.benchmark_metrics(resample=True)})
             folder.save_bootstrap(validator.draws)
-        model = model_to_write(validator.model, start, loop.teacher)
+        model = model_to_write(validator.model, start, run.teacher)
         _add_ratios(config, data, model, folder, start)
         _note_dropped_teacher(config, model, start)
         _save_model(model, folder)
-        _announce_best(loop, folder)
+        if validator.best is not None:
+            _announce_best(validator.best, folder, loop.warnings)
     finally:
         write_report(folder, config, data, validator.warnings + loop.warnings)
+
+
+def _announce_best(best: Best, folder: RunFolder, warnings: list[str]) -> None:
+    """Log which model is the best. If the metric was better before training, add that to the warnings."""
+    key = best.metric.key
+    if best.value is None:
+        logger.warning(f"{key} could not be measured at any validation, so there is no {folder.best.name}")
+        return
+    values = values_by_step(folder.records(), key)
+    if 0 in values and best.metric.is_better(values[0], than=values[max(values)]):
+        remark = " (the starting weights)" if best.step == 0 else ""
+        warnings.append(
+            f"training made the model worse: {key} went from {values[0]:.4f} to {values[max(values)]:.4f}. "
+            f"Use {folder.best.name}{remark} instead of {folder.model.name}"
+        )
+        logger.warning(warnings[-1])
+    logger.info(f"{folder.best} is the model of step {best.step}, with {key} {best.value:.4f}")
+
+
+def _model_to_save(
+    model: FaceModel, average: WeightAverage[Encoder] | None, device: torch.device
+) -> FaceModel:
+    """Return the model that is validated and saved: the moving average, if the run keeps one."""
+    if average is None:
+        return model
+    return FaceModel(model.card, TorchRunner(average.network), model.trained_on, device)
 
 
 def _add_ratios(
@@ -272,34 +302,3 @@ def _save_model(model: FaceModel, folder: RunFolder) -> None:
             )
     model.save(folder.model)
     folder.forget_previous()
-
-
-def _announce_best(loop: Loop, folder: RunFolder) -> None:
-    best = loop.best
-    if best is None:
-        return
-    if best.value is None:
-        logger.warning(
-            f"{best.key} could not be measured at any validation, so there is no {folder.best.name}"
-        )
-        return
-    if warning := _harm_warning(best, folder):
-        loop.warnings.append(warning)
-        logger.warning(warning)
-    logger.info(f"{folder.best} is the model of step {best.step}, with {best.key} {best.value:.4f}")
-
-
-def _harm_warning(best: Best, folder: RunFolder) -> str | None:
-    """Return a warning if the metric was better before training than after it."""
-    values = values_by_step(folder.records(), best.key)
-    if 0 not in values:
-        return None
-    start = values[0]
-    last = values[max(values)]
-    if not best.metric.is_better(start, than=last):
-        return None
-    remark = " (the starting weights)" if best.step == 0 else ""
-    return (
-        f"training made the model worse: {best.key} went from {start:.4f} to {last:.4f}. "
-        f"Use {folder.best.name}{remark} instead of {folder.model.name}"
-    )

@@ -1,4 +1,4 @@
-"""A run's folder: its files, its lock and its log of metrics."""
+"""A run's folder: its files, its lock, its log of metrics, and the report that is made from that log."""
 
 import json
 import logging
@@ -13,9 +13,12 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from filelock import FileLock, Timeout
 
-from vmffl.errors import InputError
+from vmffl.errors import InputError, setting
+from vmffl.files.html import Page
 from vmffl.files.writing import write_text
 from vmffl.training.config import TrainConfig
+from vmffl.training.dataset import TrainingData
+from vmffl.training.validation import HELD_OUT_LOSS, is_fraction
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -23,6 +26,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 Record = dict[str, Any]  # One line of metrics.jsonl, as parsed JSON.
 _PREVIOUS_MODEL = re.compile(r"previous-(model|best)(-\d+)?\.safetensors")
+# These are plotted only if they change during the run.
+_TRAINING_CURVES = {
+    "lr": "Learning rate",
+    "resultant_length": "Mean resultant length of the features (1 = collapsed)",
+    "kappa": "κ",
+}
 
 
 class FolderInUse(InputError):
@@ -71,10 +80,10 @@ class RunFolder:
         if resume and occupied and not can_resume:
             raise InputError(f"cannot resume: {self.checkpoint} does not exist")
         if occupied and not (resume or overwrite):
-            resume_hint = "continue with --resume, " if can_resume else ""
+            resume_hint = f"{resume_advice()}, " if can_resume else ""
             raise InputError(
-                f"{self.path} is not empty. You can {resume_hint}"
-                "start again with --overwrite, or choose another --output"
+                f"{self.path} is not empty. You can {resume_hint}start again with "
+                f"{setting('overwrite', True)}, or choose another {setting('output')}"
             )
 
     def begin(self, config: TrainConfig, people: list[str], step: int) -> None:
@@ -86,7 +95,7 @@ class RunFolder:
             kept = [record for record in self.records() if record["step"] <= step]
         for leftover in self.path.glob(".*.partial.*"):
             leftover.unlink()
-        write_text(self.config, as_yaml(config))
+        write_text(self.config, _as_yaml(config))
         write_text(self.people, "".join(f"{name}\n" for name in people))
         write_text(self.metrics, "".join(json.dumps(record) + "\n" for record in kept))
         if config.run.tensorboard:
@@ -130,15 +139,16 @@ class RunFolder:
 
     def log(self, record: Record) -> None:
         """Append a line to metrics.jsonl, and pass it to `on_record` and to TensorBoard."""
-        written = {key: _finite_or_none(value) for key, value in record.items()}
-        numbers = {key: value for key, value in written.items() if key != "step" and value is not None}
+        numbers = {key: value for key, value in record.items() if value is not None and math.isfinite(value)}
+        written = {key: numbers.get(key) for key in record}  # JSON has neither NaN nor infinity.
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(written) + "\n")
         if self._on_record is not None:
             self._on_record(written)
         if self._board is not None:
             for key, value in numbers.items():
-                self._board.add_scalar(key, value, record["step"])
+                if key != "step":
+                    self._board.add_scalar(key, value, record["step"])
 
     def save_bootstrap(self, draws: Mapping[str, object]) -> None:
         """Write the metrics' bootstrap samples, if there are any."""
@@ -154,9 +164,9 @@ class RunFolder:
         return [json.loads(line) for line in complete_lines if line]
 
 
-def values_by_step(records: list[Record], key: str) -> dict[int, float]:
-    """Return a key's last value at each step at which it was measured."""
-    return {record["step"]: record[key] for record in records if record.get(key) is not None}
+def resume_advice() -> str:
+    """Return the words that tell a user how to continue a run."""
+    return f"continue with {setting('resume', True)}"
 
 
 def _set_aside(path: Path, prefix: str) -> Path:
@@ -169,11 +179,98 @@ def _set_aside(path: Path, prefix: str) -> Path:
     return path.replace(target)
 
 
-def _finite_or_none(value: float | None) -> float | None:
-    """Replace NaN and infinity, which JSON does not have."""
-    return value if value is not None and math.isfinite(value) else None
-
-
-def as_yaml(config: TrainConfig) -> str:
+def _as_yaml(config: TrainConfig) -> str:
     """Return the config with every key written out, as config.yaml holds it."""
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def values_by_step(records: list[Record], key: str) -> dict[int, float]:
+    """Return a key's last value at each step at which it was measured."""
+    return {record["step"]: record[key] for record in records if record.get(key) is not None}
+
+
+def validation_keys(records: list[Record]) -> list[str]:
+    """Return the keys of the measured validation metrics, such as `lfw/accuracy`, in order of appearance."""
+    measured = [key for record in records for key, value in record.items() if value is not None]
+    return [key for key in dict.fromkeys(measured) if "/" in key]
+
+
+def results_table(records: list[Record]) -> tuple[list[str], list[list[str]]]:
+    """Return a header and rows: each validation metric at the end and, if measured, before training."""
+    has_untrained = any(record["step"] == 0 for record in records)
+    header = ["", "untrained", "trained"] if has_untrained else ["", "trained"]
+    rows = []
+    for key in validation_keys(records):
+        steps, values = _curve(records, key)
+        number_format = ".2%" if is_fraction(key) else ".3f"
+        row = [key]
+        if has_untrained:
+            row.append(format(values[0], number_format) if steps[0] == 0 else "")
+        row.append(format(values[-1], number_format))
+        rows.append(row)
+    return header, rows
+
+
+def write_report(folder: RunFolder, config: TrainConfig, data: TrainingData, warnings: list[str]) -> None:
+    """Write the run's report.html: its data, warnings, results, curves and config."""
+    records = folder.records()
+    page = Page(f"Training run: {folder.path.name}")
+    page.add("p", _description(config, data))
+    for warning in warnings:
+        page.note(warning)
+    header, rows = results_table(records)
+    if rows:
+        page.table(header, rows)
+    page.add("h2", "Curves")
+    _plot_curves(page, records, has_held_out=len(data.held_out) > 0)
+    page.add("h2", "Config")
+    page.add("pre", _as_yaml(config))
+    page.save(folder.report)
+
+
+def _description(config: TrainConfig, data: TrainingData) -> str:
+    text = f"The training set has {data.summary} from {config.data.origin}."
+    if data.uses_labels:
+        text += (
+            f" These identities are listed in people.txt. The run held out {len(data.held_out):,} images of "
+            f"the same identities and {len(data.unseen):,} images of other identities."
+        )
+    else:
+        text += f" The run held out {len(data.held_out):,} images."
+    if config.teacher.model is not None:
+        text += (
+            f" The teacher is {config.teacher.model}. The agreement is the mean cosine similarity between "
+            "the embeddings of the model and those of the teacher."
+        )
+    return text
+
+
+def _curve(records: list[Record], key: str) -> tuple[list[int], list[float]]:
+    """Return the steps at which a key was logged, and its last value at each."""
+    points = values_by_step(records, key)
+    return list(points), list(points.values())
+
+
+def _plot_curves(page: Page, records: list[Record], has_held_out: bool) -> None:
+    with page.plot("Loss", "step", "") as axes:
+        axes.plot(*_curve(records, "loss"), label="training")
+        if has_held_out:
+            axes.plot(*_curve(records, HELD_OUT_LOSS.key), "o-", label="held-out images")
+
+    for key, title in _TRAINING_CURVES.items():
+        steps, values = _curve(records, key)
+        has_changed = len(set(values)) > 1
+        if has_changed:
+            with page.plot(title, "step", "") as axes:
+                axes.plot(steps, values)
+
+    metrics_by_benchmark: dict[str, list[str]] = {}
+    for key in validation_keys(records):
+        if key != HELD_OUT_LOSS.key:
+            benchmark, _, metric = key.partition("/")
+            metrics_by_benchmark.setdefault(benchmark, []).append(metric)
+    for benchmark, metrics in metrics_by_benchmark.items():
+        title = benchmark.replace("$", r"\$")  # Matplotlib reads text between dollar signs as mathematics.
+        with page.plot(title, "step", "") as axes:
+            for metric in metrics:
+                axes.plot(*_curve(records, f"{benchmark}/{metric}"), "o-", label=metric)

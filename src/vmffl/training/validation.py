@@ -1,13 +1,12 @@
-"""Validation during training: on held-out images, on held-out identities, and on benchmarks."""
+"""Validation during training, on held-out images and identities and on benchmarks, and its best value."""
 
 import logging
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -16,24 +15,21 @@ from torch import Tensor
 from vmffl.benchmarks import Benchmark, Metric, all_pairs_of
 from vmffl.data.crops import Crops
 from vmffl.data.loading import seed_all
+from vmffl.devices.processes import StopRequests, Team, share
 from vmffl.embeddings.scores import require_kappa
-from vmffl.errors import InputError
+from vmffl.errors import InputError, suggestion
 from vmffl.evaluation import BenchmarkSettings, Result, open_benchmark
 from vmffl.evaluation.catalogue import HEADLINE_KEYS, headline_metrics
 from vmffl.evaluation.config import unused_label
 from vmffl.evaluation.faces import crops_of, overlap_note
 from vmffl.evaluation.intervals import Bootstrap
 from vmffl.evaluation.run import Evaluation
-from vmffl.losses.sharded import share
 from vmffl.losses.teacher import agreement
 from vmffl.model import FaceModel
 from vmffl.model.preprocessing import to_input
-from vmffl.training.best import choose_metric
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
 from vmffl.training.objective import Objective
-from vmffl.training.stopping import StopRequests
-from vmffl.training.world import World
 
 logger = logging.getLogger(__name__)
 MetricValues = dict[str, float | None]  # By the key in the run's log, such as `lfw/accuracy`.
@@ -51,6 +47,21 @@ class StoredDraws(TypedDict):
 
     people: int  # A checksum that tells whether two runs resampled the same identities.
     draws: list[float]  # The metric in each bootstrap sample.
+
+
+@dataclass
+class Best:
+    """A metric's best value so far, or None before the first measurement, and the step of that value."""
+
+    metric: Metric
+    value: float | None = None
+    step: int = 0
+
+    def is_beaten_by(self, value: float | None) -> bool:
+        """Return whether this value was measured, and is the best so far."""
+        if value is None or not math.isfinite(value):
+            return False
+        return self.value is None or self.metric.is_better(value, than=self.value)
 
 
 def is_fraction(key: str) -> bool:
@@ -78,7 +89,7 @@ class Validator:
     Attributes:
         model: The model that is measured, and that the run saves.
         warnings: One for each benchmark that shares identities with the training data.
-        best_metric: The metric that `validation.best` names, if any.
+        best: The best value of the metric that `validation.best` names, if it names one.
         draws: By key, the bootstrap samples of the last validation that resampled.
     """
 
@@ -88,13 +99,13 @@ class Validator:
         benchmarks: list[tuple[BenchmarkSettings, Benchmark]],
         model: FaceModel,
         data: TrainingData,
-        world: World,
+        team: Team,
     ) -> None:
         self.model = model
         self._data = data
-        self._world = world
-        self._batch_size = max(config.optim.batch_size // config.optim.accumulate, world.size)
-        self._has_held_out = len(data.held_out) >= world.size  # Every process needs an image.
+        self._team = team
+        self._batch_size = max(config.optim.batch_size // config.optim.accumulate, team.size)
+        self._has_held_out = len(data.held_out) >= team.size  # Every process needs an image.
         self.draws: dict[str, StoredDraws] = {}
         self.warnings = [note for _, benchmark in benchmarks if (note := overlap_note(model, benchmark))]
         for warning in self.warnings:
@@ -114,7 +125,7 @@ class Validator:
                 crops=_SomeCrops(data.crops, data.unseen.indices),
             )
         wanted = config.validation.best
-        self.best_metric = choose_metric(wanted, self._logged_metrics()) if wanted else None
+        self.best = Best(_choose_metric(wanted, self._logged_metrics())) if wanted else None
 
     @property
     def measures_anything(self) -> bool:
@@ -131,7 +142,7 @@ class Validator:
         values = self._held_out_metrics(objective, stop) if self._has_held_out else {}
         if values is None:
             return None
-        if self._world.is_first:
+        if self._team.is_first:
             stop.unless_requested(lambda: values.update(self.benchmark_metrics(resample)))
         if stop.is_agreed():
             return None
@@ -157,7 +168,7 @@ class Validator:
         if key in (HELD_OUT_LOSS.key, HELD_OUT_ACCURACY.key, HELD_OUT_AGREEMENT.key):
             return True  # These images belong to the training identities, which a resumed run cannot change.
         label, _, metric = key.rpartition("/")
-        model = FaceModel.load(model_file, str(self._world.device))
+        model = FaceModel.load(model_file, str(self.model.device))
         evaluation = replace(self._evaluations[label], source=model)
         seed_all(_SEED)
         value_now = evaluation.run(bootstrap=None).headline().get(metric)
@@ -188,29 +199,30 @@ class Validator:
     def _held_out_metrics(self, objective: Objective, stop: StopRequests) -> MetricValues | None:
         """Measure the loss, the accuracy and the agreement with any teacher on the held-out images."""
         held_out = self._data.held_out
-        world = self._world
+        team = self._team
+        device = self.model.device
         seed_all(_SEED)
         objective.eval()
-        predict = _prediction_of(objective)
-        totals: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=world.device))
+        totals: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
         batch_count = max(len(held_out) // self._batch_size, 1)
         for index in range(batch_count):
             if stop.is_agreed():
                 return None
             batch = held_out.where(share(len(held_out), index, batch_count))
-            own_part = batch.where(share(len(batch), world.rank, world.size))
-            pixels = torch.from_numpy(self._data.crops.take(own_part.indices)).to(world.device)
-            labels = torch.from_numpy(own_part.labels).to(world.device).long()
+            own_part = batch.where(share(len(batch), team.rank, team.size))
+            pixels = torch.from_numpy(self._data.crops.take(own_part.indices)).to(device)
+            labels = torch.from_numpy(own_part.labels).to(device).long()
             targets = None
             if self._data.targets is not None:
-                targets = torch.from_numpy(self._data.targets[own_part.indices]).to(world.device)
+                targets = torch.from_numpy(self._data.targets[own_part.indices]).to(device)
             loss, features = objective(to_input(pixels), labels, targets=targets)
             totals[HELD_OUT_LOSS.key] += loss * len(own_part)
-            if predict is not None:
-                totals[HELD_OUT_ACCURACY.key] += (predict(features) == labels).sum()
+            if hasattr(objective.first_loss, "predict"):
+                predictions = objective.loss.predict(features)  # type: ignore[operator]
+                totals[HELD_OUT_ACCURACY.key] += (predictions == labels).sum()
             if targets is not None:
                 totals[HELD_OUT_AGREEMENT.key] += agreement(features, targets).sum()
-        return {key: (world.sum(total) / len(held_out)).item() for key, total in totals.items()}
+        return {key: (team.sum(total) / len(held_out)).item() for key, total in totals.items()}
 
 
 class _SomeCrops:
@@ -225,8 +237,18 @@ class _SomeCrops:
         return self._crops.take(self._indices[indices])
 
 
-def _prediction_of(objective: Objective) -> Callable[[Tensor], Tensor] | None:
-    """Return the loss's `predict` method, which not every loss has."""
-    if not hasattr(objective.first_loss, "predict"):
-        return None
-    return cast(Callable[[Tensor], Tensor], objective.loss.predict)
+def _choose_metric(wanted: str, metrics: list[Metric]) -> Metric:
+    """Return the metric that `validation.best` names. `eer` is enough if only one key ends in `/eer`."""
+    if not metrics:
+        raise InputError(
+            "validation.best: this run has no validation metrics. Increase data.held_out_people, add a "
+            "benchmark to validation.benchmarks, or set validation.best=null"
+        )
+    matches = [metric for metric in metrics if wanted in (metric.key, metric.key.rpartition("/")[2])]
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        hint = f"Choose from: {', '.join(metric.key for metric in matches)}."
+    else:
+        hint = suggestion(wanted, [metric.key for metric in metrics])
+    raise InputError(f"validation.best: '{wanted}' does not name exactly one metric of this run. {hint}")

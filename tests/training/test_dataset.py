@@ -1,4 +1,4 @@
-"""Datasets, loggers, freezing, averaging and the best model."""
+"""The sources of training images, and which of the images are used."""
 
 import random
 from pathlib import Path
@@ -6,14 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import pattern, records, save, tiny_run, weights
+from helpers import pattern, records, save, tiny_run, write, write_people
+from layouts import write_recordio
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
+from training.own_parts import Flickering, assert_same, disturb_generators
 
 from vmffl import FaceModel, InputError
+from vmffl.data.datasets import open_dataset
 from vmffl.evaluation import evaluate_model
+from vmffl.images.reading import encode_png
 from vmffl.training import load_config, train
-from vmffl.training.validation import Validator
 
 RESIZED = "model.crop={template: resize, size: [32, 40], color: rgb}", "data.aligned=null"
 
@@ -22,8 +25,38 @@ def config(root, *overrides):
     return load_config("small-data", tiny_run(root, *overrides)[3:])
 
 
-def assert_same_run(first, second):
-    torch.testing.assert_close(weights(first), weights(second), atol=0, rtol=0)
+def test_folders_lists_and_recordio_train_the_same_model(cli, crops):
+    files = sorted(crops.rglob("*.png"))
+    labels = [int(file.parent.name[1:]) for file in files]
+    write(
+        "list.txt", [f"{file.relative_to(crops)} {label}" for file, label in zip(files, labels, strict=True)]
+    )
+    write_recordio("rec", [file.read_bytes() for file in files], labels)
+    cli(*tiny_run(crops), "--output", "a")
+    for number, source in enumerate(
+        [["data.list=list.txt"], ["data.root=rec"], ["data.root=rec/train.rec", "data.cache=false"]]
+    ):
+        cli(*tiny_run(crops, *source), "--output", number)
+        assert_same("a", number)
+
+
+def test_who_is_trained_on(cli, caplog):
+    write_people("photos", people=5, each=3)
+    save("photos/rare/0.png", pattern(9))
+    Path("photos/p1/0.png").write_bytes(encode_png(pattern(1))[:200])
+    write("keep.txt", ["5", *(f"{name}\t3" for name in ("p0", "p1", "p2", "p3", "rare"))])
+    write("drop.txt", ["P2"])
+    options = ["data.min_images=3", "data.include=keep.txt", "data.exclude=drop.txt"]
+    assert "cannot be read, such as p1/0.png" in cli(*tiny_run("photos", *options), "--output", "run").err
+    assert FaceModel.load("run").trained_on == ["p0", "p3"]
+
+
+def test_a_very_small_set_still_holds_people_out_and_is_told_to_train_longer(cli):
+    result = cli(*tiny_run(write_people("photos", people=12, each=2), "data.held_out_people=0.001"))
+    assert "Training on 18 images of 9 people" in result.err
+    advice = "Try optim.epochs=300 optim.warmup_epochs=100"
+    assert f"only 3 steps, which is too few to learn much. {advice}" in result.err
+    assert "held_out_people/eer" in result.out
 
 
 @pytest.mark.parametrize("transform", [None, transforms.ToTensor()])
@@ -36,7 +69,7 @@ def test_a_dataset_trains_as_its_files_do_and_is_logged(crops, transform):
         dataset=dataset,
         on_record=seen.append,
     )
-    assert_same_run("files", "run")
+    assert_same("files", "run")
     assert seen == records("run")
     assert FaceModel.load("run").trained_on == dataset.classes
 
@@ -45,7 +78,7 @@ def test_faces_are_found_in_a_dataset_as_in_files(orl):
     overrides = "data.aligned=null", "optim.max_steps=2"
     train(config(orl / "test", *overrides, "output=files"))
     train(config("nowhere", *overrides, "output=run"), dataset=ImageFolder(orl / "test"))
-    assert_same_run("files", "run")
+    assert_same("files", "run")
 
 
 class Noisy:
@@ -71,7 +104,7 @@ def test_random_transforms_follow_the_seed_and_the_step():
         config("nowhere", *RESIZED, "output=broken", "optim.max_steps=3", "data.workers=2"), dataset=Noisy()
     )
     train(config("nowhere", *RESIZED, "output=broken"), resume=True, dataset=Noisy())
-    assert_same_run("whole", "broken")
+    assert_same("whole", "broken")
     assert FaceModel.load("whole").trained_on == ["0", "10", "20", "30", "40"]
 
 
@@ -103,11 +136,12 @@ def test_resizing_needs_no_face(cli, monkeypatch):
     monkeypatch.setattr("vmffl.align.aligner.MTCNN", lambda *_: pytest.fail("no detector is needed"))
     for number in range(20):
         save(f"things/{number % 4}/{number}.png", pattern(number % 4, number, (112, 96 if number else 300)))
-    cli(
+    result = cli(
         *tiny_run(
             "things", *RESIZED, "validation={best: map@r, benchmarks: [{benchmark: retrieval}]}", "output=run"
         )
     )
+    assert "images of 4 classes" in result.err
     assert evaluate_model("run", "retrieval", root="things").figures["crops"] == {"resized": 20}
     model = FaceModel.load("run")
     image = pattern(0, size=(32, 40))
@@ -116,51 +150,12 @@ def test_resizing_needs_no_face(cli, monkeypatch):
     )
 
 
-def test_frozen_parameters_and_statistics_stay(cli, crops, trained):
-    cli(
-        *tiny_run(
-            crops,
-            f"init={trained}",
-            "optim.freeze=[body.1, 'backbone.neck.*']",
-            "optim.freeze_batch_norm=true",
-            "output=run",
-        )
-    )
-    before = weights(trained.parent, "model")
-    after = weights("run", "model")
-    del before["trained_on"]
-    frozen = [
-        k
-        for k in before
-        if k.startswith(("backbone.body.1.", "backbone.neck.")) or "running" in k or "tracked" in k
-    ]
-    assert [key for key in before if torch.equal(before[key], after[key])] == frozen
-
-
-def test_the_model_is_the_moving_average(cli, crops):
-    average = None
-    for step in 1, 2, 3:
-        cli(*tiny_run(crops, "optim.ema=0.75", f"optim.max_steps={step}", "output=run"), "--resume")
-        now = {
-            k.replace("objective/network", "backbone"): v
-            for k, v in weights("run").items()
-            if k.startswith("objective/net") and v.is_floating_point()
-        }
-        average = now if average is None else {key: 0.75 * average[key] + 0.25 * now[key] for key in now}
-    saved = weights("run", "model")
-    torch.testing.assert_close({key: saved[key] for key in average}, average)
-
-
-@pytest.mark.parametrize(("key", "step"), [("folder/eer", 2), ("accuracy", 3)])
-def test_the_best_model_is_kept_across_a_resume(cli, crops, monkeypatch, key, step):
-    cli(*tiny_run(crops, "output=until", f"optim.max_steps={step}"))
-    values = iter([0.5, 0.1, 0.9, 0.5, 0.8, 0.2])
-    metrics = "folder/eer", "folder/accuracy"
-    monkeypatch.setattr(Validator, "benchmark_metrics", lambda *_: dict.fromkeys(metrics, next(values)))
-    arguments = tiny_run(
-        crops, f"validation={{best: {key}, every_steps: 1, benchmarks: [{{benchmark: folder}}]}}"
-    )
-    cli(*arguments, "output=run", "optim.max_steps=4")
-    assert f"model of step {step}," in cli(*arguments, "output=run", "optim.max_steps=6", "--resume").err
-    assert "Did you mean 'folder/eer'?" in cli(*arguments, "validation.best=folder/err", code=2).err
-    torch.testing.assert_close(weights("run", "best"), weights("until", "model"), atol=0, rtol=0)
+def test_images_that_are_cropped_once_do_not_depend_on_earlier_draws():
+    """The cache reads an image twice, for its key and for its crop."""
+    dataset = Flickering((pattern(row % 2, row, (24, 24)), row % 2) for row in range(4))
+    stamps = []
+    for state in 1, 2:
+        disturb_generators(state)
+        faces = open_dataset(dataset, is_cached=True)
+        stamps.append(list(faces.stamps()))
+    assert stamps[0] == stamps[1]

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vmffl.optim import Muon, orthogonalised
+from vmffl.optim import Muon, SparseRowSGD, orthogonalised
 
 
 @given(st.integers(1, 24), st.integers(1, 24), st.integers(-8, 8), st.integers(0, 99))
@@ -64,3 +64,21 @@ def test_an_overflowed_step_changes_nothing_and_a_zero_gradient_only_decays():
 def test_a_bias_is_refused():
     with pytest.raises(ValueError, match="another optimiser"):
         Muon(torch.nn.Linear(2, 2).parameters(), lr=0.1)
+
+
+def test_sparse_sgd_is_sgd_on_the_touched_rows_and_leaves_the_rest(device):
+    weight = torch.randn(6, 3, device=device, requires_grad=True)
+    rows = [row.clone().requires_grad_() for row in weight.detach()]
+    settings = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
+    ours = SparseRowSGD([weight], **settings)
+    theirs = torch.optim.SGD(rows, **settings)
+    for passes in [[0, 1]], [[1, 2], [2, 3]], [[0]]:
+        for touched in passes:
+            torch.nn.functional.embedding(
+                torch.tensor(touched, device=device), weight, sparse=True
+            ).sin().sum().backward()
+            torch.stack([rows[row] for row in touched]).sin().sum().backward()
+        for optimizer in ours, theirs:
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.testing.assert_close(weight, torch.stack(rows))

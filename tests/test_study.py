@@ -1,5 +1,6 @@
 import math
 import re
+import signal
 import statistics
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from filelock import FileLock
 from helpers import records, tiny_run, weights, write
 
+from vmffl import VMFMixtureLoss
 from vmffl.study import load_study
 from vmffl.training.recipes import RECIPES
 from vmffl.training.step import Stepper
@@ -49,13 +51,24 @@ def test_a_study_trains_once_and_reports_mean_and_spread(cli, crops):
 
 
 def test_a_diverged_run_is_counted_and_not_tried_again(cli, crops, monkeypatch):
-    forward = Stepper._summed_loss
-    monkeypatch.setattr(Stepper, "_summed_loss", lambda self, part: forward(self, part) * math.nan)
+    forward = VMFMixtureLoss.forward
+    monkeypatch.setattr(VMFMixtureLoss, "forward", lambda *arguments: forward(*arguments) * math.nan)
     first = study(cli, crops, ["variants: {0.1: {}}"])
     second = study(cli, crops, ["variants: {0.1: {}}"])
     assert "0 of 1, 1 diverged" in first.out
     assert second.out == first.out
     assert "Training on" not in second.err
+
+
+def test_a_stopped_study_says_how_to_resume(cli, crops, monkeypatch):
+    step = Stepper.__call__
+
+    def signalled(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        return step(*arguments)
+
+    monkeypatch.setattr(Stepper, "__call__", signalled)
+    assert "step 1 of 9; run the study again" in study(cli, crops, ["variants: {only: {}}"], code=1).err
 
 
 def test_every_variant_is_checked_before_any_is_trained(cli, crops):

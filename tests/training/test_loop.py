@@ -1,13 +1,19 @@
-"""Runs that will not learn, and the advice that they get."""
+"""Runs that stall or diverge, and the advice that they get."""
 
 import math
 import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import pattern, records, save, tiny_run
+import torch
+from helpers import pattern, records, save, tiny_run, weights
+from torch import nn
+from training.own_parts import ThreeNorms, run
 
+from vmffl import VMFMixtureLoss
+from vmffl.errors import Diverged
 from vmffl.training import load_config
 from vmffl.training.loop import brevity_warning, stall_warning
 from vmffl.training.optimizer import rate_factor
@@ -66,3 +72,32 @@ def test_following_the_advice_to_train_longer_stretches_the_whole_schedule(given
     assert brevity_warning(longer, 2) is None
     assert longer.optim.warmup_steps == brief.optim.warmup_steps
     assert rate_factor(longer.optim, 110, 2) > 0.5
+
+
+def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(cli, crops, monkeypatch):
+    arguments = tiny_run(crops, "optim.epochs=20", "model.backbone.batch_norm=none")
+    cli(*arguments, "--output", "run", "optim.max_steps=3")
+    before = Path("run/checkpoint.safetensors").read_bytes()
+    forward = VMFMixtureLoss.forward
+    monkeypatch.setattr(VMFMixtureLoss, "forward", lambda *arguments: forward(*arguments) * math.nan)
+    result = cli(*arguments, "--output", "run", "--resume", code=1)
+    assert "not finite at step 24. The checkpoint of step 3 is kept" in result.err
+    assert Path("run/checkpoint.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize("value", [-torch.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("ema", [None, 0.9])
+def test_a_mask_is_no_divergence_and_is_saved_as_it_is(value, ema):
+    run("run", {"mask": str(value)}, {"ema": ema})
+    assert weights("run", "model")["backbone.mask"].equal(torch.full((3, 3), value).triu(1))
+
+
+def test_a_buffer_that_overflows_in_training_is_divergence(monkeypatch):
+    def overflowing(self, images):
+        if self.training:
+            self.mask.fill_(torch.inf)
+        return nn.Sequential.forward(self, images)
+
+    monkeypatch.setattr(ThreeNorms, "forward", overflowing)
+    with pytest.raises(Diverged):
+        run("run")
