@@ -52,7 +52,7 @@ def data(tmp_path_factory, orl):
 
 def run_line(cli, line):
     words = shlex.split(line, comments=True)
-    for script in re.findall(r"scripts/[\w.-]+", line):  # tests/test_scripts.py runs them
+    for script in re.findall(r"scripts/[\w./-]+", line):  # tests/test_scripts.py runs them
         assert (REPOSITORY / script).exists()
     if words[0] == "torchrun":  # tests/training/test_distributed.py has real processes
         words = words[words.index("vmffl") :]
@@ -97,7 +97,7 @@ def test_the_examples_run(page, cli, data, trained, stand_in, blob_yunet):
 
 
 def test_the_generated_pages_are_up_to_date():
-    generator = runpy.run_path(str(REPOSITORY / "scripts/write_reference.py"))
+    generator = runpy.run_path(str(DOCS / "write_reference.py"))
     for name, text in generator["pages"]().items():
         assert (DOCS / "reference" / name).read_text() == text, "run scripts/docs"
 

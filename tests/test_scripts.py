@@ -27,7 +27,12 @@ def test_gpu_check_rehearses_on_a_cpu_and_goes_on_past_a_failure():
         "search",
     )
     result = run(
-        "gpu_check.py", "--tiny", "--only", *only, TORCH_COMPILE_DISABLE="1", PYTEST_ADDOPTS="--no-such-flag"
+        "checks/gpu_check.py",
+        "--tiny",
+        "--only",
+        *only,
+        TORCH_COMPILE_DISABLE="1",
+        PYTEST_ADDOPTS="--no-such-flag",
     )
     stages = read_json("runs/gpu-check.json")["stages"]
     assert result.returncode == 1, result.stderr
@@ -50,7 +55,7 @@ def test_gpu_check_rehearses_on_a_cpu_and_goes_on_past_a_failure():
     ],
 )
 def test_a_benchmark_script_runs(name, last_words):
-    result = run(name, "--tiny")
+    result = run(f"bench/{name}", "--tiny")
     assert result.returncode == 0, result.stderr
     assert last_words in result.stdout, result.stderr
 

@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "bench"))  # It has the shared helpers.
+
 import torch
 from gpu_inference_checks import InferenceChecks
 from gpu_training_checks import TrainingChecks
@@ -22,7 +24,7 @@ from vmffl.files.writing import write_text
 
 Stage = Callable[[], object]
 
-SCRIPTS = Path(__file__).resolve().parent
+REPOSITORY = Path(__file__).resolve().parents[2]
 TIME_LIMIT = 540
 STAGE_TIME_LIMIT = 150  # A stage that hangs must leave time for the others.
 MODES = "default", "reduce-overhead", "max-autotune"
@@ -30,7 +32,7 @@ MODES = "default", "reduce-overhead", "max-autotune"
 
 def run_python(*arguments: str) -> None:
     """Run Python in the repository's folder."""
-    subprocess.run([sys.executable, *arguments], cwd=SCRIPTS.parent, check=True)
+    subprocess.run([sys.executable, *arguments], cwd=REPOSITORY, check=True)
 
 
 def all_stages(scratch: Path, device: torch.device, tiny: bool) -> dict[str, Stage]:
@@ -51,11 +53,11 @@ def all_stages(scratch: Path, device: torch.device, tiny: bool) -> dict[str, Sta
         "distillation": training.distillation,
         "calibration": inference.calibration,
         "audit": inference.audit,
-        "loss": partial(run_python, "scripts/bench_loss.py", *flags),
-        "step": partial(run_python, "scripts/bench_step.py", *flags),
-        "normaliser": partial(run_python, "scripts/bench_vmf.py", *flags),
+        "loss": partial(run_python, "scripts/bench/bench_loss.py", *flags),
+        "step": partial(run_python, "scripts/bench/bench_step.py", *flags),
+        "normaliser": partial(run_python, "scripts/bench/bench_vmf.py", *flags),
         **{f"compile {mode}": partial(training.compiled, mode) for mode in MODES},
-        "step, compiled": partial(run_python, "scripts/bench_step.py", *flags, "--compile", MODES[1]),
+        "step, compiled": partial(run_python, "scripts/bench/bench_step.py", *flags, "--compile", MODES[1]),
     }
 
 

@@ -26,7 +26,7 @@ from cluster_checks import (
     weight_difference,
 )
 
-EXAMPLE = Path(__file__).resolve().parents[1] / "examples/train.sbatch"
+EXAMPLE = Path(__file__).resolve().parents[2] / "examples/train.sbatch"
 HOST = socket.gethostname().partition(".")[0]
 # The tasks meet at the name that sorts first, so that one must be a real host name.
 NODES = (HOST, f"{HOST}-second")

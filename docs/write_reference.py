@@ -21,8 +21,8 @@ from vmffl.study import StudySettings
 from vmffl.training import TrainConfig
 from vmffl.training.recipes import RECIPES
 
-REFERENCE = Path(__file__).parents[1] / "docs" / "reference"
-NOTICE = "<!-- scripts/write_reference.py writes this page from the code. Do not edit it by hand. -->"
+REFERENCE = Path(__file__).parent / "reference"
+NOTICE = "<!-- docs/write_reference.py writes this page from the code. Do not edit it by hand. -->"
 KEY_HEADER = ["Key", "Default", "Description"]
 
 

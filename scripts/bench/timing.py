@@ -1,4 +1,4 @@
-"""Helpers for the benchmark scripts."""
+"""Timing and reporting, for the benchmarks and for the checks in `../checks`."""
 
 import argparse
 import json

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import mkdtemp
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "bench"))  # It has the shared helpers.
+
 import numpy as np
 from made_up_crops import write_crops
 from safetensors.numpy import load_file
