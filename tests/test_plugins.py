@@ -10,7 +10,9 @@ from helpers import PLUGIN, TINY, pattern, read_json, records, tiny_run, weights
 
 import vmffl
 from vmffl import FaceModel, InputError
-from vmffl.backbones import BackboneSettings
+from vmffl.backbones import BACKBONES, BackboneSettings
+from vmffl.evaluation import BenchmarkSettings, open_benchmark
+from vmffl.losses.factory import LossSettings, create_loss
 from vmffl.model.card import ModelCard
 from vmffl.plugins import load_plugins
 from vmffl.training import load_config
@@ -135,8 +137,30 @@ def test_a_plugin_that_fails_is_named(cli):
     message = cli("--plugin", "bad.py", "train", "--config", "msceleb", code=2).err
     assert all(text in message for text in ("plugin bad.py", "nothing_of_this_name", "bad.py, line 2"))
     assert "gone.py: no such file" in cli("--plugin", "gone.py", "train", "--config", "msceleb", code=2).err
-    with pytest.raises(InputError, match="'res27' is a built-in backbone"):
-        vmffl.register_backbone("res27")(lambda shape: None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("backbone", "res27"), ("loss", "none"), ("margin", "magface"), ("benchmark", "rfw")]
+)
+def test_a_built_in_name_is_refused(kind, name):
+    with pytest.raises(InputError, match=f"'{name}' is a built-in {kind}. Register yours under another name"):
+        getattr(vmffl, f"register_{kind}")(name)(lambda: None)
+
+
+def test_a_program_never_runs_a_built_in_part_in_place_of_a_plugins(monkeypatch, crops):
+    plugin = write("clash.py", ["import vmffl", "vmffl.register_margin('magface')(lambda: None)"])
+    monkeypatch.setenv("VMFFL_PLUGINS", str(plugin))
+    with pytest.raises(InputError, match="'magface' is a built-in margin"):
+        create_loss(LossSettings(margin="magface"), 4, 3)
+    with pytest.raises(InputError, match="'magface' is a built-in margin"):
+        open_benchmark(BenchmarkSettings(benchmark="folder", root=crops))
+
+
+def test_a_part_that_replaces_one_from_another_file_gives_a_warning(cli, monkeypatch):
+    monkeypatch.setitem(BACKBONES, "plain", BACKBONES["plain"])  # This restores it afterwards.
+    write("again.py", ["import vmffl", "vmffl.register_backbone('plain')(lambda shape: None)"])
+    warning = cli("--plugin", "again.py", "train", "--help").err
+    assert f"again.py replaces the one from {PLUGIN}" in warning
 
 
 def test_a_failed_download_is_named(cli, crops, monkeypatch):

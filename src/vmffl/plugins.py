@@ -13,24 +13,15 @@ from pathlib import Path
 from vmffl.errors import InputError
 from vmffl.files.reading import existing_file
 
-HOW_TO_SUPPLY = (
-    "If it comes from a plugin, load the file that registers it: "
-    "run `vmffl --plugin FILE.py COMMAND`, set VMFFL_PLUGINS=FILE.py, or import the file in Python."
-)
-
 
 def load_plugins(named: Iterable[str] = ()) -> None:
     """Import the installed plugins, those in VMFFL_PLUGINS, and these files or modules, each once."""
     for entry in entry_points(group="vmffl.plugins"):
         _load(entry.name, entry.load)
-    for name in [*_named_in_environment(), *named]:
+    # The entries are separated by commas, or as in PATH.
+    in_environment = os.environ.get("VMFFL_PLUGINS", "").replace(",", os.pathsep).split(os.pathsep)
+    for name in [*filter(None, map(str.strip, in_environment)), *named]:
         _load(name, partial(_import, name))
-
-
-def _named_in_environment() -> list[str]:
-    """Return the entries of VMFFL_PLUGINS, which are separated by commas or as in PATH."""
-    entries = os.environ.get("VMFFL_PLUGINS", "").replace(",", os.pathsep).split(os.pathsep)
-    return [entry.strip() for entry in entries if entry.strip()]
 
 
 def _load(name: str, load: Callable[[], object]) -> None:
@@ -45,11 +36,8 @@ def _import(name: str) -> None:
     is_module_name = path.suffix != ".py" and len(path.parts) == 1
     if is_module_name:
         import_module(name)
-    else:
-        _import_file(existing_file(path).resolve())
-
-
-def _import_file(path: Path) -> None:
+        return
+    path = existing_file(path).resolve()
     # The prefix avoids clashes with real packages, and the checksum with other files of the same name.
     module_name = f"vmffl_plugin_{path.stem}_{zlib.crc32(bytes(path)):x}"
     if module_name in sys.modules:

@@ -1,12 +1,15 @@
-"""Parts by name: backbones, losses, margins and benchmarks, with the config sections that choose them."""
+"""Parts by name: backbones, losses, margins and benchmarks, with the config sections that choose them.
+
+A `Registry` maps a name to the function that builds the part. That function's typed arguments are the part's
+`Option`s, against which a `PartSettings` section is validated.
+"""
 
 import inspect
 import logging
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, Any, ClassVar, Generic, NamedTuple, TypeVar, get_args, get_type_hints
@@ -14,95 +17,45 @@ from typing import Annotated, Any, ClassVar, Generic, NamedTuple, TypeVar, get_a
 from pydantic import ConfigDict, GetPydanticSchema, TypeAdapter, ValidationError, model_validator
 
 from vmffl.errors import InputError, suggestion
-from vmffl.plugins import HOW_TO_SUPPLY, load_plugins
+from vmffl.plugins import load_plugins
 from vmffl.settings import OptionError, Settings, problem_text
 
 logger = logging.getLogger(__name__)
 
-_NO_DEFAULT = inspect.Parameter.empty
+Built = TypeVar("Built")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# A field declared as `SharedOption[T]` is a T to a type checker, but pydantic stores and dumps it as it is.
+# It is validated against the signature of the part that the section names, like any other option.
+_SHARED = GetPydanticSchema(lambda _declared_type, schema_of: schema_of(Any))
+_Declared = TypeVar("_Declared")
+SharedOption = Annotated[_Declared, _SHARED]
 
 
-@dataclass(frozen=True)
-class Option:
-    """The type and the default of one option.
-
-    Attributes:
-        annotation: The type against which a value is validated.
-        default: The default value, or `inspect.Parameter.empty` if the option is required.
-    """
+class Option(NamedTuple):
+    """The type and the default of one option. A required option has `inspect.Parameter.empty` as default."""
 
     annotation: object
-    default: object = _NO_DEFAULT
+    default: object = inspect.Parameter.empty
 
     @property
     def is_required(self) -> bool:
         """Whether the option has no default."""
-        return self.default is _NO_DEFAULT
+        return self.default is inspect.Parameter.empty
 
-    @property
-    def takes_none(self) -> bool:
-        """Whether None is a valid value. If it is not, null in a config selects the default."""
-        return type(None) in get_args(self.annotation)
+    def is_set_by(self, value: object) -> bool:
+        """Return whether a config's value sets the option. Null selects the default, unless it is valid."""
+        return value is not None or type(None) in get_args(self.annotation)
 
-    def parse(self, value: object) -> object:
-        """Validate a value, and convert it to the option's type.
-
-        Args:
-            value: The value from a config, or the text of a command-line override.
-
-        Returns:
-            The converted value.
-
-        Raises:
-            ValueError: The value is not valid for this option.
-        """
+    def parse(self, key: str, value: object) -> object:
+        """Convert a config's value, or the text of an override, to the option's type. Raise `OptionError`."""
         config = ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
         # The type is wrapped in a tuple because TypeAdapter rejects a config for a model or a dataclass.
         adapter = TypeAdapter(tuple[self.annotation], config=config)  # type: ignore[name-defined]
         try:
-            (parsed,) = adapter.validate_python((value,))
+            return adapter.validate_python((value,))[0]
         except ValidationError as error:
-            raise ValueError(problem_text(error.errors()[0])) from None
-        return parsed
-
-
-def options_of(function: Callable[..., object], supplied: int) -> dict[str, Option]:
-    """Return a function's options: the arguments after the first `supplied` that can be passed by name."""
-    parameters = list(inspect.signature(function).parameters.values())
-    return {
-        parameter.name: Option(_type_of(parameter, function), parameter.default)
-        for parameter in parameters[supplied:]
-        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-    }
-
-
-def module_name_of(function: Callable[..., object]) -> str:
-    """Return the name of the module that defines a function, looking through any `partial`."""
-    while isinstance(function, partial):
-        function = function.func
-    return function.__module__
-
-
-def _type_of(parameter: inspect.Parameter, function: Callable[..., object]) -> object:
-    """Return the annotated type. If there is none that can be resolved, return the type of the default."""
-    if parameter.annotation is not parameter.empty:
-        with suppress(NameError):
-            return _resolve_annotation(parameter.annotation, function)
-    if isinstance(parameter.default, bool | int | float | str):
-        return type(parameter.default)
-    return Any
-
-
-def _resolve_annotation(annotation: object, function: Callable[..., object]) -> object:
-    """Evaluate one annotation alone, since the others may use names that only a type checker imports."""
-    module = sys.modules.get(module_name_of(function))
-    namespace = vars(module) if module else {}
-    holder = SimpleNamespace(__annotations__={"option": annotation})
-    return get_type_hints(holder, namespace, include_extras=True)["option"]
-
-
-Built = TypeVar("Built")
-Function = TypeVar("Function", bound=Callable[..., Any])
+            raise OptionError(key, problem_text(error.errors()[0])) from None
 
 
 class Registry(dict[str, Callable[..., Built]], Generic[Built]):
@@ -122,17 +75,10 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
         self.kind = kind
         self._supplied = supplied
         self._built_in: frozenset[str] = frozenset()
-        self._replaceable: frozenset[str] = frozenset()
 
-    def mark_as_built_in(self, replaceable: Iterable[str] = ()) -> None:
-        """Mark the parts that are registered so far as built in. Later parts count as a user's own.
-
-        Args:
-            replaceable: The built-in names that a plugin may still register. They were free in an earlier
-                release, so a plugin may already use them.
-        """
+    def mark_as_built_in(self) -> None:
+        """Reserve the names that are registered so far. Later parts count as a user's own."""
         self._built_in = frozenset(self)
-        self._replaceable = frozenset(replaceable)
 
     def register(self, name: str) -> Callable[[Function], Function]:
         """Return a decorator that registers a function under a name.
@@ -145,37 +91,23 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
 
         Raises:
             InputError: `name` is empty or is not a string. The decorator raises it if `name` belongs to a
-                built-in part that cannot be replaced.
+                built-in part.
         """
         if not isinstance(name, str) or not name:
             raise InputError(f'register_{self.kind} needs a name, as in @register_{self.kind}("mine")')
 
         def decorator(function: Function) -> Function:
-            if name in self:
-                self._check_replacement(name, function)
+            if name in self._built_in:
+                raise InputError(f"'{name}' is a built-in {self.kind}. Register yours under another name.")
+            if name in self and (old := _source(self[name])) != (new := _source(function)):
+                logger.warning(f"the {self.kind} '{name}' from {new} replaces the one from {old}")
             self[name] = function
-            self._built_in -= {name}
             return function
 
         return decorator
 
-    def _check_replacement(self, name: str, function: Callable[..., object]) -> None:
-        """Refuse to replace most built-in parts, and warn if the replaced part is from another file."""
-        old_source = _source(self[name])
-        new_source = _source(function)
-        if name in self._built_in:
-            if name not in self._replaceable:
-                raise InputError(f"'{name}' is a built-in {self.kind}. Register yours under another name.")
-            logger.warning(
-                f"the {self.kind} '{name}' from {new_source} replaces the built-in one of that name"
-            )
-        elif old_source != new_source:
-            logger.warning(f"the {self.kind} '{name}' from {new_source} replaces the one from {old_source}")
-
     def find(self, name: str) -> Callable[..., Built]:
-        """Look up the function that builds a part.
-
-        If the name is unknown, or a plugin may replace it, the plugins are loaded first.
+        """Look up the function that builds a part. If the name is unknown, the plugins are loaded first.
 
         Args:
             name: The name of the part.
@@ -188,14 +120,16 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
         """
         prefix, slash, member = name.partition("/")
         family = prefix + slash
-        is_unknown = name not in self and family not in self
-        if is_unknown or name in self._replaceable:
+        if name not in self and family not in self:
             load_plugins()
         if member and family in self:
             return partial(self[family], member)
         if name not in self or name.endswith("/"):
             raise InputError(
-                f"there is no {self.kind} '{name}'. {suggestion(name, self.names())} {HOW_TO_SUPPLY}"
+                f"there is no {self.kind} '{name}'. {suggestion(name, self.names())} "
+                "If it comes from a plugin, load the file that registers it: "
+                "run `vmffl --plugin FILE.py COMMAND`, set VMFFL_PLUGINS=FILE.py, "
+                "or import the file in Python."
             )
         return self[name]
 
@@ -235,7 +169,13 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
         Raises:
             InputError: No part has this name.
         """
-        return options_of(self.find(name), self._supplied)
+        function = self.find(name)
+        parameters = list(inspect.signature(function).parameters.values())
+        return {
+            parameter.name: Option(_type_of(parameter, function), parameter.default)
+            for parameter in parameters[self._supplied :]
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        }
 
     def arguments(self, name: str, section: Mapping[str, object]) -> dict[str, Any]:
         """Collect the keyword arguments for a part's function.
@@ -250,13 +190,10 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
         Raises:
             InputError: No part has this name.
         """
-        arguments = {}
-        for key, option in self.options(name).items():
-            value = section.get(key, option.default)
-            if value is None and not option.takes_none:
-                value = option.default
-            arguments[key] = value
-        return arguments
+        return {
+            key: section[key] if key in section and option.is_set_by(section[key]) else option.default
+            for key, option in self.options(name).items()
+        }
 
     def create(self, name: str, /, *supplied: object, **options: object) -> Built:
         """Build a part by calling its function.
@@ -283,17 +220,29 @@ class Registry(dict[str, Callable[..., Built]], Generic[Built]):
             raise InputError.caused_by(f"the {self.kind} '{name}' could not be built", error) from error
 
 
+def _module_name(function: Callable[..., object]) -> str:
+    while isinstance(function, partial):
+        function = function.func
+    return function.__module__
+
+
 def _source(function: Callable[..., object]) -> str:
     """Return the file that defines a function, or the name of its module if that has no file."""
-    module_name = module_name_of(function)
-    return getattr(sys.modules.get(module_name), "__file__", None) or module_name
+    name = _module_name(function)
+    return getattr(sys.modules.get(name), "__file__", None) or name
 
 
-# A field declared as `SharedOption[T]` is a T to a type checker, but pydantic stores and dumps it as it is.
-# It is validated against the signature of the part that the section names, like any other option.
-_SHARED = GetPydanticSchema(lambda _declared_type, schema_of: schema_of(Any))
-_BuiltInType = TypeVar("_BuiltInType")
-SharedOption = Annotated[_BuiltInType, _SHARED]
+def _type_of(parameter: inspect.Parameter, function: Callable[..., object]) -> object:
+    """Return the annotated type. If there is none that can be resolved, return the type of the default."""
+    if parameter.annotation is not parameter.empty:
+        # One annotation is evaluated alone, since the others may use names that only a type checker imports.
+        alone = SimpleNamespace(__annotations__={"option": parameter.annotation})
+        module = sys.modules.get(_module_name(function))
+        with suppress(NameError):
+            return get_type_hints(alone, vars(module) if module else {}, include_extras=True)["option"]
+    if isinstance(parameter.default, bool | int | float | str):
+        return type(parameter.default)
+    return Any
 
 
 class Part(NamedTuple):
@@ -349,8 +298,17 @@ class PartSettings(Settings):
             return dict(section)  # Pydantic reports what is wrong with the name.
         part = cls._find_part(name, section)
         values = cls._parse_options(part, {**section, cls.name_key: name})
-        _check_required(part, values)
-        values = cls._defaults_to_store(part) | values
+
+        # Defaults are recorded, so that a model still opens if they change later. The shared options of a
+        # built-in part are the exception: those stay unset.
+        unrecorded = set(cls.model_fields) if part.is_built_in else cls._ordinary_fields()
+        for key, option in part.options.items():
+            if key in values:
+                continue
+            if option.is_required:
+                raise OptionError(key, f"{part.description} needs this option")
+            if key not in unrecorded and _is_plain_data(option.default):
+                values[key] = option.default
         return dict(sorted(values.items()))
 
     @classmethod
@@ -377,27 +335,14 @@ class PartSettings(Settings):
             if key in ordinary_fields:
                 values[key] = value  # Pydantic validates it.
             elif key in part.options:
-                if value is not None or part.options[key].takes_none:
-                    values[key] = _parse_option(key, part.options[key], value)
-            elif key in shared_defaults and _is_unset(value, shared_defaults[key]):
+                if part.options[key].is_set_by(value):
+                    values[key] = part.options[key].parse(key, value)
+            elif key in shared_defaults and _is_unset(key, value, shared_defaults[key]):
                 continue  # A stored config lists every shared option, whether its part takes it or not.
             else:
                 choices = [*part.options, *sorted(ordinary_fields - {"name"})]
                 raise OptionError(str(key), f"{part.description} has no such option", choices)
         return values
-
-    @classmethod
-    def _defaults_to_store(cls, part: Part) -> dict[str, object]:
-        """Return the defaults that a section records, so that a model still opens if they change later.
-
-        The shared options of a built-in part are not among them: those stay unset.
-        """
-        skipped = set(cls.model_fields) if part.is_built_in else cls._ordinary_fields()
-        return {
-            key: option.default
-            for key, option in part.options.items()
-            if key not in skipped and _is_plain_data(option.default)
-        }
 
 
 def with_inherited_options(
@@ -425,42 +370,22 @@ def with_inherited_options(
     except ValueError:
         return with_candidates  # Validation finds the same mistake, and reports it with its key.
 
-    kept = {key: value for key, value in candidates.items() if _accepts(part, key, value)}
+    kept = {}
+    for key, value in candidates.items():
+        with suppress(KeyError, OptionError):
+            part.options[key].parse(key, value)
+            kept[key] = value
     dropped = ", ".join(f"{key}={value}" for key, value in candidates.items() if key not in kept)
     if dropped:
         logger.info(f"Dropped the inherited options that {part.description} does not take: {dropped}")
     return {**section, **kept}
 
 
-def _accepts(part: Part, key: str, value: object) -> bool:
-    """Return whether the part has this option, and the value is valid for it."""
-    try:
-        part.options[key].parse(value)
-    except (KeyError, ValueError):
-        return False
-    return True
-
-
-def _parse_option(key: str, option: Option, value: object) -> object:
-    try:
-        return option.parse(value)
-    except ValueError as error:
-        raise OptionError(key, str(error)) from None
-
-
-def _check_required(part: Part, values: Mapping[str, object]) -> None:
-    for key, option in part.options.items():
-        if option.is_required and key not in values:
-            raise OptionError(key, f"{part.description} needs this option")
-
-
-def _is_unset(value: object, default: object) -> bool:
+def _is_unset(key: str, value: object, default: object) -> bool:
     """Return whether a shared option is null or at its default. An override's value is still text."""
-    if value is None:
-        return True
     try:
-        return Option(type(default)).parse(value) == default
-    except ValueError:
+        return value is None or Option(type(default)).parse(key, value) == default
+    except OptionError:
         return False
 
 

@@ -34,6 +34,17 @@ class OptionError(ValueError):
         self.key = key
         self.choices = choices
 
+    def described_in(self, section: str) -> str:
+        """Return the message, with the option's key as it is written under this dotted section."""
+        prefix = f"{section}." if section else ""
+        if self.choices is None:
+            return f"{prefix}{self.key}: {self}"
+        if nearest := get_close_matches(self.key.lower(), self.choices, n=1):
+            hint = f"Did you mean '{prefix}{nearest[0]}'?"
+        else:
+            hint = f"Its options are: {', '.join(self.choices) or 'none'}."
+        return f"unknown key '{prefix}{self.key}': {self}. {hint}"
+
 
 class Settings(BaseModel):
     """The base class of every config section. It is immutable, and rejects unknown keys, infinity and NaN."""
@@ -70,32 +81,15 @@ def _describe(schema: type[BaseModel], problem: "ErrorDetails") -> str:
     key = ".".join(map(str, problem["loc"]))
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, OptionError):
-        return _describe_option_error(cause, section=key)
+        return cause.described_in(section=key)
     if problem["type"] == "extra_forbidden":
-        return _describe_unknown_key(schema, key, last_part=problem["loc"][-1])
+        known_keys = list(_dotted_keys(schema))
+        in_other_sections = [known for known in known_keys if known.rpartition(".")[2] == problem["loc"][-1]]
+        hint = f"Did you mean '{in_other_sections[0]}'?" if in_other_sections else suggestion(key, known_keys)
+        return f"unknown key '{key}'. {hint}"
     if problem["type"] == "missing":
         return f"'{key}' is required"
     return f"{key}: {problem_text(problem)}" if key else problem_text(problem)
-
-
-def _describe_option_error(error: OptionError, section: str) -> str:
-    prefix = f"{section}." if section else ""
-    if error.choices is None:
-        return f"{prefix}{error.key}: {error}"
-    nearest = get_close_matches(error.key.lower(), error.choices, n=1)
-    if nearest:
-        hint = f"Did you mean '{prefix}{nearest[0]}'?"
-    else:
-        hint = f"Its options are: {', '.join(error.choices) or 'none'}."
-    return f"unknown key '{prefix}{error.key}': {error}. {hint}"
-
-
-def _describe_unknown_key(schema: type[BaseModel], key: str, last_part: str | int) -> str:
-    known_keys = list(_dotted_keys(schema))
-    in_other_sections = [known for known in known_keys if known.rpartition(".")[2] == last_part]
-    if in_other_sections:
-        return f"unknown key '{key}'. Did you mean '{in_other_sections[0]}'?"
-    return f"unknown key '{key}'. {suggestion(key, known_keys)}"
 
 
 def problem_text(problem: "ErrorDetails") -> str:
@@ -113,6 +107,32 @@ def _dotted_keys(annotation: object, prefix: str = "") -> Iterator[str]:
         for name, field in annotation.model_fields.items():
             yield prefix + name
             yield from _dotted_keys(field.annotation, f"{prefix}{name}.")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Return the keys and values of a YAML file."""
+    if existing_file(path).stat().st_size > _MAX_BYTES:
+        raise InputError(f"{path}: larger than the limit of {_MAX_BYTES:,} bytes for a config")
+    values = parse_yaml(path.read_bytes(), path)
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: expected lines of 'key: value'")
+    return values
+
+
+def parse_yaml(text: str | bytes, origin: object) -> Any:
+    """Return the value of a YAML document. `origin` says in an error where the text came from."""
+    try:
+        _check_size(text, origin)
+        return yaml.load(text, _UniqueKeyLoader)
+    except InputError:
+        raise
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{origin}, line {line}: {error.problem}") from None
+    except yaml.YAMLError:
+        raise InputError(f"{origin}: not a YAML text file in UTF-8") from None
+    except (ValueError, LookupError, RecursionError) as error:  # A number or a tag cannot be built.
+        raise InputError(f"{origin}: {error!s:.100}") from None
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
@@ -160,32 +180,6 @@ def _check_size(text: str | bytes, origin: object) -> None:
             )
 
 
-def parse_yaml(text: str | bytes, origin: object) -> Any:
-    """Return the value of a YAML document. `origin` says in an error where the text came from."""
-    try:
-        _check_size(text, origin)
-        return yaml.load(text, _UniqueKeyLoader)
-    except InputError:
-        raise
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(f"{origin}, line {line}: {error.problem}") from None
-    except yaml.YAMLError:
-        raise InputError(f"{origin}: not a YAML text file in UTF-8") from None
-    except (ValueError, LookupError, RecursionError) as error:  # A number or a tag cannot be built.
-        raise InputError(f"{origin}: {error!s:.100}") from None
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    """Return the keys and values of a YAML file."""
-    if existing_file(path).stat().st_size > _MAX_BYTES:
-        raise InputError(f"{path}: larger than the limit of {_MAX_BYTES:,} bytes for a config")
-    values = parse_yaml(path.read_bytes(), path)
-    if not isinstance(values, dict):
-        raise InputError(f"{path}: expected lines of 'key: value'")
-    return values
-
-
 def merged(base: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, object]:
     """Return `base` updated with `changes`. Nested sections are merged recursively."""
     result = dict(base)
@@ -218,18 +212,11 @@ def apply_overrides(values: dict[str, object], overrides: Sequence[str]) -> None
         # Scalars stay text for pydantic to convert, so that a folder named 2024 is still a path.
         is_yaml = text.startswith(("[", "{")) or text in ("", "null")
         value = parse_yaml(text, f"'{override}'") if is_yaml else text
+        *sections, last = key.split(".")
+        node: Any = values
         try:
-            _set_dotted_key(values, key, value)
+            for section in sections:
+                node = node[int(section)] if isinstance(node, list) else node.setdefault(section, {})
+            node[int(last) if isinstance(node, list) else last] = value
         except (AttributeError, IndexError, TypeError, ValueError):
             raise InputError(f"'{override}': there is no setting '{key}'") from None
-
-
-def _set_dotted_key(values: dict[str, object], key: str, value: object) -> None:
-    *sections, last = key.split(".")
-    node: Any = values
-    for section in sections:
-        node = node[int(section)] if isinstance(node, list) else node.setdefault(section, {})
-    if isinstance(node, list):
-        node[int(last)] = value
-    else:
-        node[last] = value
