@@ -1,6 +1,8 @@
 """The classifier among scikit-learn's tools, with the inputs that people pass, good and bad."""
 
 import doctest
+import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,6 +34,16 @@ def test_the_example_in_its_docstring_is_right():
     failed, attempted = doctest.testmod(estimator)
     assert attempted > 0
     assert failed == 0
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_a_classifier_that_an_earlier_release_pickled_predicts_the_same():
+    """Release 067134b fitted it on `ROWS` and `LABELS`, and stored its results beside it."""
+    stored = Path(__file__).with_name("classifier_067134b.pickle")
+    classifier, probabilities, densities = pickle.loads(stored.read_bytes())
+    np.testing.assert_allclose(classifier.predict_proba(ROWS[:5]), probabilities, rtol=1e-9)
+    np.testing.assert_allclose(classifier.score_samples(ROWS[:5]), densities, rtol=1e-9)
+    assert classifier.partial_fit(-ROWS[:1], [3]).predict(-ROWS[:1]).tolist() == [3]
 
 
 def test_it_works_in_a_pipeline_and_a_grid_search():

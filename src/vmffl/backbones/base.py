@@ -75,6 +75,47 @@ class Backbone(nn.Module):
         return self.neck(self.body(images))
 
 
+class Ensemble(Backbone):
+    """A backbone whose feature is the concatenation of the features of several backbones.
+
+    Its `dim` is the sum of the members' dimensions. Train it with `vmffl.losses.EnsembleLoss`, which gives
+    each member its own loss.
+
+    Args:
+        members: The backbones, which all get the same images. They must have the same `dim` and the same
+            `map_shape`.
+
+    Raises:
+        ValueError: There are no members, or they differ in `dim` or `map_shape`.
+    """
+
+    def __init__(self, members: Sequence[Backbone]) -> None:
+        shapes = {(member.map_shape, member.dim) for member in members}
+        if len(shapes) != 1:
+            raise ValueError("an ensemble needs members that all have the same dim and the same map_shape")
+        channels, rows, columns = members[0].map_shape
+        super().__init__(
+            body=_Bodies(member.body for member in members),
+            neck=_Necks(member.neck for member in members),
+            map_shape=(len(members) * channels, rows, columns),
+            dim=len(members) * members[0].dim,
+        )
+
+
+class _Bodies(nn.ModuleList):
+    def forward(self, images: Tensor) -> Tensor:
+        """Return the members' maps, concatenated along the channels."""
+        return torch.cat([body(images) for body in self], dim=1)
+
+
+class _Necks(nn.ModuleList):
+    def forward(self, maps: Tensor) -> Tensor:
+        """Give each member's neck its own channels, and concatenate the features."""
+        member_maps = maps.chunk(len(self), dim=1)
+        features = [neck(member_map) for neck, member_map in zip(self, member_maps, strict=True)]
+        return torch.cat(features, dim=1)
+
+
 def feature_and_map(network: nn.Module, images: Tensor) -> Output:
     """Run any backbone, and return its feature together with a map for a κ head.
 
@@ -92,16 +133,12 @@ def feature_and_map(network: nn.Module, images: Tensor) -> Output:
         hidden = feature
     if hidden.dim() == 4 and getattr(network, "output_fmt", None) == "NHWC":
         hidden = hidden.flatten(1, 2)  # The positions of timm's channels-last maps are treated as tokens.
-    return Output(feature, _as_map(hidden))
-
-
-def _as_map(hidden: Tensor) -> Tensor:
-    """Return a map as it is, and tokens (N, tokens, channels) or a feature as a map of one column."""
-    if hidden.dim() == 4:
-        return hidden
+    # Tokens (N, tokens, channels) and a feature each become a map of one column.
     if hidden.dim() == 3:
-        return hidden.transpose(1, 2)[..., None]
-    return hidden[..., None, None]
+        hidden = hidden.transpose(1, 2)[..., None]
+    elif hidden.dim() != 4:
+        hidden = hidden[..., None, None]
+    return Output(feature, hidden)
 
 
 @dataclass(frozen=True)
@@ -170,44 +207,3 @@ def crashes_in_channels_last(network: nn.Module) -> bool:
         layer.kernel_size == (1, 1) and max(layer.stride) > 1 and layer.in_channels < _AVX512_FLOATS
         for layer in convolutions
     )
-
-
-class _Bodies(nn.ModuleList):
-    def forward(self, images: Tensor) -> Tensor:
-        """Return the members' maps, concatenated along the channels."""
-        return torch.cat([body(images) for body in self], dim=1)
-
-
-class _Necks(nn.ModuleList):
-    def forward(self, maps: Tensor) -> Tensor:
-        """Give each member's neck its own channels, and concatenate the features."""
-        member_maps = maps.chunk(len(self), dim=1)
-        features = [neck(member_map) for neck, member_map in zip(self, member_maps, strict=True)]
-        return torch.cat(features, dim=1)
-
-
-class Ensemble(Backbone):
-    """A backbone whose feature is the concatenation of the features of several backbones.
-
-    Its `dim` is the sum of the members' dimensions. Train it with `vmffl.losses.EnsembleLoss`, which gives
-    each member its own loss.
-
-    Args:
-        members: The backbones, which all get the same images. They must have the same `dim` and the same
-            `map_shape`.
-
-    Raises:
-        ValueError: There are no members, or they differ in `dim` or `map_shape`.
-    """
-
-    def __init__(self, members: Sequence[Backbone]) -> None:
-        shapes = {(member.map_shape, member.dim) for member in members}
-        if len(shapes) != 1:
-            raise ValueError("an ensemble needs members that all have the same dim and the same map_shape")
-        channels, rows, columns = members[0].map_shape
-        super().__init__(
-            body=_Bodies(member.body for member in members),
-            neck=_Necks(member.neck for member in members),
-            map_shape=(len(members) * channels, rows, columns),
-            dim=len(members) * members[0].dim,
-        )

@@ -1,22 +1,26 @@
-"""Backbones by name."""
+"""Backbones by name: vmffl's own, every network of timm, and a user's."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from vmffl.backbones import from_timm
 from vmffl.backbones.casianet import CasiaNet
 from vmffl.backbones.graph import graph
 from vmffl.backbones.iresnet import IRESNET_BLOCKS, IResNet
-from vmffl.backbones.layers import Activation, BatchNorm
+from vmffl.backbones.layers import Activation, BatchNorm, Dim, Dropout
 from vmffl.backbones.mobilefacenet import MobileFaceNet
 from vmffl.backbones.res27 import Padding, Res27
-from vmffl.errors import InputError
+from vmffl.errors import InputError, require_extra, suggestion
 from vmffl.registry import Function, PartSettings, Registry, SharedOption
 
+if TYPE_CHECKING:
+    from timm.models import PretrainedCfg
+
 ModelKeys = Mapping[str, object]  # Keys of a config's `model` section, with their values.
+
+_ARCFACE = {"crop": {"template": "arcface", "color": "rgb"}}
 
 BACKBONES: Registry[nn.Module] = Registry("backbone", supplied=1)
 _DEFAULT_PREPROCESSING: dict[str, ModelKeys | Callable[[str], ModelKeys]] = {}
@@ -87,17 +91,6 @@ def default_preprocessing(name: str) -> ModelKeys:
     prefix, slash, member = name.partition("/")
     defaults = _DEFAULT_PREPROCESSING.get(name) or _DEFAULT_PREPROCESSING.get(prefix + slash, {})
     return defaults(member) if callable(defaults) else defaults
-
-
-_ARCFACE = {"crop": {"template": "arcface", "color": "rgb"}}
-register_backbone("res27")(Res27)
-register_backbone("casianet")(CasiaNet)
-for _name, _blocks in IRESNET_BLOCKS.items():
-    register_backbone(_name, _ARCFACE)(partial(IResNet, blocks=_blocks))
-register_backbone("mobilefacenet", _ARCFACE)(MobileFaceNet)
-register_backbone("graph", _ARCFACE)(graph)
-register_backbone("timm/", lambda model: _ARCFACE | from_timm.normalisation(model))(from_timm.create)
-BACKBONES.mark_as_built_in()
 
 
 class BackboneSettings(PartSettings):
@@ -180,3 +173,83 @@ def create_backbone(
             f"{type(network).__name__}, not a torch.nn.Module"
         )
     return network
+
+
+def _timm(
+    model: str,
+    input_shape: tuple[int, int, int],
+    dim: Dim | None = None,
+    pretrained: bool = False,
+    dropout: Dropout = 0.0,
+) -> nn.Module:
+    """Any network of the timm library, including vision transformers.
+
+    Write its timm name after the slash, as in `timm/resnet18.a1_in1k`. It needs the `timm` extra.
+    `model.mean` and `model.std` default to the network's own values. It takes 112×112 RGB crops with the
+    `arcface` template, unless `model.crop` sets other values.
+
+    Args:
+        model: The name of the network in timm, which is the text after `timm/`. An optional tag after a dot
+            selects the pretrained weights.
+        input_shape: The shape of one input image, as (channels, height, width). vmffl supplies it from
+            `model.crop`.
+        dim: The feature dimension, to which a linear layer projects the network's own feature. If it is
+            `null`, there is no projection.
+        pretrained: Start from the published weights, which are downloaded from Hugging Face once. The saved
+            model then loads offline.
+        dropout: The dropout probability before the projection.
+    """
+    options: dict[str, Any] = {"in_chans": input_shape[0], "num_classes": dim or 0}
+    if _timm_config(model).fixed_input_size:
+        options["img_size"] = input_shape[1:]
+    if dropout:
+        options["drop_rate"] = dropout
+    import timm
+
+    if not pretrained:
+        return timm.create_model(model, **options)
+    try:
+        return timm.create_model(model, pretrained=True, **options)
+    except Exception as error:  # The hub's client, timm and the connection each raise their own errors.
+        raise InputError.caused_by(
+            f"could not download or load the weights of timm/{model}", error
+        ) from error
+
+
+def _timm_preprocessing(model: str) -> ModelKeys:
+    """Return ArcFace's crop, with the mean and std that a model was trained with, for pixels up to 255."""
+    config = _timm_config(model)
+    return {
+        **_ARCFACE,
+        "mean": [round(255 * value, 4) for value in config.mean],
+        "std": [round(255 * value, 4) for value in config.std],
+    }
+
+
+def _timm_config(model: str) -> "PretrainedCfg":
+    """Return timm's description of a model.
+
+    Only timm's own list is consulted, so a name such as `hf-hub:...` in a model file downloads nothing.
+    """
+    require_extra("timm", "timm")
+    import timm
+
+    architecture = model.partition(".")[0]  # The text after the dot is a tag that chooses the weights.
+    if not timm.is_model(model):
+        nearest = suggestion(architecture, timm.list_models(), otherwise="See timm.list_models().")
+        raise InputError(f"there is no backbone 'timm/{model}'. {nearest}")
+    try:
+        return timm.get_pretrained_cfg(model) or timm.models.PretrainedCfg()
+    except RuntimeError:
+        tags = timm.list_pretrained(f"{architecture}.*")
+        raise InputError(f"there is no backbone 'timm/{model}'. {suggestion(model, tags)}") from None
+
+
+register_backbone("res27")(Res27)
+register_backbone("casianet")(CasiaNet)
+for _name, _blocks in IRESNET_BLOCKS.items():
+    register_backbone(_name, _ARCFACE)(partial(IResNet, blocks=_blocks))
+register_backbone("mobilefacenet", _ARCFACE)(MobileFaceNet)
+register_backbone("graph", _ARCFACE)(graph)
+register_backbone("timm/", _timm_preprocessing)(_timm)
+BACKBONES.mark_as_built_in()

@@ -60,7 +60,7 @@ def _prelu(inputs: Tensor, slopes: Tensor) -> Tensor:
     return torch.where(inputs < 0, slopes * inputs, inputs)
 
 
-# Each takes its tensors, then options under torch's names. `model/onnx_options.py` translates ONNX's names.
+# Each takes its tensors, and then options under torch's names, to which the importer translates ONNX's.
 OPERATORS: dict[str, Callable[..., Tensor]] = {
     "Conv": _with_onnx_padding(F.conv2d, fill_value=0),
     "MaxPool": _with_onnx_padding(F.max_pool2d, fill_value=-torch.inf),
@@ -130,27 +130,23 @@ class _Step(NamedTuple):
     last_used: list[int]  # The values that no later step reads.
 
 
-def _plan_steps(nodes: Sequence[Node]) -> list[_Step]:
-    last_reader = {source: index for index, node in enumerate(nodes) for source in node.inputs}
-    steps = []
-    for index, node in enumerate(nodes):
-        if node.operator not in OPERATORS:
-            raise ValueError(
-                f"the imported graph has the operator {node.operator}, which this version of vmffl does not "
-                "support: upgrade vmffl"
-            )
-        numbers = {source for source in node.inputs if isinstance(source, int)}
-        last_used = [number for number in numbers if last_reader[number] == index]
-        steps.append(_Step(node.operator, node.inputs, node.options, last_used))
-    return steps
-
-
 class _Nodes(nn.Module):
     """The body or the neck of a program, with the tensors and batch norms that its nodes name."""
 
     def __init__(self, nodes: Sequence[Node], program: Program) -> None:
         super().__init__()
-        self._steps = _plan_steps(nodes)
+        last_reader = {source: index for index, node in enumerate(nodes) for source in node.inputs}
+        self._steps = []
+        for index, node in enumerate(nodes):
+            if node.operator not in OPERATORS:
+                raise ValueError(
+                    f"the imported graph has the operator {node.operator}, which this version of vmffl does "
+                    "not support: upgrade vmffl"
+                )
+            numbers = {source for source in node.inputs if isinstance(source, int)}
+            last_used = [number for number in numbers if last_reader[number] == index]
+            self._steps.append(_Step(node.operator, node.inputs, node.options, last_used))
+
         names = [source for node in nodes for source in node.inputs if isinstance(source, str)]
         for name in dict.fromkeys(names):  # Each once, in the order of first use.
             if name in program.norms:

@@ -10,6 +10,16 @@ from torch import Tensor, nn
 
 from vmffl.devices.torch_internals import relu_gradient
 
+Activation = Literal["prelu", "relu"]
+BatchNorm = Literal["none", "feature", "all"]
+Dim = Annotated[int, Field(ge=2, le=4096)]
+Width = Annotated[int, Field(ge=1, le=4096)]
+Downsample = Annotated[int, Field(ge=1, le=8)]
+Dropout = Annotated[float, Field(ge=0, lt=1)]
+# The number of blocks in each stage. `NonEmptyBlocks` needs at least one in every stage.
+Blocks = Annotated[tuple[Annotated[int, Field(ge=0, le=200)], ...], Field(min_length=1, max_length=6)]
+NonEmptyBlocks = Annotated[tuple[Annotated[int, Field(ge=1, le=200)], ...], Field(min_length=1, max_length=6)]
+
 
 class _PReLUFunction(torch.autograd.Function):
     @staticmethod
@@ -42,17 +52,6 @@ class PReLU(nn.PReLU):
     def forward(self, inputs: Tensor) -> Tensor:
         """Apply PReLU to (N, C, H, W) inputs."""
         return prelu(inputs, self.weight) if self.training else super().forward(inputs)
-
-
-Activation = Literal["prelu", "relu"]
-BatchNorm = Literal["none", "feature", "all"]
-Dim = Annotated[int, Field(ge=2, le=4096)]
-Width = Annotated[int, Field(ge=1, le=4096)]
-Downsample = Annotated[int, Field(ge=1, le=8)]
-Dropout = Annotated[float, Field(ge=0, lt=1)]
-# The number of blocks in each stage. `NonEmptyBlocks` needs at least one in every stage.
-Blocks = Annotated[tuple[Annotated[int, Field(ge=0, le=200)], ...], Field(min_length=1, max_length=6)]
-NonEmptyBlocks = Annotated[tuple[Annotated[int, Field(ge=1, le=200)], ...], Field(min_length=1, max_length=6)]
 
 
 def activated(convolution: nn.Conv2d, activation: Activation, batch_norm: BatchNorm) -> list[nn.Module]:

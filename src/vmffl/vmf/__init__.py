@@ -6,9 +6,13 @@ The functions stay numerically accurate at the high dimensions and concentration
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from vmffl.vmf.distribution import VonMisesFisher
+from vmffl.vmf.distribution import (
+    VonMisesFisher,
+    fuse,
+    mutual_likelihood_from_cosine,
+    mutual_likelihood_score,
+)
 from vmffl.vmf.normalizer import estimate_kappa, log_normalizer, mean_resultant_length
-from vmffl.vmf.posterior import fuse, mutual_likelihood_from_cosine, mutual_likelihood_score
 from vmffl.vmf.sphere import split_direction
 
 if TYPE_CHECKING:

@@ -130,16 +130,10 @@ class VMFMixture(DensityMixin, BaseEstimator):
             ValueError: `X` is too small or is not finite, or a parameter is out of range.
         """
         self._check_parameters()
-        points = _unit_rows(
-            validate_data(
-                self,
-                X,
-                dtype=np.float64,
-                order="C",
-                ensure_min_features=2,
-                ensure_min_samples=self.n_components,
-            )
+        rows = validate_data(
+            self, X, dtype=np.float64, order="C", ensure_min_features=2, ensure_min_samples=self.n_components
         )
+        points = _unit_rows(rows)
         random = check_random_state(self.random_state)
         runs = (self._run_em(points, random) for _ in range(self.n_init))
         # A collapsed component's likelihood is bounded only by `max_kappa`, so it would always win.
@@ -290,19 +284,19 @@ class VMFMixture(DensityMixin, BaseEstimator):
         is_hard = self.assignment == "hard"
         components = self._initial_components(points, random)
         log_joint = components.log_joint(points)
-        previous = -math.inf
-        for iteration in range(1, self.max_iter + 1):
+        log_likelihood = -math.inf
+        iterations = 0
+        converged = False
+        while not converged and iterations < self.max_iter:
             posterior = _one_hot(log_joint) if is_hard else log_joint.softmax(1)
             components = self._maximise(points, posterior, components, shared_kappa=self.shared_kappa)
             log_joint = components.log_joint(points)
-            by_point = log_joint.amax(1) if is_hard else log_joint.logsumexp(1)
-            log_likelihood = float(by_point.mean())
-            if abs(log_likelihood - previous) <= self.tol:
-                collapsed = self._count_collapsed(points, log_joint)
-                return _Run(components, log_likelihood, iteration, converged=True, collapsed=collapsed)
             previous = log_likelihood
+            log_likelihood = float((log_joint.amax(1) if is_hard else log_joint.logsumexp(1)).mean())
+            converged = bool(abs(log_likelihood - previous) <= self.tol)
+            iterations += 1
         collapsed = self._count_collapsed(points, log_joint)
-        return _Run(components, previous, self.max_iter, converged=False, collapsed=collapsed)
+        return _Run(components, log_likelihood, iterations, converged, collapsed)
 
     def _count_collapsed(self, points: Tensor, log_joint: Tensor) -> int:
         """Return the number of components whose κ is fitted to one point, or to copies of it."""

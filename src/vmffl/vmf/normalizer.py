@@ -8,7 +8,7 @@ synchronise with a GPU.
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -120,21 +120,11 @@ def _blockwise(function: Callable[[Tensor, float], Tensor], values: Tensor, orde
     return torch.cat(results).view(values.shape)
 
 
-class _Context(Protocol):
-    """The part of autograd's context that the functions below use. Each saves κ and the order."""
-
-    saved_tensors: tuple[Tensor, ...]
-    order: float
-
-    def save_for_backward(self, *tensors: Tensor) -> None:
-        """Keep tensors for `saved_tensors`."""
-
-
 class _FunctionOfKappa(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def setup_context(ctx: _Context, inputs: tuple[Tensor, float], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, float], output: Tensor) -> None:
         """Save κ, which is the input."""
         kappa, order = inputs
         ctx.save_for_backward(kappa)
@@ -148,7 +138,7 @@ class _LogNormalizer(_FunctionOfKappa):
         return _blockwise(log_scaled_bessel, kappa, order).neg_().sub_((order + 1) * math.log(2 * math.pi))
 
     @staticmethod
-    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         """Multiply by the derivative, −A_d(κ)."""
         (kappa,) = ctx.saved_tensors
         return -grad * _MeanResultantLength.apply(kappa, ctx.order), None
@@ -161,7 +151,7 @@ class _MeanResultantLength(_FunctionOfKappa):
         return _blockwise(bessel_ratio, kappa, order).masked_fill(kappa == math.inf, 1)
 
     @staticmethod
-    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         """Multiply by the derivative of A_d(κ)."""
         (kappa,) = ctx.saved_tensors
         return grad * bessel_ratio_slope(kappa, ctx.order), None
@@ -186,14 +176,14 @@ class _EstimateKappa(torch.autograd.Function):
         return _blockwise(_invert_ratio, r_bar, order)
 
     @staticmethod
-    def setup_context(ctx: _Context, inputs: tuple[Tensor, float], output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, float], output: Tensor) -> None:
         """Save κ, which is the output."""
         _, order = inputs
         ctx.save_for_backward(output)
         ctx.order = order
 
     @staticmethod
-    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         """Divide by the derivative of A_d(κ), since this is its inverse function."""
         (kappa,) = ctx.saved_tensors
         return grad / bessel_ratio_slope(kappa, ctx.order), None

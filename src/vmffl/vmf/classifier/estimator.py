@@ -1,27 +1,22 @@
-"""The classifier's scikit-learn interface."""
+"""The classifier's scikit-learn interface, and the checks of its inputs."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence, Sized
 from numbers import Real
-from typing import Self
+from typing import Any, Literal, Self
 
 import numpy as np
+import torch
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_scalar
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from vmffl.vmf.classifier.examples import Examples
+from vmffl.vmf.classifier.examples import Examples, unit_blocks
 from vmffl.vmf.classifier.fitted import Fitted, Layer
-from vmffl.vmf.classifier.inputs import (
-    ClassPrior,
-    Rows,
-    all_classes,
-    as_labels,
-    as_rows,
-    from_torch,
-    prior_probabilities,
-    unit_blocks,
-)
+
+Rows = ArrayLike | torch.Tensor
+ClassPrior = Literal["uniform", "empirical"] | Mapping[Any, float] | ArrayLike | torch.Tensor
 
 _BLOCK_ROWS = 1024  # A smaller block would make the matrix product slower.
 
@@ -206,8 +201,8 @@ class VMFClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             The weighted fraction of the rows that are predicted correctly, from 0 to 1.
         """
-        weights = None if sample_weight is None else from_torch(sample_weight)
-        return super().score(X, from_torch(y), weights)
+        weights = None if sample_weight is None else _from_torch(sample_weight)
+        return super().score(X, _from_torch(y), weights)
 
     @property
     def means_(self) -> np.ndarray:
@@ -239,19 +234,21 @@ class VMFClassifier(ClassifierMixin, BaseEstimator):
         if not 0 <= self.unknown_rate < 1:
             raise ValueError(f"unknown_rate must be at least 0 and below 1, not {self.unknown_rate}")
         is_first = earlier is None
-        rows = as_rows(X, dim=None if is_first else self.n_features_in_)
-        labels = as_labels(y, len(rows))
+        rows = _as_rows(X, dim=None if is_first else self.n_features_in_)
+        labels = _as_labels(y, len(rows))
 
         label_arrays = [labels]
         if earlier is not None:
             label_arrays.append(earlier.classes)
         if announced is not None:
-            label_arrays.append(np.asarray(from_torch(announced)))
-        classes = all_classes(*label_arrays)
+            label_arrays.append(np.asarray(_from_torch(announced)))
+        if len({isinstance(array[0], str) for array in label_arrays}) > 1:  # NumPy would make all strings.
+            raise ValueError("the labels must be all strings or all numbers, in every call of partial_fit")
+        classes = np.unique(np.concatenate([np.unique(array) for array in label_arrays]))
         if earlier is None:
             earlier = Examples.none(classes, dim=rows.shape[1])
         examples = earlier.extended(rows, labels, classes)
-        prior = prior_probabilities(self.class_prior, classes, examples.counts)
+        prior = _prior_probabilities(self.class_prior, classes, examples.counts)
 
         # Nothing has changed until here, so bad input leaves the classifier as it was.
         validate_data(self, X, skip_check_array=True, reset=is_first)  # This handles column names.
@@ -262,7 +259,7 @@ class VMFClassifier(ClassifierMixin, BaseEstimator):
 
     def _scored(self, X: Rows, layer: Layer, finish: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """Return `finish(scores)` for the rows of `X`, which are scored one block at a time."""
-        rows = as_rows(X, self.n_features_in_)
+        rows = _as_rows(X, self.n_features_in_)
         validate_data(self, X, skip_check_array=True, reset=False)
         dtype = np.float32 if rows.dtype == np.float32 else np.float64
         results = np.empty(0)
@@ -300,3 +297,98 @@ def _logsumexp(scores: np.ndarray) -> np.ndarray:
     largest = scores.max(axis=1)
     shifted = scores - largest[:, None]
     return largest + np.log(np.exp(shifted, out=shifted).sum(axis=1))
+
+
+def _from_torch(values: Rows) -> ArrayLike:
+    """Return a tensor's values as an array, and anything else as it is."""
+    if not isinstance(values, torch.Tensor):
+        return values
+    if values.dtype == torch.bfloat16:  # NumPy has no such type.
+        values = values.float()
+    return values.numpy(force=True)
+
+
+def _as_rows(X: Rows, dim: int | None) -> np.ndarray:
+    """Return `X` as an (N, d) array, without copying one. `dim` is the d of the earlier examples, if any."""
+    if isinstance(X, list | tuple):
+        _check_equal_lengths(X, dim)
+    # A direction needs two dimensions. After the first examples, the check below has the better message.
+    fewest_features = 2 if dim is None else 1
+    rows = check_array(_from_torch(X), ensure_all_finite=False, ensure_min_features=fewest_features)
+    if dim is not None and rows.shape[1] != dim:
+        raise ValueError(
+            f"X has {rows.shape[1]} features, but VMFClassifier is expecting {dim} features as input: "
+            "every row, from row 0, has the wrong dimension"
+        )
+    return rows
+
+
+def _check_equal_lengths(rows: Sequence[object], dim: int | None) -> None:
+    for index, row in enumerate(rows):
+        if not isinstance(row, Sized) or isinstance(row, str):
+            return  # This is not a list of vectors, which `check_array` reports.
+        if dim is None:
+            dim = len(row)
+        if len(row) != dim:
+            raise ValueError(f"row {index} of X has {len(row)} features, but {dim} were expected")
+
+
+def _as_labels(y: Rows, row_count: int) -> np.ndarray:
+    """Return `y` as an array with one label for each row."""
+    if isinstance(y, list | tuple):
+        _check_each_label(y)  # In an array, a number or a NaN among strings would have become a string.
+    labels = column_or_1d(_from_torch(y), warn=True)
+    if len(labels) != row_count:
+        raise ValueError(f"X has {row_count} rows, but y has {len(labels)} labels")
+    if labels.dtype.kind in "fO":
+        _check_each_label(labels.tolist())
+    return labels
+
+
+def _check_each_label(labels: Sequence[object]) -> None:
+    for index, label in enumerate(labels):
+        if label is None or (isinstance(label, float) and not label.is_integer()):
+            raise ValueError(
+                f"Unknown label type: row {index} of y is {label}, but a label must be an integer or a "
+                "string, and not continuous"
+            )
+        if isinstance(label, str) != isinstance(labels[0], str):
+            raise ValueError(f"row {index} of y is {label!r}, but labels must be all strings or all numbers")
+
+
+def _prior_probabilities(class_prior: ClassPrior, classes: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return the probability of each of `classes`. It is 0 for a class that has no example yet."""
+    if not isinstance(class_prior, str):
+        weights = _given_weights(class_prior, classes)
+    elif class_prior == "uniform":
+        weights = np.ones(len(classes))
+    elif class_prior == "empirical":
+        weights = counts
+    else:
+        raise ValueError(
+            f"class_prior must be 'uniform', 'empirical', an array or a dict, not {class_prior!r}"
+        )
+    weights = weights * (counts > 0)
+    return weights / weights.sum()
+
+
+def _given_weights(class_prior: Mapping[Any, float] | Rows, classes: np.ndarray) -> np.ndarray:
+    labels = classes.tolist()
+    if isinstance(class_prior, Mapping):
+        missing = [label for label in labels if label not in class_prior]
+        if missing:
+            raise ValueError(f"class_prior has no number for the class {missing[0]!r}")
+        class_prior = [class_prior[label] for label in labels]
+    weights = np.asarray(_from_torch(class_prior), dtype=np.float64)
+    if weights.shape != classes.shape:
+        raise ValueError(
+            f"class_prior must have one number for each of the {len(classes)} classes, in sorted order, but "
+            f"has shape {weights.shape}. If partial_fit adds new classes, give a dict by label."
+        )
+    invalid = np.flatnonzero(~np.isfinite(weights) | (weights <= 0))
+    if len(invalid):
+        raise ValueError(
+            f"class_prior must be positive and finite, but is {weights[invalid[0]]:g} "
+            f"for the class {labels[invalid[0]]!r}"
+        )
+    return weights

@@ -1,17 +1,20 @@
 """What the classifier keeps of its examples: a sum for each class, and a bounded sample for calibration."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-
-from vmffl.vmf.classifier.inputs import unit_blocks
+from numpy.typing import DTypeLike
 
 _BLOCK_ROWS = 4096
 # Calibration scores the sample against every class, so with many classes the sample is smaller.
 _MOST_SCORES = 20_000_000
 _SMALLEST_SAMPLE = 1000
 _LARGEST_SAMPLE = 5000
+# Outside this range, the squares of a row's elements may have overflowed or underflowed in float32.
+_SMALLEST_SAFE_LENGTH = 1e-15
+_LARGEST_SAFE_LENGTH = 1e15
 
 
 @dataclass(frozen=True)
@@ -97,3 +100,24 @@ def _ordinals_in_class(owners: np.ndarray) -> np.ndarray:
     ordinals = np.empty(len(owners), np.int64)
     ordinals[order] = np.arange(len(owners)) - first_of_class + 1
     return ordinals
+
+
+def unit_blocks(rows: np.ndarray, block_rows: int, dtype: DTypeLike) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield each block's place in `rows`, and its unit vectors. Raise ValueError at a row that has none."""
+    for start in range(0, len(rows), block_rows):
+        place = slice(start, start + block_rows)
+        block = rows[place].astype(dtype, copy=False)
+        lengths = _lengths(block)
+        if not np.all((lengths > _SMALLEST_SAFE_LENGTH) & (lengths < _LARGEST_SAFE_LENGTH)):
+            largest = np.abs(block).max(axis=1, keepdims=True)
+            unusable = np.flatnonzero(~np.isfinite(largest) | (largest == 0))
+            if len(unusable):
+                problem = "is all zeros" if largest[unusable[0], 0] == 0 else "contains NaN or infinity"
+                raise ValueError(f"row {start + unusable[0]} of X {problem}, so it has no direction")
+            block = block / largest
+            lengths = _lengths(block)
+        yield place, block / lengths[:, None]
+
+
+def _lengths(block: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("ij,ij->i", block, block))
