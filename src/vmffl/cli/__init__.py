@@ -89,7 +89,8 @@ class _Messages(logging.Handler):
         tqdm.write(prefix + record.getMessage(), sys.stderr)
 
 
-def _set_up_output() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command, and exit with 0 when it is done, 2 on bad input and 1 on any other failure."""
     logger = logging.getLogger("vmffl")
     logger.handlers = [_Messages()]
     logger.propagate = False
@@ -98,11 +99,6 @@ def _set_up_output() -> None:
         if isinstance(stream, io.TextIOWrapper):
             # A name or a κ that the stream cannot encode must not end the command.
             stream.reconfigure(errors="backslashreplace")
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a command, and exit with 0 when it is done, 2 on bad input and 1 on any other failure."""
-    _set_up_output()
     try:
         app(arguments, prog_name="vmffl")
     except (InputError, RunStopped, OSError) as error:

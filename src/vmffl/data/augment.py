@@ -24,93 +24,14 @@ _LARGEST_OCCLUSION = 0.75  # As a fraction of each side.
 _NARROWEST_BLUR = 0.01  # This avoids dividing by zero.
 _LOWEST_LOG_WEIGHT = -30  # A floor for the tails, so that their weights do not underflow.
 
-
-def degrade(images: Tensor, kinds: Tensor, severity: Tensor, position: Tensor) -> Tensor:
-    """Apply one kind of degradation to each image.
-
-    Args:
-        images: (N, C, H, W) in [-1, 1].
-        kinds: (N,) positions in `KINDS`.
-        severity: (N,) from 0 to 1.
-        position: (N, 3) in [0, 1): the place and shade of an occlusion, as for `cover`.
-    """
-
-    def severity_of(kind: str) -> Tensor:
-        return torch.where(kinds == KINDS.index(kind), severity, 0)
-
-    blur = severity_of("blur")
-    coarseness = severity_of("low_resolution")
-    occlusion = severity_of("occlusion")
-    height, width = images.shape[-2:]
-    down = _smoothing(height, blur, coarseness)[:, None]
-    across = _smoothing(width, blur, coarseness)[:, None]
-    side = _LARGEST_OCCLUSION * occlusion.sqrt()  # The area is proportional to the severity.
-    return cover(down @ images @ across.mT, side[:, None].expand(-1, 2), position)
-
-
-def cover(images: Tensor, sides: Tensor, position: Tensor) -> Tensor:
-    """Paint a grey rectangle on each image.
-
-    Args:
-        images: (N, C, H, W) in [-1, 1].
-        sides: (N, 2): the rectangle's height and width, as fractions of the image's.
-        position: (N, 3) in [0, 1): the rectangle's vertical position, horizontal position and brightness.
-    """
-    height, width = images.shape[-2:]
-    rows = _span(height, sides[:, 0], position[:, 0]).to(images.dtype)
-    columns = _span(width, sides[:, 1], position[:, 1]).to(images.dtype)
-    mask = rows[:, None, :, None] * columns[:, None, None, :]
-    shade = 2 * position[:, 2] - 1
-    return images.lerp(shade.view(-1, 1, 1, 1), mask)
-
-
-def _span(length: int, side: Tensor, position: Tensor) -> Tensor:
-    """Return (N, length) flags for the pixels along one axis that each rectangle covers."""
-    centres = (torch.arange(length, device=side.device) + 0.5) / length
-    start = position[:, None] * (1 - side[:, None])
-    return (centres >= start) & (centres < start + side[:, None])
-
-
-def _smoothing(length: int, blur: Tensor, coarseness: Tensor) -> Tensor:
-    """Return (N, length, length) matrices that blur, or shrink and enlarge, along one axis."""
-    pixels = torch.arange(length, device=blur.device, dtype=blur.dtype)
-    is_blurred = (blur > 0).view(-1, 1, 1)
-    return torch.where(is_blurred, _gaussian(pixels, blur), _resampling(pixels, coarseness))
-
-
-def _gaussian(pixels: Tensor, blur: Tensor) -> Tensor:
-    standard_deviation = (_WIDEST_BLUR * blur).clamp_min(_NARROWEST_BLUR).view(-1, 1, 1)
-    distance = pixels[:, None] - pixels
-    log_weights = -0.5 * (distance / standard_deviation).square()
-    return log_weights.clamp_min(_LOWEST_LOG_WEIGHT).softmax(-1)
-
-
-def _resampling(pixels: Tensor, coarseness: Tensor) -> Tensor:
-    """Shrink by averaging over each coarse pixel's area, then enlarge by linear interpolation."""
-    coarse_side = (1 + (_COARSEST_PIXEL - 1) * coarseness).view(-1, 1, 1)
-    coarse_centres = (pixels[:, None] + 0.5) * coarse_side - 0.5
-    distance = (coarse_centres - pixels).abs()  # A row for each coarse pixel, a column for each fine one.
-    shrink = ((coarse_side + 1) / 2 - distance).clamp(0, 1)
-    # Every matrix has a row for each pixel, so some of its coarse pixels lie beyond the image.
-    is_in_image = shrink.sum(-1, keepdim=True) > 0
-    interpolation = (1 - distance / coarse_side).clamp_min(0)
-    enlarge = torch.where(is_in_image, interpolation, 0).mT
-    return _normalized_rows(enlarge) @ _normalized_rows(shrink)
-
-
-def _normalized_rows(weights: Tensor) -> Tensor:
-    """Scale each row to sum to 1. A row of zeros stays so."""
-    return weights / weights.sum(-1, keepdim=True).clamp_min(1e-12)
-
-
-Share = Annotated[float, Field(ge=0, le=1)]
-
 # How many of an image's random numbers each step takes, in order.
 _DRAW_COUNTS = {"flip": 1, "geometry": 4, "lighting": 4, "erase": 6, "degrade": 6}
 _RANDOM_STREAM = 1  # This keeps the numbers independent of the sampler's, which has the same seed.
 # Each side of an erased rectangle is from 15% to 50% of the image's.
 _SMALLEST_ERASED_SIDE = 0.15
 _ERASED_SIDE_RANGE = 0.35
+
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class AugmentSettings(Settings):
@@ -154,21 +75,20 @@ def augment(images: Tensor, draws: Tensor, settings: AugmentSettings) -> Tensor:
     flip_probability = 0.5 if settings.mirror else 0.0
     flipped = (flip[:, 0] < flip_probability).to(images.dtype)  # 1 or 0 for each image.
     if settings.shift or settings.rotate or settings.zoom:
-        images = _warp(images, _signed(geometry), flipped, settings)
+        images = _warp(images, 2 * geometry - 1, flipped, settings)
     elif settings.mirror:
         images = images.lerp(images.flip(-1), flipped.view(-1, 1, 1, 1))
     if settings.lighting:
-        images = _relight(images, _signed(lighting) * settings.lighting)
+        images = _relight(images, (2 * lighting - 1) * settings.lighting)
     if settings.erase:
-        images = _erase_some(images, erasure, settings.erase)
+        sides = _SMALLEST_ERASED_SIDE + _ERASED_SIDE_RANGE * erasure[:, 1:3]
+        sides = torch.where(erasure[:, :1] < settings.erase, sides, 0)
+        images = _cover(images, sides, position=erasure[:, 3:])
     if settings.degrade:
-        images = _degrade_some(images, degradation, settings.degrade)
+        severity = torch.where(degradation[:, 0] < settings.degrade, degradation[:, 1], 0)
+        kinds = (degradation[:, 2] * len(KINDS)).floor()
+        images = degrade(images, kinds, severity, position=degradation[:, 3:])
     return images
-
-
-def _signed(draws: Tensor) -> Tensor:
-    """Map [0, 1) to [-1, 1)."""
-    return 2 * draws - 1
 
 
 def _pixel_centres(length: int, device: torch.device) -> Tensor:
@@ -177,7 +97,7 @@ def _pixel_centres(length: int, device: torch.device) -> Tensor:
 
 
 def _warp(images: Tensor, amounts: Tensor, flipped: Tensor, settings: AugmentSettings) -> Tensor:
-    """Rotate, zoom, shift and flip in one resampling. `amounts` is (N, 4): angle, zoom, x and y."""
+    """Rotate, zoom, shift and flip in one resampling. `amounts` (N, 4) in [-1, 1): angle, zoom, x and y."""
     height, width = images.shape[-2:]
     angle = amounts[:, 0] * math.radians(settings.rotate)
     scale = (amounts[:, 1] * settings.zoom).exp()
@@ -209,14 +129,74 @@ def _relight(images: Tensor, amounts: Tensor) -> Tensor:
     return torch.addcmul(light, images, log_contrast.exp()).clamp_(-1, 1)
 
 
-def _erase_some(images: Tensor, draws: Tensor, probability: float) -> Tensor:
-    is_chosen = draws[:, :1] < probability
-    sides = _SMALLEST_ERASED_SIDE + _ERASED_SIDE_RANGE * draws[:, 1:3]
-    return cover(images, torch.where(is_chosen, sides, 0), position=draws[:, 3:])
+def degrade(images: Tensor, kinds: Tensor, severity: Tensor, position: Tensor) -> Tensor:
+    """Apply one kind of degradation to each image.
+
+    Args:
+        images: (N, C, H, W) in [-1, 1].
+        kinds: (N,) positions in `KINDS`.
+        severity: (N,) from 0 to 1.
+        position: (N, 3) in [0, 1): the place and shade of an occlusion, as for `_cover`.
+    """
+
+    def severity_of(kind: str) -> Tensor:
+        return torch.where(kinds == KINDS.index(kind), severity, 0)
+
+    blur = severity_of("blur")
+    coarseness = severity_of("low_resolution")
+    occlusion = severity_of("occlusion")
+    height, width = images.shape[-2:]
+    down = _smoothing(height, blur, coarseness)[:, None]
+    across = _smoothing(width, blur, coarseness)[:, None]
+    side = _LARGEST_OCCLUSION * occlusion.sqrt()  # The area is proportional to the severity.
+    return _cover(down @ images @ across.mT, side[:, None].expand(-1, 2), position)
 
 
-def _degrade_some(images: Tensor, draws: Tensor, probability: float) -> Tensor:
-    is_chosen = draws[:, 0] < probability
-    severity = torch.where(is_chosen, draws[:, 1], 0)
-    kinds = (draws[:, 2] * len(KINDS)).floor()
-    return degrade(images, kinds, severity, position=draws[:, 3:])
+def _cover(images: Tensor, sides: Tensor, position: Tensor) -> Tensor:
+    """Paint a grey rectangle on each image.
+
+    Args:
+        images: (N, C, H, W) in [-1, 1].
+        sides: (N, 2): the rectangle's height and width, as fractions of the image's.
+        position: (N, 3) in [0, 1): the rectangle's vertical position, horizontal position and brightness.
+    """
+    height, width = images.shape[-2:]
+    rows = _span(height, sides[:, 0], position[:, 0]).to(images.dtype)
+    columns = _span(width, sides[:, 1], position[:, 1]).to(images.dtype)
+    mask = rows[:, None, :, None] * columns[:, None, None, :]
+    shade = 2 * position[:, 2] - 1
+    return images.lerp(shade.view(-1, 1, 1, 1), mask)
+
+
+def _span(length: int, side: Tensor, position: Tensor) -> Tensor:
+    """Return (N, length) flags for the pixels along one axis that each rectangle covers."""
+    centres = (torch.arange(length, device=side.device) + 0.5) / length
+    start = position[:, None] * (1 - side[:, None])
+    return (centres >= start) & (centres < start + side[:, None])
+
+
+def _smoothing(length: int, blur: Tensor, coarseness: Tensor) -> Tensor:
+    """Return (N, length, length) matrices that blur, or shrink and enlarge, along one axis."""
+    pixels = torch.arange(length, device=blur.device, dtype=blur.dtype)
+    standard_deviation = (_WIDEST_BLUR * blur).clamp_min(_NARROWEST_BLUR).view(-1, 1, 1)
+    log_weights = -0.5 * ((pixels[:, None] - pixels) / standard_deviation).square()
+    gaussian = log_weights.clamp_min(_LOWEST_LOG_WEIGHT).softmax(-1)
+    return torch.where((blur > 0).view(-1, 1, 1), gaussian, _resampling(pixels, coarseness))
+
+
+def _resampling(pixels: Tensor, coarseness: Tensor) -> Tensor:
+    """Shrink by averaging over each coarse pixel's area, then enlarge by linear interpolation."""
+    coarse_side = (1 + (_COARSEST_PIXEL - 1) * coarseness).view(-1, 1, 1)
+    coarse_centres = (pixels[:, None] + 0.5) * coarse_side - 0.5
+    distance = (coarse_centres - pixels).abs()  # A row for each coarse pixel, a column for each fine one.
+    shrink = ((coarse_side + 1) / 2 - distance).clamp(0, 1)
+    # Every matrix has a row for each pixel, so some of its coarse pixels lie beyond the image.
+    is_in_image = shrink.sum(-1, keepdim=True) > 0
+    interpolation = (1 - distance / coarse_side).clamp_min(0)
+    enlarge = torch.where(is_in_image, interpolation, 0).mT
+    return _normalized_rows(enlarge) @ _normalized_rows(shrink)
+
+
+def _normalized_rows(weights: Tensor) -> Tensor:
+    """Scale each row to sum to 1. A row of zeros stays so."""
+    return weights / weights.sum(-1, keepdim=True).clamp_min(1e-12)

@@ -17,6 +17,36 @@ _CHECKED_TARGETS = 32  # How many of a dataset's `targets` are compared with the
 _LABELS_PER_BATCH = 256
 
 
+def open_dataset(
+    dataset: object,
+    aligned: bool | None = None,
+    workers: int = 0,
+    is_cached: bool = False,
+    needs_labels: bool = True,
+) -> LabelledFaces:
+    """Index a dataset. Identities are named by its `classes`, as in torchvision, or else by their labels.
+
+    With `is_cached`, random transforms give a row the same image each time it is read. Without
+    `needs_labels`, the items may be bare images.
+    """
+    if not _is_map_style(dataset):
+        raise InputError(
+            f"dataset: the type {type(dataset).__name__} is not map-style. "
+            "Pass a dataset that supports len() and indexing, and is not an IterableDataset."
+        )
+    if len(dataset) == 0:
+        raise InputError("dataset: it is empty")
+    if not needs_labels and not isinstance(dataset[0], tuple | list):
+        dataset = _WithoutLabels(dataset)
+    distinct, labels = np.unique(_read_labels(dataset, workers), return_inverse=True)
+    identities = distinct.tolist()
+    classes = getattr(dataset, "classes", None)  # In a user's dataset, this may be a count or a set.
+    are_indices = distinct.dtype.kind == "i" and distinct[0] >= 0
+    if are_indices and _is_map_style(classes) and distinct[-1] < len(classes):
+        identities = [classes[label] for label in identities]
+    return indexed(_Images(dataset, aligned, is_cached), labels, [str(identity) for identity in identities])
+
+
 class _MapStyle(Protocol):
     def __len__(self) -> int: ...
 
@@ -98,39 +128,6 @@ class _Labels(Dataset[int | str]):
         if not isinstance(plain, int | str):
             raise InputError(f"dataset[{row}]: its label must be an integer or a string, not {label!r:.80}")
         return plain
-
-
-def open_dataset(
-    dataset: object,
-    aligned: bool | None = None,
-    workers: int = 0,
-    is_cached: bool = False,
-    needs_labels: bool = True,
-) -> LabelledFaces:
-    """Index a dataset. Identities are named by its `classes`, as in torchvision, or else by their labels.
-
-    With `is_cached`, random transforms give a row the same image each time it is read. Without
-    `needs_labels`, the items may be bare images.
-    """
-    if not _is_map_style(dataset):
-        raise InputError(
-            f"dataset: the type {type(dataset).__name__} is not map-style. "
-            "Pass a dataset that supports len() and indexing, and is not an IterableDataset."
-        )
-    if len(dataset) == 0:
-        raise InputError("dataset: it is empty")
-    if not needs_labels and not isinstance(dataset[0], tuple | list):
-        dataset = _WithoutLabels(dataset)
-    distinct, labels = np.unique(_read_labels(dataset, workers), return_inverse=True)
-    return indexed(_Images(dataset, aligned, is_cached), labels, _identity_names(dataset, distinct))
-
-
-def _identity_names(dataset: _MapStyle, sorted_labels: np.ndarray) -> list[str]:
-    classes = getattr(dataset, "classes", None)  # In a user's dataset, this may be a count or a set.
-    are_indices = sorted_labels.dtype.kind == "i" and sorted_labels[0] >= 0
-    if are_indices and _is_map_style(classes) and sorted_labels[-1] < len(classes):
-        return [str(classes[label]) for label in sorted_labels.tolist()]
-    return [str(label) for label in sorted_labels.tolist()]
 
 
 def _read_labels(dataset: _MapStyle, workers: int) -> np.ndarray:

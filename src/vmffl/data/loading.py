@@ -20,6 +20,9 @@ from vmffl.data.crops import Crops
 from vmffl.errors import InputError
 
 _RANDOM_STREAM = 0  # This keeps the order independent of the augmentation, which has the same seed.
+_NETWORK_STREAM = -1  # This keeps a network's and a loss's random numbers independent of a dataset's.
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_KNOWS_SENDERS = hasattr(signal, "sigwaitinfo")  # Linux does; macOS and Windows do not.
 
 
 class BatchSampler:
@@ -82,72 +85,6 @@ class BatchSampler:
         return order[np.argsort(sort_keys, kind="stable")]
 
 
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
-_KNOWS_SENDERS = hasattr(signal, "sigwaitinfo")  # Linux does; macOS and Windows do not.
-
-
-@contextmanager
-def starting_workers() -> Iterator[None]:
-    """Block the stop signals in this thread. A new worker inherits that, so it is safe from its start."""
-    if not _KNOWS_SENDERS:
-        yield
-        return
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
-
-
-def start_worker(_: int) -> None:
-    """Prepare a worker process. This is a DataLoader's `worker_init_fn`."""
-    cv2.setNumThreads(0)
-    if hasattr(os, "setpgrp"):
-        os.setpgrp()  # A terminal sends Ctrl-C to its whole process group.
-    if _KNOWS_SENDERS:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        threading.Thread(target=_obey_only_the_trainer, daemon=True).start()
-
-
-def _obey_only_the_trainer() -> None:
-    """The DataLoader ends a worker with SIGTERM, so that signal cannot simply be ignored."""
-    trainer = multiprocessing.parent_process()
-    assert trainer is not None
-    while signal.sigwaitinfo(_STOP_SIGNALS).si_pid != trainer.pid:
-        pass
-    os._exit(0)
-
-
-_NETWORK_STREAM = -1  # This keeps a network's and a loss's random numbers independent of a dataset's.
-
-
-@contextmanager
-def keeping_random_state(devices: list[int] | None = None) -> Iterator[None]:
-    """Restore the global generators of Python, NumPy, torch and these GPUs when the block ends."""
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices or []):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
-def seed_host(*keys: int) -> None:
-    """Seed the CPU generators that a user's transforms draw from."""
-    seed = hash(keys) % 2**32  # NumPy accepts no larger seed.
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-
-
-def seed_all(seed: int) -> None:
-    """Seed every global generator that a network or a loss may draw from, on the CPU and on the GPUs."""
-    seed_host(seed, _NETWORK_STREAM)
-    torch.manual_seed(seed)
-
-
 @dataclass(frozen=True)
 class StepBatches(Dataset):
     """A dataset whose item `step` is this process's part of that step's batch.
@@ -186,11 +123,70 @@ class StepBatches(Dataset):
             sampler=steps,
             num_workers=workers,
             pin_memory=device.type == "cuda",
-            worker_init_fn=start_worker,
+            worker_init_fn=_start_worker,
         )
-        with starting_workers():
+        with _starting_workers():
             batches = iter(loader)
         for batch in batches:
             if isinstance(batch, InputError):
                 raise batch
             yield [tensor.to(device, non_blocking=True) for tensor in batch]
+
+
+@contextmanager
+def keeping_random_state(devices: list[int] | None = None) -> Iterator[None]:
+    """Restore the global generators of Python, NumPy, torch and these GPUs when the block ends."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices or []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def seed_host(*keys: int) -> None:
+    """Seed the CPU generators that a user's transforms draw from."""
+    seed = hash(keys) % 2**32  # NumPy accepts no larger seed.
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_all(seed: int) -> None:
+    """Seed every global generator that a network or a loss may draw from, on the CPU and on the GPUs."""
+    seed_host(seed, _NETWORK_STREAM)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def _starting_workers() -> Iterator[None]:
+    """Block the stop signals in this thread. A new worker inherits that, so it is safe from its start."""
+    if not _KNOWS_SENDERS:
+        yield
+        return
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def _start_worker(_: int) -> None:
+    """Prepare a worker process. This is a DataLoader's `worker_init_fn`."""
+    cv2.setNumThreads(0)
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()  # A terminal sends Ctrl-C to its whole process group.
+    if _KNOWS_SENDERS:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        threading.Thread(target=_obey_only_the_trainer, daemon=True).start()
+
+
+def _obey_only_the_trainer() -> None:
+    """The DataLoader ends a worker with SIGTERM, so that signal cannot simply be ignored."""
+    trainer = multiprocessing.parent_process()
+    assert trainer is not None
+    while signal.sigwaitinfo(_STOP_SIGNALS).si_pid != trainer.pid:
+        pass
+    os._exit(0)

@@ -70,7 +70,13 @@ class RecordFile:
     def record(self, row: int) -> Record:
         """Return a record's labels and its encoded image."""
         payload, _ = self._payload(row)
-        return self._parse(row, payload)
+        try:
+            array_length, scalar_label, _, _ = _HEADER.unpack_from(payload)
+            array = struct.unpack_from(f"<{array_length}f", payload, _HEADER.size)
+        except struct.error:
+            raise self._damaged(row) from None
+        labels = array if array_length else (scalar_label,)
+        return Record(labels, payload[_HEADER.size + _LABEL_BYTES * array_length :])
 
     def name(self, row: int) -> str:
         """Return the file's name and the record's key."""
@@ -97,8 +103,8 @@ class RecordFile:
     def _checked_summary(self) -> tuple[float, ...] | None:
         """Return the summary record's labels, if there is one. Refuse a truncated file or index."""
         last_row = int(self._offsets.argmax())
-        payload, end = self._payload(last_row)
-        self._parse(last_row, payload)  # This raises an error if the record is damaged.
+        self.record(last_row)  # This raises an error if the record is damaged.
+        _, end = self._payload(last_row)
         first = self.record(0)
         has_summary = self._keys[0] == 0 and len(first.labels) > 1 and not first.image
         lacks_last_offsets = end < self._size
@@ -172,15 +178,6 @@ class RecordFile:
             if kind in (_WHOLE_RECORD, _LAST_PART):
                 # The writer splits a record wherever it contains the magic, and leaves that out.
                 return _MAGIC.join(parts), offset
-
-    def _parse(self, row: int, payload: bytes) -> Record:
-        try:
-            array_length, scalar_label, _, _ = _HEADER.unpack_from(payload)
-            array = struct.unpack_from(f"<{array_length}f", payload, _HEADER.size)
-        except struct.error:
-            raise self._damaged(row) from None
-        labels = array if array_length else (scalar_label,)
-        return Record(labels, payload[_HEADER.size + _LABEL_BYTES * array_length :])
 
     def _read(self, row: int, offset: int, length: int) -> bytes:
         if not 0 <= offset <= self._size - length:

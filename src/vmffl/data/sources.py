@@ -23,6 +23,8 @@ from vmffl.images.names import is_image_name
 
 logger = logging.getLogger(__name__)
 
+UNLABELLED = ""  # In a set that needs no labels, this stands for the identity of the images that have none.
+
 # MXNet's im2rec format: an index, a label that may end in ".000000", and a path.
 _IM2REC = re.compile(
     r'"?\d+"?[\t,; ]+'
@@ -33,48 +35,6 @@ _IM2REC = re.compile(
 _PATH_AND_LABEL = re.compile(r"(?P<path>.*\.\w{3,4})[\s,;]+(?P<label>[^,;\t]+)")
 # A spreadsheet rounds a long number to this form, so different labels may have become equal.
 _ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d+")
-
-
-def path_and_label(line: str, separator: str | None = None) -> tuple[str, str]:
-    """Return a line's path, with forward slashes, and its label. Raise a ValueError if it lacks either."""
-    # A list can have millions of lines, so the usual form is tried first, without regular expressions.
-    path, _, label = line.rpartition(" ")
-    is_usual = label.isdigit() and is_image_name(path) and "\t" not in path
-    if not is_usual:
-        path, label = _split_any_form(line, separator)
-        label = label.strip()
-        if not is_image_name(path) or is_missing_value(label) or _ROUNDED_NUMBER.fullmatch(label):
-            raise ValueError(line)
-    return path.strip().replace("\\", "/"), _normalized_label(label)
-
-
-def path_and_optional_label(line: str, separator: str | None = None) -> tuple[str, str]:
-    """Return the same as `path_and_label`, but accept a path alone, whose label is then empty."""
-    try:
-        return path_and_label(line, separator)
-    except ValueError:
-        path = line.strip(' \t,;"')
-        if not is_image_name(path):
-            raise
-        return path.replace("\\", "/"), ""
-
-
-def _split_any_form(line: str, separator: str | None) -> tuple[str, str]:
-    stripped = line.strip(" \t,;")
-    if match := _IM2REC.fullmatch(stripped):
-        return match["path"], match["label"]
-    if '"' not in line and (match := _PATH_AND_LABEL.fullmatch(stripped)):
-        return match["path"], match["label"]
-    path, label = (cell for cell in cells(line, separator) if cell)
-    return path, label
-
-
-def _normalized_label(label: str) -> str:
-    is_plain_already = label.isascii() and label.isdigit() and label[0] != "0"
-    return label if is_plain_already else plain_number(label)
-
-
-UNLABELLED = ""  # In a set that needs no labels, this stands for the identity of the images that have none.
 
 
 class Store(Protocol):
@@ -88,53 +48,6 @@ class Store(Protocol):
 
     def stamps(self, rows: np.ndarray) -> Iterable[str]:
         """Return text for each row that changes whenever its image does. Raise if an image is missing."""
-
-
-def file_face(name: str, path: Path, aligned: bool | None, person: str = "") -> Face:
-    """Describe an image file. A crop in which `vmffl align` found no face keeps that status."""
-    if not aligned:
-        return Face(name, path, person=person)
-    status = Status.NO_FACE if NO_FACE_FOLDER in path.parts else Status.ALIGNED
-    return Face(name, path, aligned_as=status, person=person)
-
-
-class _Files:
-    """A `Store` of the files under a root. Their names are packed end to end."""
-
-    def __init__(self, root: Path, aligned: bool | None) -> None:
-        self._locator = Locator(root)
-        self._aligned = aligned
-        self._packed_names = bytearray()
-        self._boundaries = array("q", [0])
-
-    def append(self, name: str) -> None:
-        """Add a file by its path under the root."""
-        self._packed_names += name.encode(errors="surrogateescape")
-        self._boundaries.append(len(self._packed_names))
-
-    def name(self, row: int) -> str:
-        """Return a file's path under the root."""
-        start = self._boundaries[row]
-        end = self._boundaries[row + 1]
-        return self._packed_names[start:end].decode(errors="surrogateescape")
-
-    def face(self, row: int) -> Face:
-        """Return a file as a face to crop."""
-        name = self.name(row)
-        path = self._locator.find(name)
-        if path is None:
-            raise InputError(f"{self._locator.root / name}: no such file")
-        return file_face(name, path, self._aligned)
-
-    def stamps(self, rows: np.ndarray) -> Iterable[str]:
-        """Yield the same text as `Face.stamp`, in a fraction of its time."""
-        prefix = f"{self._locator.root.absolute()}{os.sep}"
-        for row in rows.tolist():
-            path = prefix + self.name(row)
-            try:
-                yield f"{path}:{file_stamp(path)}:{bool(self._aligned)}"
-            except OSError:  # The file may exist under a slightly different name.
-                yield self.face(row).stamp()
 
 
 @dataclass(frozen=True)
@@ -192,17 +105,12 @@ def open_source(
     if list_file is not None:
         return _from_list(existing_folder(root), list_file, aligned, needs_labels)
     if root.suffix.lower() == ".rec" or (root / "train.rec").is_file():
-        path = root / "train.rec" if root.is_dir() else root
-        return _from_recordio(path, aligned=aligned is not False)
+        records = RecordFile(root / "train.rec" if root.is_dir() else root, aligned=aligned is not False)
+        distinct, labels = np.unique(records.labels, return_inverse=True)
+        return indexed(records, labels, [str(number) for number in distinct.tolist()])
     if not needs_labels:
         return _from_any_folder(root, aligned)
     return _from_folders(people_root(root), aligned)
-
-
-def _from_recordio(path: Path, aligned: bool) -> LabelledFaces:
-    records = RecordFile(path, aligned)
-    distinct, labels = np.unique(records.labels, return_inverse=True)
-    return indexed(records, labels, [str(number) for number in distinct.tolist()])
 
 
 def _from_folders(root: Path, aligned: bool | None) -> LabelledFaces:
@@ -244,8 +152,8 @@ def _from_list(root: Path, list_file: Path, aligned: bool | None, needs_labels: 
     numbers: dict[str, int] = {}  # Of the list's labels, in the order in which they are found.
     first_folders = {}
     separator = separator_of(list_file)
-    parse = path_and_label if needs_labels else path_and_optional_label
-    for path, label in read_rows(list_file, lambda line: parse(line, separator), "'path label'"):
+    rows = read_rows(list_file, lambda line: _parse_line(line, separator, needs_labels), "'path label'")
+    for path, label in rows:
         if label not in numbers:
             numbers[label] = len(numbers)
             first_folders[label] = Path(path).parent.name
@@ -257,14 +165,88 @@ def _from_list(root: Path, list_file: Path, aligned: bool | None, needs_labels: 
             f"{list_file}: most labels are numbers, but {len(words):,} are not, such as {words[0]!r:.60}. "
             "Each of these labels is treated as a separate identity."
         )
-    return indexed(files, labels, _identity_names(first_folders))
+    # A numbered identity is named after its folder if no other shares it, so that lists of identities match.
+    uses = Counter(first_folders.values())
+    identities = [
+        folder if label.isdigit() and folder and uses[folder] == 1 else label
+        for label, folder in first_folders.items()
+    ]
+    return indexed(files, labels, identities)
 
 
-def _identity_names(folder_of_label: dict[str, str]) -> list[str]:
-    """Name a numbered identity after its folder if no other shares it, so that lists of identities match."""
-    uses = Counter(folder_of_label.values())
-    names = []
-    for label, folder in folder_of_label.items():
-        has_own_folder = folder != "" and uses[folder] == 1
-        names.append(folder if label.isdigit() and has_own_folder else label)
-    return names
+def _parse_line(line: str, separator: str, needs_label: bool) -> tuple[str, str]:
+    """Return a line's path, with forward slashes, and its label. Raise a ValueError if it is not a row."""
+    # A list can have millions of lines, so the usual form is tried first, without regular expressions.
+    path, _, label = line.rpartition(" ")
+    is_usual = label.isdigit() and is_image_name(path) and "\t" not in path
+    if not is_usual:
+        try:
+            path, label = _split_any_form(line, separator)
+        except ValueError:
+            path = line.strip(' \t,;"')
+            if needs_label or not is_image_name(path):
+                raise
+            return path.replace("\\", "/"), UNLABELLED
+    is_plain_already = label.isascii() and label.isdigit() and label[0] != "0"
+    return path.strip().replace("\\", "/"), label if is_plain_already else plain_number(label)
+
+
+def _split_any_form(line: str, separator: str) -> tuple[str, str]:
+    stripped = line.strip(" \t,;")
+    match = _IM2REC.fullmatch(stripped)
+    if match is None and '"' not in line:
+        match = _PATH_AND_LABEL.fullmatch(stripped)
+    if match is None:
+        path, label = (cell for cell in cells(line, separator) if cell)
+    else:
+        path, label = match["path"], match["label"].strip()
+    if not is_image_name(path) or is_missing_value(label) or _ROUNDED_NUMBER.fullmatch(label):
+        raise ValueError(line)
+    return path, label
+
+
+def file_face(name: str, path: Path, aligned: bool | None, person: str = "") -> Face:
+    """Describe an image file. A crop in which `vmffl align` found no face keeps that status."""
+    if not aligned:
+        return Face(name, path, person=person)
+    status = Status.NO_FACE if NO_FACE_FOLDER in path.parts else Status.ALIGNED
+    return Face(name, path, aligned_as=status, person=person)
+
+
+class _Files:
+    """A `Store` of the files under a root. Their names are packed end to end."""
+
+    def __init__(self, root: Path, aligned: bool | None) -> None:
+        self._locator = Locator(root)
+        self._aligned = aligned
+        self._packed_names = bytearray()
+        self._boundaries = array("q", [0])
+
+    def append(self, name: str) -> None:
+        """Add a file by its path under the root."""
+        self._packed_names += name.encode(errors="surrogateescape")
+        self._boundaries.append(len(self._packed_names))
+
+    def name(self, row: int) -> str:
+        """Return a file's path under the root."""
+        start = self._boundaries[row]
+        end = self._boundaries[row + 1]
+        return self._packed_names[start:end].decode(errors="surrogateescape")
+
+    def face(self, row: int) -> Face:
+        """Return a file as a face to crop."""
+        name = self.name(row)
+        path = self._locator.find(name)
+        if path is None:
+            raise InputError(f"{self._locator.root / name}: no such file")
+        return file_face(name, path, self._aligned)
+
+    def stamps(self, rows: np.ndarray) -> Iterable[str]:
+        """Yield the same text as `Face.stamp`, in a fraction of its time."""
+        prefix = f"{self._locator.root.absolute()}{os.sep}"
+        for row in rows.tolist():
+            path = prefix + self.name(row)
+            try:
+                yield f"{path}:{file_stamp(path)}:{bool(self._aligned)}"
+            except OSError:  # The file may exist under a slightly different name.
+                yield self.face(row).stamp()

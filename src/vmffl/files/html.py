@@ -28,16 +28,6 @@ pre { background: #f4f6f9; padding: 1em; overflow-x: auto; }
 """
 
 
-def _image(data: bytes, subtype: str, description: str, css_class: str = "") -> str:
-    source = f"data:image/{subtype};base64,{base64.b64encode(data).decode()}"
-    return f'<img class="{css_class}" alt="{escape(description)}" src="{source}">'
-
-
-def _table_row(cell_tag: str, row: Sequence[object]) -> str:
-    cells = "".join(f"<{cell_tag}>{escape(str(cell))}</{cell_tag}>" for cell in row)
-    return f"<tr>{cells}</tr>"
-
-
 class Page:
     """An HTML page that is built from top to bottom, and needs no other file."""
 
@@ -91,3 +81,13 @@ class Page:
         body = "\n".join(self._parts)
         document = f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{body}\n</body></html>\n'
         write_text(path, document)
+
+
+def _image(data: bytes, subtype: str, description: str, css_class: str = "") -> str:
+    source = f"data:image/{subtype};base64,{base64.b64encode(data).decode()}"
+    return f'<img class="{css_class}" alt="{escape(description)}" src="{source}">'
+
+
+def _table_row(cell_tag: str, row: Sequence[object]) -> str:
+    cells = "".join(f"<{cell_tag}>{escape(str(cell))}</{cell_tag}>" for cell in row)
+    return f"<tr>{cells}</tr>"

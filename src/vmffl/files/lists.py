@@ -89,7 +89,8 @@ def cells(line: str, separator: str | None = None) -> list[str]:
     """
     unquoted = _without_quoted(line)
     if separator is None or separator not in unquoted:
-        separator = _commonest_separator(unquoted)
+        commonest = max(_SEPARATORS, key=unquoted.count)
+        separator = commonest if commonest in unquoted else " "
     try:
         row = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
     except csv.Error as error:
@@ -99,11 +100,6 @@ def cells(line: str, separator: str | None = None) -> list[str]:
 
 def _without_quoted(line: str) -> str:
     return _QUOTED.sub("", line) if '"' in line else line
-
-
-def _commonest_separator(line: str) -> str:
-    commonest = max(_SEPARATORS, key=line.count)
-    return commonest if commonest in line else " "
 
 
 def read_rows(

@@ -51,40 +51,31 @@ def write_table(path: Path, header: Sequence[str], rows: Sequence[Sequence[str]]
     suffix = table_suffix(path)
     if suffix == ".csv":
         write_csv(path, header, rows)
-    elif suffix == ".md":
-        write_text(path, _markdown_table(header, rows))
+        return
+    if suffix == ".md":
+        lines = [_markdown_row(header), _markdown_row(["---"] * len(header)), *map(_markdown_row, rows)]
     else:
-        write_text(path, _latex_table(header, rows))
+        lines = [
+            r"% needs \usepackage{booktabs}",
+            r"\begin{tabular}{" + "l" * len(header) + "}",
+            r"\toprule",
+            _latex_row(header),
+            r"\midrule",
+            *map(_latex_row, rows),
+            r"\bottomrule",
+            r"\end{tabular}",
+        ]
+    write_text(path, "\n".join(lines) + "\n")
 
 
 def _on_one_line(cell: str) -> str:
     return " ".join(cell.split())
 
 
-def _markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [_markdown_row(header), _markdown_row(["---"] * len(header)), *map(_markdown_row, rows)]
-    return "\n".join(lines) + "\n"
-
-
 def _markdown_row(row: Sequence[str]) -> str:
     without_html = [html.escape(_on_one_line(cell), quote=False) for cell in row]
     escaped = [_MARKDOWN_SPECIAL.sub(r"\\\1", cell) for cell in without_html]
     return f"| {' | '.join(escaped)} |"
-
-
-def _latex_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    alignments = "l" * len(header)
-    lines = [
-        r"% needs \usepackage{booktabs}",
-        r"\begin{tabular}{" + alignments + "}",
-        r"\toprule",
-        _latex_row(header),
-        r"\midrule",
-        *map(_latex_row, rows),
-        r"\bottomrule",
-        r"\end{tabular}",
-    ]
-    return "\n".join(lines) + "\n"
 
 
 def _latex_row(row: Sequence[str]) -> str:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, TypeGuard
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -14,9 +14,6 @@ from pillow_heif import register_heif_opener
 
 from vmffl.errors import InputError
 from vmffl.files.reading import file_stamp
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 MAX_PIXELS = 80_000_000
 """The maximum number of pixels in an image. A larger file is rejected before it is decoded."""
@@ -49,75 +46,6 @@ class UnusableImage(InputError):
     The message gives the reason, but not the file's name. `read_image` raises this error. `Aligner.crops`
     catches it, reports it in `Crop.problem`, and continues with the next image.
     """
-
-
-def as_source(image: object, name: str) -> ImageSource:
-    """Convert a path, binary file, buffer, tensor, array or PIL image. `name` is for the error message."""
-    if isinstance(image, str | os.PathLike):
-        return Path(image)
-    if _is_tensor(image):
-        return _tensor_pixels(image)
-    if _is_binary_file(image):
-        image = _file_contents(image)
-    if isinstance(image, bytearray | memoryview):
-        return bytes(image)
-    if not isinstance(image, np.ndarray | bytes | Image.Image):
-        raise InputError(
-            f"{name} has the type {type(image).__name__}. Pass a path, binary file, PIL image or array."
-        )
-    return image
-
-
-def _is_tensor(value: object) -> TypeGuard["Tensor"]:
-    return hasattr(value, "numpy")  # This module does not import torch.
-
-
-def _is_binary_file(value: object) -> TypeGuard[BinaryIO]:
-    return hasattr(value, "read") and not isinstance(value, io.TextIOBase)
-
-
-def _tensor_pixels(tensor: "Tensor") -> np.ndarray:
-    if tensor.is_floating_point():
-        tensor = tensor.float()  # NumPy has no bfloat16.
-    return tensor.numpy(force=True)
-
-
-def _file_contents(file: BinaryIO) -> bytes:
-    if hasattr(file, "seekable") and file.seekable():
-        file.seek(0)
-    return file.read()
-
-
-@contextmanager
-def _opened(source: Path | bytes | Image.Image) -> Iterator[Image.Image]:
-    """Yield a PIL image. An error in opening it, or in the block that decodes it, becomes `UnusableImage`."""
-    try:
-        if isinstance(source, Image.Image):
-            yield source
-        else:
-            file = io.BytesIO(source) if isinstance(source, bytes) else source
-            with Image.open(file, formats=_FORMATS) as image:
-                yield image
-    except InputError as error:
-        if isinstance(source, Image.Image):
-            raise error from None  # A wrong image in memory is the caller's mistake, not a file to skip.
-        raise UnusableImage(error) from None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise UnusableImage(_TOO_LARGE) from None
-    except Image.UnidentifiedImageError:
-        raise UnusableImage("empty, or not an image") from None
-    except Exception as error:  # Each decoder has errors of its own.
-        if isinstance(error, OSError) and error.strerror:
-            raise UnusableImage(error.strerror) from None
-        raise UnusableImage("truncated or damaged") from None
-
-
-def image_size(source: ImageSource) -> tuple[int, int]:
-    """Return the height and width as stored, before any EXIF rotation. Only a file's header is read."""
-    if isinstance(source, np.ndarray):
-        return _from_array(source).shape[:2]
-    with _opened(source) as image:
-        return image.height, image.width
 
 
 def read_image(source: ImageSource) -> np.ndarray:
@@ -159,35 +87,41 @@ def read_image(source: ImageSource) -> np.ndarray:
         _check_size(image.height, image.width)
         image.load()
         image = _upright(image)
-        if image.mode.startswith(("I", "F")):  # Integers of more than 8 bits, or floats.
-            return _from_deep_image(image)
-        if image.mode == "RGB":
-            return np.asarray(image)
-        return np.asarray(image.convert("RGB"))
+        if not image.mode.startswith(("I", "F")):
+            return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+        # Pillow's own conversion would clip floats, and integers of more than 8 bits, to white or black.
+        values = np.asarray(image)
+        if image.mode == "I" and values.min() >= 0 and 2**8 <= values.max() < 2**16:
+            values = values.astype(np.uint16)  # Pillow gives some 16-bit files its mode for 32-bit integers.
+        return _from_array(values)
 
 
-def _from_deep_image(image: Image.Image) -> np.ndarray:
-    """Scale the values to 8 bits. Pillow's own conversion would clip them to white or black."""
-    values = np.asarray(image)
-    # Pillow gives some 16-bit files its mode for 32-bit integers.
-    if image.mode == "I" and values.min() >= 0 and 2**8 <= values.max() < 2**16:
-        values = values.astype(np.uint16)
-    return _from_array(values)
+def as_source(image: Any, name: str) -> ImageSource:
+    """Convert a path, binary file, buffer, tensor, array or PIL image. `name` is for the error message."""
+    if isinstance(image, str | os.PathLike):
+        return Path(image)
+    if hasattr(image, "numpy"):  # A tensor. This module does not import torch.
+        tensor = image.float() if image.is_floating_point() else image  # NumPy has no bfloat16.
+        return tensor.numpy(force=True)
+    if hasattr(image, "read") and not isinstance(image, io.TextIOBase):
+        if hasattr(image, "seekable") and image.seekable():
+            image.seek(0)
+        image = image.read()
+    if isinstance(image, bytearray | memoryview):
+        return bytes(image)
+    if not isinstance(image, np.ndarray | bytes | Image.Image):
+        raise InputError(
+            f"{name} has the type {type(image).__name__}. Pass a path, binary file, PIL image or array."
+        )
+    return image
 
 
-def _check_size(height: int, width: int) -> None:
-    if height * width > MAX_PIXELS:
-        raise UnusableImage(f"{width}×{height} is {_TOO_LARGE}")
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    """Apply the EXIF orientation. `ImageOps.exif_transpose` copies every image, and fails on damaged EXIF."""
-    try:
-        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-        transposition = _UPRIGHT.get(orientation)
-    except Exception:
-        return image
-    return image if transposition is None else image.transpose(transposition)
+def image_size(source: ImageSource) -> tuple[int, int]:
+    """Return the height and width as stored, before any EXIF rotation. Only a file's header is read."""
+    if isinstance(source, np.ndarray):
+        return _from_array(source).shape[:2]
+    with _opened(source) as image:
+        return image.height, image.width
 
 
 def encode_png(pixels: np.ndarray) -> bytes:
@@ -211,17 +145,46 @@ def content_stamp(source: ImageSource | None) -> str:
     return f"{pixels.shape}:{hashlib.sha256(pixels.data).hexdigest()}"
 
 
+@contextmanager
+def _opened(source: Path | bytes | Image.Image) -> Iterator[Image.Image]:
+    """Yield a PIL image. An error in opening it, or in the block that decodes it, becomes `UnusableImage`."""
+    try:
+        if isinstance(source, Image.Image):
+            yield source
+        else:
+            file = io.BytesIO(source) if isinstance(source, bytes) else source
+            with Image.open(file, formats=_FORMATS) as image:
+                yield image
+    except InputError as error:
+        if isinstance(source, Image.Image):
+            raise error from None  # A wrong image in memory is the caller's mistake, not a file to skip.
+        raise UnusableImage(error) from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise UnusableImage(_TOO_LARGE) from None
+    except Image.UnidentifiedImageError:
+        raise UnusableImage("empty, or not an image") from None
+    except Exception as error:  # Each decoder has errors of its own.
+        if isinstance(error, OSError) and error.strerror:
+            raise UnusableImage(error.strerror) from None
+        raise UnusableImage("truncated or damaged") from None
+
+
+def _check_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise UnusableImage(f"{width}×{height} is {_TOO_LARGE}")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Apply the EXIF orientation. `ImageOps.exif_transpose` copies every image, and fails on damaged EXIF."""
+    try:
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+        transposition = _UPRIGHT.get(orientation)
+    except Exception:
+        return image
+    return image if transposition is None else image.transpose(transposition)
+
+
 def _from_array(array: np.ndarray) -> np.ndarray:
-    is_rgb_already = array.ndim == 3 and array.shape[2] == 3 and array.dtype == np.uint8
-    if is_rgb_already and array.size > 0:
-        return np.ascontiguousarray(array)
-    without_alpha = _channels_last(array)[..., :3]
-    pixels = _to_eight_bits(without_alpha)
-    height, width = pixels.shape[:2]
-    return np.ascontiguousarray(np.broadcast_to(pixels, (height, width, 3)))
-
-
-def _channels_last(array: np.ndarray) -> np.ndarray:
     shape = array.shape
     if array.ndim == 2:
         array = array[..., None]
@@ -229,7 +192,10 @@ def _channels_last(array: np.ndarray) -> np.ndarray:
         array = array.transpose(1, 2, 0)
     if array.ndim != 3 or array.shape[2] not in _CHANNEL_COUNTS or array.size == 0:
         raise InputError(f"an array of shape {shape} is not an image. Pass RGB of shape (height, width, 3).")
-    return array
+    if array.shape[2] == 3 and array.dtype == np.uint8:
+        return np.ascontiguousarray(array)
+    pixels = _to_eight_bits(array[..., :3])
+    return np.ascontiguousarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
 
 
 def _to_eight_bits(array: np.ndarray) -> np.ndarray:
