@@ -14,6 +14,18 @@ from vmffl.align.faces import FaceChoice, Faces
 
 # Two boxes show one face if more than this fraction of the smaller one lies in the larger.
 DUPLICATE_OVERLAP = 0.7
+LONGEST_SIDE = 1600  # A larger image is first searched at this size or less, which is much faster.
+PASSES = (0.28, 0.14, 0.0)  # The smallest face of each pass, as a fraction of the image's shorter side.
+PADDING = 0.25  # The border that lets a close-up be detected, as a fraction of the shorter side.
+
+# The reductions at which tiles are searched. Each finds the faces that are too large for the one before.
+_TILED_STEPS = (1, 5, 25)
+_TILE_SIDE = 1600
+_TILE_OVERLAP = 200  # Neighbouring tiles share this many pixels, so a smaller face fits in one of them.
+_EDGE = 4  # A box that comes this near to a cut may show only part of a face.
+
+PointMap = Callable[[np.ndarray], np.ndarray]
+"""Maps (N, 2) points from one image's coordinates to another's."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,27 @@ class Detection:
     def size(self) -> np.ndarray:
         """The width and height of the box."""
         return self.box[2:] - self.box[:2]
+
+    def moved(self, move: PointMap) -> "Detection":
+        """Return the same face in another image's coordinates."""
+        corners = move(self.box.reshape(2, 2))
+        box = np.sort(corners, axis=0).ravel()  # After a rotation, another corner is the top left one.
+        return Detection(box, move(self.landmarks), self.confidence)
+
+
+@dataclass(frozen=True)
+class Found:
+    """The chosen face of one image."""
+
+    face: Detection
+    others: tuple[Detection, ...]  # Those that the search saw. It may stop before it has seen them all.
+    needed_second_look: bool = False  # The unchanged image showed no face at all.
+    turns: int = 0  # The quarter turns after which the image showed these faces.
+
+    def moved(self, move: PointMap) -> "Found":
+        """Return the same faces in another image's coordinates."""
+        others = tuple(other.moved(move) for other in self.others)
+        return replace(self, face=self.face.moved(move), others=others)
 
 
 @dataclass(frozen=True)
@@ -57,88 +90,6 @@ class Detector(Protocol):
         """
 
 
-def without_duplicates(faces: Sequence[Detection]) -> list[Detection]:
-    """Sort by decreasing confidence, and drop each face that mostly overlaps a more confident one."""
-    kept: list[Detection] = []
-    for face in sorted(faces, key=lambda face: -face.confidence):
-        if not any(is_duplicate(face, other) for other in kept):
-            kept.append(face)
-    return kept
-
-
-def is_duplicate(face: Detection, other: Detection) -> bool:
-    """Return whether two boxes show one face."""
-    top_left = np.maximum(face.box[:2], other.box[:2])
-    bottom_right = np.minimum(face.box[2:], other.box[2:])
-    # A box includes the pixels on both of its edges, so each side is one longer than their distance.
-    intersection = (bottom_right - top_left + 1).clip(0).prod()
-    smaller_area = min((face.size + 1).prod(), (other.size + 1).prod())
-    return intersection > DUPLICATE_OVERLAP * smaller_area
-
-
-_TILE_SIDE = 1600
-_OVERLAP = 200  # Neighbouring tiles share this many pixels, so a smaller face fits in one of them.
-_EDGE = 4  # A box that comes this near to a cut may show only part of a face.
-
-
-def detect_in_tiles(detector: Detector, image: np.ndarray) -> Iterator[Detection]:
-    """Yield the faces that lie entirely in a tile. A face in an overlap is yielded more than once."""
-    height, width = image.shape[:2]
-    for rows, columns in product(_spans(height), _spans(width)):
-        corner = np.array([columns.start, rows.start])
-        (faces,) = detector.detect([np.ascontiguousarray(image[rows, columns])], 0.0)
-        for face in faces:
-            box = face.box + np.tile(corner, 2)
-            left, top, right, bottom = box
-            if _is_uncut(left, right, columns, width) and _is_uncut(top, bottom, rows, height):
-                yield Detection(box, face.landmarks + corner, face.confidence)
-
-
-def _spans(length: int) -> list[slice]:
-    """Cover one axis of an image with the fewest overlapping spans of equal length."""
-    count = max(1, math.ceil((length - _OVERLAP) / (_TILE_SIDE - _OVERLAP)))
-    stride = math.ceil((length - _OVERLAP) / count)
-    return [slice(number * stride, (number + 1) * stride + _OVERLAP) for number in range(count)]
-
-
-def _is_uncut(start: float, stop: float, span: slice, length: int) -> bool:
-    """Return whether a box is clear of both ends of its span, apart from the image's own edges."""
-    is_clear_before = span.start == 0 or start > span.start + _EDGE
-    is_clear_after = span.stop >= length or stop < span.stop - _EDGE
-    return is_clear_before and is_clear_after
-
-
-LONGEST_SIDE = 1600  # A larger image is first searched at this size or less, which is much faster.
-# The reductions at which tiles are searched. Each finds the faces that are too large for the one before.
-_TILED_STEPS = (1, 5, 25)
-PASSES = (0.28, 0.14, 0.0)  # The smallest face of each pass, as a fraction of the image's shorter side.
-PADDING = 0.25  # The border that lets a close-up be detected, as a fraction of the shorter side.
-
-PointMap = Callable[[np.ndarray], np.ndarray]
-"""Maps (N, 2) points from one image's coordinates to another's."""
-
-
-@dataclass(frozen=True)
-class Found:
-    """The chosen face of one image."""
-
-    face: Detection
-    others: tuple[Detection, ...]  # Those that the search saw. It may stop before it has seen them all.
-    needed_second_look: bool = False  # The unchanged image showed no face at all.
-    turns: int = 0  # The quarter turns after which the image showed these faces.
-
-    def moved(self, move: PointMap) -> "Found":
-        """Return the same faces in another image's coordinates."""
-        others = tuple(_moved(other, move) for other in self.others)
-        return replace(self, face=_moved(self.face, move), others=others)
-
-
-def _moved(face: Detection, move: PointMap) -> Detection:
-    corners = move(face.box.reshape(2, 2))
-    box = np.sort(corners, axis=0).ravel()  # After a rotation, another corner is the top left one.
-    return Detection(box, move(face.landmarks), face.confidence)
-
-
 def find_faces(
     detector: Detector, images: Sequence[np.ndarray], choice: Faces, second_look: bool = True
 ) -> list[Found | None]:
@@ -164,35 +115,23 @@ def find_faces(
     return results
 
 
-def _with_small_faces(
-    detector: Detector, image: np.ndarray, choice: Faces, found: Found | None
-) -> Found | None:
-    """Add the faces that a large image lost when it was reduced, if they can matter to `choice`."""
-    levels = detector.confidences
-    seen = [] if found is None else [found.face, *found.others]
-    likely = [face for face in seen if face.confidence >= levels.unlikely]
-    turns = 0 if found is None else found.turns
-    if choice == "all":
-        small = _small_faces(detector, image, turns, levels.unlikely)
-        new = [face for face in small if not any(is_duplicate(face, other) for other in likely)]
-        return _choose(likely + new, image, "confident") if new else found
-    if likely:
-        return found
-    # Among so many small patches, some will resemble a face by chance.
-    return _choose(_small_faces(detector, image, turns, levels.sure), image, choice) or found
+def without_duplicates(faces: Sequence[Detection]) -> list[Detection]:
+    """Sort by decreasing confidence, and drop each face that mostly overlaps a more confident one."""
+    kept: list[Detection] = []
+    for face in sorted(faces, key=lambda face: -face.confidence):
+        if not any(_is_duplicate(face, other) for other in kept):
+            kept.append(face)
+    return kept
 
 
-def _small_faces(detector: Detector, image: np.ndarray, turns: int, confidence: float) -> list[Detection]:
-    """Return the faces with at least this confidence, in tiles of the image after these quarter turns."""
-    faces = []
-    for step in _TILED_STEPS:
-        if step >= _reduction_step(image):
-            break
-        level = _reduced(image, step)
-        for face in detect_in_tiles(detector, np.rot90(level, turns)):
-            in_level = _moved(face, partial(_rotated_back, turns=turns, shape=level.shape))
-            faces.append(_moved(in_level, partial(_at_full_size, step=step)))
-    return without_duplicates([face for face in faces if face.confidence >= confidence])
+def _is_duplicate(face: Detection, other: Detection) -> bool:
+    """Return whether two boxes show one face."""
+    top_left = np.maximum(face.box[:2], other.box[:2])
+    bottom_right = np.minimum(face.box[2:], other.box[2:])
+    # A box includes the pixels on both of its edges, so each side is one longer than their distance.
+    intersection = (bottom_right - top_left + 1).clip(0).prod()
+    smaller_area = min((face.size + 1).prod(), (other.size + 1).prod())
+    return intersection > DUPLICATE_OVERLAP * smaller_area
 
 
 def _search(detector: Detector, images: Sequence[np.ndarray], choice: FaceChoice) -> list[Found | None]:
@@ -310,6 +249,64 @@ def _best_rotation(detector: Detector, found_at: dict[int, Found | None], doubt_
             best_turns = turns
             needed = found.face.confidence
     return best_turns
+
+
+def _with_small_faces(
+    detector: Detector, image: np.ndarray, choice: Faces, found: Found | None
+) -> Found | None:
+    """Add the faces that a large image lost when it was reduced, if they can matter to `choice`."""
+    levels = detector.confidences
+    seen = [] if found is None else [found.face, *found.others]
+    likely = [face for face in seen if face.confidence >= levels.unlikely]
+    turns = 0 if found is None else found.turns
+    if choice == "all":
+        small = _small_faces(detector, image, turns, levels.unlikely)
+        new = [face for face in small if not any(_is_duplicate(face, other) for other in likely)]
+        return _choose(likely + new, image, "confident") if new else found
+    if likely:
+        return found
+    # Among so many small patches, some will resemble a face by chance.
+    return _choose(_small_faces(detector, image, turns, levels.sure), image, choice) or found
+
+
+def _small_faces(detector: Detector, image: np.ndarray, turns: int, confidence: float) -> list[Detection]:
+    """Return the faces with at least this confidence, in tiles of the image after these quarter turns."""
+    faces = []
+    for step in _TILED_STEPS:
+        if step >= _reduction_step(image):
+            break
+        level = _reduced(image, step)
+        for face in _detect_in_tiles(detector, np.rot90(level, turns)):
+            in_level = face.moved(partial(_rotated_back, turns=turns, shape=level.shape))
+            faces.append(in_level.moved(partial(_at_full_size, step=step)))
+    return without_duplicates([face for face in faces if face.confidence >= confidence])
+
+
+def _detect_in_tiles(detector: Detector, image: np.ndarray) -> Iterator[Detection]:
+    """Yield the faces that lie entirely in a tile. A face in an overlap is yielded more than once."""
+    height, width = image.shape[:2]
+    for rows, columns in product(_spans(height), _spans(width)):
+        corner = np.array([columns.start, rows.start])
+        (faces,) = detector.detect([np.ascontiguousarray(image[rows, columns])], 0.0)
+        for face in faces:
+            box = face.box + np.tile(corner, 2)
+            left, top, right, bottom = box
+            if _is_uncut(left, right, columns, width) and _is_uncut(top, bottom, rows, height):
+                yield Detection(box, face.landmarks + corner, face.confidence)
+
+
+def _spans(length: int) -> list[slice]:
+    """Cover one axis of an image with the fewest overlapping spans of equal length."""
+    count = max(1, math.ceil((length - _TILE_OVERLAP) / (_TILE_SIDE - _TILE_OVERLAP)))
+    stride = math.ceil((length - _TILE_OVERLAP) / count)
+    return [slice(number * stride, (number + 1) * stride + _TILE_OVERLAP) for number in range(count)]
+
+
+def _is_uncut(start: float, stop: float, span: slice, length: int) -> bool:
+    """Return whether a box is clear of both ends of its span, apart from the image's own edges."""
+    is_clear_before = span.start == 0 or start > span.start + _EDGE
+    is_clear_after = span.stop >= length or stop < span.stop - _EDGE
+    return is_clear_before and is_clear_after
 
 
 def _rotated_back(points: np.ndarray, turns: int, shape: tuple[int, ...]) -> np.ndarray:

@@ -6,8 +6,7 @@ P-Net proposes boxes at every level of an image pyramid, R-Net rejects and refin
 final boxes and their landmarks. As in the original MATLAB code, box coordinates count from 1.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -19,9 +18,29 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vmffl.align.detection import Confidences, Detection, without_duplicates
+from vmffl.align.warp import cut_out
 from vmffl.devices.hardware import release_freed_memory
 from vmffl.devices.inference import NO_AUTOTUNING, exact_inference
 
+# The face probability that a box needs to pass each stage.
+_PNET_THRESHOLD = 0.6
+_RNET_THRESHOLD = 0.7
+_ONET_THRESHOLD = 0.7
+# The side of each network's input, in pixels. P-Net slides over the image in steps of its stride.
+_PNET_SIDE = 12
+_PNET_STRIDE = 2
+_RNET_SIDE = 24
+_ONET_SIDE = 48
+# The intersection over union above which non-maximum suppression drops a box.
+_OVERLAP_WITHIN_LEVEL = 0.5
+_OVERLAP_BETWEEN_STAGES = 0.7
+
+_SMALLEST_FACE = 20  # In pixels.
+_PYRAMID_STEP = 0.709  # Each level has about half the area of the one before.
+_REUSABLE_LEVEL_SIDE = 200  # A first level larger than this is the source of the others, which is cheaper.
+_PIXELS_PER_PASS = 2**19  # This keeps a network's activations small.
+# About 1,200 of LFW's images. Releasing memory more often would cost time in page faults.
+_PIXELS_BETWEEN_RELEASES = 2**25
 _CACHED_NUMBERS = 1 << 20  # 4 MB of float32.
 
 
@@ -39,11 +58,127 @@ _ARCHITECTURES = {
 }
 
 
+class _Candidates(NamedTuple):
+    """Boxes that may hold a face, from all the images of a batch."""
+
+    boxes: Tensor  # (N, 4): left, top, right and bottom.
+    image_indices: Tensor  # (N,)
+
+    def select(self, rows: Tensor | list[int]) -> "_Candidates":
+        """Return only these rows."""
+        return _Candidates(self.boxes[rows], self.image_indices[rows])
+
+
+class MTCNN:
+    """A `Detector` that runs on any torch device."""
+
+    confidences = Confidences(
+        unlikely=0.9, sure=0.98, upright=0.99, certain=0.999, rotated=0.99, doubt_ratio=10
+    )
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pixels_since_release = 0
+        self._pnet = Stage("pnet", device)
+        self._rnet = Stage("rnet", device)
+        self._onet = Stage("onet", device)
+
+    def detect(self, images: Sequence[np.ndarray], smallest: float) -> list[list[Detection]]:
+        """Return the faces in each RGB image, down to a size of `smallest` times its shorter side."""
+        candidates = self._propose(images, smallest)
+        candidates = self._refine(images, candidates)
+        return self._finish(images, candidates)
+
+    def confidences_if_rotated(self, images: Sequence[np.ndarray], faces: Sequence[Detection]) -> list[float]:
+        """Return O-Net's highest confidence in the other three rotations of each image's face."""
+        boxes = torch.from_numpy(np.array([face.box for face in faces], np.float32).reshape(-1, 4))
+        in_image, patches = _square_patches(images, _Candidates(boxes, torch.arange(len(faces))), _ONET_SIDE)
+        confidences = np.zeros(len(faces))
+        if patches:
+            rotations = [np.rot90(patch, turns) for patch in patches for turns in (1, 2, 3)]
+            _, _, probabilities = self._run(self._onet, rotations)
+            confidences[in_image.image_indices.numpy()] = probabilities[:, 1].view(-1, 3).amax(1).numpy()
+        return confidences.tolist()
+
+    def _propose(self, images: Sequence[np.ndarray], smallest: float) -> _Candidates:
+        # P-Net takes the levels of one shape and face size together.
+        batches: dict[tuple[tuple[int, ...], float], dict[int, np.ndarray]] = {}
+        for image_index, image in enumerate(images):
+            for face_size, level in _pyramid(image, smallest):
+                batches.setdefault((level.shape, face_size), {})[image_index] = level
+        if not batches:
+            return _Candidates(torch.empty(0, 4, dtype=torch.float32), torch.empty(0, dtype=torch.long))
+        parts = [self._scan(levels, face_size) for (_, face_size), levels in batches.items()]
+        boxes, image_indices, offsets, scores = map(torch.cat, zip(*parts, strict=True))
+        kept = _non_maximum_suppression(boxes, scores, image_indices, _OVERLAP_BETWEEN_STAGES)
+        return _Candidates(_regressed(boxes, offsets, extra_pixels=0), image_indices).select(kept)
+
+    def _scan(self, level_of_image: dict[int, np.ndarray], face_size: float) -> tuple[Tensor, ...]:
+        """Return the boxes, image indices, offsets and scores of the windows that P-Net passes."""
+        # The outputs are maps with one cell for each position of the window.
+        offsets, probabilities = self._run(self._pnet, list(level_of_image.values()))
+        level, row, column = torch.nonzero(probabilities[:, 1] >= _PNET_THRESHOLD, as_tuple=True)
+        corners = torch.stack([column, row], dim=1) * _PNET_STRIDE
+        windows = torch.cat([corners + 1, corners + _PNET_SIDE], dim=1).float()
+        boxes = (windows * (face_size / _PNET_SIDE)).floor()
+        image_indices = torch.tensor(list(level_of_image))[level]
+        scores = probabilities[level, 1, row, column]
+        kept = _non_maximum_suppression(boxes, scores, level, _OVERLAP_WITHIN_LEVEL)
+        return boxes[kept], image_indices[kept], offsets[level, :, row, column][kept], scores[kept]
+
+    def _refine(self, images: Sequence[np.ndarray], candidates: _Candidates) -> _Candidates:
+        candidates, patches = _square_patches(images, candidates, _RNET_SIDE)
+        if not patches:
+            return candidates
+        offsets, probabilities = self._run(self._rnet, patches)
+        scores = probabilities[:, 1]
+        passed = torch.nonzero(scores > _RNET_THRESHOLD).flatten()
+        boxes, image_indices = candidates.select(passed)
+        best = _non_maximum_suppression(boxes, scores[passed], image_indices, _OVERLAP_BETWEEN_STAGES)
+        return _Candidates(_regressed(boxes, offsets[passed]), image_indices).select(best)
+
+    def _finish(self, images: Sequence[np.ndarray], candidates: _Candidates) -> list[list[Detection]]:
+        found: list[list[Detection]] = [[] for _ in images]
+        candidates, patches = _square_patches(images, candidates, _ONET_SIDE)
+        if not patches:
+            return found
+        offsets, points, probabilities = self._run(self._onet, patches)
+        boxes = _regressed(candidates.boxes, offsets).numpy()
+        landmarks = _landmarks_in_image(points, candidates.boxes).numpy()
+        scores = probabilities[:, 1].numpy()
+        for row in np.flatnonzero(scores > _ONET_THRESHOLD):
+            face = Detection(boxes[row], landmarks[row], float(scores[row]))
+            found[candidates.image_indices[row]].append(face)
+        return [without_duplicates(faces) for faces in found]
+
+    def _run(self, network: "Stage", inputs: Sequence[np.ndarray]) -> list[Tensor]:
+        """Return the network's outputs, on the CPU, for RGB images of one shape."""
+        height, width = inputs[0].shape[:2]
+        batch_size = max(1, _PIXELS_PER_PASS // (height * width))
+        outputs = []
+        for start in range(0, len(inputs), batch_size):
+            pixels = torch.from_numpy(np.stack(inputs[start : start + batch_size])).to(self._device)
+            with exact_inference(self._device.type), NO_AUTOTUNING:
+                outputs.append(network(pixels.permute(0, 3, 1, 2).float().sub_(127.5).div_(128)))
+        self._pixels_since_release += len(inputs) * height * width
+        if self._pixels_since_release > _PIXELS_BETWEEN_RELEASES:
+            self._pixels_since_release = 0
+            release_freed_memory()
+        return [torch.cat(parts).cpu() for parts in zip(*outputs, strict=True)]
+
+
 class Stage:
     """One network of the cascade: "pnet", "rnet" or "onet"."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        self._weights = _load_weights(name, device)
+        package = find_spec("facenet_pytorch")
+        assert package is not None and package.origin is not None
+        stored = torch.load(Path(package.origin).parent / f"data/{name}.pt", device, weights_only=True)
+        # The files hold transposed matrices, whose products would round differently.
+        self._weights = {
+            key: tensor.to(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor.contiguous()
+            for key, tensor in stored.items()
+        }
         self._architecture = _ARCHITECTURES[name]
 
     def __call__(self, values: Tensor) -> list[Tensor]:
@@ -83,213 +218,21 @@ class Stage:
         return F.prelu(inputs, self._weights[f"prelu{number}.weight"])
 
 
-def _load_weights(name: str, device: torch.device) -> dict[str, Tensor]:
-    package = find_spec("facenet_pytorch")
-    assert package is not None and package.origin is not None
-    path = Path(package.origin).parent / f"data/{name}.pt"
-    weights = {}
-    for key, tensor in torch.load(path, device, weights_only=True).items():
-        if tensor.dim() == 4:
-            weights[key] = tensor.to(memory_format=torch.channels_last)
-        else:
-            # The files hold transposed matrices, whose products would round differently.
-            weights[key] = tensor.contiguous()
-    return weights
-
-
-# The face probability that a box needs to pass each stage.
-_PNET_THRESHOLD = 0.6
-_RNET_THRESHOLD = 0.7
-_ONET_THRESHOLD = 0.7
-# The side of each network's input, in pixels. P-Net slides over the image in steps of its stride.
-_PNET_SIDE = 12
-_PNET_STRIDE = 2
-_RNET_SIDE = 24
-_ONET_SIDE = 48
-# The intersection over union above which non-maximum suppression drops a box.
-_OVERLAP_WITHIN_LEVEL = 0.5
-_OVERLAP_BETWEEN_STAGES = 0.7
-
-_SMALLEST_FACE = 20  # In pixels.
-_PYRAMID_STEP = 0.709  # Each level has about half the area of the one before.
-_REUSABLE_LEVEL_SIDE = 200  # A first level larger than this is the source of the others, which is cheaper.
-_PIXELS_PER_PASS = 2**19  # This keeps a network's activations small.
-# About 1,200 of LFW's images. Releasing memory more often would cost time in page faults.
-_PIXELS_BETWEEN_RELEASES = 2**25
-
-
-@dataclass(frozen=True)
-class _Candidates:
-    """Boxes that may hold a face, from all the images of a batch."""
-
-    boxes: Tensor  # (N, 4): left, top, right and bottom.
-    image_indices: Tensor  # (N,)
-
-    def select(self, rows: Tensor | list[int]) -> "_Candidates":
-        """Return only these rows."""
-        return _Candidates(self.boxes[rows], self.image_indices[rows])
-
-
-class _Proposals(NamedTuple):
-    """P-Net's output for the windows that passed."""
-
-    boxes: Tensor  # (N, 4)
-    image_indices: Tensor  # (N,)
-    offsets: Tensor  # (N, 4)
-    scores: Tensor  # (N,)
-
-
-@dataclass(frozen=True)
-class _LevelBatch:
-    """Pyramid levels of one shape and face size, which P-Net can take together."""
-
-    face_size: float
-    image_indices: list[int]
-    levels: list[np.ndarray]
-
-
-class MTCNN:
-    """A `Detector` that runs on any torch device."""
-
-    confidences = Confidences(
-        unlikely=0.9, sure=0.98, upright=0.99, certain=0.999, rotated=0.99, doubt_ratio=10
-    )
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._pixels_since_release = 0
-        self._pnet = Stage("pnet", device)
-        self._rnet = Stage("rnet", device)
-        self._onet = Stage("onet", device)
-
-    def detect(self, images: Sequence[np.ndarray], smallest: float) -> list[list[Detection]]:
-        """Return the faces in each RGB image, down to a size of `smallest` times its shorter side."""
-        candidates = self._propose(images, smallest)
-        candidates = self._refine(images, candidates)
-        return self._finish(images, candidates)
-
-    def confidences_if_rotated(self, images: Sequence[np.ndarray], faces: Sequence[Detection]) -> list[float]:
-        """Return O-Net's highest confidence in the other three rotations of each image's face."""
-        boxes = torch.from_numpy(np.array([face.box for face in faces], np.float32).reshape(-1, 4))
-        in_image, patches = _square_patches(images, _Candidates(boxes, torch.arange(len(faces))), _ONET_SIDE)
-        confidences = np.zeros(len(faces))
-        if patches:
-            rotations = [np.rot90(patch, turns) for patch in patches for turns in (1, 2, 3)]
-            _, _, probabilities = self._run(self._onet, rotations)
-            confidences[in_image.image_indices.numpy()] = probabilities[:, 1].view(-1, 3).amax(1).numpy()
-        return confidences.tolist()
-
-    def _propose(self, images: Sequence[np.ndarray], smallest: float) -> _Candidates:
-        parts = [self._scan(batch) for batch in _pyramids(images, smallest)]
-        if not parts:
-            return _Candidates(torch.empty(0, 4, dtype=torch.float32), torch.empty(0, dtype=torch.long))
-        boxes = torch.cat([part.boxes for part in parts])
-        image_indices = torch.cat([part.image_indices for part in parts])
-        offsets = torch.cat([part.offsets for part in parts])
-        scores = torch.cat([part.scores for part in parts])
-        kept = _non_maximum_suppression(boxes, scores, image_indices, _OVERLAP_BETWEEN_STAGES)
-        return _Candidates(_regressed(boxes, offsets, extra_pixels=0), image_indices).select(kept)
-
-    def _scan(self, batch: _LevelBatch) -> _Proposals:
-        """Run P-Net, whose outputs are maps with one cell for each position of its window."""
-        offsets, probabilities = self._run(self._pnet, batch.levels)
-        scores = probabilities[:, 1]
-        level, row, column = torch.nonzero(scores >= _PNET_THRESHOLD, as_tuple=True)
-        corners = torch.stack([column, row], dim=1) * _PNET_STRIDE
-        windows = torch.cat([corners + 1, corners + _PNET_SIDE], dim=1).float()
-        boxes = (windows * (batch.face_size / _PNET_SIDE)).floor()
-
-        kept = _non_maximum_suppression(boxes, scores[level, row, column], level, _OVERLAP_WITHIN_LEVEL)
-        level = level[kept]
-        row = row[kept]
-        column = column[kept]
-        return _Proposals(
-            boxes=boxes[kept],
-            image_indices=torch.tensor(batch.image_indices)[level],
-            offsets=offsets[level, :, row, column],
-            scores=scores[level, row, column],
-        )
-
-    def _refine(self, images: Sequence[np.ndarray], candidates: _Candidates) -> _Candidates:
-        candidates, patches = _square_patches(images, candidates, _RNET_SIDE)
-        if not patches:
-            return candidates
-        offsets, probabilities = self._run(self._rnet, patches)
-        scores = probabilities[:, 1]
-        passed = torch.nonzero(scores > _RNET_THRESHOLD).flatten()
-        best = _non_maximum_suppression(
-            candidates.boxes[passed],
-            scores[passed],
-            candidates.image_indices[passed],
-            _OVERLAP_BETWEEN_STAGES,
-        )
-        refined = replace(candidates, boxes=_regressed(candidates.boxes, offsets))
-        return refined.select(passed[best])
-
-    def _finish(self, images: Sequence[np.ndarray], candidates: _Candidates) -> list[list[Detection]]:
-        found: list[list[Detection]] = [[] for _ in images]
-        candidates, patches = _square_patches(images, candidates, _ONET_SIDE)
-        if not patches:
-            return found
-        offsets, points, probabilities = self._run(self._onet, patches)
-        boxes = _regressed(candidates.boxes, offsets).numpy()
-        landmarks = _landmarks_in_image(points, candidates.boxes).numpy()
-        scores = probabilities[:, 1].numpy()
-        for row in np.flatnonzero(scores > _ONET_THRESHOLD):
-            face = Detection(boxes[row], landmarks[row], float(scores[row]))
-            found[candidates.image_indices[row]].append(face)
-        return [without_duplicates(faces) for faces in found]
-
-    def _run(self, network: Stage, inputs: Sequence[np.ndarray]) -> list[Tensor]:
-        """Return the network's outputs, on the CPU, for RGB images of one shape."""
-        height, width = inputs[0].shape[:2]
-        batch_size = max(1, _PIXELS_PER_PASS // (height * width))
-        outputs = []
-        for start in range(0, len(inputs), batch_size):
-            pixels = torch.from_numpy(np.stack(inputs[start : start + batch_size])).to(self._device)
-            with exact_inference(self._device.type), NO_AUTOTUNING:
-                outputs.append(network(_normalized(pixels)))
-        self._count_pixels(len(inputs) * height * width)
-        return [torch.cat(parts).cpu() for parts in zip(*outputs, strict=True)]
-
-    def _count_pixels(self, count: int) -> None:
-        self._pixels_since_release += count
-        if self._pixels_since_release > _PIXELS_BETWEEN_RELEASES:
-            self._pixels_since_release = 0
-            release_freed_memory()
-
-
-def _normalized(pixels: Tensor) -> Tensor:
-    """Convert (N, H, W, 3) uint8 to the (N, 3, H, W) floats that the networks were trained on."""
-    return pixels.permute(0, 3, 1, 2).float().sub_(127.5).div_(128)
-
-
-def _face_sizes(shorter_side: int, smallest: float) -> list[float]:
-    """Return the face size that each pyramid level detects, in pixels, smallest first."""
-    sizes = []
-    size: float = _SMALLEST_FACE
-    while size <= shorter_side:
-        if size >= smallest * shorter_side:
-            sizes.append(size)
-        size /= _PYRAMID_STEP
-    return sizes
-
-
-def _pyramids(images: Sequence[np.ndarray], smallest: float) -> list[_LevelBatch]:
-    """Scale each image so that each face size in turn fills P-Net's window."""
-    batches: dict[tuple[tuple[int, int], float], _LevelBatch] = {}
-    for image_index, image in enumerate(images):
-        height, width = image.shape[:2]
-        source = image
-        for number, face_size in enumerate(_face_sizes(min(height, width), smallest)):
+def _pyramid(image: np.ndarray, smallest: float) -> Iterator[tuple[float, np.ndarray]]:
+    """Yield each face size, from the smallest, with the image scaled so that it fills P-Net's window."""
+    height, width = image.shape[:2]
+    source = image
+    is_first = True
+    face_size: float = _SMALLEST_FACE
+    while face_size <= min(height, width):
+        if face_size >= smallest * min(height, width):
             shape = int(width * _PNET_SIDE / face_size + 1), int(height * _PNET_SIDE / face_size + 1)
             level = cv2.resize(source, shape, interpolation=cv2.INTER_AREA)
-            batch = batches.setdefault((shape, face_size), _LevelBatch(face_size, [], []))
-            batch.image_indices.append(image_index)
-            batch.levels.append(level)
-            if number == 0 and min(shape) > _REUSABLE_LEVEL_SIDE:
+            yield face_size, level
+            if is_first and min(shape) > _REUSABLE_LEVEL_SIDE:
                 source = level
-    return list(batches.values())
+            is_first = False
+        face_size /= _PYRAMID_STEP
 
 
 def _non_maximum_suppression(boxes: Tensor, scores: Tensor, image_indices: Tensor, overlap: float) -> Tensor:
@@ -322,40 +265,22 @@ def _landmarks_in_image(points: Tensor, boxes: Tensor) -> Tensor:
     return shares * sides + corners
 
 
-def _squared(boxes: Tensor) -> Tensor:
-    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-    half_side = (boxes[:, 2:] - boxes[:, :2]).amax(dim=1, keepdim=True) / 2
-    return torch.cat([centres - half_side, centres + half_side], dim=1)
-
-
 def _square_patches(
     images: Sequence[np.ndarray], candidates: _Candidates, side: int
 ) -> tuple[_Candidates, list[np.ndarray]]:
     """Make the boxes square. Return those that touch their image, and their contents at this size."""
-    squares = replace(candidates, boxes=_squared(candidates.boxes).round())
-    boxes = squares.boxes.int().tolist()
+    boxes, image_indices = candidates
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    half_side = (boxes[:, 2:] - boxes[:, :2]).amax(dim=1, keepdim=True) / 2
+    squares = torch.cat([centres - half_side, centres + half_side], dim=1).round()
+    edges = squares.int().tolist()
     kept = []
     patches = []
-    for row, image_index in enumerate(squares.image_indices.tolist()):
-        patch = _cut_out(images[image_index], boxes[row])
+    for row, image_index in enumerate(image_indices.tolist()):
+        left, top, right, bottom = edges[row]
+        # Boxes count from 1. A black border keeps the landmarks in place.
+        patch = cut_out(images[image_index], (left - 1, top - 1, right, bottom), cv2.BORDER_CONSTANT)
         if patch is not None:
             kept.append(row)
             patches.append(cv2.resize(patch, (side, side), interpolation=cv2.INTER_AREA))
-    return squares.select(kept), patches
-
-
-def _cut_out(image: np.ndarray, box: list[int]) -> np.ndarray | None:
-    """Return a box's pixels, padded with black beyond the image so that landmarks stay in place."""
-    left, top, right, bottom = box
-    left -= 1  # Boxes count from 1.
-    top -= 1
-    patch = image[max(top, 0) : max(bottom, 0), max(left, 0) : max(right, 0)]
-    if patch.size == 0:
-        return None
-    above = max(-top, 0)
-    below = bottom - top - above - patch.shape[0]
-    before = max(-left, 0)
-    after = right - left - before - patch.shape[1]
-    if above or below or before or after:
-        return cv2.copyMakeBorder(patch, above, below, before, after, cv2.BORDER_CONSTANT)
-    return patch
+    return _Candidates(squares, image_indices).select(kept), patches

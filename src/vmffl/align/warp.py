@@ -19,17 +19,6 @@ _POINTS_IN_BOX = np.array([[0.29, 0.39], [0.72, 0.39], [0.51, 0.59], [0.31, 0.75
 _CENTRE_SHARE = 0.55
 
 
-def _fit_similarity(source: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """Return the least-squares rotation, scale and shift from `source` to `target`, as a 2×3 matrix."""
-    # With points as complex numbers, a similarity is the straight line `factor * point + shift`.
-    start = source @ [1, 1j]
-    end = target @ [1, 1j]
-    centred = start - start.mean()
-    factor = np.vdot(centred, end - end.mean()) / np.vdot(centred, centred)
-    shift = end.mean() - factor * start.mean()
-    return np.array([[factor.real, -factor.imag, shift.real], [factor.imag, factor.real, shift.imag]])
-
-
 @dataclass(frozen=True)
 class Geometry:
     """The size of a crop, and the positions of the five landmarks in it.
@@ -96,12 +85,8 @@ class Geometry:
             return crop
         left = source.offset[0] - self.offset[0]
         top = source.offset[1] - self.offset[1]
-        inside = crop[max(top, 0) : top + self.height, max(left, 0) : left + self.width]
-        above = max(-top, 0)
-        below = self.height - above - inside.shape[0]
-        before = max(-left, 0)
-        after = self.width - before - inside.shape[1]
-        padded = cv2.copyMakeBorder(inside, above, below, before, after, cv2.BORDER_REPLICATE)
+        padded = cut_out(crop, (left, top, left + self.width, top + self.height), cv2.BORDER_REPLICATE)
+        assert padded is not None  # The templates overlap.
         return padded.reshape(self.height, self.width, -1)  # OpenCV drops the axis of a single channel.
 
 
@@ -117,3 +102,32 @@ def resized(image: np.ndarray, height: int, width: int) -> np.ndarray:
     shrinks = image.shape[0] > height or image.shape[1] > width
     interpolation = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
     return cv2.resize(image, (width, height), interpolation=interpolation)
+
+
+def cut_out(image: np.ndarray, box: Sequence[int], border: int) -> np.ndarray | None:
+    """Return the pixels from a box's left and top up to its right and bottom, or None if it misses the image.
+
+    The part beyond the image is filled according to `border`, which is one of OpenCV's border types.
+    """
+    left, top, right, bottom = box
+    inside = image[max(top, 0) : max(bottom, 0), max(left, 0) : max(right, 0)]
+    if inside.size == 0:
+        return None
+    above = max(-top, 0)
+    below = bottom - top - above - inside.shape[0]
+    before = max(-left, 0)
+    after = right - left - before - inside.shape[1]
+    if above or below or before or after:
+        return cv2.copyMakeBorder(inside, above, below, before, after, border)
+    return inside
+
+
+def _fit_similarity(source: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """Return the least-squares rotation, scale and shift from `source` to `target`, as a 2×3 matrix."""
+    # With points as complex numbers, a similarity is the straight line `factor * point + shift`.
+    start = source @ [1, 1j]
+    end = target @ [1, 1j]
+    centred = start - start.mean()
+    factor = np.vdot(centred, end - end.mean()) / np.vdot(centred, centred)
+    shift = end.mean() - factor * start.mean()
+    return np.array([[factor.real, -factor.imag, shift.real], [factor.imag, factor.real, shift.imag]])

@@ -1,11 +1,11 @@
 """Detection and alignment in ONNX Script. They repeat `vmffl.align`, without its rotations and tiles.
 
+A script can call only those above it, so the two entry points, `find_faces` and `warp`, follow their parts.
+
 An image is (height, width, 3) uint8. Sizes and points are floats, with x before y.
 
 Faces are (N, 15), where N may be 0. A row has the box's left, top, right and bottom, then x and y of each of
-the five landmarks, and last the confidence.
-
-Faces are (N, 15), as `yunet.py` describes. A `choice` is a position in `CHOICES`.
+the five landmarks, and last the confidence. A `choice` is a position in `CHOICES`.
 """
 
 from typing import get_args
@@ -18,6 +18,23 @@ from onnxscript.values import Opset
 from vmffl.align.detection import DUPLICATE_OVERLAP, LONGEST_SIDE, PADDING, PASSES
 from vmffl.align.faces import FaceChoice
 from vmffl.align.yunet import LONGER_SIDES, SMALLEST_FACE, THRESHOLD, YuNet
+
+CHOICES = get_args(FaceChoice)
+_CENTRAL = CHOICES.index("central")
+_LARGEST = CHOICES.index("largest")
+
+_NO_FACES = np.zeros((0, 15), np.float32)
+_SIDES = np.array(LONGER_SIDES, np.float32)
+_SIDE_COUNT = len(LONGER_SIDES)
+_PASSES = np.array(PASSES, np.float32)
+_SURE = YuNet.confidences.sure
+_UNLIKELY = YuNet.confidences.unlikely
+
+# Non-maximum suppression has OpenCV's defaults.
+_LARGEST_OVERLAP = 0.3
+_MOST_FACES = 5000
+_COARSEST_STRIDE = 32.0  # Each side of the network's input is a multiple of this.
+_QUARTER_TURN = np.array([[0, 1], [-1, 0]], np.float32)
 
 op = opset20
 """ONNX's standard operators."""
@@ -68,12 +85,6 @@ def shrunk(image: UINT8, size: FLOAT, factors: FLOAT) -> UINT8:
 def as_batch(image: UINT8) -> FLOAT:
     """Return the image as (1, 3, height, width) floats."""
     return op.Cast(op.Unsqueeze(op.Transpose(image, perm=[2, 0, 1]), [0]), to=FLOAT.dtype)
-
-
-# Non-maximum suppression has OpenCV's defaults.
-_LARGEST_OVERLAP = 0.3
-_MOST_FACES = 5000
-_COARSEST_STRIDE = 32.0  # Each side of the network's input is a multiple of this.
 
 
 @graph_part
@@ -139,18 +150,6 @@ def detect_at_scale(image: UINT8, scale: FLOAT) -> FLOAT:
     # Landmarks count from the first pixel's centre, but scaling is about its corner.
     shift = op.Concat([0.0, 0.0, 0.0, 0.0], op.Tile((enlargement - 1.0) / 2.0, [5]), axis=0)
     return moved(faces, enlargement, shift)
-
-
-CHOICES = get_args(FaceChoice)
-_CENTRAL = CHOICES.index("central")
-_LARGEST = CHOICES.index("largest")
-
-_NO_FACES = np.zeros((0, 15), np.float32)
-_SIDES = np.array(LONGER_SIDES, np.float32)
-_SIDE_COUNT = len(LONGER_SIDES)
-_PASSES = np.array(PASSES, np.float32)
-_SURE = YuNet.confidences.sure
-_UNLIKELY = YuNet.confidences.unlikely
 
 
 @graph_part
@@ -265,9 +264,6 @@ def find_faces(image: UINT8, choice: INT64, wants_one: BOOL) -> FLOAT:
         if has_faces:
             break
     return faces
-
-
-_QUARTER_TURN = np.array([[0, 1], [-1, 0]], np.float32)
 
 
 @graph_part

@@ -8,86 +8,52 @@ import re
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from vmffl.backbones import IRESNET_BLOCKS
-from vmffl.errors import InputError
+from vmffl.errors import InputError, setting
 from vmffl.files.reading import existing_file
 from vmffl.model.card import ModelCard, ModelSettings
 from vmffl.model.encoder import Encoder
 from vmffl.model.preprocessing import HALF_WHITE, Preprocessing, stated
 
-ARCFACE_IRESNET = "arcface_torch IResNet"
-ADAFACE_IRESNET = "AdaFace IResNet"
-ARCFACE_MOBILEFACENET = "arcface_torch MobileFaceNet"
-TORCH_EPSILON = 1e-5  # The default of torch's batch norms, which vmffl's networks use.
+Weights = dict[str, Tensor]
+
+_ARCFACE_IRESNET = "arcface_torch IResNet"
+_ADAFACE_IRESNET = "AdaFace IResNet"
+_ARCFACE_MOBILEFACENET = "arcface_torch MobileFaceNet"
+_TORCH_EPSILON = 1e-5  # The default of torch's batch norms, which vmffl's networks use.
 
 _TORCH_WRAPPERS = ("module", "_orig_mod")  # DDP and torch.compile add these to any project's names.
 _CVLFACE_WRAPPER = "net"
 _CVLFACE_CONFIGS = ("config.json", "model.yaml", "pretrained_model/model.yaml")
+_MOBILEFACENET_STAGES = 4
+_DEEPEST_PREFIX = 4  # A nested dictionary whose prefix has more parts is not searched for tensors.
+_LIGHTNING_MODULES = ("argparse.", "pytorch_lightning.", "lightning.")
 
 
-class Publisher(NamedTuple):
+class _Publisher(NamedTuple):
     """The facts about a project's network that its checkpoints do not record."""
 
     origin: str  # Where the preprocessing comes from, for the user to read.
     preprocessing: dict[str, object]  # The keys that differ from ArcFace's.
-    epsilon: float = TORCH_EPSILON  # The epsilon of its batch norms.
+    epsilon: float = _TORCH_EPSILON  # The epsilon of its batch norms.
 
 
-_ARCFACE_TORCH = Publisher("as its publisher's", {})
+_ARCFACE_TORCH = _Publisher("as its publisher's", {})
 # By the layout, and the modules around the network.
 _PUBLISHERS = {
-    (ARCFACE_IRESNET, ""): _ARCFACE_TORCH,
-    (ARCFACE_MOBILEFACENET, ""): _ARCFACE_TORCH,
-    (ARCFACE_IRESNET, "features"): Publisher("as MagFace's", {"color": "bgr", "mean": 0, "std": 255}, 2e-5),
-    (ADAFACE_IRESNET, "model"): Publisher("as its publisher's", {"color": "bgr"}),
+    (_ARCFACE_IRESNET, ""): _ARCFACE_TORCH,
+    (_ARCFACE_MOBILEFACENET, ""): _ARCFACE_TORCH,
+    (_ARCFACE_IRESNET, "features"): _Publisher("as MagFace's", {"color": "bgr", "mean": 0, "std": 255}, 2e-5),
+    (_ADAFACE_IRESNET, "model"): _Publisher("as its publisher's", {"color": "bgr"}),
 }
-
-
-def find_publisher(path: Path, layout_name: str, prefix: str) -> Publisher | None:
-    """Return the publisher of a network whose names in its state dict start with `prefix`, if it is known."""
-    wrappers = [module for module in prefix.split(".") if module and module not in _TORCH_WRAPPERS]
-    if _CVLFACE_WRAPPER in wrappers:
-        return _cvlface(path)
-    return _PUBLISHERS.get((layout_name, ".".join(wrappers)))
-
-
-def _cvlface(path: Path) -> Publisher | None:
-    """CVLface's models differ in their channel order, which a config beside the weights gives."""
-    for name in _CVLFACE_CONFIGS:
-        config = path.parent / name
-        if not config.is_file():
-            continue
-        found = re.search(r"color_space\W+(rgb|bgr)", config.read_text(errors="replace"), re.IGNORECASE)
-        if found:
-            return Publisher(f"from {name}", {"color": found[1]})
-    return None
-
-
-Weights = dict[str, Tensor]
-
-_MOBILEFACENET_STAGES = 4
-_DEEPEST_PREFIX = 4  # A nested dictionary whose prefix has more parts is not searched for tensors.
-_LIGHTNING_MODULES = ("argparse.", "pytorch_lightning.", "lightning.")
-_KNOWN_NETWORKS = (
-    "vmffl recognises the IResNets of arcface_torch, MagFace, AdaFace, TFace and CVLface, and the "
-    "MobileFaceNet of arcface_torch. For any other network, name it with --backbone, or export it to ONNX "
-    "and import the ONNX file"
-)
-_STATE_PREPROCESSING = (
-    "its tensor names do not show which input the network expects, so specify its preprocessing. Pass "
-    "--preprocessing arcface for RGB in [-1, 1] (arcface_torch, TFace), '{color: bgr}' for AdaFace, or "
-    "'{color: bgr, mean: 0, std: 255}' for MagFace. For CVLface, put the model's config.json or model.yaml "
-    "in the same folder as the weights"
-)
 
 
 class ImportedWeights(NamedTuple):
@@ -98,32 +64,15 @@ class ImportedWeights(NamedTuple):
     description: str  # What was recognised, for the user to read.
 
 
-class _Backbone(TypedDict):
-    """The `backbone` section of a config."""
-
-    name: str
-    blocks: list[int]
-    width: int
-    dim: int
-    first_shortcut: NotRequired[str]
-
-
-@dataclass(frozen=True)
-class _Layout:
+class _Layout(NamedTuple):
     """How one project names the tensors of one kind of network."""
 
     name: str
     marker: str  # A tensor that only this layout has.
     modules: list[str]  # The top-level modules, in the order in which they run.
     block_modules: list[str]  # The modules inside a block, in the order in which they run.
-    infer_backbone: Callable[[Weights], _Backbone]
+    infer_backbone: Callable[[Weights], dict[str, object]]  # It gives a config's `backbone` section.
     last_norm_is_affine: bool = True
-
-
-class _Recognised(NamedTuple):
-    layout: _Layout
-    prefix: str  # What precedes the network's tensor names in their state dict, such as DDP's `module.`.
-    weights: Weights
 
 
 def import_weights(path: Path, given: str | None) -> ImportedWeights:
@@ -131,12 +80,27 @@ def import_weights(path: Path, given: str | None) -> ImportedWeights:
 
     The preprocessing is the publisher's, apart from the keys in `given`. An unknown publisher needs `given`.
     """
-    layout, prefix, weights = _recognise(path, read_weights(path))
-    publisher = find_publisher(path, layout.name, prefix)
+    tensors = read_weights(path)
+    found = _find_layout(tensors)
+    if found is None:
+        examples = ", ".join(list(tensors)[:3]) or "none"
+        raise InputError(
+            f"{path}: the checkpoint has an unknown layout, with tensors such as {examples}. "
+            f"{_known_networks()}"
+        )
+    layout, prefix = found
+    weights = {
+        name.removeprefix(prefix): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(prefix) and not name.startswith((f"{prefix}head.", f"{prefix}head/"))
+    }
+    publisher = _find_publisher(path, layout.name, prefix)
     defaults = None
     if publisher is not None:
         defaults = publisher.preprocessing
-        weights = _for_torch_epsilon(weights, publisher.epsilon)
+        for name, tensor in weights.items():
+            if name.endswith(".running_var"):  # With torch's epsilon, it then gives the publisher's result.
+                weights[name] = tensor.float() + (publisher.epsilon - _TORCH_EPSILON)
     preprocessing = stated({} if given is None else given, defaults)
 
     try:
@@ -147,7 +111,7 @@ def import_weights(path: Path, given: str | None) -> ImportedWeights:
     except (ValueError, LookupError, RuntimeError) as error:
         raise InputError(
             f"{path}: its tensors have the names of the {layout.name} layout, but they do not fit that "
-            f"network with this crop ({error!s:.200}). {_KNOWN_NETWORKS}"
+            f"network with this crop ({error!s:.200}). {_known_networks()}"
         ) from None
 
     if given is not None:
@@ -155,21 +119,40 @@ def import_weights(path: Path, given: str | None) -> ImportedWeights:
     elif publisher is not None:
         origin = publisher.origin
     else:
-        raise InputError(f"{path}: {_STATE_PREPROCESSING}")
+        raise InputError(
+            f"{path}: its tensor names do not show which input the network expects, so specify its "
+            f"preprocessing. Pass {setting('preprocessing', 'arcface')} for RGB in [-1, 1] (arcface_torch, "
+            "TFace), '{color: bgr}' for AdaFace, or '{color: bgr, mean: 0, std: 255}' for MagFace. For "
+            "CVLface, put the model's config.json or model.yaml in the same folder as the weights"
+        )
     network = f"{backbone['name']}, blocks {backbone['blocks']}, {backbone['dim']} dimensions"
     description = f"{layout.name} layout: {network}; {describe_input(preprocessing)} ({origin})"
     return ImportedWeights(card, encoder, description)
 
 
 def read_weights(path: Path) -> Weights:
-    """Return all the tensors of a file, by names such as `state_dict/conv1.weight`."""
-    return _flattened(_read(path))
+    """Return a file's tensors, by names such as `state_dict/conv1.weight`. No code in the file is run."""
+    existing_file(path)
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return _flattened(load_file(path))
+        stand_ins = []
+        if zipfile.is_zipfile(path):  # torch can list the classes only in its newer, zipped format.
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+            stand_ins = [(_Inert, name) for name in names if name.startswith(_LIGHTNING_MODULES)]
+        with torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
+            return _flattened(torch.load(path, "cpu", weights_only=True))
+    except Exception:  # A damaged pickle can raise nearly anything.
+        raise InputError(
+            f"{path}: the file is truncated, or contains more than weights. vmffl never runs code from a "
+            "file. Save only the network's state_dict(), or export the network to ONNX"
+        ) from None
 
 
 def known_layout(tensors: Weights) -> str | None:
     """Return the name of the known layout that these tensors have, if any."""
     found = _find_layout(tensors)
-    return None if found is None else found.layout.name
+    return None if found is None else found[0].name
 
 
 def describe_input(preprocessing: Preprocessing) -> str:
@@ -180,10 +163,27 @@ def describe_input(preprocessing: Preprocessing) -> str:
     return f"{description} with mean {preprocessing.mean} and std {preprocessing.std}"
 
 
-def _for_torch_epsilon(weights: Weights, epsilon: float) -> Weights:
-    """Return weights that give the same result with torch's default epsilon as these do with `epsilon`."""
-    variances = {name: tensor for name, tensor in weights.items() if name.endswith(".running_var")}
-    return weights | {name: tensor.float() + (epsilon - TORCH_EPSILON) for name, tensor in variances.items()}
+def _known_networks() -> str:
+    return (
+        "vmffl recognises the IResNets of arcface_torch, MagFace, AdaFace, TFace and CVLface, and the "
+        f"MobileFaceNet of arcface_torch. For any other network, name it with {setting('backbone')}, or "
+        "export it to ONNX and import the ONNX file"
+    )
+
+
+def _find_publisher(path: Path, layout_name: str, prefix: str) -> _Publisher | None:
+    """Return the publisher of a network whose tensor names start with `prefix`, if it is known."""
+    modules = prefix.rpartition("/")[2].split(".")
+    wrappers = [module for module in modules if module and module not in _TORCH_WRAPPERS]
+    if _CVLFACE_WRAPPER not in wrappers:
+        return _PUBLISHERS.get((layout_name, ".".join(wrappers)))
+    # CVLface's models differ in their channel order, which a config beside the weights gives.
+    for name in _CVLFACE_CONFIGS:
+        config = path.parent / name
+        text = config.read_text(errors="replace") if config.is_file() else ""
+        if found := re.search(r"color_space\W+(rgb|bgr)", text, re.IGNORECASE):
+            return _Publisher(f"from {name}", {"color": found[1]})
+    return None
 
 
 class _Inert(dict):
@@ -193,25 +193,6 @@ class _Inert(dict):
 
     def __init__(self, *_: object) -> None:
         super().__init__()
-
-
-def _read(path: Path) -> object:
-    """Read a safetensors or PyTorch file, without running any code from it."""
-    existing_file(path)
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
-        stand_ins = []
-        if zipfile.is_zipfile(path):  # torch can list the classes only in its newer, zipped format.
-            names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-            stand_ins = [(_Inert, name) for name in names if name.startswith(_LIGHTNING_MODULES)]
-        with torch.serialization.safe_globals(stand_ins):  # type: ignore[arg-type]
-            return torch.load(path, "cpu", weights_only=True)
-    except Exception:  # A damaged pickle can raise nearly anything.
-        raise InputError(
-            f"{path}: the file is truncated, or contains more than weights. vmffl never runs code from a "
-            "file. Save only the network's state_dict(), or export the network to ONNX"
-        ) from None
 
 
 def _flattened(contents: object, prefix: str = "") -> Weights:
@@ -225,99 +206,63 @@ def _flattened(contents: object, prefix: str = "") -> Weights:
     return tensors
 
 
-def _recognise(path: Path, tensors: Weights) -> _Recognised:
-    found = _find_layout(tensors)
-    if found is None:
-        examples = ", ".join(list(tensors)[:3]) or "none"
-        raise InputError(
-            f"{path}: the checkpoint has an unknown layout, with tensors such as {examples}. "
-            f"{_KNOWN_NETWORKS}"
-        )
-    return found
-
-
-def _find_layout(tensors: Weights) -> _Recognised | None:
-    """Find a network of a known layout among a file's tensors."""
+def _find_layout(tensors: Weights) -> tuple[_Layout, str] | None:
+    """Return a known layout that a file's tensors have, and the prefix of that network's names."""
     for layout in _LAYOUTS:
         for name in tensors:
             if name == layout.marker or name.endswith((f".{layout.marker}", f"/{layout.marker}")):
-                prefix = name.removesuffix(layout.marker)
-                return _Recognised(layout, prefix.rpartition("/")[2], _backbone_weights(tensors, prefix))
+                return layout, name.removesuffix(layout.marker)
     return None
-
-
-def _backbone_weights(tensors: Weights, prefix: str) -> Weights:
-    """Return the tensors under `prefix`, without that prefix and without the classification head."""
-    return {
-        name.removeprefix(prefix): tensor
-        for name, tensor in tensors.items()
-        if name.startswith(prefix) and not name.startswith((f"{prefix}head.", f"{prefix}head/"))
-    }
 
 
 def _count_by_number(weights: Weights, pattern: str) -> list[int]:
     """Count the names that match `pattern` for each number that it captures, in the numbers' order."""
-    counts: Counter[int] = Counter()
-    for name in weights:
-        found = re.fullmatch(pattern, name)
-        if found:
-            counts[int(found[1])] += 1
+    counts = Counter(int(found[1]) for name in weights if (found := re.fullmatch(pattern, name)))
     return [counts[number] for number in sorted(counts)]
 
 
-def _iresnet_name(blocks: list[int]) -> str:
-    for name, usual_blocks in IRESNET_BLOCKS.items():
-        if list(usual_blocks) == blocks:
-            return name
-    return "iresnet50"  # Any of the names would do, since `blocks` overrides the depth.
+def _iresnet(blocks: list[int], width: int, dim: int) -> dict[str, object]:
+    names = (name for name, usual_blocks in IRESNET_BLOCKS.items() if list(usual_blocks) == blocks)
+    name = next(names, "iresnet50")  # Any name would do, since `blocks` overrides the depth.
+    return {"name": name, "blocks": blocks, "width": width, "dim": dim}
 
 
-def _arcface_iresnet(weights: Weights) -> _Backbone:
+def _arcface_iresnet(weights: Weights) -> dict[str, object]:
     blocks = _count_by_number(weights, r"layer(\d)\.\d+\.prelu\.weight")
-    return _Backbone(
-        name=_iresnet_name(blocks),
-        blocks=blocks,
-        width=len(weights["conv1.weight"]),
-        dim=len(weights["fc.weight"]),
-    )
+    return _iresnet(blocks, width=len(weights["conv1.weight"]), dim=len(weights["fc.weight"]))
 
 
-def _adaface_iresnet(weights: Weights) -> _Backbone:
+def _adaface_iresnet(weights: Weights) -> dict[str, object]:
     # All blocks are in one list, so a stage is a run of blocks of equal width.
     block_count = len(_count_by_number(weights, r"body\.(\d+)\..*"))
     widths = [len(weights[f"body.{block}.res_layer.1.weight"]) for block in range(block_count)]
     blocks = [len(list(stage)) for _, stage in groupby(widths)]
-    return _Backbone(
-        name=_iresnet_name(blocks),
-        blocks=blocks,
-        width=widths[0],
-        dim=len(weights["output_layer.3.weight"]),
-        first_shortcut="subsample",
-    )
+    iresnet = _iresnet(blocks, width=widths[0], dim=len(weights["output_layer.3.weight"]))
+    return iresnet | {"first_shortcut": "subsample"}
 
 
-def _arcface_mobilefacenet(weights: Weights) -> _Backbone:
+def _arcface_mobilefacenet(weights: Weights) -> dict[str, object]:
     blocks = _count_by_number(weights, r"layers\.(\d)\.layers\.\d+\.layers\.0\.layers\.0\.weight")
     if len(blocks) < _MOBILEFACENET_STAGES:
         blocks.insert(0, 1)  # A first stage of one block is a plain convolution, which the pattern misses.
-    return _Backbone(
-        name="mobilefacenet",
-        blocks=blocks[-_MOBILEFACENET_STAGES:],
-        width=len(weights["layers.0.layers.0.weight"]),
-        dim=len(weights["features.layers.2.weight"]),
-    )
+    return {
+        "name": "mobilefacenet",
+        "blocks": blocks[-_MOBILEFACENET_STAGES:],
+        "width": len(weights["layers.0.layers.0.weight"]),
+        "dim": len(weights["features.layers.2.weight"]),
+    }
 
 
 _LAYOUTS = (
     _Layout(
-        name=ARCFACE_IRESNET,
+        name=_ARCFACE_IRESNET,
         marker="layer1.0.prelu.weight",
         modules=["conv1", "bn1", "prelu", "layer1", "layer2", "layer3", "layer4", "bn2", "fc", "features"],
         block_modules=["bn1", "conv1", "bn2", "prelu", "conv2", "bn3", "downsample"],
         infer_backbone=_arcface_iresnet,
     ),
     _Layout(
-        name=ADAFACE_IRESNET,
+        name=_ADAFACE_IRESNET,
         marker="body.0.res_layer.1.weight",
         modules=["input_layer", "body", "output_layer"],
         block_modules=["res_layer", "shortcut_layer"],
@@ -325,7 +270,7 @@ _LAYOUTS = (
         last_norm_is_affine=False,
     ),
     _Layout(
-        name=ARCFACE_MOBILEFACENET,
+        name=_ARCFACE_MOBILEFACENET,
         marker="conv_sep.layers.0.weight",
         modules=["layers", "conv_sep", "features"],
         block_modules=["layers"],
