@@ -1,4 +1,4 @@
-"""Commands under `torchrun`, and under Slurm's variables. scripts/check_slurm.py uses a real Slurm."""
+"""Commands under `torchrun`, and under Slurm's variables. scripts/checks/check_slurm.py uses a real Slurm."""
 
 import json
 import os

@@ -45,8 +45,7 @@ def register_benchmark(name: str, subsets: Sequence[str] = ()) -> Callable[[Func
 
     Args:
         name: The name to use in `vmffl eval NAME` and in configs. The names of built-in benchmarks are
-            reserved, except `tinyface` and `rfw`. A reader with one of those two names replaces the built-in
-            reader, with a warning.
+            reserved.
         subsets: The values that `--subset` accepts. The reader gets the chosen value as `location.subset`.
 
     Returns:
@@ -100,4 +99,4 @@ register_benchmark("bin")(pack.read)
 register_benchmark("pairs")(pairs.read)
 register_benchmark("folder")(folder.read)
 register_benchmark("retrieval")(folder.read_retrieval)
-READERS.mark_as_built_in(replaceable=["tinyface", "rfw"])
+READERS.mark_as_built_in()

@@ -26,6 +26,7 @@ from vmffl.images.folders import Locator
 from vmffl.images.identities import shared_people
 from vmffl.images.names import NameIndex
 from vmffl.model import FaceModel
+from vmffl.plugins import load_plugins
 
 
 def open_benchmark(
@@ -63,6 +64,7 @@ def open_benchmark(
     """
     protocol = _find_protocol(settings)
     location = Location(settings.root, protocol, settings.subset, settings.frames, names, people, has_flags)
+    load_plugins()  # A plugin that takes a built-in name must be refused, and not passed over.
     benchmark = READERS.create(settings.benchmark, location, **settings.options())
     if not isinstance(benchmark, Benchmark):
         raise InputError(

@@ -11,6 +11,7 @@ from vmffl import losses
 from vmffl.errors import InputError
 from vmffl.losses.margins import Margin
 from vmffl.losses.teacher import NoLoss
+from vmffl.plugins import load_plugins
 from vmffl.registry import Function, Option, Part, PartSettings, Registry, SharedOption
 from vmffl.settings import NonNegative, Positive
 
@@ -42,7 +43,7 @@ def register_loss(name: str) -> Callable[[Function], Function]:
 
     Raises:
         InputError: `name` is empty or is not a string. The decorator raises it if `name` belongs to a
-            built-in loss. Only the built-in loss `none` can be replaced, with a warning.
+            built-in loss.
 
     Example:
         >>> import torch
@@ -81,7 +82,7 @@ def register_margin(name: str) -> Callable[[Function], Function]:
 
     Raises:
         InputError: `name` is empty or is not a string. The decorator raises it if `name` belongs to a
-            built-in margin. Only the built-in margin `magface` can be replaced, with a warning.
+            built-in margin.
 
     Example:
         >>> from vmffl import register_margin
@@ -315,8 +316,8 @@ def _multiplier(m: NonNegative) -> Margin:
     return losses.TrueClassMultiplier(m)
 
 
-LOSSES.mark_as_built_in(replaceable=["none"])
-MARGINS.mark_as_built_in(replaceable=["magface"])
+LOSSES.mark_as_built_in()
+MARGINS.mark_as_built_in()
 
 # Every built-in loss accepts these and ignores those it has no use for, so a study can switch among them.
 _ACCEPTED_BY_EVERY_BUILT_IN = {
@@ -371,8 +372,8 @@ class LossSettings(PartSettings):
 
     @property
     def uses_labels(self) -> bool:
-        """Whether the run needs identity labels. Only the built-in loss `none` does not."""
-        return self.name != "none" or not LOSSES.is_built_in(self.name)
+        """Whether the run needs identity labels. Only the loss `none` does not."""
+        return self.name != "none"
 
     @classmethod
     def _find_part(cls, name: str, section: Mapping[str, object]) -> Part:
@@ -398,6 +399,7 @@ def create_loss(
     settings: LossSettings, dim: int, classes: int, class_frequencies: Tensor | None = None
 ) -> nn.Module:
     """Build the loss for features of size `dim`. `class_frequencies` (classes,) is for `loss.class_prior`."""
+    load_plugins()  # A plugin that takes a built-in name must be refused, and not passed over.
     options = settings.options()
     if _takes(settings.name, "class_prior", Tensor):
         options["class_prior"] = class_frequencies if options["class_prior"] else None

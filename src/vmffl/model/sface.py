@@ -33,7 +33,7 @@ _CARD = {
     "length_kappa": LengthKappa(ceiling=256, length=10.773, power=4),
     "unsure_below": 105.2,
     "cluster_threshold": 0.49,  # This gives the best clusters on peopleDevTrain.
-    # This is what scripts/fit_sface_ratio.py prints.
+    # This is what scripts/studies/fit_sface_ratio.py prints.
     "likelihood_ratio": LikelihoodRatio(
         kappa_range=(52.4856, 183.0976),
         slopes=(3.8957, 9.8988, 10.3398),
