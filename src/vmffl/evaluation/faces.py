@@ -27,6 +27,7 @@ from vmffl.images.folders import Locator
 from vmffl.images.identities import shared_people
 from vmffl.images.names import NameIndex
 from vmffl.model import FaceModel
+from vmffl.plugins import load_plugins
 
 _MISSING = -1
 
@@ -66,6 +67,7 @@ def open_benchmark(
     if protocol is not None and settings.root is not None:
         protocol = find_list([str(protocol)], [Path(), settings.root, settings.root.parent]) or protocol
     location = Location(settings.root, protocol, settings.subset, settings.frames, names, people)
+    load_plugins()  # A plugin that takes a built-in name must be refused, and not passed over.
     benchmark = READERS.create(settings.benchmark, location, **settings.options())
     if not isinstance(benchmark, Benchmark):
         raise InputError(
