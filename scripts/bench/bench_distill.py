@@ -53,7 +53,7 @@ def embedding(model: FaceModel, batch_size: int) -> Callable[[], object]:
     pixels = np.random.default_rng(0).integers(
         256, size=(CROPS, *model.card.model.crop.shape), dtype=np.uint8
     )
-    return lambda: [model.embed_crops(batch) for batch in np.split(pixels, CROPS // batch_size)]
+    return lambda: [model.snapshot().embed(batch) for batch in np.split(pixels, CROPS // batch_size)]
 
 
 def time_networks(teacher: FaceModel, student_file: Path, device: torch.device) -> None:

@@ -58,9 +58,9 @@ class TrainingChecks:
         self._learns("resumed", "optim.max_steps=7", "optim.ema=0.5", "optim.clip=5")
         folder = self._learns("resumed", "optim.ema=0.5", "optim.clip=5", "data.workers=2")
         pixels = np.random.default_rng(0).integers(256, size=(4, 112, 96, 1), dtype=np.uint8)
-        wanted = FaceModel.load(folder, "cpu").embed_crops(pixels)
+        wanted = FaceModel.load(folder, "cpu").snapshot().embed(pixels)
         for precision, error in ("fp32", 1e-4), ("fp16", 2e-2):
-            found = FaceModel.load(folder, self._device, precision=precision).embed_crops(pixels)
+            found = FaceModel.load(folder, self._device, precision=precision).snapshot().embed(pixels)
             np.testing.assert_allclose(found, wanted, atol=error)
 
     def preemption(self) -> None:

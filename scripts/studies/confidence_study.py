@@ -122,7 +122,7 @@ def main() -> None:
     crops = CachedCrops(source, model.card.model.crop)
     names = [face.name for face in source]
 
-    clean_metrics = measure(replace(model.embed_cached(crops), names=names), source.labels, pairs)
+    clean_metrics = measure(replace(model.snapshot().cached(crops), names=names), source.labels, pairs)
     degraded_metrics = []
     correlations = defaultdict(list)
     for seed in range(arguments.draws):

@@ -17,7 +17,7 @@ from vmffl.evaluation import BenchmarkSettings, open_benchmark
 from vmffl.evaluation.faces import crops_of
 from vmffl.images.identities import person_key, read_people
 from vmffl.metrics import FoldResult, best_threshold
-from vmffl.model.bulk import embed_collection
+from vmffl.model.folders import embed_collection
 
 # The models on the two sides of a pair. In a search, they embed the gallery and the probes.
 SIDES = [("teacher", "teacher"), ("student", "student"), ("teacher", "student"), ("student", "teacher")]
@@ -42,7 +42,7 @@ def pair_accuracy(first: Embeddings, second: Embeddings, fit: Pairs, test: Pairs
 
 def print_pairs(models: Mapping[str, FaceModel], lfw: Path) -> None:
     benchmark = open_benchmark(BenchmarkSettings(benchmark="lfw", root=lfw, subset="view1"))
-    faces = {name: model.embed_cached(crops_of(benchmark, model)) for name, model in models.items()}
+    faces = {name: model.snapshot().cached(crops_of(benchmark, model)) for name, model in models.items()}
     test = Pairs.join(benchmark.folds)
     print("Accuracy on pairsDevTest: at its own best threshold, and at the threshold fitted on pairsDevTrain")
     for first, second in SIDES:

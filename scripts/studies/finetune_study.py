@@ -57,11 +57,11 @@ def accuracies(model: FaceModel, pairs: Benchmark, crops: CachedCrops) -> list[f
     Only the second face of a pair is downscaled. The first two results use a threshold that is fitted on
     pairsDevTrain, whose faces are treated in the same way.
     """
-    clean = model.embed_cached(crops)
+    clean = model.snapshot().cached(crops)
     seconds = np.unique(Pairs.join([*pairs.folds, pairs.fit]).right)
     batches = np.array_split(seconds, len(seconds) // 16)
     small = [
-        model.embed_crops(np.stack([shrunk(crop, TEST_SIDE) for crop in crops.take(rows)]))
+        model.snapshot().embed(np.stack([shrunk(crop, TEST_SIDE) for crop in crops.take(rows)]))
         for rows in batches
     ]
 

@@ -46,7 +46,7 @@ def embed_damaged(model: FaceModel, crops: CachedCrops, indices: np.ndarray, dam
     batches = []
     for start in range(0, len(indices), BATCH_SIZE):
         pixels = crops.take(indices[start : start + BATCH_SIZE])
-        batches.append(model.embed_crops(np.stack([damage(crop, random) for crop in pixels])))
+        batches.append(model.snapshot().embed(np.stack([damage(crop, random) for crop in pixels])))
     return Embeddings.join(batches)
 
 
@@ -141,7 +141,7 @@ def main() -> None:
     crops, labels = crops_and_labels(model, lfw, "peopleDevTest")
     indices = np.flatnonzero(crops.usable)
     labels = labels[indices]
-    clean = model.embed_cached(crops).take(indices)
+    clean = model.snapshot().cached(crops).take(indices)
     damaged = {
         "degraded": embed_degraded(model, crops, indices, seed=0, share=1).faces,
         "with heavy JPEG": embed_damaged(model, crops, indices, heavy_jpeg),

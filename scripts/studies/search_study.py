@@ -13,7 +13,7 @@ from vmffl.calibration.samples import few_of_each
 from vmffl.devices import reuse_freed_memory
 from vmffl.embeddings import Embeddings, Identification
 from vmffl.images.identities import person_key, read_people
-from vmffl.model.bulk import embed_collection
+from vmffl.model.folders import embed_collection
 
 PAIR_THRESHOLD = 0.363  # This is sface's threshold for one pair.
 TILE_CENTRES = [(125, 125), (375, 125), (125, 375), (375, 375)]  # Of four LFW images in a square.

@@ -12,7 +12,7 @@ from vmffl.backbones import BACKBONES, IRESNET_BLOCKS
 from vmffl.model import ModelSettings
 from vmffl.model.card import ModelCard
 from vmffl.model.encoder import Encoder
-from vmffl.model.runners import TorchRunner
+from vmffl.model.network import Network
 from vmffl.plugins import load_plugins
 
 SMALL = {"width": 2, "dim": 8}
@@ -72,7 +72,7 @@ def test_the_contract(name):
         torch.optim.SGD(encoder.parameters(), 1e-3).step()
     assert values[1] < values[0]
 
-    FaceModel(card, TorchRunner(encoder.eval())).save("model.safetensors")
+    FaceModel(card, Network(encoder.eval(), encoder.device)).save("model.safetensors")
     loaded = FaceModel.load("model.safetensors", "cpu")
     assert loaded.card == card
     loaded.export("model.onnx")
@@ -94,7 +94,7 @@ def test_a_timm_model_gets_timms_own_preprocessing_and_opens_offline(monkeypatch
         backbone={"name": "timm/test_resnet.r160_in1k", "pretrained": True}, crop=SQUARE, mirror="none"
     )
     encoder = Encoder(settings, pretrained=False).eval()
-    FaceModel(ModelCard(model=settings), TorchRunner(encoder)).save("model.safetensors")
+    FaceModel(ModelCard(model=settings), Network(encoder, encoder.device)).save("model.safetensors")
     monkeypatch.setattr("timm.models._builder.load_pretrained", lambda *_, **__: pytest.fail("downloads"))
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8))
     published = timm.data.resolve_model_data_config(encoder.backbone) | {

@@ -1,5 +1,6 @@
 """`vmffl calibrate`, and the ratio that a training run stores."""
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -68,13 +69,13 @@ def test_the_fit_has_pairs_of_no_one_and_two_degraded_faces(trained, many_crops,
     faces = open_source(many_crops, aligned=True)
     crops = CachedCrops(faces, model.card.model.crop)
     originals = {crop.tobytes() for crop in crops.take(np.arange(72))}
-    embed_crops = Embedder.__call__
+    embed_crops = Embedder.embed
 
     def with_kappa_one_if_clean(embedder, pixels):
         is_clean = np.array([crop.tobytes() in originals for crop in pixels])
         return replace(embed_crops(embedder, pixels), kappa=is_clean.astype(float))
 
-    monkeypatch.setattr(Embedder, "__call__", with_kappa_one_if_clean)
+    monkeypatch.setattr(Embedder, "embed", with_kappa_one_if_clean)
     pairs = pairs_of_crops(model, crops, np.arange(72), faces.labels)
     clean_faces = pairs.kappa.sum(axis=0).astype(int)
     assert np.bincount(clean_faces[pairs.same]).tolist() == [72, 144, 72]
@@ -131,15 +132,14 @@ def test_a_run_stores_a_ratio_only_from_enough_identities_that_the_model_never_s
     assert card_of("enough/model.safetensors").likelihood_ratio is not None
     assert card_of("enough/best.safetensors").likelihood_ratio is not None
 
-    assert "is dropped, because the weights have changed" in train("none", f"init={with_ratio}").err
+    assert re.search("has lost .*likelihood ratio", train("none", f"init={with_ratio}").err)
     assert card_of("none").likelihood_ratio is None
 
     train("memorised", hold_out, "init=none")
     assert card_of("memorised").likelihood_ratio is None
 
 
-def test_a_confidence_run_reports_the_dropped_ratio_before_the_new_one(cli, with_ratio, many_crops):
+def test_a_confidence_run_fits_a_new_ratio_for_its_new_kappa(cli, with_ratio, many_crops):
     options = "stage=confidence", f"init={with_ratio}", "data.held_out_people=0.8", "optim.max_steps=2"
-    messages = cli(*tiny_run(many_crops, "data.min_images=2", *options)).err
-    dropped = messages.index(f"starting model {with_ratio} is dropped, because the κ head is new")
-    assert dropped < messages.index("The trained model has a new likelihood ratio")
+    cli(*tiny_run(many_crops, "data.min_images=2", *options), "--output", "head")
+    assert card_of("head").likelihood_ratio not in (None, card_of(with_ratio).likelihood_ratio)

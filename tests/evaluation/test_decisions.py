@@ -126,7 +126,8 @@ def test_cllr_on_view_2_says_that_it_shares_identities_with_the_calibration(
         save(root / "lfw" / name, pattern(person, int(name[-5])))
     if is_view2:
         monkeypatch.setattr(lfw, "_VIEW2_FOLD_SIZES", [8] * 3)
-    model.use_ratio(model.card.likelihood_ratio.model_copy(update={"fitted_on": fitted_on}))
+    ratio = model.card.likelihood_ratio.model_copy(update={"fitted_on": fitted_on})
+    model.card = model.card.model_copy(update={"likelihood_ratio": ratio})
     evaluate_model(model, "lfw", root=root, aligned=True, json="o.json", table="o.tex")
     overlaps = is_view2 and fitted_on == "peopleDevTrain"
     for output in "o.json", "o.tex":

@@ -17,6 +17,7 @@ from vmffl.embeddings import Embeddings
 from vmffl.embeddings import scores as templates
 from vmffl.evaluation import evaluate, evaluate_model
 from vmffl.metrics import k_fold_accuracy
+from vmffl.model.embedder import Embedder
 
 FACES = made_up_faces([3] * 12, 8, noise=0.8)
 LEFT, RIGHT = np.array(list(combinations(range(36), 2))).T
@@ -71,7 +72,7 @@ def test_a_second_run_is_cached_but_never_stale(cli, photos, trained, monkeypatc
     first = run_lfw(cli, *options)
     with monkeypatch.context() as patch:
         patch.delattr(Aligner, "crops")
-        patch.setattr(FaceModel, "embed_stored", None)
+        patch.setattr(Embedder, "stored", None)
         assert run_lfw(cli, *options) == first
     save("data/lfw/P_1/P_1_0001.jpg", pattern(1, size=(250, 250)))
     second = run_lfw(cli, *options)

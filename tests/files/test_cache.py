@@ -107,7 +107,7 @@ def test_one_more_photograph_costs_one_crop_and_one_embedding(cli, trained, monk
     read = []
     embedded = []
     reading = aligner._read
-    embedding = Embedder.__call__
+    embedding = Embedder.embed
 
     def recording_read(face):
         read.append(face.source.name)
@@ -118,7 +118,7 @@ def test_one_more_photograph_costs_one_crop_and_one_embedding(cli, trained, monk
         return embedding(model, pixels)
 
     monkeypatch.setattr(aligner, "_read", recording_read)
-    monkeypatch.setattr(Embedder, "__call__", recording_embed)
+    monkeypatch.setattr(Embedder, "embed", recording_embed)
     cli(*arguments)
     cli(*tiny_run("set", f"data.exclude={write('out.txt', ['p1'])}", "optim.max_steps=1"))
     assert read == ["new.png"]

@@ -146,7 +146,7 @@ def test_resizing_needs_no_face(cli, monkeypatch):
     model = FaceModel.load("run")
     image = pattern(0, size=(32, 40))
     np.testing.assert_allclose(
-        model.embed(image.repeat(3, 0).repeat(2, 1)), model.embed_crops(image[None]), atol=1e-6
+        model.embed(image.repeat(3, 0).repeat(2, 1)), model.snapshot().embed(image[None]), atol=1e-6
     )
 
 

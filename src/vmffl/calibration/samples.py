@@ -63,11 +63,11 @@ def embed_degraded(
     severities = torch.where(is_degraded, drawn_severities, 0)
     occlusion_draws = draws[:, 3:]
 
-    embed = model.snapshot()
+    embedder = model.snapshot()
     batches = []
     for start in range(0, len(indices), _BATCH_SIZE):
         rows = slice(start, start + _BATCH_SIZE)
         images = to_input(torch.from_numpy(crops.take(indices[rows])))
         images = degrade(images, kinds[rows], severities[rows], occlusion_draws[rows])
-        batches.append(embed(to_pixels(images).numpy()))
+        batches.append(embedder.embed(to_pixels(images).numpy()))
     return DegradedFaces(Embeddings.join(batches), kinds.numpy(), severities.numpy())

@@ -213,7 +213,7 @@ def _read_faces(
     """Embed a folder of images, or read an embeddings file."""
     from vmffl.curation.arguments import check_model
     from vmffl.embeddings import Embeddings
-    from vmffl.model.bulk import embed_collection
+    from vmffl.model.folders import embed_collection
 
     if model is not None and not _is_embeddings_file(path):
         return embed_collection(model, path, aligned, face)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vmffl.align.crop_folder import detector_of
 from vmffl.benchmarks import AllPairs, Benchmark, Metric, Pairs
 from vmffl.benchmarks.description import PERCENT, sample_trial, whole_trial
 from vmffl.embeddings import Embeddings, Threshold
@@ -17,7 +18,7 @@ from vmffl.evaluation.result import Evidence, Figures, Measurement, StoredThresh
 from vmffl.evaluation.scorer import Scorer
 from vmffl.metrics import best_threshold, cllr, min_cllr
 from vmffl.model import FaceModel
-from vmffl.model.opening import card_file
+from vmffl.model.loading import card_file
 
 CLLR = Metric("cllr", "Cllr", higher_is_better=False)
 MIN_CLLR = Metric("min_cllr", "minimum Cllr", higher_is_better=False)
@@ -133,7 +134,7 @@ def fit_and_store(
         score=stored["score"],
         pool=stored["pool"],
         origin=stored["origin"],
-        detector=model.cropping_of(scorer.benchmark.faces[0]).detector,
+        detector=detector_of(scorer.benchmark.faces[0], model.card.model.crop),
     )
     model.card = model.card.model_copy(update={"threshold": threshold})
     model.store_card(target.path)

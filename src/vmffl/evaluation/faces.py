@@ -217,11 +217,12 @@ class Models:
         """
         if self._team.size == 1 or not benchmark.faces:
             crops = crops or crops_of(benchmark, model)
-            return model.embed_cached(crops), crops.statuses
+            return model.snapshot().cached(crops), crops.statuses
 
         choice = next(choice for choice, loaded in self._loaded.items() if loaded is model)
         # With shares of whole blocks, every face is in the same batch as it would be on one process.
-        share_size = model.block_size * math.ceil(len(benchmark.faces) / model.block_size / self._team.size)
+        block_size = model.snapshot().network.block_size
+        share_size = block_size * math.ceil(len(benchmark.faces) / block_size / self._team.size)
         shares = ((choice, faces) for faces in in_blocks(benchmark.faces, share_size))
         parts, own_statuses, flags = zip(*self._team.map(self.embed_share, shares), strict=True)
 
@@ -238,7 +239,7 @@ class Models:
         choice, faces = share
         model = self.open(choice)
         crops = CachedCrops(faces, model.card.model.crop, str(model.device), reports_several_faces=False)
-        return model.embed_cached(crops), crops.statuses, crops.has_several_faces
+        return model.snapshot().cached(crops), crops.statuses, crops.has_several_faces
 
 
 def crops_of(benchmark: Benchmark, model: FaceModel) -> CachedCrops:

@@ -228,11 +228,17 @@ class ModelCard(Settings):
         lost = [name for name in earlier.fitted() if name not in self.fitted()]
         if not lost:
             return None
-        return (
+        warning = (
             f"{reason}, so the model has lost what was fitted before: {', '.join(lost)}. "
             "Use `vmffl calibrate` to fit κ and a likelihood ratio, and `vmffl eval --store-threshold` to "
             "fit a threshold"
         )
+        if earlier.teacher is not None and self.teacher is None:
+            warning += (
+                f". To keep its embeddings comparable with those of {earlier.teacher.name}, train it with "
+                "teacher.model"
+            )
+        return warning
 
     @classmethod
     def parse_for_onnx(cls, values: Any, origin: object) -> Self:

@@ -58,7 +58,7 @@ class Embedder:
     aligner: Aligner
     is_as_loaded: bool
 
-    def __call__(self, pixels: np.ndarray) -> Embeddings:
+    def embed(self, pixels: np.ndarray) -> Embeddings:
         """Embed (N, height, width, channels) uint8 crops. The result has empty names and no signature."""
         parts: list[Encoded] = []
         done = 0
@@ -95,7 +95,7 @@ class Embedder:
         cropping = self.cropping(first.face, choice)
         for batch in self._ahead(in_blocks(chain([first], crops), self.network.batch_size)):
             yield replace(
-                self(np.array([crop.pixels for crop in batch], np.uint8)),
+                self.embed(np.array([crop.pixels for crop in batch], np.uint8)),
                 names=[crop.face.name for crop in batch],
                 people=[crop.face.person for crop in batch],
                 boxes=np.array([_box(crop) for crop in batch], np.float32) if choice == "all" else None,
@@ -105,13 +105,12 @@ class Embedder:
             )
 
     def stored(self, crops: Crops, indices: np.ndarray) -> Iterator[Embeddings]:
-        """Embed a data set's crops at these (N,) indices in batches, as `__call__` does."""
+        """Embed a data set's crops at these (N,) indices in batches, as `embed` does."""
         size = self.network.batch_size
         batches = self._ahead(crops.take(indices[at : at + size]) for at in range(0, len(indices), size))
         count = math.ceil(len(indices) / size)
-        yield from map(
-            self, tqdm(batches, "Embedding", count, unit="batch", disable=None, leave=False, delay=2)
-        )
+        for batch in tqdm(batches, "Embedding", count, unit="batch", disable=None, leave=False, delay=2):
+            yield self.embed(batch)
 
     def cached(self, crops: Crops) -> Embeddings:
         """Embed all of a data set's crops, through the cache if they are cached and the model is as loaded.

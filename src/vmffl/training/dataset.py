@@ -135,7 +135,7 @@ def load_data(
             )
         statuses.append(teachers_crops.statuses)
         seed_host(0)  # A dataset's transforms then show the teacher the same images after a resume.
-        targets = teacher.embed_cached(teachers_crops).embeddings
+        targets = teacher.snapshot().cached(teachers_crops).embeddings
     is_usable = _find_usable(faces, statuses)
     if resumed is not None:
         is_usable &= ~_left_out_earlier(resumed, faces, crops)

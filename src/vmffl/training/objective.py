@@ -164,7 +164,7 @@ def _fit_directions(losses: Sequence[nn.Module], name: str, model: FaceModel, da
     if not all(hasattr(loss, "fit_directions") for loss in losses):
         raise InputError(f"the loss '{name}' has no class directions to fit. Add optim.fit_directions=false")
     faces = data.train.where(few_of_each(data.train.labels, _FACES_PER_DIRECTION, in_all=None))
-    embedded = Embeddings.join(model.embed_stored(data.crops, faces.indices))
+    embedded = Embeddings.join(model.snapshot().stored(data.crops, faces.indices))
     features = torch.from_numpy(embedded.embeddings).to(model.device)
     labels = torch.from_numpy(faces.labels).to(model.device)
     features_by_member = features.chunk(len(losses), dim=1)
@@ -179,7 +179,7 @@ def _class_directions(model: FaceModel, data: TrainingData) -> Tensor:
     """Return each identity's mean direction: the vMF's estimate of μ, which needs no training checkpoint."""
     sums = np.zeros((len(data.people), model.encoder.traits.dim), np.float32)
     start = 0
-    for batch in model.embed_stored(data.crops, data.train.indices):
+    for batch in model.snapshot().stored(data.crops, data.train.indices):
         stop = start + len(batch)
         pool_into(sums, batch.embeddings, owners=data.train.labels[start:stop])
         start = stop

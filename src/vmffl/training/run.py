@@ -8,18 +8,17 @@ from pathlib import Path
 
 import torch
 
-from vmffl.calibration.ratio import FEWEST_IDENTITIES
 from vmffl.data.loading import keeping_random_state, seed_all
 from vmffl.devices.inference import FULL_PRECISION
 from vmffl.devices.processes import Team, local_device
 from vmffl.errors import InputError, require_extra, setting
 from vmffl.model import FaceModel
-from vmffl.model.encoder import Encoder
+from vmffl.model.card import ModelCard
 from vmffl.model.files import read_tensors
-from vmffl.model.runners import TorchRunner
+from vmffl.model.network import Network
 from vmffl.training.checkpoint import read_progress
 from vmffl.training.config import TrainConfig
-from vmffl.training.dataset import TrainingData, load_data
+from vmffl.training.dataset import load_data
 from vmffl.training.loop import Loop, Run, brevity_warning
 from vmffl.training.models import (
     add_ratio,
@@ -144,14 +143,18 @@ def train(
         model.trained_on = list(dict.fromkeys(model.trained_on + data.people))
 
         # The parts of the loop.
-        average = WeightAverage(model.encoder, config.optim.ema) if config.optim.ema else None
-        validator = Validator(config, benchmarks, _model_to_save(model, average, device), data, team)
+        average = None
+        validated = model
+        if config.optim.ema:
+            average = WeightAverage(model.encoder, config.optim.ema)
+            validated = FaceModel(model.card, Network(average.network, device), model.trained_on)
+        validator = Validator(config, benchmarks, validated, data, team)
         backend = "nccl" if device.type == "cuda" else "gloo"
         stack.enter_context(team.joined(backend, _TIMEOUT, resume_advice()))
         objective = create_objective(config, model, data, resumes=has_checkpoint)
 
         def save_model(path: Path) -> None:
-            model_to_write(validator.model, start, link).save(path)
+            model_to_write(validated, start, link).save(path)
 
         run = Run(config, data, folder, link, save_model)
         loop = Loop(run, Stepper(objective, config, device, team, average), validator)
@@ -207,14 +210,33 @@ def _run_and_write(run: Run, loop: Loop, validator: Validator, start: FaceModel 
             calibrate(validator.model, data)
             folder.log({"step": loop.step, **validator.benchmark_metrics(resample=True)})
             folder.save_bootstrap(validator.draws)
-        model = model_to_write(validator.model, start, run.teacher)
-        _add_ratios(config, data, model, folder, start)
-        _note_dropped_teacher(config, model, start)
-        _save_model(model, folder)
+        _write_models(run, model_to_write(validator.model, start, run.teacher), start)
         if validator.best is not None:
             _announce_best(validator.best, folder, loop.warnings)
     finally:
         write_report(folder, config, data, validator.warnings + loop.warnings)
+
+
+def _write_models(run: Run, model: FaceModel, start: FaceModel | None) -> None:
+    """Give the final and the best model a likelihood ratio, save them, and say what must be fitted again."""
+    config, data, folder = run.config, run.data, run.folder
+    seed_all(config.seed)  # A dataset's transforms then get the same random numbers after a resume.
+    if add_ratio(model, data):
+        logger.info("The trained model has a new likelihood ratio, fitted on the held-out identities")
+    if config.validation.best and folder.best.exists():
+        best = FaceModel.load(folder.best, model.device)
+        if add_ratio(best, data):
+            best.save(folder.best)
+
+    earlier_cards = {} if start is None else {config.init: start.card}
+    if folder.model.exists():  # A finished run was resumed for more steps.
+        _, contents = read_tensors(folder.model, "model", header_only=True)
+        earlier_cards[folder.model] = ModelCard.parse(contents, folder.model)
+    for path, card in earlier_cards.items():
+        if warning := model.card.loss_since(card, f"the weights are no longer those of {path}"):
+            logger.warning(warning)
+    model.save(folder.model)
+    folder.forget_previous()
 
 
 def _announce_best(best: Best, folder: RunFolder, warnings: list[str]) -> None:
@@ -234,53 +256,6 @@ def _announce_best(best: Best, folder: RunFolder, warnings: list[str]) -> None:
     logger.info(f"{folder.best} is the model of step {best.step}, with {key} {best.value:.4f}")
 
 
-def _model_to_save(
-    model: FaceModel, average: WeightAverage[Encoder] | None, device: torch.device
-) -> FaceModel:
-    """Return the model that is validated and saved: the moving average, if the run keeps one."""
-    if average is None:
-        return model
-    return FaceModel(model.card, TorchRunner(average.network), model.trained_on, device)
-
-
-def _add_ratios(
-    config: TrainConfig, data: TrainingData, model: FaceModel, folder: RunFolder, start: FaceModel | None
-) -> None:
-    """Fit a likelihood ratio for the final model and for the best model, and log what has changed."""
-    seed_all(config.seed)  # A dataset's transforms then get the same random numbers after a resume.
-    has_new_ratio = add_ratio(model, data)
-    if config.validation.best and folder.best.exists():
-        best = FaceModel.load(folder.best, model.device)
-        if add_ratio(best, data):
-            best.save(folder.best)
-    _note_dropped_ratio(config, model, start)
-    if has_new_ratio:
-        logger.info("The trained model has a new likelihood ratio, fitted on the held-out identities")
-
-
-def _note_dropped_ratio(config: TrainConfig, model: FaceModel, start: FaceModel | None) -> None:
-    ratio = model.card.likelihood_ratio
-    if start is None or start.card.likelihood_ratio in (None, ratio):
-        return
-    reason = "the κ head is new" if config.stage == "confidence" else "the weights have changed"
-    if ratio is None:
-        logger.warning(
-            f"the likelihood ratio of the starting model {config.init} is dropped, because {reason}. "
-            f"To fit a new one, run `vmffl calibrate`, or hold out at least {FEWEST_IDENTITIES} identities"
-        )
-    else:
-        logger.info(f"The likelihood ratio of the starting model {config.init} is dropped, because {reason}")
-
-
-def _note_dropped_teacher(config: TrainConfig, model: FaceModel, start: FaceModel | None) -> None:
-    if start is not None and start.card.teacher is not None and model.card.teacher is None:
-        logger.warning(
-            "this run had no teacher, so the trained model's embeddings cannot be compared with those of "
-            f"{start.card.teacher.name}, the teacher of {config.init}. To keep them comparable, train with "
-            "teacher.model"
-        )
-
-
 def _has_same_weights(path: Path, model: FaceModel) -> bool:
     """Return whether the file has this model's weights. It may since have been given a threshold."""
     if not path.exists():
@@ -290,15 +265,3 @@ def _has_same_weights(path: Path, model: FaceModel) -> bool:
         name in stored and stored[name].equal(parameter.cpu())
         for name, parameter in model.encoder.named_parameters()
     )
-
-
-def _save_model(model: FaceModel, folder: RunFolder) -> None:
-    if folder.model.exists():
-        _, earlier_card = read_tensors(folder.model, "model", header_only=True)
-        if earlier_card.get("threshold") not in (None, model.card.model_dump(mode="json")["threshold"]):
-            logger.warning(
-                f"the threshold in {folder.model} is dropped, because it was chosen for its earlier weights. "
-                "Store a new one with `vmffl eval --store-threshold`"
-            )
-    model.save(folder.model)
-    folder.forget_previous()

@@ -14,11 +14,11 @@ from vmffl.devices.inference import exact_inference
 from vmffl.errors import InputError
 from vmffl.model.card import ModelCard, ModelSettings
 from vmffl.model.encoder import Encoder
+from vmffl.model.interchange.onnx_card import own_card
 from vmffl.model.interchange.onnx_graph import Ports, find_ports, needed_for, open_session, read_graph
 from vmffl.model.interchange.onnx_rewrites import has_float16, widen_to_float32
-from vmffl.model.onnx_runner import own_card
+from vmffl.model.network import noise_pixels
 from vmffl.model.preprocessing import Preprocessing, to_input
-from vmffl.model.runners import noise_pixels
 
 if TYPE_CHECKING:
     from onnx import ModelProto, NodeProto
