@@ -22,7 +22,7 @@ def test_a_threshold_outlasts_resuming_a_finished_run_but_not_more_training(cli,
     before = Path("run/model.safetensors").read_bytes()
     cli(*arguments, "--resume")
     assert Path("run/model.safetensors").read_bytes() == before
-    assert "for its earlier weights" in cli(*arguments, "--resume", "optim.epochs=4").err
+    assert "lost what was fitted before: threshold" in cli(*arguments, "--resume", "optim.epochs=4").err
     assert FaceModel.load("run").card.threshold is None
 
 

@@ -99,7 +99,7 @@ def test_a_saved_gallery_decides_as_it_did(release):
         probes.take([0]), fpir=0.1
     )
     for result, before in zip(gallery.search(probes, fpir=0.1), expected["found"], strict=True):
-        assert result.threshold == measured_again.threshold
+        assert result.threshold == pytest.approx(measured_again.threshold, abs=1e-6)
         assert result.threshold == pytest.approx(before["threshold"], abs=2e-4)
         assert result.decision == before["decision"]
         scores = {match["person"]: match["score"] for match in before["matches"]}

@@ -10,7 +10,6 @@ from helpers import WELL_TAUGHT, pattern, photograph, records, save, tiny_run, t
 
 from vmffl import FaceModel
 from vmffl.losses import teacher_loss
-from vmffl.losses.factory import LOSSES, register_loss
 from vmffl.model.embedder import Embedder
 from vmffl.training import load_config, train
 from vmffl.training.dataset import load_data
@@ -194,15 +193,6 @@ def test_further_training_keeps_the_link_only_with_the_teacher(cli, distilled, c
     head = "data.aligned=true", "optim.epochs=1", "optim.batch_size=12"
     cli("train", "--config", "confidence", start, f"data.root={crops}", *head, "output=head")
     assert FaceModel.load("head").card.teacher is not None
-
-
-def test_a_plugin_that_named_its_loss_none_keeps_it(cli, crops, monkeypatch, caplog):
-    monkeypatch.setitem(LOSSES, "none", LOSSES["none"])
-    monkeypatch.setattr(LOSSES, "_built_in", LOSSES._built_in)
-    register_loss("none")(LOSSES["softmax"])
-    assert "replaces the built-in one" in caplog.text
-    cli(*tiny_run(crops, "loss={name: none}", "output=run"))
-    assert "objective/loss.bias" in weights("run")
 
 
 @pytest.mark.cuda

@@ -240,6 +240,9 @@ class FaceModel:
         """Return the model as it is now, for one call or job. This is the only check for changed weights.
 
         :meta private:
+
+        Returns:
+            The network, the aligner, and the model card with only what is valid for the present weights.
         """
         card = self._card
         network = self._network
