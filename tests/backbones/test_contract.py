@@ -40,7 +40,7 @@ MODELS = {
 def test_every_built_in_backbone_is_covered():
     covered = {model["backbone"].get("name", "res27") for model in MODELS.values()}
     covered |= {"timm/", *IRESNET_BLOCKS}
-    covered.add("graph")  # It is tested in model/test_importing.py.
+    covered.add("graph")  # It is tested in model/interchange/test_onnx_import.py.
     for name in list(BACKBONES):
         full_name = f"{name}member" if name.endswith("/") else name
         if BACKBONES.is_built_in(full_name):

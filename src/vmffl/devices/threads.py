@@ -1,7 +1,7 @@
 """Threads: sharing out work, changing global settings, and surviving a fork.
 
-A child has none of its parent's other threads, and would wait for them for ever. A pool that was stopped
-starts again when it is next needed, in the parent and in the child alike.
+A forked child has none of its parent's other threads, and would wait for them for ever. A pool that was
+stopped starts again when it is next needed, in the parent and in the child alike.
 """
 
 import os
@@ -19,6 +19,8 @@ import torch
 from vmffl.devices.torch_internals import stop_openmp_threads
 
 Engine = TypeVar("Engine")
+Item = TypeVar("Item")
+Output = TypeVar("Output")
 
 _CAN_FORK = hasattr(os, "register_at_fork")  # Windows cannot.
 
@@ -82,7 +84,7 @@ def _stop_thread_pools() -> None:
 before_every_fork(_stop_thread_pools)
 
 
-_LOCK = fork_safe_lock()
+_CHANGES_LOCK = fork_safe_lock()
 
 
 class SharedChange(ContextDecorator):
@@ -98,19 +100,15 @@ class SharedChange(ContextDecorator):
         self._users = 0
 
     def __enter__(self) -> None:
-        with _LOCK:
+        with _CHANGES_LOCK:
             self._change(self._undo)
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
-        with _LOCK:
+        with _CHANGES_LOCK:
             self._users -= 1
             if self._users == 0:
                 self._undo.close()
-
-
-Item = TypeVar("Item")
-Output = TypeVar("Output")
 
 
 @lru_cache(4)

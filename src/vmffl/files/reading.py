@@ -8,6 +8,8 @@ from pathlib import Path
 
 from vmffl.errors import InputError
 
+VERSIONS = {"model": 4, "checkpoint": 4, "embeddings": 1, "onnx": 4}
+
 
 def existing_file(path: Path) -> Path:
     """Return the path, or raise an `InputError` if it is not a file."""
@@ -53,9 +55,6 @@ class _SelfClosingFile(io.FileIO):
 def _handle(path: str, stamp: str, process: int, thread: int) -> io.FileIO:
     # The cache cannot close a handle that it drops, because another thread may still be reading from it.
     return _SelfClosingFile(path)
-
-
-VERSIONS = {"model": 4, "checkpoint": 4, "embeddings": 1, "onnx": 4}
 
 
 def check_version(path: Path, kind: str, version: object) -> None:

@@ -17,7 +17,8 @@ from vmffl.devices.threads import Restartable, in_threads
 from vmffl.model.card import Weights
 from vmffl.model.encoder import Encoder, merge_flipped, with_flipped
 from vmffl.model.interchange.onnx_card import own_card
-from vmffl.model.interchange.onnx_graph import find_ports, open_session, read_graph
+from vmffl.model.interchange.onnx_graph import open_session, read_graph
+from vmffl.model.interchange.onnx_ports import find_ports
 from vmffl.model.interchange.onnx_rewrites import write_prelus_as_convolutions
 from vmffl.model.preprocessing import Normalise, Preprocessing, to_input
 
