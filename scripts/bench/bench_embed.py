@@ -31,7 +31,7 @@ class OpenCV:
         with TemporaryDirectory() as folder:
             source = published_file("sface")
             folded = Path(folder, "sface.onnx")
-            open_session(source, read_graph(source), CPU, folded_to=folded)
+            open_session(source, read_graph(source).SerializeToString(), CPU, folded_to=folded)
             self.recogniser = cv2.FaceRecognizerSF.create(str(folded), "")
 
     def embed(self, path: Path) -> np.ndarray:

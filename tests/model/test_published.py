@@ -43,6 +43,12 @@ def test_by_name_by_checksum_and_imported_it_is_one_model(cli, stand_in, crops):
     assert "second.onnx: its checksum" in cli(*verify, "sface", code=2).err
 
 
+def test_once_it_is_converted_it_runs_without_the_onnx_package(stand_in, monkeypatch):
+    wanted = FaceModel.load("sface", "cpu").signature()
+    monkeypatch.setitem(sys.modules, "onnx", None)  # It is slow to import.
+    np.testing.assert_array_equal(FaceModel.load("sface", "cpu").signature(), wanted)
+
+
 def test_it_is_fetched_once_from_a_hub(stand_in):
     data = stand_in.read_bytes()
     asked = []

@@ -65,6 +65,17 @@ def test_any_change_of_the_weights_drops_everything_that_was_fitted(model, chang
     assert caplog.text.count("the weights have changed") == 1
 
 
+def test_changed_weights_give_the_embeddings_and_the_signature(model):
+    before = model.embed(PAIR, aligned=True)
+    CHANGES["an order"](model.encoder)
+    after = model.embed(PAIR, aligned=True)
+    model.save("changed.safetensors")
+    saved = FaceModel.load("changed.safetensors", "cpu").embed(PAIR, aligned=True)
+    np.testing.assert_allclose(after.embeddings, saved.embeddings, atol=1e-5)
+    np.testing.assert_allclose(after.signature, saved.signature, atol=1e-5)
+    assert not model.has_made(before)
+
+
 def test_what_was_fitted_holds_again_when_the_weights_are_put_back(model):
     before = model.verify(*PAIR, aligned=True)
     weights = copy.deepcopy(model.encoder.state_dict())

@@ -1,51 +1,24 @@
 """Opening whatever may name a model: `sface`, a `.safetensors` file, a run's folder or an ONNX file."""
 
 import logging
-import zlib
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from vmffl.devices.hardware import choose_device
-from vmffl.embeddings import Threshold
-from vmffl.embeddings.scores import LikelihoodRatio
 from vmffl.errors import InputError, setting
-from vmffl.files.cache import cache_folder
-from vmffl.files.published import PUBLISHED, checksum, name_in, published_file, recognise
-from vmffl.files.reading import VERSIONS, existing_file
-from vmffl.files.writing import write_text
-from vmffl.model.card import EXTERNAL, LengthKappa, ModelCard, ModelSettings
-from vmffl.model.encoder import Encoder
-from vmffl.model.files import is_onnx, model_file, read_model, warn_if_not_the_best, write_model
+from vmffl.files.published import name_in, published_file, recognise
+from vmffl.files.reading import existing_file
+from vmffl.model.card import EXTERNAL, ModelCard, ModelSettings
+from vmffl.model.files import is_onnx, model_file, read_model, warn_if_not_the_best
 from vmffl.model.interchange.onnx_card import read_sidecar, sidecar_file, with_sidecar
 from vmffl.model.interchange.onnx_graph import runs_on_cuda
-from vmffl.model.interchange.onnx_import import import_onnx
-from vmffl.model.network import Network, OnnxRunner
+from vmffl.model.network import Network, open_onnx
 from vmffl.model.preprocessing import Preprocessing, stated
+from vmffl.model.sface import open_sface
 
 logger = logging.getLogger(__name__)
-
-_SFACE_PREPROCESSING = {"mean": 0, "std": 1, "mirror": "none"}
-_SFACE_CARD = {
-    "licence": PUBLISHED["sface"].licence,
-    "threshold": Threshold(
-        value=0.363, score="cosine", pool="mean", origin="OpenCV's for SFace", detector="yunet"
-    ),
-    # These two come from `vmffl calibrate` on LFW's peopleDevTrain.
-    "length_kappa": LengthKappa(ceiling=256, length=10.773, power=4),
-    "unsure_below": 105.2,
-    "cluster_threshold": 0.49,  # This gives the best clusters on peopleDevTrain.
-    # This is what scripts/studies/fit_sface_ratio.py prints.
-    "likelihood_ratio": LikelihoodRatio(
-        kappa_range=(52.4856, 183.0976),
-        slopes=(3.8957, 9.8988, 10.3398),
-        intercepts=(-0.7519, -1.6137, -3.8742),
-        bounds=(-3.0734, 5.699),
-        fitted_on="peopleDevTrain",
-    ),
-}
 
 
 def open_model(
@@ -68,23 +41,20 @@ def open_model(
     sidecar = None if is_published else read_sidecar(path)
     wanted = wanted_preprocessing(given, sidecar)
     if wanted is None and recognise(path) == "sface":
-        card, encoder = read_sface(path)
-        # On a CPU, onnxruntime is about twice as fast as torch.
-        graph = OnnxRunner(path, device, card.model) if device.type == "cpu" else None
-        network = Network(encoder.moved_to(device), device, graph, is_from_file=True)
+        card, network = open_sface(path, device)
     else:
         if device_name == "auto" and device.type == "cuda" and not runs_on_cuda():
             logger.warning(
                 f"{path} runs on the CPU. To use the GPU, install onnxruntime-gpu instead of onnxruntime"
             )
             device = torch.device("cpu")
-        graph = OnnxRunner(path, device, wanted)
+        graph, own_card = open_onnx(path, device, wanted)
         network = Network(None, device, graph, is_from_file=True)
-        if graph.own_card is None:
-            assert wanted is not None  # Otherwise the runner has asked for it.
+        if own_card is None:
+            assert wanted is not None  # Otherwise `open_onnx` has asked for it.
             card = ModelCard(model=ModelSettings.without_backbone(wanted))
         elif given is None:
-            card = graph.own_card
+            card = own_card
         else:
             raise InputError(
                 f"{path} carries its own preprocessing, because vmffl exported it. Do not specify one"
@@ -125,28 +95,3 @@ def wanted_preprocessing(given: Preprocessing | None, sidecar: ModelCard | None)
     if sidecar is not None and sidecar.model.backbone.name == EXTERNAL:
         return sidecar.model.preprocessing
     return None
-
-
-def read_sface(path: Path) -> tuple[ModelCard, Encoder]:
-    """Return SFace in torch, from one of its published ONNX files. The conversion is cached if it can be."""
-    name = f"{checksum(path)[:32]}-{VERSIONS['model']}"
-    with suppress(OSError):
-        converted = cache_folder("models") / f"{name}.safetensors"
-        if converted.with_suffix(".crc").read_bytes() == _crc(converted).encode():
-            card, encoder, _ = read_model(converted)
-            return card.model_copy(update=_SFACE_CARD), encoder
-
-    card, encoder, _ = import_onnx(path, stated(_SFACE_PREPROCESSING))
-    try:
-        converted = cache_folder("models") / f"{name}.safetensors"
-        write_model(converted, card, encoder, trained_on=[])
-        write_text(converted.with_suffix(".crc"), _crc(converted))
-    except OSError as error:
-        logger.info(
-            f"The cache cannot be used ({error}). To load sface faster, set VMFFL_CACHE to a writable folder."
-        )
-    return card.model_copy(update=_SFACE_CARD), encoder.eval()
-
-
-def _crc(path: Path) -> str:
-    return str(zlib.crc32(path.read_bytes()))

@@ -1,11 +1,11 @@
 """A model's network: its weights, and the two runners that turn crops into embeddings with them."""
 
 import hashlib
-import platform
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -14,13 +14,16 @@ from torch import Tensor
 from vmffl.align import CropSettings
 from vmffl.devices.inference import evaluating, exact_inference
 from vmffl.devices.threads import Restartable, in_threads
-from vmffl.model.card import Weights
-from vmffl.model.encoder import Encoder, merge_flipped, with_flipped
+from vmffl.model.card import ModelCard, Weights
+from vmffl.model.encoder import Encoder, merge_flipped
 from vmffl.model.interchange.onnx_card import own_card
 from vmffl.model.interchange.onnx_graph import open_session, read_graph
-from vmffl.model.interchange.onnx_ports import find_ports
-from vmffl.model.interchange.onnx_rewrites import write_prelus_as_convolutions
-from vmffl.model.preprocessing import Normalise, Preprocessing, to_input
+from vmffl.model.interchange.onnx_ports import Ports, find_ports
+from vmffl.model.interchange.onnx_rewrites import speed_up_for_cpu
+from vmffl.model.preprocessing import Preprocessing, normalised, to_input
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 _BATCH_SIZES = {"cpu": 8, "cuda": 256}  # A larger batch does not fit in a CPU's cache.
 _BATCHES_IN_A_BLOCK = 16
@@ -51,43 +54,62 @@ def run_in_torch(encoder: Encoder, pixels: np.ndarray, dtype: torch.dtype = torc
     return Encoded(*(output.float().cpu().numpy() for output in outputs))
 
 
+@dataclass(frozen=True)
 class OnnxRunner:
-    """Runs an ONNX file in onnxruntime. `preprocessing` is used only for another project's file.
+    """Runs an ONNX graph in onnxruntime.
 
     Attributes:
-        own_card: The model card in a file that vmffl exported, or None for another project's file.
-        checksum: A hash of the graph and its weights, which may be in other files.
+        sessions: The graph, opened on `device`.
+        checksum: A hash of the graph and its weights.
+        preprocessing: The input that the graph takes.
+        ports: The input and the output of another project's graph, or None for one that vmffl exported.
     """
 
-    def __init__(self, path: Path, device: torch.device, preprocessing: Preprocessing | None) -> None:
-        graph = read_graph(path)
-        self.checksum = hashlib.sha256(graph.SerializeToString()).hexdigest()
-        self.own_card = own_card(path, graph)
-        self._is_on_cpu = device.type == "cpu"
-        if self._is_on_cpu and platform.machine().lower() in ("x86_64", "amd64"):
-            write_prelus_as_convolutions(graph)
-        self._sessions = Restartable(partial(open_session, path, graph, device))
-        session = self._sessions.get()
-        if self.own_card is None:
-            self._ports = find_ports(path, graph, session, preprocessing)
-            assert preprocessing is not None  # Otherwise `find_ports` has asked for it.
-            self._mirror = preprocessing.mirror
-            self._normalise = Normalise(preprocessing)
+    sessions: Restartable["InferenceSession"]
+    device: torch.device
+    checksum: str
+    preprocessing: Preprocessing
+    ports: Ports | None
 
     def __call__(self, pixels: np.ndarray) -> Encoded:
         """Embed (N, height, width, channels) uint8 crops, in the file's own precision."""
-        images = to_input(torch.from_numpy(pixels))
-        if self.own_card is not None:  # vmffl's own graphs flip and normalise the images themselves.
-            return Encoded(*self._sessions.get().run(None, {"images": images.contiguous().numpy()}))
-        inputs = self._normalise(with_flipped(images, self._mirror)).numpy()
-        takes_single_images = self._is_on_cpu and self._ports.batch_size == 1
-        if takes_single_images and len(inputs) >= min(torch.get_num_threads(), _ENOUGH_FOR_THREADS):
-            features_of = partial(self._ports.features, self._sessions.get(threads=1))
-            features = np.concatenate(in_threads(features_of, np.split(inputs, len(inputs))))
+        mirror = self.preprocessing.mirror
+        if mirror != "none":
+            pixels = np.concatenate([pixels, pixels[:, :, ::-1]])
+        images = normalised(pixels, self.preprocessing)
+        if self.ports is None:
+            return Encoded(*self.sessions.get().run(None, {"images": images}))
+        takes_single_images = self.device.type == "cpu" and self.ports.batch_size == 1
+        if takes_single_images and len(images) >= min(torch.get_num_threads(), _ENOUGH_FOR_THREADS):
+            features_of = partial(self.ports.features, self.sessions.get(threads=1))
+            features = np.concatenate(in_threads(features_of, np.split(images, len(images))))
         else:
-            features = self._ports.features(self._sessions.get(), inputs)
-        embeddings, norms = merge_flipped(torch.from_numpy(features), self._mirror)
+            features = self.ports.features(self.sessions.get(), images)
+        embeddings, norms = merge_flipped(torch.from_numpy(features), mirror)
         return Encoded(embeddings.numpy(), norms.numpy())
+
+
+def open_onnx(
+    path: Path, device: torch.device, preprocessing: Preprocessing | None
+) -> tuple[OnnxRunner, ModelCard | None]:
+    """Return an ONNX file's runner, and its model card if vmffl exported it.
+
+    Another project's file has no card, and needs `preprocessing`.
+    """
+    model = read_graph(path)
+    card = own_card(path, model)
+    if device.type == "cpu":
+        speed_up_for_cpu(model)
+    graph = model.SerializeToString()
+    sessions = Restartable(partial(open_session, path, graph, device))
+    session = sessions.get()
+    checksum = hashlib.sha256(graph).hexdigest()
+    if card is not None:  # vmffl's own graphs flip and normalise the images themselves.
+        graph_input = Preprocessing(crop=card.model.crop, mirror="none")
+        return OnnxRunner(sessions, device, checksum, graph_input, ports=None), card
+    ports = find_ports(path, model, session, preprocessing)
+    assert preprocessing is not None  # Otherwise `find_ports` has asked for it.
+    return OnnxRunner(sessions, device, checksum, preprocessing, ports), None
 
 
 class Network:

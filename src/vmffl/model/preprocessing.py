@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from pydantic import PositiveFloat, model_validator
 from torch import Tensor, nn
@@ -163,11 +164,8 @@ class Normalise(nn.Module):
         super().__init__()
         self.reverses = settings.channel_order == "bgr"
         self.rescales = settings.mean != HALF_WHITE or settings.std != HALF_WHITE
-        mean = _per_channel(settings.mean)
-        std = _per_channel(settings.std)
-        if settings.crop.color == "grey":
-            mean = mean.mean(1, keepdim=True)
-            std = std.mean(1, keepdim=True)
+        mean = _per_channel(settings.mean, settings)
+        std = _per_channel(settings.std, settings)
         self.register_buffer("scale", HALF_WHITE / std, persistent=False)
         self.register_buffer("shift", (HALF_WHITE - mean) / std, persistent=False)
 
@@ -180,6 +178,20 @@ class Normalise(nn.Module):
         return images
 
 
-def _per_channel(values: float | tuple[float, ...]) -> Tensor:
+def normalised(pixels: np.ndarray, settings: Preprocessing) -> np.ndarray:
+    """Convert (N, H, W, C) uint8 crops to a network's (N, C, H, W) input, as `to_input` and `Normalise` do.
+
+    This is for onnxruntime, whose cores torch's threads would keep busy for a while after each operation.
+    """
+    images = pixels.transpose(0, 3, 1, 2)
+    if settings.channel_order == "bgr":
+        images = images[:, ::-1]
+    mean = _per_channel(settings.mean, settings).numpy()
+    std = _per_channel(settings.std, settings).numpy()
+    return (np.ascontiguousarray(images, np.float32) - mean) / std
+
+
+def _per_channel(values: float | tuple[float, ...], settings: Preprocessing) -> Tensor:
     """Return one number, or one for each channel, as a tensor that broadcasts over (N, C, H, W)."""
-    return torch.tensor(values, dtype=torch.float32, device="cpu").view(1, -1, 1, 1)
+    tensor = torch.tensor(values, dtype=torch.float32, device="cpu").view(1, -1, 1, 1)
+    return tensor.mean(1, keepdim=True) if settings.crop.color == "grey" else tensor

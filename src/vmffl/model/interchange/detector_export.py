@@ -240,7 +240,7 @@ def _as_part(name: str, network: ModelProto) -> FunctionProto:
 
 def lowest_cosine(path: Path, card: ModelCard, encoder: Encoder) -> float:
     """Return the lowest cosine between the graph's embedding and vmffl's. It is 0 if a face is missed."""
-    session = open_session(path, load_onnx(path), torch.device("cpu"))
+    session = open_session(path, load_onnx(path).SerializeToString(), torch.device("cpu"))
     aligner = Aligner(card.model.crop, "cpu")
     cosines = []
     for width in _IMAGE_WIDTHS:

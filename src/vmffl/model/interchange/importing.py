@@ -21,8 +21,9 @@ from vmffl.model.interchange.torch_import import (
     known_layout,
     read_weights,
 )
-from vmffl.model.loading import find_model, read_sface, wanted_preprocessing
+from vmffl.model.loading import find_model, wanted_preprocessing
 from vmffl.model.preprocessing import Preprocessing, stated
+from vmffl.model.sface import read_sface
 from vmffl.settings import parse_yaml, read_yaml
 
 _LISTED = 3  # A message names this many tensors of each kind of mismatch.
@@ -59,7 +60,7 @@ def import_model(
 
 def _import_graph(path: Path, preprocessing: Preprocessing | None) -> tuple[ModelCard, Encoder, str]:
     if preprocessing is None and recognise(path) == "sface":
-        card, encoder = read_sface(path)
+        card, encoder, _ = read_sface(path)
         return card, encoder, f"{card.licence}; RGB input"
     card, encoder, difference = import_onnx(path, preprocessing)
     description = (

@@ -17,7 +17,7 @@ from vmffl.model.card import ModelCard
 from vmffl.model.encoder import Encoder
 from vmffl.model.files import is_onnx
 from vmffl.model.interchange.onnx_card import header_of
-from vmffl.model.network import OnnxRunner, noise_pixels, run_in_torch
+from vmffl.model.network import noise_pixels, open_onnx, run_in_torch
 from vmffl.model.preprocessing import Preprocessing
 
 _TOLERANCE = 1e-3  # The largest difference from torch in any component of an embedding.
@@ -44,7 +44,8 @@ def export_onnx(encoder: Encoder, card: ModelCard, path: Path) -> float:
     with replacing(path) as partial:
         program.save(partial, external_data=False)
         pixels = noise_pixels(2, card.model.crop)
-        by_onnx = OnnxRunner(partial, torch.device("cpu"), None)(pixels).embeddings
+        runner, _ = open_onnx(partial, torch.device("cpu"), preprocessing=None)
+        by_onnx = runner(pixels).embeddings
         by_torch = run_in_torch(encoder, pixels).embeddings
         difference = float(np.abs(by_onnx - by_torch).max())
         if not difference < _TOLERANCE:  # This rejects NaN too.

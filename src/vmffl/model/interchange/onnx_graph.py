@@ -86,12 +86,12 @@ def read_graph(path: Path) -> "ModelProto":
 
 def open_session(
     path: Path,
-    model: "ModelProto",
+    graph: bytes,
     device: torch.device,
     threads: int | None = None,
     folded_to: Path | None = None,
 ) -> "InferenceSession":
-    """Open `model` in onnxruntime. `path` is only for messages. By default it has as many threads as torch.
+    """Open a serialised graph in onnxruntime, with torch's number of threads. `path` is only for messages.
 
     With `folded_to`, also write the graph there in standard operators, with constants and batch norms folded.
     """
@@ -103,8 +103,8 @@ def open_session(
     options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
     # This lets quantised weights be folded too.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
-    # Idle threads must not spin, because the face detector needs the cores.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # Between runs, idle threads must not spin, because the face detector needs the cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     if folded_to is not None:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(folded_to)
@@ -112,7 +112,7 @@ def open_session(
     if device.type == "cuda" and runs_on_cuda():
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
     try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers)
+        session = onnxruntime.InferenceSession(graph, options, providers)
     except Exception as error:  # The errors of onnxruntime share no narrower base class.
         raise InputError(
             f"{path}: truncated, or not an ONNX model that onnxruntime can run ({error})"

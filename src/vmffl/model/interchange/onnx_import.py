@@ -70,7 +70,7 @@ def import_onnx(path: Path, preprocessing: Preprocessing | None) -> ImportedGrap
         raise InputError(
             f"{path} was exported by vmffl. Use the .safetensors model that it was exported from"
         )
-    session = open_session(path, model, _CPU)
+    session = open_session(path, model.SerializeToString(), _CPU)
     ports = find_ports(path, model, session, preprocessing)
     assert preprocessing is not None  # `find_ports` has raised an error otherwise.
 
@@ -118,7 +118,7 @@ def _folded(path: Path, model: "ModelProto", ports: Ports, shape: tuple[int, ...
     widen_to_float32(model.graph)  # onnxruntime would put casts around float16 weights, and not fold them.
     with TemporaryDirectory() as folder:
         folded_path = Path(folder, "folded.onnx")
-        open_session(path, model, _CPU, folded_to=folded_path)
+        open_session(path, model.SerializeToString(), _CPU, folded_to=folded_path)
         return read_graph(folded_path)
 
 

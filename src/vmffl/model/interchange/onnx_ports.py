@@ -3,7 +3,7 @@
 import logging
 import re
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -46,7 +46,8 @@ class Ports:
     dtype: str
     channels_last: bool
     batch_size: int | None  # None if the graph takes any.
-    unused_inputs: dict[str, np.ndarray]  # Values for the inputs that the embedding does not depend on.
+    # Values for the inputs that the embedding does not depend on.
+    unused_inputs: dict[str, np.ndarray] = field(default_factory=dict)
     embedding: str = ""  # The name of the embedding output.
 
     @property

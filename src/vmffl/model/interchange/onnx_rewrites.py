@@ -1,5 +1,6 @@
 """Rewriting an ONNX graph in memory: into standard form, and into one that onnxruntime runs faster."""
 
+import platform
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -135,6 +136,12 @@ def widen_to_float32(graph: "GraphProto") -> None:
     for value in (*graph.input, *graph.value_info, *graph.output):
         if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
             value.type.tensor_type.elem_type = TensorProto.FLOAT
+
+
+def speed_up_for_cpu(model: "ModelProto") -> None:
+    """Make the rewrites that help onnxruntime on this machine's kind of CPU."""
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        write_prelus_as_convolutions(model)
 
 
 def write_prelus_as_convolutions(model: "ModelProto") -> None:

@@ -1,0 +1,108 @@
+"""The published model `sface`: what was fitted for it, and its conversion, which is cached if it can be."""
+
+import logging
+import zlib
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from vmffl.devices.threads import Restartable
+from vmffl.embeddings import Threshold
+from vmffl.embeddings.scores import LikelihoodRatio
+from vmffl.files.cache import cache_folder
+from vmffl.files.published import PUBLISHED, checksum
+from vmffl.files.reading import VERSIONS
+from vmffl.files.writing import replacing, write_text
+from vmffl.model.card import LengthKappa, ModelCard
+from vmffl.model.encoder import Encoder
+from vmffl.model.files import read_model, write_model
+from vmffl.model.interchange.onnx_graph import open_session, read_graph
+from vmffl.model.interchange.onnx_import import import_onnx
+from vmffl.model.interchange.onnx_ports import Ports
+from vmffl.model.interchange.onnx_rewrites import speed_up_for_cpu
+from vmffl.model.network import Network, OnnxRunner
+from vmffl.model.preprocessing import stated
+
+logger = logging.getLogger(__name__)
+
+_PREPROCESSING = {"mean": 0, "std": 1, "mirror": "none"}
+_CARD = {
+    "licence": PUBLISHED["sface"].licence,
+    "threshold": Threshold(
+        value=0.363, score="cosine", pool="mean", origin="OpenCV's for SFace", detector="yunet"
+    ),
+    # These two come from `vmffl calibrate` on LFW's peopleDevTrain.
+    "length_kappa": LengthKappa(ceiling=256, length=10.773, power=4),
+    "unsure_below": 105.2,
+    "cluster_threshold": 0.49,  # This gives the best clusters on peopleDevTrain.
+    # This is what scripts/studies/fit_sface_ratio.py prints.
+    "likelihood_ratio": LikelihoodRatio(
+        kappa_range=(52.4856, 183.0976),
+        slopes=(3.8957, 9.8988, 10.3398),
+        intercepts=(-0.7519, -1.6137, -3.8742),
+        bounds=(-3.0734, 5.699),
+        fitted_on="peopleDevTrain",
+    ),
+}
+
+
+class SFace(NamedTuple):
+    """SFace in the two forms that can run it."""
+
+    card: ModelCard
+    encoder: Encoder
+    graph: bytes  # For onnxruntime on a CPU, where that is about twice as fast as torch.
+
+
+def read_sface(path: Path) -> SFace:
+    """Return SFace from one of its published ONNX files.
+
+    The graph is cached too, because merely importing the `onnx` package takes over half a second.
+    """
+    with suppress(OSError):
+        model_file, graph_file, crc_file = _cached_files(path)
+        graph = graph_file.read_bytes()
+        if crc_file.read_bytes() == _crc(model_file, graph).encode():
+            card, encoder, _ = read_model(model_file)
+            return SFace(card.model_copy(update=_CARD), encoder, graph)
+
+    card, encoder, _ = import_onnx(path, stated(_PREPROCESSING))
+    published = read_graph(path)
+    speed_up_for_cpu(published)
+    graph = published.SerializeToString()
+    try:
+        model_file, graph_file, crc_file = _cached_files(path)
+        write_model(model_file, card, encoder, trained_on=[])
+        with replacing(graph_file) as unfinished:
+            unfinished.write_bytes(graph)
+        write_text(crc_file, _crc(model_file, graph))
+    except OSError as error:
+        logger.info(
+            f"The cache cannot be used ({error}). To load sface faster, set VMFFL_CACHE to a writable folder."
+        )
+    return SFace(card.model_copy(update=_CARD), encoder.eval(), graph)
+
+
+def open_sface(path: Path, device: torch.device) -> tuple[ModelCard, Network]:
+    """Return SFace's card, and its network on the device."""
+    card, encoder, graph = read_sface(path)
+    runner = None
+    if device.type == "cpu":
+        sessions = Restartable(partial(open_session, path, graph, device))
+        (image,) = sessions.get().get_inputs()
+        (embedding,) = sessions.get().get_outputs()
+        ports = Ports(image.name, "float32", channels_last=False, batch_size=1, embedding=embedding.name)
+        runner = OnnxRunner(sessions, device, checksum(path), card.model, ports)
+    return card, Network(encoder.moved_to(device), device, runner, is_from_file=True)
+
+
+def _cached_files(published: Path) -> list[Path]:
+    stem = cache_folder("models") / f"sface-{checksum(published)[:32]}-{VERSIONS['model']}"
+    return [stem.with_suffix(suffix) for suffix in (".safetensors", ".onnx", ".crc")]
+
+
+def _crc(model_file: Path, graph: bytes) -> str:
+    return f"{zlib.crc32(model_file.read_bytes())} {zlib.crc32(graph)}"
