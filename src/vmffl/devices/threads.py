@@ -55,9 +55,9 @@ class Restartable(Generic[Engine]):
     def __reduce__(self) -> tuple[type, tuple[Callable[[int], Engine]]]:
         return Restartable, (self._start,)
 
-    def get(self, threads: int | None = None) -> Engine:
-        """Return an engine with this many threads, or as many as torch uses. The caller must not keep it."""
-        threads = threads or torch.get_num_threads()
+    def get(self) -> Engine:
+        """Return an engine with as many threads as torch uses. The caller must not keep it."""
+        threads = torch.get_num_threads()
         engine = self._by_thread_count.get(threads)
         if engine is None:
             engine = self._start(threads)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vmffl.align import CropSettings
 from vmffl.devices.inference import evaluating, exact_inference
-from vmffl.devices.threads import Restartable, in_threads
+from vmffl.devices.threads import Restartable
 from vmffl.model.card import ModelCard, Weights
 from vmffl.model.encoder import Encoder, merge_flipped
 from vmffl.model.interchange.onnx_card import own_card
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
 _BATCH_SIZES = {"cpu": 8, "cuda": 256}  # A larger batch does not fit in a CPU's cache.
 _BATCHES_IN_A_BLOCK = 16
-# This many images are faster with one thread each than in turn, however many threads there are.
-_ENOUGH_FOR_THREADS = 4
 
 
 class Encoded(NamedTuple):
@@ -59,14 +57,13 @@ class OnnxRunner:
     """Runs an ONNX graph in onnxruntime.
 
     Attributes:
-        sessions: The graph, opened on `device`.
+        sessions: The graph, opened on its device.
         checksum: A hash of the graph and its weights.
         preprocessing: The input that the graph takes.
         ports: The input and the output of another project's graph, or None for one that vmffl exported.
     """
 
     sessions: Restartable["InferenceSession"]
-    device: torch.device
     checksum: str
     preprocessing: Preprocessing
     ports: Ports | None
@@ -79,12 +76,7 @@ class OnnxRunner:
         images = normalised(pixels, self.preprocessing)
         if self.ports is None:
             return Encoded(*self.sessions.get().run(None, {"images": images}))
-        takes_single_images = self.device.type == "cpu" and self.ports.batch_size == 1
-        if takes_single_images and len(images) >= min(torch.get_num_threads(), _ENOUGH_FOR_THREADS):
-            features_of = partial(self.ports.features, self.sessions.get(threads=1))
-            features = np.concatenate(in_threads(features_of, np.split(images, len(images))))
-        else:
-            features = self.ports.features(self.sessions.get(), images)
+        features = self.ports.features(self.sessions.get(), images)
         embeddings, norms = merge_flipped(torch.from_numpy(features), mirror)
         return Encoded(embeddings.numpy(), norms.numpy())
 
@@ -106,10 +98,10 @@ def open_onnx(
     checksum = hashlib.sha256(graph).hexdigest()
     if card is not None:  # vmffl's own graphs flip and normalise the images themselves.
         graph_input = Preprocessing(crop=card.model.crop, mirror="none")
-        return OnnxRunner(sessions, device, checksum, graph_input, ports=None), card
+        return OnnxRunner(sessions, checksum, graph_input, ports=None), card
     ports = find_ports(path, model, session, preprocessing)
     assert preprocessing is not None  # Otherwise `find_ports` has asked for it.
-    return OnnxRunner(sessions, device, checksum, preprocessing, ports), None
+    return OnnxRunner(sessions, checksum, preprocessing, ports), None
 
 
 class Network:

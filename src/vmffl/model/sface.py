@@ -22,7 +22,7 @@ from vmffl.model.files import read_model, write_model
 from vmffl.model.interchange.onnx_graph import open_session, read_graph
 from vmffl.model.interchange.onnx_import import import_onnx
 from vmffl.model.interchange.onnx_ports import Ports
-from vmffl.model.interchange.onnx_rewrites import speed_up_for_cpu
+from vmffl.model.interchange.onnx_rewrites import batch_the_last_layer, speed_up_for_cpu
 from vmffl.model.network import Network, OnnxRunner
 from vmffl.model.preprocessing import stated
 
@@ -72,6 +72,7 @@ def read_sface(path: Path) -> SFace:
     card, encoder, _ = import_onnx(path, stated(_PREPROCESSING))
     published = read_graph(path)
     speed_up_for_cpu(published)
+    batch_the_last_layer(published)
     graph = published.SerializeToString()
     try:
         model_file, graph_file, crc_file = _cached_files(path)
@@ -94,8 +95,8 @@ def open_sface(path: Path, device: torch.device) -> tuple[ModelCard, Network]:
         sessions = Restartable(partial(open_session, path, graph, device))
         (image,) = sessions.get().get_inputs()
         (embedding,) = sessions.get().get_outputs()
-        ports = Ports(image.name, "float32", channels_last=False, batch_size=1, embedding=embedding.name)
-        runner = OnnxRunner(sessions, device, checksum(path), card.model, ports)
+        ports = Ports(image.name, "float32", channels_last=False, batch_size=None, embedding=embedding.name)
+        runner = OnnxRunner(sessions, checksum(path), card.model, ports)
     return card, Network(encoder.moved_to(device), device, runner, is_from_file=True)
 
 

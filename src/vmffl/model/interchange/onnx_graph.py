@@ -1,7 +1,6 @@
 """Reading an ONNX file, and opening it in onnxruntime."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -131,12 +130,3 @@ def runs_on_cuda() -> bool:
     import onnxruntime
 
     return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
-
-
-def needed_for(model: "ModelProto", outputs: Iterable[str]) -> set[str]:
-    """Return the names of these outputs, and of every value that they depend on."""
-    needed = set(outputs)
-    for node in reversed(model.graph.node):
-        if needed.intersection(node.output):
-            needed.update(node.input)
-    return needed

@@ -15,9 +15,9 @@ from vmffl.errors import InputError
 from vmffl.model.card import ModelCard, ModelSettings
 from vmffl.model.encoder import Encoder
 from vmffl.model.interchange.onnx_card import own_card
-from vmffl.model.interchange.onnx_graph import needed_for, open_session, read_graph
+from vmffl.model.interchange.onnx_graph import open_session, read_graph
 from vmffl.model.interchange.onnx_ports import Ports, find_ports
-from vmffl.model.interchange.onnx_rewrites import has_float16, widen_to_float32
+from vmffl.model.interchange.onnx_rewrites import has_float16, needed_for, widen_to_float32
 from vmffl.model.network import noise_pixels
 from vmffl.model.preprocessing import Preprocessing, to_input
 

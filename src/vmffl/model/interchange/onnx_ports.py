@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from vmffl.errors import InputError, setting
-from vmffl.model.interchange.onnx_graph import needed_for
-from vmffl.model.interchange.onnx_rewrites import constants_of
+from vmffl.model.interchange.onnx_rewrites import constants_of, needed_for
 from vmffl.model.preprocessing import Preprocessing
 
 if TYPE_CHECKING:

@@ -1,6 +1,7 @@
 """Rewriting an ONNX graph in memory: into standard form, and into one that onnxruntime runs faster."""
 
 import platform
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -28,6 +29,15 @@ def constants_of(graph: "GraphProto") -> dict[str, "TensorProto"]:
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             constants[node.output[0]] = node.attribute[0].t
     return constants
+
+
+def needed_for(model: "ModelProto", outputs: Iterable[str]) -> set[str]:
+    """Return the names of these outputs, and of every value that they depend on."""
+    needed = set(outputs)
+    for node in reversed(model.graph.node):
+        if needed.intersection(node.output):
+            needed.update(node.input)
+    return needed
 
 
 def _drop_needless_inputs(graph: "GraphProto") -> None:
@@ -195,3 +205,39 @@ def _as_convolutions(prelu: "NodeProto", slopes: np.ndarray) -> list["NodeProto"
         *multiplied(f"{result}/negative_part", 1 - slopes, f"{result}/correction"),
         make_node("Add", [f"{result}/correction", source], [result]),
     ]
+
+
+def batch_the_last_layer(model: "ModelProto") -> None:
+    """Make a graph of one image take a batch. Only the layers from its last `Gemm` on see the whole batch.
+
+    The layers before it still take the images in turn, so that their feature maps stay in the CPU's cache.
+    The large matrix of the `Gemm` is then read from memory once for each batch, and not for each image.
+    """
+    from onnx import TensorProto
+    from onnx.helper import make_graph, make_node, make_tensor, make_tensor_value_info
+
+    graph = model.graph
+    (image,) = graph.input
+    (output,) = graph.output
+    *_, gemm = (node for node in graph.node if node.op_type == "Gemm")
+    in_body = needed_for(model, [gemm.input[0]])
+    body = make_graph(
+        [node for node in graph.node if in_body.intersection(node.output)],
+        "one image",
+        [image],
+        [make_tensor_value_info(gemm.input[0], TensorProto.FLOAT, None)],
+        [tensor for tensor in graph.initializer if tensor.name in in_body],
+    )
+    gemm.input[0] = "batch/rows"
+    sizes = [size.dim_value for size in image.type.tensor_type.shape.dim[1:]]
+    nodes = [
+        make_node("Reshape", ["batch/images", "batch/shape"], ["batch/single_images"]),
+        make_node("Scan", ["batch/single_images"], ["batch/single_rows"], body=body, num_scan_inputs=1),
+        make_node("Flatten", ["batch/single_rows"], ["batch/rows"]),
+        *(node for node in graph.node if in_body.isdisjoint(node.output)),
+    ]
+    weights = [tensor for tensor in graph.initializer if tensor.name not in in_body]
+    weights.append(make_tensor("batch/shape", TensorProto.INT64, [5], [-1, 1, *sizes]))
+    images = make_tensor_value_info("batch/images", TensorProto.FLOAT, ["N", *sizes])
+    features = make_tensor_value_info(output.name, TensorProto.FLOAT, None)
+    graph.CopyFrom(make_graph(nodes, graph.name, [images], [features], weights))
