@@ -67,10 +67,8 @@ def test_onnxruntime_keeps_to_torchs_thread_count(stand_in, one_thread, monkeypa
     crops = np.random.default_rng(0).integers(256, size=(8, 112, 112, 3), dtype=np.uint8)
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", watched)
     singly = [model.embed(crop, aligned=True).embeddings[0] for crop in crops]
-    assert counts == {threads}
-    counts.clear()
     np.testing.assert_allclose(model.embed(crops, aligned=True), singly, atol=1e-6)
-    assert counts == {1}  # Each of torch's threads takes whole images.
+    assert counts == {threads}
 
 
 @pytest.mark.parametrize("function", ["resize", "warpAffine"])
