@@ -2,7 +2,7 @@
 # rate of 0.1. It shows that training stalls with these settings.
 #
 #   vmffl download lfw data/lfw && vmffl train --config lfw-paper
-extends: msceleb
+extends: msceleb-exact
 data:
   root: data/lfw/lfw
   include: peopleDevTrain.txt

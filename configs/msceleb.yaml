@@ -1,20 +1,7 @@
-# This recipe has the paper's exact settings (Hasnat et al., §4.1) for training Res-27 on the cleaned
-# MS-Celeb-1M.
+# Use this recipe to train on a large data set such as MS-Celeb-1M. It has the paper's settings plus one
+# batch norm layer on the feature, which keeps the features from collapsing in the first steps.
 #
 #   vmffl train --config msceleb data.root=DIR data.list=FILE data.exclude=TEST_PEOPLE
-data:
-  root: data/msceleb
-  min_images: 30
-  held_out: 0.05
-loss:
-  kappa: 16
-optim:
-  lr: 0.1
-  momentum: 0.9
-  weight_decay: 5e-4
-  batch_size: 120
-  epochs: 5
-  schedule: steps
-  milestones: [2, 3, 4]
-run:
-  log_every: 100
+extends: msceleb-exact
+model:
+  backbone: {batch_norm: feature}

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Train on several machines, and resume after preemption or the time limit. The arguments go to `vmffl train`:
-#   sbatch examples/train.sbatch --config msceleb-stable --output /shared/runs/mine data.root=/shared/msceleb
+#   sbatch examples/train.sbatch --config msceleb --output /shared/runs/mine data.root=/shared/msceleb
 #SBATCH --job-name=vmffl
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8

@@ -195,10 +195,23 @@ def test_a_folder_of_detected_faces_is_continued(cli, release, blob_yunet):
     assert FaceModel.load(model).embed("detected", aligned=True).cropping.detector == "yunet"
 
 
+RENAMED_RECIPES = {
+    "msceleb": "msceleb-exact",
+    "casia": "casia-exact",
+    "msceleb-stable": "msceleb",
+    "casia-stable": "casia",
+}
+
+
 @each_release_with("configs.jsonl")
 def test_every_config_resolves_as_it_did(release):
     for line in (release / "configs.jsonl").read_text().splitlines():
         (recipe, *overrides), before = json.loads(line)
-        text = load_config(recipe, overrides).model_dump_json().replace(str(Path.cwd()), ".")
+        overrides.append(f"output={before['output']}")
+        text = (
+            load_config(RENAMED_RECIPES.get(recipe, recipe), overrides)
+            .model_dump_json()
+            .replace(str(Path.cwd()), ".")
+        )
         now = dict(flattened(json.loads(text)))
         assert {key: now.get(key, "gone") for key in before} == before, recipe

@@ -142,7 +142,7 @@ def _check_unchanged(config: TrainConfig) -> None:
     if changed := config.changes_since(read_yaml(folder.config), ignored):
         raise InputError(
             f"{folder.path}: this folder has a run with other settings ({'; '.join(changed)}). "
-            f"Remove that run, or choose another {setting('output')}"
+            f"Give the study its earlier values, remove that run, or choose another {setting('output')}"
         )
 
 

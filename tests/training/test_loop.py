@@ -31,12 +31,19 @@ def test_the_papers_recipe_stalls_and_the_one_that_it_points_to_learns(cli):
         result = cli("train", "--config", recipe, *data, *slim, *schedule)
         return result.err, records(f"runs/{recipe}")[-1]
 
-    messages, last = run("casia")
-    assert re.search("stalled: at step 100 .*batch_norm=feature.*casia-stable", messages)
+    messages, last = run("casia-exact")
+    assert re.search("stalled: at step 100 .*batch_norm=feature.*msceleb and casia", messages)
     assert last["loss"] > math.log(40)
-    messages, last = run("casia-stable")
+    messages, last = run("casia")
     assert "stalled" not in messages
     assert last["loss"] < 0.8 * math.log(40)
+
+    # Earlier releases gave the exact settings the name `casia`.
+    resume = "train", "--resume", "--output", "runs/casia-exact", "optim.max_steps=1", "--config"
+    assert (
+        "casia-exact/config.yaml as the config" in cli(*resume, "casia", *data, *slim, *schedule, code=2).err
+    )
+    cli(*resume, "runs/casia-exact/config.yaml")
 
 
 def test_the_warning_waits_for_neither_a_log_line_nor_an_epoch(cli):
@@ -58,7 +65,7 @@ def test_the_warning_waits_for_neither_a_log_line_nor_an_epoch(cli):
     ],
 )
 def test_a_slow_warm_up_is_no_stall_unless_the_features_collapse(step, length, warmup, is_stalled):
-    warning = stall_warning(load_config("casia"), step, 9.3, 9.2, length, warmup)
+    warning = stall_warning(load_config("casia-exact"), step, 9.3, 9.2, length, warmup)
     assert (warning is not None) == is_stalled
     assert not (warning and warmup and "warm-up" in warning)
 

@@ -5,6 +5,7 @@ import pytest
 from helpers import write
 
 from vmffl import InputError
+from vmffl.study import load_study
 from vmffl.training import load_config
 from vmffl.training.config import OptimSettings
 from vmffl.training.optimizer import rate_factor
@@ -15,7 +16,7 @@ NEEDED = {"confidence": ["init=model"], "distill": ["teacher.model=sface"]}
 
 def test_every_recipe_loads_and_the_papers_is_the_papers(orl):
     configs = {path.stem: load_config(path, NEEDED.get(path.stem, [])) for path in RECIPES.glob("*.yaml")}
-    paper = configs["msceleb"]
+    paper = configs["msceleb-exact"]
     assert paper.optim.weight_decay == 5e-4
     assert paper.optim.batch_size == 120
     assert paper.data.min_images == 30
@@ -30,9 +31,22 @@ def test_warm_up_and_cosine():
 
 
 @pytest.mark.parametrize("paper", ["msceleb", "casia"])
-def test_a_stable_recipe_adds_only_a_batch_norm(paper):
-    changes = load_config(f"{paper}-stable").changes_since(load_config(paper).model_dump(), ["output"])
+def test_a_recipe_adds_only_a_batch_norm_to_the_papers(paper):
+    changes = load_config(paper).changes_since(load_config(f"{paper}-exact").model_dump(), ["output"])
     assert changes == ["model.backbone.batch_norm was None, and is now feature"]
+
+
+@pytest.mark.parametrize("recipe", ["msceleb", "casia"])
+def test_the_error_for_a_stable_recipe_names_the_one_that_learns(recipe):
+    for name in f"{recipe}-stable", write("mine.yaml", [f"extends: {recipe}-stable"]):
+        with pytest.raises(InputError, match=rf"now called '{recipe}'.*config\.yaml"):
+            load_config(name)
+
+
+@pytest.mark.parametrize("study", ["paper-losses", "paper-settings"])
+def test_every_run_of_the_papers_studies_has_batch_norm(study):
+    configs = [config for run in load_study(f"studies/{study}") for config in run.stages]
+    assert {config.model.backbone.batch_norm for config in configs} == {"feature"}
 
 
 @pytest.mark.parametrize("steps_per_epoch", [55, 36_000])

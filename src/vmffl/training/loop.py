@@ -308,8 +308,7 @@ def stall_warning(
     changes = []
     if config.model.backbone.options().get("batch_norm") == "none" and config.init is None:
         changes.append(
-            "batch norm on the feature (model.backbone.batch_norm=feature, the only difference between the "
-            "recipes msceleb-stable and casia-stable and the paper's settings)"
+            "batch norm on the feature (model.backbone.batch_norm=feature, as in msceleb and casia)"
         )
     if not warmup:
         changes.append("a warm-up (optim.warmup_steps=100)")

@@ -74,7 +74,13 @@ def find_config(name: str | Path, beside: Path = Path()) -> Path:
         if path.is_file():
             return path
     recipes = sorted(path.relative_to(RECIPES).with_suffix("").as_posix() for path in RECIPES.rglob("*.yaml"))
-    raise InputError(f"'{name}' is neither a file nor a recipe. {suggestion(str(name), recipes)}")
+    advice = suggestion(str(name), recipes)
+    if name in ("msceleb-stable", "casia-stable"):  # The nearest spelling is the recipe that stalls.
+        advice = (
+            f"It is now called '{str(name).removesuffix('-stable')}'. To resume a run, use the "
+            "config.yaml in its folder as the config."
+        )
+    raise InputError(f"'{name}' is neither a file nor a recipe. {advice}")
 
 
 def _read_config(path: Path, extending: tuple[Path, ...] = ()) -> dict[str, object]:
