@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import photograph
+import torch
+from helpers import pattern, photograph
 
 from vmffl import FaceModel
 from vmffl.align import Aligner, CropSettings, Face
@@ -56,7 +57,7 @@ def test_it_is_fetched_once_from_a_hub(stand_in):
     class Hub(BaseHTTPRequestHandler):
         def do_HEAD(self):
             asked.append(self.path)
-            found = self.path == "/some/one/resolve/main/second.onnx"
+            found = self.path == "/some/one/resolve/main/first.onnx"
             self.send_response(200 if found else 404)
             for key, value in {
                 "X-Repo-Commit": "a" * 40,
@@ -86,22 +87,36 @@ def test_it_is_fetched_once_from_a_hub(stand_in):
         }
         found = subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment, text=True)
         server.shutdown()
-    assert found.split() == ["second.onnx"] * 2
-    assert asked.count("/some/one/resolve/main/second.onnx") == 2  # HEAD and GET
+    assert found.split() == ["first.onnx"] * 2
+    assert asked.count("/some/one/resolve/main/first.onnx") == 2  # HEAD and GET
 
 
-def test_a_failed_download_says_what_else_to_do(cli, monkeypatch):
-    def unreachable(*_):
+def test_a_failed_download_takes_no_other_file_and_says_what_else_to_do(cli, monkeypatch):
+    asked = set()
+
+    def unreachable(repository, file, **options):
+        asked.add(file)
         raise ConnectionError("no route")
 
     monkeypatch.delenv("VMFFL_MODELS", raising=False)
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda repository, file: asked.add(file))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", unreachable)
     message = cli("verify", "--model", "sface", "a", "b", code=2).err
     assert all(
         text in message for text in ("no route", "face_recognition_sface_2021dec.onnx", "VMFFL_MODELS")
     )
+    assert asked == {"face_recognition_sface_2021dec.onnx"}
     assert "is a face detector" in cli("verify", "--model", "yunet", "a", "b", code=2).err
+
+
+def test_a_damaged_download_is_repeated(stand_in, monkeypatch):
+    Path("damaged.onnx").write_bytes(stand_in.read_bytes()[:-1])
+    monkeypatch.delenv("VMFFL_MODELS")
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: "damaged.onnx")
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *_, force_download: stand_in if force_download else None
+    )
+    assert published.published_file("sface") == stand_in
 
 
 def test_yunets_points_are_brought_back_from_a_reduced_image(monkeypatch):
@@ -138,3 +153,18 @@ def test_the_real_files_tell_people_apart(orl, detector, monkeypatch):
         True,
         False,
     ]
+
+
+@pytest.mark.skipif(not any(REAL.glob("*sface*.onnx")), reason="needs SFace's file in VMFFL_MODELS")
+@pytest.mark.parametrize(("bits", "is_sface"), [(8, True), (5, False)])
+def test_sface_with_rounded_weights_is_sface_unless_they_are_too_coarse(monkeypatch, bits, is_sface):
+    monkeypatch.setenv("VMFFL_MODELS", str(REAL))
+    model = FaceModel.load("sface", "cpu")
+    faces = model.embed(pattern(0), aligned=True)
+    for weight in model.encoder.parameters():
+        if weight.ndim > 1:
+            step = 2 * weight.data.flatten(1).abs().amax(1) / 2**bits
+            noise = torch.rand(weight.shape) - 0.5
+            weight.data += (noise.flatten(1) * step[:, None]).view_as(weight) / 2
+    assert np.abs(model.signature() - faces.signature).max() > 0.004
+    assert model.has_made(faces) == is_sface

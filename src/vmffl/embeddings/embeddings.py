@@ -23,6 +23,7 @@ import numpy.typing as npt
 import torch
 
 from vmffl.embeddings.arrays import blocks
+from vmffl.embeddings.signatures import same_signature
 from vmffl.errors import InputError
 from vmffl.files.reading import VERSIONS, check_version, existing_file
 from vmffl.files.writing import replacing
@@ -36,7 +37,6 @@ DetectorName = Literal["mtcnn", "yunet"]
 _TEXT_COLUMNS = ("names", "people")
 _NUMBER_COLUMNS = ("embeddings", "kappa", "norms", "boxes")
 _SIGNATURES = ("signature", "teacher_signature")
-_SIGNATURE_TOLERANCE = 2e-3  # Signatures whose numbers differ by no more than this match.
 _CHECKED_AT_A_TIME = 1 << 18  # Numbers are checked in blocks, so that no temporary array is large.
 _ZEROS_NAMED = 3  # A warning names this many of the embeddings that are all zeros.
 
@@ -423,11 +423,6 @@ def _as_texts(values: Any, key: str) -> list[str]:
         if all(map(partial(unicodedata.is_normalized, "NFC"), values)):
             return values
     return [as_text(value) for value in values]
-
-
-def same_signature(first: np.ndarray, second: np.ndarray) -> bool:
-    """Return whether two signatures come from the same model, even on different devices."""
-    return first.shape == second.shape and np.allclose(first, second, atol=_SIGNATURE_TOLERANCE)
 
 
 def warn_of_zeros(names: Sequence[str], lengths: np.ndarray) -> None:

@@ -6,11 +6,10 @@ A file is taken from the folder in VMFFL_MODELS, or else downloaded once from Hu
 import hashlib
 import logging
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AfterValidator
 
@@ -26,7 +25,7 @@ class Published:
 
     repository: str
     licence: str
-    # Each variant's size and SHA-256, by file name, in order of preference.
+    # Each variant's size and SHA-256, by file name. Only the first is ever downloaded.
     files: dict[str, tuple[int, str]]
 
 
@@ -120,38 +119,23 @@ def _from_models_folder(name: str) -> Path | None:
 
 
 def _from_the_hub(name: str) -> Path:
-    path = _from_the_hubs_cache(name) or _download(name, PUBLISHED[name].files)
-    if recognise(path) == name:
-        return path
-    # Removing the file would not help: it is a link, which the hub's client restores from the damaged copy.
-    logger.warning(f"{path} is damaged, so it is downloaded again")
-    return _download(name, [path.name], force_download=True)
-
-
-def _from_the_hubs_cache(name: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     published = PUBLISHED[name]
-    for file in published.files:
-        cached = try_to_load_from_cache(published.repository, file)
-        if isinstance(cached, str):
+    file = next(iter(published.files))
+    cached = try_to_load_from_cache(published.repository, file)
+    if isinstance(cached, str):
+        if recognise(Path(cached)) == name:
             return Path(cached)
-    return None
-
-
-def _download(name: str, files: Iterable[str], **options: Any) -> Path:
-    """Download the first of these files that the hub has. `options` are those of `hf_hub_download`."""
-    from huggingface_hub import hf_hub_download
-
-    published = PUBLISHED[name]
+        logger.warning(f"{cached} is damaged, so it is downloaded again")
     logger.info(f"Downloading {published.licence}")
-    for file in files:
-        try:
-            return Path(hf_hub_download(published.repository, file, **options))
-        except Exception as error:  # The hub's client and the network each have errors of their own.
-            cause = str(error).partition("\n")[0]
-    raise InputError(
-        f"could not download {name} from the Hugging Face repository {published.repository} ({cause}). To "
-        f"work offline, put {' or '.join(published.files)} in a folder, and set the environment variable "
-        "VMFFL_MODELS to that folder"
-    )
+    try:
+        # Removing a damaged file would not help: it is a link, which the hub's client would only restore.
+        return Path(hf_hub_download(published.repository, file, force_download=isinstance(cached, str)))
+    except Exception as error:  # The hub's client and the network each have errors of their own.
+        cause = str(error).partition("\n")[0]
+        raise InputError(
+            f"could not download {name} from the Hugging Face repository {published.repository} ({cause}). "
+            f"Try again. To work offline, put {' or '.join(published.files)} in a folder, and set the "
+            "environment variable VMFFL_MODELS to that folder"
+        ) from None

@@ -13,8 +13,8 @@ from vmffl.backbones import IRESNET_BLOCKS, BackboneSettings
 from vmffl.backbones.factory import default_preprocessing
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.decisions import Rule, Threshold
-from vmffl.embeddings.embeddings import same_signature
 from vmffl.embeddings.scores import LikelihoodRatio, Score
+from vmffl.embeddings.signatures import same_signature
 from vmffl.model.preprocessing import Preprocessing
 from vmffl.settings import Settings, merged
 
