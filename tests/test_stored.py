@@ -208,10 +208,9 @@ def test_every_config_resolves_as_it_did(release):
     for line in (release / "configs.jsonl").read_text().splitlines():
         (recipe, *overrides), before = json.loads(line)
         overrides.append(f"output={before['output']}")
-        text = (
-            load_config(RENAMED_RECIPES.get(recipe, recipe), overrides)
-            .model_dump_json()
-            .replace(str(Path.cwd()), ".")
-        )
+        if "model.crop.face=largest" in overrides:  # This key used to reset an IResNet's crop.
+            overrides += ["model.crop.template=112x96", "model.crop.color=grey"]
+        config = load_config(RENAMED_RECIPES.get(recipe, recipe), overrides)
+        text = config.model_dump_json().replace(str(Path.cwd()), ".")
         now = dict(flattened(json.loads(text)))
         assert {key: now.get(key, "gone") for key in before} == before, recipe

@@ -35,6 +35,33 @@ def test_landmarks_agree_with_facenet_pytorch(orl, device):
         assert np.linalg.norm(crop.landmarks - theirs, axis=1).mean() < 4
 
 
+@pytest.mark.parametrize("form", ["RGBA.png", "RGBA.webp", "RGBA.tif", "LA.png", "P.png", "P.gif", "RGB.png"])
+def test_a_transparent_part_of_a_file_is_black(form):
+    grey = np.full((6, 8), 200, np.uint8)
+    grey[:, :3] = 100
+    is_seen = grey == 200
+    mode = form.partition(".")[0]
+    image = Image.fromarray(grey).convert(mode)
+    if "A" in mode:
+        image.putalpha(Image.fromarray(255 * is_seen.astype(np.uint8)))
+        image.save(form, lossless=True, exact=True)
+    else:
+        image.save(form, transparency=image.getpixel((0, 0)))
+    for source in Path(form), Image.open(form):
+        np.testing.assert_array_equal(read_image(source), np.dstack(3 * [grey * is_seen]))
+
+
+@pytest.mark.parametrize(("dtype", "white"), [(np.uint8, 255), (np.uint16, 65535), (np.float32, 1)])
+def test_an_array_with_alpha_is_laid_over_black_as_pillow_does(dtype, white):
+    rgba = np.random.default_rng(0).integers(256, size=(30, 40, 4), dtype=np.uint8)
+    wanted = Image.alpha_composite(Image.new("RGBA", (40, 30), "black"), Image.fromarray(rgba)).convert("RGB")
+    array = (rgba * (white / 255)).astype(dtype)
+    for source in array, array.transpose(2, 0, 1):
+        np.testing.assert_allclose(read_image(source).astype(int), wanted, atol=1)
+    array[..., 3] = 0
+    assert not read_image(array).any()
+
+
 def test_one_face_in_every_format_gives_one_crop(orl):
     rgb = photograph(orl, size=(240, 200))
     image = Image.fromarray(rgb)

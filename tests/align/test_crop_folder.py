@@ -101,7 +101,7 @@ def test_crops_follow_their_photographs_and_nothing_else_is_removed(cli, photos)
     assert "crops of other images" in cli("align", "others", "out", code=2).err
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_earlier_releases_folder_is_searched_again_and_only_wrong_crops_are_rewritten(
     cli, photos, version
 ):

@@ -180,13 +180,14 @@ def test_a_dataset_of_bare_images_trains_as_its_files_do(distilled):
 
 def test_further_training_keeps_the_link_only_with_the_teacher(cli, distilled, crops):
     start = f"init={distilled.student}"
-    result = cli(*tiny_run(crops, start, "output=alone"))
+    network = "model.backbone={}"  # That of the student replaces it.
+    result = cli(*tiny_run(crops, start, network, "output=alone"))
     assert "link to its teacher" in result.err and "train it with teacher.model" in result.err
     alone = FaceModel.load("alone")
     assert alone.card.teacher is None
     assert alone.card.licence == "the teacher's terms"
 
-    cli(*tiny_run(crops, start, f"teacher.model={distilled.teacher}", "output=taught"))
+    cli(*tiny_run(crops, start, network, f"teacher.model={distilled.teacher}", "output=taught"))
     assert FaceModel.load("taught").card.teacher is not None
     assert FaceModel.load("taught").card.licence == "the teacher's terms"
 

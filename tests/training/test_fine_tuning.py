@@ -1,5 +1,8 @@
+import pytest
 import torch
-from helpers import records, weights
+from helpers import records, weights, write
+
+from vmffl import FaceModel
 
 
 def test_fine_tuning_starts_at_the_class_means_and_says_when_it_harms(cli, trained):
@@ -21,3 +24,37 @@ def test_fine_tuning_starts_at_the_class_means_and_says_when_it_harms(cli, train
     before = weights(trained.parent, "model")
     best = weights("false", "best")
     assert all(torch.equal(before[name], best[name]) for name in before if name != "trained_on")
+
+
+def train_from(trained, crops, recipe, *overrides):
+    data = f"data.root={crops}", "data.aligned=true", "data.held_out_people=0", "optim.max_steps=1"
+    return "train", "--config", recipe, f"init={trained}", *data, "output=run", *overrides
+
+
+@pytest.mark.parametrize("recipe", ["small-data", "small-ensemble", "arcface-ms1mv3-r50"])
+def test_the_starting_model_replaces_a_recipes_network_but_not_the_users_choices(cli, trained, crops, recipe):
+    before = FaceModel.load(trained).card.model
+    agreeing = f"model.backbone.width={before.backbone.width}", "model.backbone.activation=prelu"
+    cli(*train_from(trained, crops, recipe, "model.crop.face=largest", "loss.shard=false", *agreeing))
+    assert FaceModel.load("run").card.model == before.with_crop(face="largest")
+    cli("train", "--config", "run/config.yaml", "--resume", "optim.max_steps=2")
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("mirror", "none"),
+        ("members", 2),
+        ("crop.color", "rgb"),
+        ("backbone.dim", 128),  # The recipe has this value too.
+        ("backbone.dropout", 0.45),
+        ("backbone.name", "casianet"),
+    ],
+)
+def test_a_choice_that_the_starting_model_cannot_have_is_refused(cli, trained, crops, key, value):
+    section, _, last = key.rpartition(".")
+    text = f"{{{section}: {{{last}: {value}}}}}" if section else f"{{{last}: {value}}}"
+    file = write("mine.yaml", ["extends: small-data", f"model: {text}"])
+    for given in ("small-data", f"model.{key}={value}"), (file,):
+        message = cli(*train_from(trained, crops, *given), code=2).err
+        assert f"model.{key} is {value}, but the starting model" in message

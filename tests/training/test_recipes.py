@@ -89,3 +89,13 @@ def test_inherited_options_are_resolved_before_validation(caplog):
 def test_two_warm_ups_at_once_are_refused():
     with pytest.raises(InputError, match="optim: warmup_epochs and warmup_steps are both set"):
         load_config("casia", ["optim.warmup_epochs=1", "optim.warmup_steps=5"])
+
+
+@pytest.mark.parametrize("backbone", ["iresnet18", "mobilefacenet"])
+@pytest.mark.parametrize("change", ["detector=yunet", "face=largest", "color=grey"])
+def test_one_key_of_the_crop_leaves_a_backbones_other_defaults(backbone, change):
+    file = write("own.yaml", [f"model: {{backbone: {{name: {backbone}}}}}"])
+    key, value = change.split("=")
+    wanted = load_config(file).model.crop.model_dump() | {key: value}
+    assert wanted["template"] == "arcface"
+    assert load_config(file, [f"model.crop.{change}"]).model.crop.model_dump() == wanted

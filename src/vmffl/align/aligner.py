@@ -43,7 +43,7 @@ class CropKey(Settings):
     """Everything that a crop depends on, besides its own `Face.stamp`. Every store of crops uses it."""
 
     # Increase the version whenever the results of reading, detection or warping change.
-    version: int = 3
+    version: int = 4
     crop: CropSettings
     detector_checksum: str | None = None  # Of YuNet's file, which has two variants.
 

@@ -52,7 +52,8 @@ def read_image(source: ImageSource) -> np.ndarray:
     """Read an image as 8-bit RGB, turned upright according to its EXIF orientation.
 
     The supported formats are JPEG, PNG, WebP, HEIC, AVIF, TIFF, BMP, GIF, JPEG 2000, and PGM and PPM. Grey,
-    palette, CMYK and 16-bit images are converted, and an alpha channel is dropped.
+    palette, CMYK and 16-bit images are converted. An image with transparency is laid over black, so that
+    nothing is found in it that cannot be seen.
 
     An array is grey, RGB or RGBA. Its shape is (height, width), or it has 1, 3 or 4 channels on its last or
     first axis. A uint8 array is used as it is. For other types, the range is inferred from the values:
@@ -88,6 +89,8 @@ def read_image(source: ImageSource) -> np.ndarray:
         image.load()
         image = _upright(image)
         if not image.mode.startswith(("I", "F")):
+            if image.has_transparency_data:
+                return _from_array(np.asarray(image.convert("RGBA")))
             return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
         # Pillow's own conversion would clip floats, and integers of more than 8 bits, to white or black.
         values = np.asarray(image)
@@ -195,7 +198,21 @@ def _from_array(array: np.ndarray) -> np.ndarray:
     if array.shape[2] == 3 and array.dtype == np.uint8:
         return np.ascontiguousarray(array)
     pixels = _to_eight_bits(array[..., :3])
+    if array.shape[2] == 4:
+        pixels = _over_black(pixels, alpha=array[..., 3:])
     return np.ascontiguousarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+
+
+def _over_black(pixels: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+    """The largest alpha counts as opaque, so its range need not be that of the colours."""
+    opaque = alpha.max()
+    if not (alpha.min() >= 0 and np.isfinite(opaque)):
+        raise InputError("the alpha channel of this array has values that are negative or not finite")
+    if opaque == 0:
+        return np.zeros_like(pixels)
+    if alpha.min() == opaque:
+        return pixels
+    return np.rint(pixels * (alpha.astype(np.float32) / np.float32(opaque))).astype(np.uint8)
 
 
 def _to_eight_bits(array: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
 from vmffl.align.faces import DetectorName
-from vmffl.backbones import IRESNET_BLOCKS, BackboneSettings
+from vmffl.backbones import BackboneSettings
 from vmffl.backbones.factory import default_preprocessing
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.decisions import Rule, Threshold
@@ -65,8 +65,6 @@ class ModelSettings(Preprocessing):
         name = _backbone_name(values.get("backbone"))
         if name is None:
             return values
-        if name in IRESNET_BLOCKS and "crop" in values:
-            return values  # Released configs rely on an IResNet's `crop` section getting no such defaults.
         return merged(default_preprocessing(name), values)
 
     @property

@@ -25,9 +25,8 @@ class Preprocessing(Settings):
     to 255, as a tensor of shape (N, channels, height, width).
 
     Attributes:
-        crop: How a face is detected, aligned and cropped. In a config, MobileFaceNet and timm backbones
-            change the defaults to `template: arcface` and `color: rgb`. IResNets do the same, but only if the
-            config has no `model.crop` section.
+        crop: How a face is detected, aligned and cropped. In a config, IResNets, MobileFaceNet and timm
+            backbones change the defaults to `template: arcface` and `color: rgb`.
         channel_order: The order in which the network receives the colour channels: `rgb` (red first) or `bgr`
             (blue first). It has no effect on grey crops.
         mean: The value that is subtracted from each pixel, on the scale from 0 to 255. Give one number, or a
@@ -40,8 +39,8 @@ class Preprocessing(Settings):
             embedding. `max` takes their element-wise maximum, and `mean` takes their average. `none` does not
             embed the flipped crop, which halves the network's work.
         output: The name of the output that holds the embedding, in another project's ONNX file with several
-            outputs. With `null`, the output is chosen by its name and shape. In a model that was imported
-            from ONNX it is only a record, and it has no effect on training.
+            outputs. It is needed unless their names and shapes single one out. In a model that was
+            imported from ONNX it is only a record.
 
     Example:
         >>> from vmffl.model import Preprocessing

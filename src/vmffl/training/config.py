@@ -22,6 +22,9 @@ from vmffl.settings import AbsolutePath, Count, NonNegative, Positive, Seed, Set
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 _MAX_DEFAULT_WORKERS = 4  # For each training process, unless `data.workers` is set.
 
+KEYS_FREE_OF_WEIGHTS = ("model.crop.detector", "model.crop.face")
+"""The keys of the `model` section that may differ from those of the `init` model."""
+
 
 class DataSettings(Settings):
     """Which images to train on, which to hold out for validation, and how to load them.
@@ -267,8 +270,9 @@ class TrainConfig(Settings):
         seed: The random seed for the initial weights, the order of the images and the augmentation. It also
             seeds the global generators of Python, NumPy and PyTorch, which your own backbone or loss may use.
         init: The model to start from: `sface`, a model file or a run's folder. Its network and preprocessing
-            replace the `model` section, except for `model.crop.detector` if you set that key. With `null`,
-            the network is created from the `model` section.
+            replace those of a recipe. You can change `model.crop.detector` and `model.crop.face`. If you set
+            any other key of `model`, it must agree with that model. With `null`, the network is created from
+            the `model` section.
         data: The training images, and which of them are held out.
         augment: The random changes that are applied to the training images.
         model: The backbone, the crop and the preprocessing.

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from vmffl.backbones import BACKBONES, BackboneSettings
 from vmffl.calibration.kappa import calibrate_head
 from vmffl.calibration.ratio import fit_ratio, pairs_of_crops, shortage_of_identities
 from vmffl.calibration.samples import few_of_each
@@ -19,7 +20,8 @@ from vmffl.model import FaceModel
 from vmffl.model.card import ModelCard, ModelSettings, TeacherLink
 from vmffl.model.encoder import Encoder
 from vmffl.model.network import Network
-from vmffl.training.config import DataSettings, TrainConfig
+from vmffl.settings import flattened
+from vmffl.training.config import KEYS_FREE_OF_WEIGHTS, DataSettings, TrainConfig
 from vmffl.training.dataset import TrainingData, with_lists_found
 
 logger = logging.getLogger(__name__)
@@ -62,16 +64,35 @@ def refuse_own_folder(key: str, model: Path, output: Path) -> None:
 
 
 def _model_section(config: TrainConfig, start: FaceModel) -> ModelSettings:
-    """Return the starting model's settings. Only the detector may differ, as the weights do not use it."""
-    crop = config.model.crop
-    crop_changes = {"detector": crop.detector} if "detector" in crop.model_fields_set else {}
-    model = start.card.model.with_crop(**crop_changes)
-    other_choices = config.model.model_dump(exclude_unset=True, exclude={"crop": {"detector"}})
-    if any(other_choices.values()) and config.model != model:
-        logger.warning(
-            f"the network and the crop settings come from {config.init}, not from the config's model section"
-        )
+    """Return the starting model's settings with the config's choices, or refuse those that it cannot have."""
+    model = start.card.model
+    actual = _by_key(model)
+    wanted = _by_key(config.model)
+    for key in flattened(config.model.model_dump(exclude_unset=True), "model."):
+        if wanted.get(key) == actual.get(key) or _is_recorded_default(config.model.backbone, key):
+            continue
+        if key not in KEYS_FREE_OF_WEIGHTS:
+            has = f"has {actual[key]}" if key in actual else "has no such setting"
+            raise InputError(
+                f"{key} is {wanted.get(key)}, but the starting model {config.init} {has}. Remove that key, "
+                "or remove init to train a new network"
+            )
+        model = model.with_crop(**{key.removeprefix("model.crop."): wanted[key]})
     return model
+
+
+def _by_key(model: ModelSettings) -> dict[str, object]:
+    """Return the settings by their dotted keys, with the backbone's defaults for its unset options."""
+    backbone = {"name": model.backbone.name, **model.backbone.options()}
+    return flattened(model.model_dump() | {"backbone": backbone}, "model.")
+
+
+def _is_recorded_default(backbone: BackboneSettings, key: str) -> bool:
+    """Validation adds the defaults of some of a backbone's options, which the user has not chosen."""
+    name = key.removeprefix("model.backbone.")
+    option = BACKBONES.options(backbone.name).get(name)
+    extra = backbone.model_extra or {}
+    return option is not None and name in extra and extra[name] == option.default
 
 
 def starting_model(

@@ -1,11 +1,12 @@
 """Finding a config by file or recipe name, and merging other configs and overrides into it.
 
-Most keys are simply inherited. There are two exceptions:
+Most keys are simply inherited. There are three exceptions:
 
 - A new warm-up replaces the inherited one, even if their units differ.
 - When a layer names another backbone, loss or margin, the options of the earlier part are set aside.
   They are kept until the last layer, since a later layer may name a part that takes them again. Then
   `overridden` restores those that the final part takes, and drops the others.
+- With `init`, the network is that model's, so `overridden` drops what a built-in recipe says about it.
 
 A config is built in layers: `extended` and `overlaid` add a layer each, and `overridden` adds the last.
 """
@@ -20,7 +21,7 @@ from vmffl.errors import InputError, suggestion
 from vmffl.losses.factory import LossSettings
 from vmffl.registry import PartSettings, with_inherited_options
 from vmffl.settings import apply_overrides, flattened, merged, read_yaml
-from vmffl.training.config import TrainConfig
+from vmffl.training.config import KEYS_FREE_OF_WEIGHTS, TrainConfig
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the recipes inside the package, and a checkout has them in `configs`.
@@ -33,6 +34,7 @@ _PART_SECTIONS: dict[str, tuple[type[PartSettings], tuple[str, ...]]] = {
     "loss": (LossSettings, ("name", "margin")),
 }
 _SET_ASIDE = "<inherited>"  # Between layers, a section holds the options that were set aside under this key.
+_FROM_RECIPE = "<from recipe>"  # Between layers, this lists the keys of `model` that only a recipe has set.
 
 
 def load_config(name: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
@@ -87,7 +89,11 @@ def _read_config(path: Path, extending: tuple[Path, ...] = ()) -> dict[str, obje
     """Return a file's values, merged with those it inherits. `extending` lists the files that led here."""
     if path.resolve() in extending:
         raise InputError(f"{path}: this config extends itself, directly or through other configs")
-    return extended(read_yaml(path), path.parent, (*extending, path.resolve()))
+    values = extended(read_yaml(path), path.parent, (*extending, path.resolve()))
+    if path.parent == RECIPES:
+        keys = flattened(_section_at(values, "model") or {}, "model.")
+        values[_FROM_RECIPE] = [key for key in keys if key not in KEYS_FREE_OF_WEIGHTS]
+    return values
 
 
 def extended(values: dict[str, object], beside: Path, extending: tuple[Path, ...] = ()) -> dict[str, object]:
@@ -116,12 +122,21 @@ def overridden(values: Mapping[str, object], overrides: Sequence[str]) -> dict[s
         if section is not None and _SET_ASIDE in section:
             inherited = section.pop(_SET_ASIDE)
             section.update(with_inherited_options(settings, section, inherited))
+    for key in result.pop(_FROM_RECIPE, []):
+        path, _, last = key.rpartition(".")
+        section = _section_at(result, path)
+        if result.get("init") is not None and section is not None:
+            section.pop(last, None)
     return result
 
 
-def _prepared_for(values: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, object]:
+def _prepared_for(values: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, Any]:
     """Return a deep copy of the values, ready for changes such as `{"loss.name": "softmax"}`."""
-    result = copy.deepcopy(dict(values))
+    result: dict[str, Any] = copy.deepcopy(dict(values))
+
+    if _FROM_RECIPE in result:
+        changed = tuple(f"{key}." for key in changes)  # A change may replace a whole section.
+        result[_FROM_RECIPE] = [key for key in result[_FROM_RECIPE] if not f"{key}.".startswith(changed)]
 
     optim = result.get("optim")
     has_new_warmup = any(f"optim.{key}" in changes for key in _WARMUP_KEYS)

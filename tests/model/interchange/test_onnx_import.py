@@ -74,6 +74,28 @@ def test_odd_graphs_run_and_import(cli, name):
         np.testing.assert_allclose(faces.embeddings * faces.norms[:, None], PIXELS.mean((1, 2)), rtol=1e-4)
 
 
+@pytest.mark.parametrize(("first", "second"), [("a", "b"), ("feature", "embedding"), ("score", "logits")])
+def test_an_ambiguous_output_must_be_named_unless_an_earlier_release_chose_it(cli, first, second):
+    means = PIXELS.mean((1, 2))
+    nodes = f"p = GlobalAveragePool(x) {first} = Flatten(p) {second} = Concat<axis=1>({first}, {first})"
+    graph(f"(float[N,3,112,112] x) => (float[N,3] {first}, float[N,6] {second}) {{ {nodes} }}")
+    importing = "import", "theirs.onnx", "--output", "a.safetensors", "--preprocessing", RAW
+    assert f"""--preprocessing '{{output: "{first}"}}'""" in cli(*importing, code=2).err
+    with pytest.raises(InputError, match=rf"'{first}' \(3 numbers\), '{second}' \(6 numbers\)"):
+        FaceModel.load("theirs.onnx", "cpu", RAW)
+
+    model = FaceModel.load("theirs.onnx", "cpu", f"{{mean: 0, std: 1, output: {first}}}")
+    faces = model.embed(PIXELS, aligned=True)
+    np.testing.assert_allclose(faces.embeddings * faces.norms[:, None], means, rtol=1e-4)
+    model.store_card("theirs.onnx")
+    assert len(FaceModel.load("theirs.onnx", "cpu").signature()) == 3
+
+    sidecar = read_json("theirs.onnx.vmffl.json")
+    sidecar["contents"]["model"]["output"] = None
+    Path("theirs.onnx.vmffl.json").write_text(json.dumps(sidecar))
+    assert len(FaceModel.load("theirs.onnx", "cpu").signature()) == 6
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

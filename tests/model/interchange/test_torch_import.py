@@ -183,7 +183,15 @@ def test_magface_takes_bgr_from_0_to_1_and_has_its_own_epsilon(cli, prefix, opti
 
 
 @pytest.mark.parametrize(
-    ("adaface", "prefix"), [(True, ""), (True, "module."), (True, "model.net."), (False, "encoder.")]
+    ("adaface", "prefix"),
+    [
+        (True, ""),
+        (True, "module."),
+        (True, "model.net."),
+        (False, "encoder."),
+        (False, ""),
+        (False, "module."),
+    ],
 )
 def test_an_unknown_publishers_preprocessing_must_be_stated(cli, adaface, prefix):
     save_under(prefix, iresnet(adaface, (1, 1, 1, 1)), section="model")

@@ -1,6 +1,5 @@
 """Finding the image input and the embedding output of another project's ONNX graph."""
 
-import logging
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from vmffl.errors import InputError, setting
+from vmffl.model.interchange.onnx_card import read_sidecar
 from vmffl.model.interchange.onnx_rewrites import constants_of, needed_for
 from vmffl.model.preprocessing import Preprocessing
 
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from onnx import ModelProto, NodeProto
     from onnxruntime import InferenceSession, NodeArg
 
-logger = logging.getLogger(__name__)
 
 _NUMPY_TYPE_NAMES = {"float": "float32", "double": "float64"}  # ONNX's other names are NumPy's.
 
@@ -26,7 +25,7 @@ _USUAL_INPUT_SHAPE = (3, 112, 112)
 _PROBE_BATCH_SIZE = 3  # A graph is seldom traced on this many images, so it does not pass by chance.
 _REDUCTIONS = ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2", "ReduceSumSquare")
 
-# Of several outputs, the embedding is recognised by its name, and then by its size.
+# Of several outputs, the embedding is recognised by its name.
 _EMBEDDING_NAME = re.compile("emb|feat|descr|fc1", re.IGNORECASE)
 _OTHER_NAME = re.compile("logit|prob|class|score|age$|gender|landmark|box", re.IGNORECASE)
 _USUAL_EMBEDDING_SIZES = (128, 192, 256, 384, 512)
@@ -220,7 +219,7 @@ def _is_one_vector_per_image(output: np.ndarray, batch_size: int) -> bool:
 
 
 def _choose_embedding(path: Path, outputs: dict[str, np.ndarray], batch_size: int, stated: str | None) -> str:
-    """Return the name of the output that is the embedding: the given one, or else the most likely."""
+    """Return the name of the output that is the embedding: the given one, or else the only likely one."""
     sizes = {
         name: output[0].size
         for name, output in outputs.items()
@@ -239,15 +238,19 @@ def _choose_embedding(path: Path, outputs: dict[str, np.ndarray], batch_size: in
             f"not a detector. Its outputs include: {', '.join(shapes[:4])}"
         )
     candidates = _most_likely_names(list(sizes))
-    of_usual_size = [name for name in candidates if sizes[name] in _USUAL_EMBEDDING_SIZES]
-    largest = max(candidates, key=lambda name: sizes[name])
-    chosen = of_usual_size[0] if of_usual_size else largest
-    if len(candidates) > 1:
-        logger.warning(
-            f"{path}: several outputs could be the embedding ({', '.join(candidates)}), and '{chosen}' is "
-            "used. To choose another, set the preprocessing key `output`"
-        )
-    return chosen
+    if len(candidates) == 1:
+        return candidates[0]
+    sidecar = read_sidecar(path)
+    if sidecar is not None and sidecar.model.output is None:
+        # An earlier release chose the output by its size, and fitted the sidecar's values for that one.
+        of_usual_size = [name for name in candidates if sizes[name] in _USUAL_EMBEDDING_SIZES]
+        return of_usual_size[0] if of_usual_size else max(candidates, key=lambda name: sizes[name])
+    choices = ", ".join(f"'{name}' ({sizes[name]:,} numbers)" for name in candidates)
+    example = setting("preprocessing", f'{{output: "{candidates[0]}"}}')
+    raise InputError(
+        f"{path}: several outputs could be the embedding: {choices}. Name one with the preprocessing key "
+        f"`output`, as in {example}"
+    )
 
 
 def _most_likely_names(names: list[str]) -> list[str]:

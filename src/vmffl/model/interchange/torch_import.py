@@ -31,6 +31,7 @@ _ARCFACE_MOBILEFACENET = "arcface_torch MobileFaceNet"
 _TORCH_EPSILON = 1e-5  # The default of torch's batch norms, which vmffl's networks use.
 
 _TORCH_WRAPPERS = ("module", "_orig_mod")  # DDP and torch.compile add these to any project's names.
+_ARCFACE_TORCH_DICTIONARIES = ("", "state_dict_backbone")  # Of its models, and of its checkpoints.
 _CVLFACE_WRAPPER = "net"
 _CVLFACE_CONFIGS = ("config.json", "model.yaml", "pretrained_model/model.yaml")
 _MOBILEFACENET_STAGES = 4
@@ -173,8 +174,10 @@ def _known_networks() -> str:
 
 def _find_publisher(path: Path, layout_name: str, prefix: str) -> _Publisher | None:
     """Return the publisher of a network whose tensor names start with `prefix`, if it is known."""
-    modules = prefix.rpartition("/")[2].split(".")
-    wrappers = [module for module in modules if module and module not in _TORCH_WRAPPERS]
+    dictionary, _, modules = prefix.rpartition("/")
+    wrappers = [module for module in modules.split(".") if module and module not in _TORCH_WRAPPERS]
+    if not wrappers and dictionary not in _ARCFACE_TORCH_DICTIONARIES:
+        return None  # Another project saved it, or somebody removed the prefix that would say which.
     if _CVLFACE_WRAPPER not in wrappers:
         return _PUBLISHERS.get((layout_name, ".".join(wrappers)))
     # CVLface's models differ in their channel order, which a config beside the weights gives.
