@@ -54,7 +54,8 @@ def test_a_model_embeds_and_decides_as_it_did(release, name):
     np.testing.assert_allclose(faces.embeddings, expected["model"]["embeddings"], atol=1e-4)
     np.testing.assert_allclose(faces.kappa, expected["model"]["kappa"], rtol=1e-4)
     assert_card_has(model, expected["card"])
-    assert name == "model.onnx" or model.trained_on == [f"p{number}" for number in range(7)]
+    identities = [f"p{number}" for number in range(7)]
+    assert name == "model.onnx" or model.trained_on.among([*identities, "p7"]) == identities
 
 
 @each_release

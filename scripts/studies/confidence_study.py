@@ -23,7 +23,7 @@ from vmffl.embeddings import Embeddings
 from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
 from vmffl.evaluation.faces import rows_for
 from vmffl.files.lists import find_list
-from vmffl.images.identities import person_key, read_people, shared_people
+from vmffl.images.identities import person_key, read_people
 
 TEMPLATE_SIZE = 3
 PEOPLE_LIST = "peopleDevTest.txt"
@@ -116,7 +116,7 @@ def main() -> None:
 
     people_file = find_list([PEOPLE_LIST], [arguments.lfw, arguments.lfw.parent]) or Path(PEOPLE_LIST)
     test_people = read_people(people_file, source.people)
-    if shared := shared_people(model.trained_on, test_people):
+    if shared := model.trained_on.among(test_people):
         parser.error(f"the model was trained on {len(shared)} of the test identities")
     source = source.of_people(np.array([person_key(name) in test_people for name in source.people]))
     crops = CachedCrops(source, model.card.model.crop)

@@ -31,7 +31,7 @@ def test_a_folder_gives_a_kappa_and_a_ratio(cli, trained, many_crops):
     assert "over 24 identities" in out
     assert card_of().length_kappa is not None
     assert card_of().likelihood_ratio.uses_kappa
-    assert card_of().likelihood_ratio.fitted_on == many_crops.name
+    assert card_of().likelihood_ratio.fitted_on == "its owner's data"
 
 
 def test_a_small_set_gives_a_new_kappa_and_drops_the_ratio_of_the_old_one(cli, with_ratio, crops):
@@ -93,7 +93,7 @@ def test_embeddings_are_fitted_as_they_are(cli, with_ratio, many_crops):
     result = cli("calibrate", "--embeddings", "mixed.npz", "--protocol", "some.txt", *MODEL)
     assert "low κ" not in result.err
     assert "over 21 identities" in result.out
-    assert card_of().likelihood_ratio.fitted_on == "some"
+    assert card_of().likelihood_ratio.fitted_on == "its owner's data"
     assert card_of().length_kappa == card_of(with_ratio).length_kappa
 
 
@@ -115,7 +115,7 @@ def test_unusable_embeddings_change_nothing(cli, with_ratio, many_crops, change,
 def test_an_onnx_file_keeps_its_ratio_in_the_sidecar(cli, stand_in, many_crops):
     cli("calibrate", many_crops, "--aligned", "--model", stand_in)
     cli("import", stand_in, "--output", "mine.safetensors")
-    assert card_of(stand_in).likelihood_ratio.fitted_on == many_crops.name
+    assert card_of(stand_in).likelihood_ratio.fitted_on == "its owner's data"
     assert card_of().likelihood_ratio == card_of(stand_in).likelihood_ratio
 
 

@@ -130,7 +130,7 @@ def test_verify_makes_the_decisions_that_the_evaluation_counted(cli, confident, 
     assert outcomes.count((True, False)) == counted["false_rejects"]
     assert target == "accuracy" or counted["false_accepts"] == 5  # Of 54 non-mated pairs.
     out = cli("verify", "--model", "model.safetensors", people[0], people[1]).out
-    assert all(text in out for text in ("decision:", f"({score})", "66 pairs of folder people", "κ:"))
+    assert all(text in out for text in ("decision:", f"({score})", "66 pairs, 2", "κ:"))
 
 
 def test_verify_without_a_threshold_with_folders_and_when_unsure(cli, trained, confident, people):

@@ -40,6 +40,12 @@ def test_folders_lists_and_recordio_train_the_same_model(cli, crops):
         assert_same("a", number)
 
 
+def assert_trained_on(run, identities):
+    trained_on = FaceModel.load(run).trained_on
+    assert len(trained_on) == len(identities)
+    assert all(identity in trained_on for identity in identities)
+
+
 def test_who_is_trained_on(cli, caplog):
     write_people("photos", people=5, each=3)
     save("photos/rare/0.png", pattern(9))
@@ -48,7 +54,7 @@ def test_who_is_trained_on(cli, caplog):
     write("drop.txt", ["P2"])
     options = ["data.min_images=3", "data.include=keep.txt", "data.exclude=drop.txt"]
     assert "cannot be read, such as p1/0.png" in cli(*tiny_run("photos", *options), "--output", "run").err
-    assert FaceModel.load("run").trained_on == ["p0", "p3"]
+    assert_trained_on("run", ["p0", "p3"])
 
 
 def test_a_very_small_set_still_holds_people_out_and_is_told_to_train_longer(cli):
@@ -71,7 +77,7 @@ def test_a_dataset_trains_as_its_files_do_and_is_logged(crops, transform):
     )
     assert_same("files", "run")
     assert seen == records("run")
-    assert FaceModel.load("run").trained_on == dataset.classes
+    assert_trained_on("run", dataset.classes)
 
 
 def test_faces_are_found_in_a_dataset_as_in_files(orl):
@@ -105,7 +111,7 @@ def test_random_transforms_follow_the_seed_and_the_step():
     )
     train(config("nowhere", *RESIZED, "output=broken"), resume=True, dataset=Noisy())
     assert_same("whole", "broken")
-    assert FaceModel.load("whole").trained_on == ["0", "10", "20", "30", "40"]
+    assert_trained_on("whole", ["0", "10", "20", "30", "40"])
 
 
 def test_labels_are_the_items_not_the_targets(crops):
@@ -113,7 +119,7 @@ def test_labels_are_the_items_not_the_targets(crops):
         config(crops, "output=run"),
         dataset=ImageFolder(crops, target_transform=lambda label: "ab"[label % 2]),
     )
-    assert FaceModel.load("run").trained_on == ["a", "b"]
+    assert_trained_on("run", ["a", "b"])
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_a_student_learns_from_a_flat_folder_to_embed_new_images_as_its_teacher_
 def test_the_students_file_records_its_teacher(distilled):
     student = FaceModel.load(distilled.student)
     teacher = FaceModel.load(distilled.teacher)
-    assert student.card.teacher.name == "teacher.safetensors"
+    assert student.card.teacher.name == "its teacher"
     assert student.card.licence == "the teacher's terms"
     assert student.trained_on == teacher.trained_on
     assert student.card.threshold is None

@@ -33,7 +33,7 @@ def test_a_run_learns_validates_and_reports(cli, crops, device):
     assert "The training data includes" not in result.err
     assert Path("run/report.html").read_text().count("<img") >= 4
     people = [f"p{n}" for n in range(7)]
-    assert FaceModel.load("run").trained_on == people
+    assert FaceModel.load("run").trained_on.among(people) == people
     assert Path("run/people.txt").read_text().split() == people
 
 
@@ -51,7 +51,8 @@ def test_only_unchanged_weights_keep_the_starting_models_card(monkeypatch):
     run("run", init="start", **HELD_OUT)
     best = FaceModel.load("run/best.safetensors")
     assert best.card == calibrated.card
-    assert best.trained_on == ["someone else"]
+    assert len(best.trained_on) == 1
+    assert "someone else" in best.trained_on
     last = FaceModel.load("run").card
     assert last.threshold is None
     assert last.length_kappa is None

@@ -20,6 +20,7 @@ from vmffl.align.aligner import Aligner, CropKey, refuse_aligned_crops
 from vmffl.align.faces import Crop, CropSettings, DetectorName, Face, Status
 from vmffl.devices.processes import ALONE, Team, in_blocks
 from vmffl.errors import InputError
+from vmffl.files.cache import forget_deleted
 from vmffl.files.lists import as_cell, from_cell
 from vmffl.files.reading import file_stamp
 from vmffl.files.writing import replacing, write_text
@@ -60,6 +61,7 @@ def align_folder(
     if aligned is None:
         refuse_aligned_crops(faces, settings)
     aligner = Aligner(settings, device)
+    forget_deleted(source)
 
     wanted = CropKey.of(settings, detects=not aligned)
     found = _claim(target, wanted)

@@ -20,7 +20,7 @@ from vmffl.data.crops import CachedCrops
 from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
 from vmffl.evaluation import BenchmarkSettings, open_benchmark
-from vmffl.images.identities import person_key, read_people, shared_people
+from vmffl.images.identities import person_key, read_people
 from vmffl.model import FaceModel
 
 logger = logging.getLogger(__name__)
@@ -83,7 +83,8 @@ def calibrate_on_embeddings(model: FaceModel, path: Path, protocol: Path | None)
 
 
 def _give_ratio(model: FaceModel, pairs: LabelledPairs, data_name: str) -> CrossValidation:
-    model.card = model.card.model_copy(update={"likelihood_ratio": fit_ratio(pairs, data_name)})
+    ratio = fit_ratio(pairs, data_name)
+    model.card = model.card.model_copy(update={"likelihood_ratio": ratio}).without_users_names()
     return cross_validate(pairs)
 
 
@@ -92,7 +93,7 @@ def _data_name(source: Path, protocol: Path | None) -> str:
 
 
 def _warn_if_trained_on(model: FaceModel, identities: Sequence[str]) -> None:
-    if shared := shared_people(model.trained_on, identities):
+    if shared := model.trained_on.among(identities):
         logger.warning(
             f"the model was trained on {len(shared):,} of these {len(identities):,} identities, such as "
             f"{shared[0]}. For new identities, κ will be too high and the likelihood ratio will be "

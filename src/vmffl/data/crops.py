@@ -3,6 +3,8 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -11,7 +13,7 @@ from vmffl.align import Aligner, Crop, CropSettings, Face, Status
 from vmffl.align.aligner import CropKey, report_several_faces
 from vmffl.data.sources import LabelledFaces
 from vmffl.errors import InputError
-from vmffl.files.cache import PASSING, RecordCache, keys_of
+from vmffl.files.cache import PASSING, RecordCache, forget_deleted, keys_of
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,13 @@ class _Cropper:
         self._aligner = Aligner(self._settings, "cpu")
         self._is_repairing = True
 
+    def file_of(self, index: int) -> Path | None:
+        """Return a face's image file, if it has one of its own."""
+        with suppress(InputError):  # A damaged record is reported when it is cropped.
+            source = self._faces[index].source
+            return source if isinstance(source, Path) else None
+        return None
+
     def __call__(self, indices: np.ndarray) -> Iterator[tuple[int, bytes]]:
         faces = (self._faces[index] for index in indices.tolist())
         for crop in self._aligner.crops(faces):
@@ -73,6 +82,7 @@ class CachedCrops:
 
     Attributes:
         keys: Each face's cache key.
+        file_of: Returns the image file at an index, if there is one.
         key: Everything besides its own key that a crop depends on.
         statuses: Each crop's position in `STATUSES`.
         needed_second_look: Whether each face was found only after its image was padded or rotated.
@@ -98,7 +108,11 @@ class CachedCrops:
         Aligner(settings, "cpu").check_aligned_crops(faces)
         self._shape = settings.shape
         cropper = _Cropper(faces, settings, device)
-        self._cache = RecordCache("crops", self.key, self.keys, math.prod(settings.shape), cropper)
+        self.file_of = cropper.file_of
+        size = math.prod(settings.shape)
+        self._cache = RecordCache("crops", self.key, self.keys, size, cropper, self.file_of)
+        if self._cache.image_folder is not None:
+            forget_deleted(Path(self._cache.image_folder), self.keys)
         self._cache.fill("Cropping")
         cropper.start_repairing()
 

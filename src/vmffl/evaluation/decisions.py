@@ -136,7 +136,7 @@ def fit_and_store(
         origin=stored["origin"],
         detector=detector_of(scorer.benchmark.faces[0], model.card.model.crop),
     )
-    model.card = model.card.model_copy(update={"threshold": threshold})
+    model.card = model.card.model_copy(update={"threshold": threshold}).without_users_names()
     model.store_card(target.path)
 
     notes = [

@@ -24,7 +24,6 @@ from vmffl.evaluation.config import BenchmarkSettings
 from vmffl.evaluation.metrics import check_own_metrics
 from vmffl.files.lists import find_list
 from vmffl.images.folders import Locator
-from vmffl.images.identities import shared_people
 from vmffl.images.names import NameIndex
 from vmffl.model import FaceModel
 from vmffl.plugins import load_plugins
@@ -107,12 +106,12 @@ def locate(benchmark: Benchmark, indices: Iterable[int], aligned: bool | None) -
 
 def overlap_note(model: FaceModel, benchmark: Benchmark) -> str | None:
     """Return a warning if the model was trained on some of the benchmark's identities."""
-    shared = shared_people(model.trained_on, benchmark.people)
+    shared = model.trained_on.among(benchmark.people)
     if not shared:
         return None
     return (
         f"The training data includes {len(shared):,} of the {len(benchmark.people):,} identities of "
-        f"{benchmark.title}, such as {shared[0]}. The results overestimate the accuracy on unseen identities."
+        f"{benchmark.title}. The results overestimate the accuracy on unseen identities."
     )
 
 

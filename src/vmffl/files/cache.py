@@ -1,9 +1,10 @@
 """The cache: where it is, its records, and its size limit.
 
 A `RecordCache` holds fixed-size records by key, and any number of processes can share it. Each writer appends
-to segments of its own. A segment is two files: `.records` holds the bytes, and `.keys` holds an entry for
-each record, with its key, a tag and a checksum. So a killed job loses nothing, and a damaged record is
-noticed and made again.
+to segments of its own. A segment is three files: `.records` holds the bytes, `.keys` holds an entry for
+each record, with its key, a tag and a checksum, and `.sources` holds a header and a line for each record's
+image file. So a killed job loses nothing, a damaged record is noticed and made again, and the record of a
+deleted image can be erased.
 
 Eviction never removes what a running job uses. Each `RecordCache` has a lease: a `.lease` file that lists the
 segments it uses, and a `.held` file that it keeps locked. The name of a segment that it writes ends with the
@@ -11,6 +12,7 @@ lease's name, which protects that one too.
 """
 
 import hashlib
+import json
 import logging
 import os
 import re
@@ -32,14 +34,14 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 from tqdm import tqdm
 
 from vmffl.errors import InputError
-from vmffl.files.reading import kept_open
+from vmffl.files.reading import file_stamp, kept_open
 
 logger = logging.getLogger(__name__)
 
 _KINDS = ("crops", "embeddings")
 _DEFAULT_LIMIT = "100GB"
 # Only files with such names are ever removed. They include those of earlier releases.
-_CACHE_FILE = re.compile(r"[0-9a-f-]{32,}\.(records|keys|pixels|statuses|lock|npz)")
+_CACHE_FILE = re.compile(r"[0-9a-f-]{32,}\.(records|keys|sources|pixels|statuses|lock|npz)")
 
 PASSING = 128
 """Tags from this value up mark a temporary result, such as an error. It is not stored, and reads as zeros."""
@@ -47,6 +49,9 @@ PASSING = 128
 _ENTRY = np.dtype([("key", "S16"), ("tag", "u1"), ("tag_check", "u1"), ("checksum", "<u4")])
 _SEGMENT_BYTES = 2**28  # A writer starts another segment when its current one reaches this size.
 _NOT_STORED = -1
+_OWNER_ONLY = 0o700
+_OTHERS = 0o077
+_SAMPLED_SOURCES = 64
 
 Produce = Callable[[np.ndarray], Iterable[tuple[int, bytes]]]
 """Makes the tag and the record of each of these positions."""
@@ -60,10 +65,13 @@ def cache_folder(kind: str) -> Path:
 
 
 def _writable_root(user: object, kinds: Sequence[str]) -> Path:
-    """Return the cache or, if it cannot be written, a temporary folder that lasts as long as `user`."""
+    """Return the cache, made private, or else a temporary folder that lasts as long as `user`."""
     try:
         for kind in kinds:
-            TemporaryFile(dir=cache_folder(kind)).close()
+            folder = cache_folder(kind)
+            if folder.stat().st_mode & _OTHERS:
+                folder.chmod(_OWNER_ONLY)
+            TemporaryFile(dir=folder).close()
         return _root()
     except OSError as error:
         root = Path(mkdtemp(prefix="vmffl-"))
@@ -112,14 +120,25 @@ class RecordCache:
         keys: From `keys_of`.
         size: The number of bytes in a record.
         produce: Makes the records that are missing or damaged.
+        file_of: Returns the image file of a position, if it has one. `forget_deleted` needs it.
     """
 
-    def __init__(self, kind: str, fingerprint: str, keys: np.ndarray, size: int, produce: Produce) -> None:
+    def __init__(
+        self,
+        kind: str,
+        fingerprint: str,
+        keys: np.ndarray,
+        size: int,
+        produce: Produce,
+        file_of: Callable[[int], Path | None] | None = None,
+    ) -> None:
         self._root = _writable_root(self, [kind, "locks"])
         self._folder = self._root / kind
         self._prefix = _short_hash(f"{size}:{fingerprint}".encode(errors="replace"))
         self._size = size
         self._produce = produce
+        self._file_of = file_of
+        self.image_folder = _common_folder(file_of, len(keys))
         self._sorted_keys, self._slot_of = np.unique(keys, return_inverse=True)
 
         # For each slot: its entry, and the number of the segment and the row that hold its record.
@@ -205,14 +224,19 @@ class RecordCache:
 
         lasting = np.flatnonzero(entries["tag"] < PASSING)
         if len(lasting):
-            self._append(entries[lasting], [records[index] for index in lasting])
+            self._append(positions[lasting], entries[lasting], [records[index] for index in lasting])
             self._read_segment(self._own_segment)
         return records
 
-    def _append(self, entries: np.ndarray, records: list[bytes]) -> None:
+    def _append(self, positions: np.ndarray, entries: np.ndarray, records: list[bytes]) -> None:
         # The files are appended to, because on a full disk a memory map would kill the process.
-        # The records go first, so that an entry is never written without its record.
+        # In this order, a record is never written without its source, nor an entry without its record.
         base = self._folder / self._segment_to_write()
+        with base.with_suffix(".sources").open("a") as sources:
+            if sources.tell() == 0:
+                sources.write(json.dumps({"folder": self.image_folder, "size": self._size}) + "\n")
+            for position in positions.tolist():
+                sources.write(_source_line(self._file_of(position) if self._file_of else None))
         with base.with_suffix(".records").open("ab") as file:
             file.write(b"".join(records))
         with base.with_suffix(".keys").open("ab") as file:
@@ -315,7 +339,7 @@ def _split_by_block(positions: np.ndarray, block: int) -> list[np.ndarray]:
 @contextmanager
 def _claim(path: Path, wait: bool) -> Iterator[bool]:
     """Yield whether the lock was acquired. With `wait`, block until it is."""
-    lock = FileLock(path, timeout=-1 if wait else 0, mode=0o666)
+    lock = FileLock(path, timeout=-1 if wait else 0)
     try:
         lock.acquire()
     except Timeout:
@@ -327,6 +351,85 @@ def _claim(path: Path, wait: bool) -> Iterator[bool]:
         with suppress(OSError):
             path.unlink()  # At worst, two processes then make the same records.
         lock.release()
+
+
+def _common_folder(file_of: Callable[[int], Path | None] | None, count: int) -> str | None:
+    """Return the folder of a set's image files, judging by a sample, or None if it has no files."""
+    if file_of is None or count == 0:
+        return None
+    sample = np.linspace(0, count - 1, _SAMPLED_SOURCES).round().astype(int)
+    folders = [file.absolute().parent for file in map(file_of, set(sample.tolist())) if file]
+    with suppress(ValueError):  # There are no files, or they are on several drives.
+        return os.path.commonpath(folders)
+    return None
+
+
+def _source_line(file: Path | None) -> str:
+    """Return the line that says which file a record came from, and in which state. It may be empty."""
+    with suppress(OSError):
+        if file is not None:
+            return json.dumps([str(file.absolute()), file_stamp(file)]) + "\n"
+    return "\n"
+
+
+def forget_deleted(folder: Path, current_keys: np.ndarray | None = None) -> None:
+    """Erase the records of this folder's images that were deleted or changed, whatever made them.
+
+    The files of `current_keys` are known to be unchanged. The segments of running jobs are left for later.
+    """
+    with suppress(OSError):  # There may be no cache.
+        root = _root()
+        protected = _protected_names(root)
+        for base, segment in _segments_on_disk(root).items():
+            if _is_protected(base, protected):
+                continue
+            if base.with_suffix(".sources") not in segment.files:
+                _remove(segment.files)  # An earlier release wrote it, and it can no longer be used.
+                continue
+            with suppress(OSError, ValueError):  # The segment may have just been evicted, or be damaged.
+                _erase_stale_rows(base, Path(os.path.abspath(folder)), current_keys)  # noqa: PTH100
+
+
+def _erase_stale_rows(base: Path, folder: Path, current_keys: np.ndarray | None) -> None:
+    with base.with_suffix(".sources").open("r+b") as sources:
+        header = json.loads(sources.readline())
+        if header["folder"] is None or not _are_related(Path(header["folder"]), folder):
+            return
+        keys = np.fromfile(base.with_suffix(".keys"), _ENTRY)["key"]
+        is_current = np.isin(keys, () if current_keys is None else current_keys)
+        if len(keys) and is_current.all():
+            return
+        start = sources.tell()
+        for row, line in enumerate(sources.readlines()):
+            is_in_doubt = line.strip() and not is_current[row : row + 1].any()
+            if is_in_doubt and _is_stale(*json.loads(line)):
+                _overwrite(base.with_suffix(".keys"), row, _ENTRY.itemsize)
+                _overwrite(base.with_suffix(".records"), row, header["size"])
+                sources.seek(start)
+                sources.write(b" " * (len(line) - 1))
+            start += len(line)
+
+
+def _are_related(recorded: Path, folder: Path) -> bool:
+    """Return whether one folder is in the other. A folder that is gone counts as its parent."""
+    recorded = Path(os.path.abspath(recorded))  # noqa: PTH100
+    if recorded.is_relative_to(folder):
+        return True
+    return folder.is_relative_to(recorded if recorded.exists() else recorded.parent)
+
+
+def _is_stale(file: str, stamp: str) -> bool:
+    try:
+        return file_stamp(file) != stamp
+    except (FileNotFoundError, NotADirectoryError):
+        return True
+
+
+def _overwrite(path: Path, row: int, size: int) -> None:
+    """Replace a row by zeros. As an entry, those fail the check of the tag."""
+    with path.open("r+b") as file:
+        file.seek(row * size)
+        file.write(bytes(size))
 
 
 class Lease:
@@ -386,6 +489,11 @@ def _protected_names(root: Path) -> set[str]:
     return names
 
 
+def _is_protected(base: Path, protected: set[str]) -> bool:
+    writer = base.name.rpartition("-")[2]
+    return base.name in protected or writer in protected
+
+
 @dataclass
 class _Segment:
     """The files that share a name, and are evicted together."""
@@ -412,8 +520,7 @@ def evict(root: Path) -> None:
     for base in sorted(segments, key=lambda base: segments[base].last_used):
         if excess <= 0:
             break
-        writer = base.name.rpartition("-")[2]
-        if base.name not in protected and writer not in protected:
+        if not _is_protected(base, protected):
             _remove(segments[base].files)
             excess -= segments[base].size
 

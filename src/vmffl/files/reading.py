@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vmffl.errors import InputError
 
-VERSIONS = {"model": 4, "checkpoint": 4, "embeddings": 1, "onnx": 4}
+VERSIONS = {"model": 5, "checkpoint": 4, "embeddings": 1, "onnx": 4}
 
 
 def existing_file(path: Path) -> Path:

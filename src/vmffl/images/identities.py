@@ -124,12 +124,6 @@ def _keys_before_counts(lines: Iterable[str], index: IdentityIndex, path: Path) 
     return keys
 
 
-def shared_people(first: Iterable[str], second: Iterable[str]) -> list[str]:
-    """Return the identities that are in both, sorted, and spelled as in `second`."""
-    keys = {person_key(name) for name in first}
-    return sorted(name for name in second if person_key(name) in keys)
-
-
 def draw_for(name: str) -> float:
     """Return a number in [0, 1) that depends only on the name.
 

@@ -1,5 +1,6 @@
 """The `model` section of a config, and the model card that is stored with a model's weights."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Self, TypeVar
@@ -15,10 +16,17 @@ from vmffl.embeddings import Embeddings
 from vmffl.embeddings.decisions import Rule, Threshold
 from vmffl.embeddings.scores import LikelihoodRatio, Score
 from vmffl.embeddings.signatures import same_signature
+from vmffl.files.published import PUBLISHED
 from vmffl.model.preprocessing import Preprocessing
 from vmffl.settings import Settings, merged
 
 EXTERNAL = "external"  # The backbone's name for a network that vmffl can run but cannot build.
+
+HELD_OUT = "the identities that its training held out"
+# A stored card says what its likelihood ratio was fitted on only if that is one of these.
+_PUBLIC_DATA = (HELD_OUT, "peopleDevTrain", "peopleDevTest")
+# In the origin of a threshold, this is the title of any benchmark but LFW, which may name a file or folder.
+_BENCHMARK_TITLE = re.compile(r"(?<= pairs) of (?!LFW, ).*(?=, [-\d]{10}$)", re.DOTALL)
 
 # A feature's length counts as at least this fraction of `LengthKappa.length`, to avoid dividing by zero.
 _MIN_RELATIVE_LENGTH = 1e-3
@@ -139,7 +147,7 @@ class LengthKappa(Settings):
 class TeacherLink(Settings):
     """The model whose embeddings a student has learned, and with which it may therefore be compared."""
 
-    name: str  # The name of the teacher's file, or of a published model.
+    name: str  # For messages: the name of a published model, or else "its teacher".
     signature: tuple[float, ...]  # The teacher's embedding of a fixed image.
     threshold: Threshold | None = None  # The teacher's threshold, if it is for the cosine score.
 
@@ -270,6 +278,24 @@ class ModelCard(Settings):
     def with_detector(self, detector: DetectorName) -> Self:
         """Return a copy that uses this face detector."""
         return self.model_copy(update={"model": self.model.with_crop(detector=detector)})
+
+    def without_users_names(self) -> Self:
+        """Return a copy that names none of the user's files and folders, because model files are shared."""
+
+        def unnamed(threshold: Threshold | None) -> Threshold | None:
+            if threshold is None:
+                return None
+            return threshold.model_copy(update={"origin": _BENCHMARK_TITLE.sub("", threshold.origin)})
+
+        changes: dict[str, object] = {"threshold": unnamed(self.threshold)}
+        ratio = self.likelihood_ratio
+        if ratio is not None and ratio.fitted_on not in _PUBLIC_DATA:
+            changes["likelihood_ratio"] = ratio.model_copy(update={"fitted_on": "its owner's data"})
+        if self.teacher is not None:
+            name = self.teacher.name if self.teacher.name in PUBLISHED else "its teacher"
+            teacher = {"name": name, "threshold": unnamed(self.teacher.threshold)}
+            changes["teacher"] = self.teacher.model_copy(update=teacher)
+        return self.model_copy(update=changes)
 
     def without_program(self) -> dict[str, Any]:
         """Return the model card as JSON values for an ONNX file, without a second copy of its graph."""

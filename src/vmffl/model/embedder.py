@@ -133,7 +133,8 @@ class Embedder:
             for tag, row in zip(tags[indices].tolist(), chain.from_iterable(tables), strict=True):
                 yield tag, row.astype(np.float32).tobytes()
 
-        cache = RecordCache("embeddings", f"{self.key}:{crops.key}", crops.keys, record_size, records)
+        fingerprint = f"{self.key}:{crops.key}"
+        cache = RecordCache("embeddings", fingerprint, crops.keys, record_size, records, crops.file_of)
         cache.fill("Embedding", self.network.block_size)
         table = cache.take(every_index).view(np.float32)
         return self._with_kappa(Encoded(table[:, :dim], *table[:, dim:].T))

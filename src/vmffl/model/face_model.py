@@ -31,6 +31,7 @@ from vmffl.model.interchange.onnx_export import check_export, export_onnx
 from vmffl.model.loading import card_file, open_model
 from vmffl.model.network import Network
 from vmffl.model.preprocessing import Preprocessing, stated
+from vmffl.model.trained_on import TrainedOn
 
 logger = logging.getLogger(__name__)
 # `traits_of` swaps a module's weights for a moment, so two threads must not inspect one module at once.
@@ -65,8 +66,6 @@ class FaceModel:
 
     Attributes:
         device: The torch device that the model runs on.
-        trained_on: The names of the training identities, if they are known. Evaluation uses them to warn
-            about identities that are also in the benchmark.
 
     Example:
         >>> from vmffl import FaceModel
@@ -80,7 +79,7 @@ class FaceModel:
 
     def __init__(self, card: ModelCard, network: Network, trained_on: Sequence[str] = ()) -> None:
         self.device = network.device
-        self.trained_on = list(trained_on)
+        self.trained_on = trained_on
         self._network = network
         self._card = card.for_weights(network.weights()) if card.fitted() else card
         self._aligner = Aligner(card.model.crop, self.device)
@@ -220,6 +219,20 @@ class FaceModel:
         self._warn_if_lost(card, self._card)
 
     @property
+    def trained_on(self) -> TrainedOn:
+        """A list with one entry for each training identity, as far as those are known.
+
+        `name in model.trained_on` says whether the model was trained on an identity. A model's file holds
+        only salted hashes of the names, so those are the entries, unless an earlier release wrote the file.
+        Anybody who has the file can still test a guessed name in the same way.
+        """
+        return self._trained_on
+
+    @trained_on.setter
+    def trained_on(self, entries: Iterable[str]) -> None:
+        self._trained_on = TrainedOn(entries)
+
+    @property
     def encoder(self) -> Encoder:
         """The network as a torch module, for use in your own training or inference code.
 
@@ -339,7 +352,7 @@ class FaceModel:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to a `.safetensors` file, which `load` reads.
 
-        The file holds the weights, the model card and the names of the training identities.
+        The file holds the weights, the model card and salted hashes of the training identities.
 
         Args:
             path: The file to write. An existing file is replaced.
@@ -403,7 +416,7 @@ class FaceModel:
                 written.
         """
         card, encoder = self._to_write()
-        return export_onnx(encoder, card, Path(path))
+        return export_onnx(encoder, card.without_users_names(), Path(path))
 
     def export_with_detector(self, path: str | os.PathLike[str]) -> float:
         """Export one ONNX file that detects, aligns and embeds all the faces in a photograph.
@@ -431,7 +444,7 @@ class FaceModel:
         from vmffl.model.interchange.detector_export import export_with_detector  # It needs the `onnx` extra.
 
         card, encoder = self._to_write()
-        return export_with_detector(encoder, card, Path(path))
+        return export_with_detector(encoder, card.without_users_names(), Path(path))
 
     def embed(self, pictures: Images, aligned: bool | None = None, face: Faces | None = None) -> Embeddings:
         """Detect, align and embed the face in each image.

@@ -17,10 +17,11 @@ from vmffl.files.reading import VERSIONS, check_version, existing_file
 from vmffl.files.writing import replacing
 from vmffl.model.card import ModelCard
 from vmffl.model.encoder import Encoder, is_described
+from vmffl.model.trained_on import TrainedOn
 
 logger = logging.getLogger(__name__)
 
-# The names of the training identities are a tensor of JSON text, because the header's size is limited.
+# The training identities are a tensor of JSON text, because the header's size is limited.
 _IDENTITIES = "trained_on"
 
 
@@ -117,7 +118,7 @@ def read_model(path: Path) -> tuple[ModelCard, Encoder, list[str]]:
 
 
 def write_model(path: Path, card: ModelCard, encoder: Encoder, trained_on: Sequence[str]) -> None:
-    """Write a model, with the names of the identities that it was trained on."""
-    text = bytearray(json.dumps(list(trained_on)).encode())
+    """Write a model, with salted hashes of the identities that it was trained on."""
+    text = bytearray(json.dumps(TrainedOn(trained_on).hashed()).encode())
     tensors = {**encoder.state_dict(), _IDENTITIES: torch.frombuffer(text, dtype=torch.uint8)}
     write_tensors(path, "model", tensors, card.model_dump(mode="json"))

@@ -25,6 +25,7 @@ from vmffl.devices.processes import ALONE, Team, in_blocks
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.embeddings import write_embeddings
 from vmffl.errors import InputError
+from vmffl.files.cache import forget_deleted
 from vmffl.files.lists import as_cell
 from vmffl.files.writing import check_outputs, replacing, write_text
 from vmffl.images.folders import people_root, walk_images
@@ -182,6 +183,7 @@ def embed_folder(
     if output.suffix.lower() != ".npz":
         raise InputError(f"{output}: the name of an embeddings file must end in .npz")
     check_outputs({".npz": output}, [])
+    forget_deleted(source)
     blocks = _blocks_in(source, model, aligned, face)
     skipped_file = output.with_suffix(".skipped.csv")
     with FinishedBlocks.beside(output) as finished:

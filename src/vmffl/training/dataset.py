@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
@@ -18,8 +18,9 @@ from vmffl.data.loading import seed_host
 from vmffl.data.sources import UNLABELLED, LabelledFaces, open_source
 from vmffl.errors import InputError
 from vmffl.files.lists import find_list
-from vmffl.images.identities import draw_for, person_key, read_people, shared_people
+from vmffl.images.identities import draw_for, person_key, read_people
 from vmffl.model import FaceModel
+from vmffl.model.trained_on import TrainedOn
 from vmffl.training.config import DataSettings
 
 logger = logging.getLogger(__name__)
@@ -103,7 +104,7 @@ def load_data(
     settings: DataSettings,
     crop: CropSettings,
     device: str,
-    seen: Sequence[str] | None = None,
+    seen: TrainedOn | None = None,
     dataset: object = None,
     resumed: Mapping[str, Any] | None = None,
     *,
@@ -257,7 +258,7 @@ def _left_out_earlier(resumed: Mapping[str, Any], faces: LabelledFaces, crops: C
 
 
 def _divide_identities(
-    people: list[str], usable_labels: np.ndarray, settings: DataSettings, seen: Sequence[str] | None
+    people: list[str], usable_labels: np.ndarray, settings: DataSettings, seen: TrainedOn | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return two flags for each identity: whether it is trained on, and whether it is held out."""
     has_enough_images = np.bincount(usable_labels, minlength=len(people)) >= settings.min_images
@@ -265,7 +266,7 @@ def _divide_identities(
     is_drawn = is_identity & _held_out_identities(people, has_enough_images, settings.held_out_people, seen)
     is_trained = has_enough_images & ~is_drawn
     is_unseen = has_enough_images & is_drawn
-    if seen and (memorised := shared_people(seen, compress(people, is_unseen))):
+    if seen and (memorised := seen.among(compress(people, is_unseen))):
         logger.warning(
             f"κ will be calibrated on identities that the network was trained on, such as {memorised[0]}, "
             "so it will be too high for new identities. Add at least two identities that the network was not "
@@ -275,7 +276,7 @@ def _divide_identities(
 
 
 def _held_out_identities(
-    people: list[str], is_eligible: np.ndarray, share: float, seen: Sequence[str] | None
+    people: list[str], is_eligible: np.ndarray, share: float, seen: TrainedOn | None
 ) -> np.ndarray:
     """Return a flag for each identity: whether it is held out.
 
@@ -284,8 +285,8 @@ def _held_out_identities(
     `share` of the identities are selected by a hash of their names.
     """
     if seen is not None:
-        seen_keys = {person_key(name) for name in seen}
-        is_new = np.array([person_key(name) not in seen_keys for name in people])
+        known = set(seen.among(people))
+        is_new = np.array([name not in known for name in people])
         new_count = np.count_nonzero(is_new & is_eligible)
         seen_count = np.count_nonzero(~is_new & is_eligible)
         if new_count >= 2 and seen_count >= 2:

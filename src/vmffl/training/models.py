@@ -15,9 +15,8 @@ from vmffl.calibration.samples import few_of_each
 from vmffl.devices.processes import Team
 from vmffl.errors import InputError, setting
 from vmffl.files.published import name_in
-from vmffl.images.identities import shared_people
 from vmffl.model import FaceModel
-from vmffl.model.card import ModelCard, ModelSettings, TeacherLink
+from vmffl.model.card import HELD_OUT, ModelCard, ModelSettings, TeacherLink
 from vmffl.model.encoder import Encoder
 from vmffl.model.network import Network
 from vmffl.settings import flattened
@@ -202,10 +201,10 @@ def make_student(student: FaceModel, teacher: FaceModel, config: TrainConfig) ->
     licence = _joined_licences(student.card.licence, teacher.card.licence)
     student.card = student.card.model_copy(update={"licence": licence})
     # A student learns what its teacher has memorised, so it cannot be tested on those identities either.
-    student.trained_on += teacher.trained_on
+    student.trained_on = student.trained_on.with_more(teacher.trained_on)
     threshold = teacher.card.threshold
     return TeacherLink(
-        name=_short_name(config.teacher.model),
+        name=name_in(config.teacher.model) or "its teacher",
         signature=teacher.signature().tolist(),
         threshold=threshold if threshold is not None and threshold.score == "cosine" else None,
     )
@@ -227,12 +226,6 @@ def _check_dimension(student_dim: int, teacher_dim: int, config: TrainConfig) ->
         f"the student's embeddings have dimension {student_dim}, but those of the teacher "
         f"{config.teacher.model} have dimension {teacher_dim}. {remedy}"
     )
-
-
-def _short_name(path: Path) -> str:
-    """Return the file's name. Every run uses the same file names, so a run's model keeps its folder name."""
-    is_in_run = path.name in ("model.safetensors", "best.safetensors")
-    return f"{path.parent.name}/{path.name}" if is_in_run else path.name
 
 
 def _joined_licences(own: str | None, teachers: str | None) -> str | None:
@@ -258,12 +251,12 @@ def add_ratio(model: FaceModel, data: TrainingData) -> bool:
     Return whether a ratio was fitted.
     """
     # The model that the run started from may have been trained on some of them.
-    known = set(shared_people(model.trained_on, data.unseen_people.values()))
+    known = set(model.trained_on.among(data.unseen_people.values()))
     new_labels = [label for label, name in data.unseen_people.items() if name not in known]
     faces = data.unseen.where(np.isin(data.unseen.labels, new_labels))
     if model.card.likelihood_ratio is not None or shortage_of_identities(faces.labels):
         return False
     pairs = pairs_of_crops(model, data.crops, faces.indices, faces.labels)
-    ratio = fit_ratio(pairs, fitted_on="the identities that its training held out")
+    ratio = fit_ratio(pairs, fitted_on=HELD_OUT)
     model.card = model.card.model_copy(update={"likelihood_ratio": ratio})
     return True

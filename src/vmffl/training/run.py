@@ -140,7 +140,7 @@ def train(
                 uses_labels=config.loss.uses_labels,
             )
         del teacher  # Its embeddings are all that the run needs, so its memory is freed.
-        model.trained_on = list(dict.fromkeys(model.trained_on + data.people))
+        model.trained_on = model.trained_on.with_more(data.people)
 
         # The parts of the loop.
         average = None

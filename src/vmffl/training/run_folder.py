@@ -95,7 +95,7 @@ class RunFolder:
             kept = [record for record in self.records() if record["step"] <= step]
         for leftover in self.path.glob(".*.partial.*"):
             leftover.unlink()
-        write_text(self.config, _as_yaml(config))
+        write_text(self.config, _as_yaml(config.model_dump(mode="json")))
         write_text(self.people, "".join(f"{name}\n" for name in people))
         write_text(self.metrics, "".join(json.dumps(record) + "\n" for record in kept))
         if config.run.tensorboard:
@@ -179,9 +179,17 @@ def _set_aside(path: Path, prefix: str) -> Path:
     return path.replace(target)
 
 
-def _as_yaml(config: TrainConfig) -> str:
-    """Return the config with every key written out, as config.yaml holds it."""
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+def _as_yaml(values: object) -> str:
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _without_folders(value: object) -> object:
+    """Reduce each absolute path to its last name, because a report is made to be shared."""
+    if isinstance(value, dict):
+        return {key: _without_folders(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(item) for item in value]
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 
 def values_by_step(records: list[Record], key: str) -> dict[int, float]:
@@ -224,12 +232,12 @@ def write_report(folder: RunFolder, config: TrainConfig, data: TrainingData, war
     page.add("h2", "Curves")
     _plot_curves(page, records, has_held_out=len(data.held_out) > 0)
     page.add("h2", "Config")
-    page.add("pre", _as_yaml(config))
+    page.add("pre", _as_yaml(_without_folders(config.model_dump(mode="json"))))
     page.save(folder.report)
 
 
 def _description(config: TrainConfig, data: TrainingData) -> str:
-    text = f"The training set has {data.summary} from {config.data.origin}."
+    text = f"The training set has {data.summary} from {_without_folders(config.data.origin)}."
     if data.uses_labels:
         text += (
             f" These identities are listed in people.txt. The run held out {len(data.held_out):,} images of "
@@ -239,8 +247,8 @@ def _description(config: TrainConfig, data: TrainingData) -> str:
         text += f" The run held out {len(data.held_out):,} images."
     if config.teacher.model is not None:
         text += (
-            f" The teacher is {config.teacher.model}. The agreement is the mean cosine similarity between "
-            "the embeddings of the model and those of the teacher."
+            f" The teacher is {config.teacher.model.name}. The agreement is the mean cosine similarity "
+            "between the embeddings of the model and those of the teacher."
         )
     return text
 
