@@ -73,7 +73,7 @@ def main() -> None:
     count = 4 if arguments.tiny else 192
     step = max(len(names) // count, 1)
     paths = [arguments.photos / name for name in names[::step]]
-    model = FaceModel.load("sface", CPU, detector="yunet")
+    model = FaceModel.load("sface", CPU)
     theirs = OpenCV()
     graph = Graph(model)
     for other in theirs, graph:

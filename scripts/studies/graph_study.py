@@ -104,7 +104,7 @@ def main() -> None:
     parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to pairs.txt")
     lfw = parser.parse_args().lfw
     logging.getLogger("vmffl").setLevel(logging.ERROR)  # Many images have several faces.
-    model = FaceModel.load("sface", "cpu", detector="yunet")
+    model = FaceModel.load("sface", "cpu")
     graph = exported(model)
     names = list_images(lfw)
     sample = [read_image(lfw / name) for name in np.random.default_rng(0).choice(names, _SAMPLE_SIZE, False)]

@@ -11,6 +11,7 @@ import cv2
 import numpy as np
 
 from vmffl.align.faces import FaceChoice, Faces
+from vmffl.devices.threads import in_threads
 
 # Two boxes show one face if more than this fraction of the smaller one lies in the larger.
 DUPLICATE_OVERLAP = 0.7
@@ -89,6 +90,9 @@ class Detector(Protocol):
         It is 0 if the detector cannot tell without a search.
         """
 
+    def straightened(self, image: np.ndarray, face: Detection) -> Detection:
+        """Return the face with better landmarks, if its head is tilted."""
+
 
 def find_faces(
     detector: Detector, images: Sequence[np.ndarray], choice: Faces, second_look: bool = True
@@ -112,7 +116,16 @@ def find_faces(
         if second_look and steps[index] > 1:
             found = _with_small_faces(detector, images[index], choice, found)
         results.append(found)
-    return results
+
+    def straightened(index: int) -> Found | None:
+        found = results[index]
+        if found is None:
+            return None
+        straighten = partial(detector.straightened, images[index])
+        others = tuple(map(straighten, found.others)) if choice == "all" else found.others
+        return replace(found, face=straighten(found.face), others=others)
+
+    return in_threads(straightened, range(len(images)))
 
 
 def without_duplicates(faces: Sequence[Detection]) -> list[Detection]:

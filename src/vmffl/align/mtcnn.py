@@ -89,6 +89,10 @@ class MTCNN:
         candidates = self._refine(images, candidates)
         return self._finish(images, candidates)
 
+    def straightened(self, image: np.ndarray, face: Detection) -> Detection:
+        """Return the face as it is, because MTCNN's landmarks follow a tilted head."""
+        return face
+
     def confidences_if_rotated(self, images: Sequence[np.ndarray], faces: Sequence[Detection]) -> list[float]:
         """Return O-Net's highest confidence in the other three rotations of each image's face."""
         boxes = torch.from_numpy(np.array([face.box for face in faces], np.float32).reshape(-1, 4))

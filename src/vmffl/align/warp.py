@@ -65,19 +65,7 @@ class Geometry:
 
     def warp(self, image: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         """Return the crop that a 2×3 matrix takes from the image."""
-        height, width = image.shape[:2]
-        scale = np.hypot(matrix[0, 0], matrix[0, 1])
-        step = min(int(1 / scale), height, width)
-        if step > 1:
-            # Bilinear sampling alone would skip pixels of a large face and alias, so average blocks first.
-            rows = height // step
-            columns = width // step
-            whole_blocks = image[: rows * step, : columns * step]
-            image = cv2.resize(whole_blocks, (columns, rows), interpolation=cv2.INTER_AREA)
-            block_centre = (step - 1) / 2
-            to_full_size = np.array([[step, 0, block_centre], [0, step, block_centre], [0, 0, 1]])
-            matrix = matrix @ to_full_size
-        return cv2.warpAffine(image, matrix, (self.width, self.height), flags=cv2.INTER_LINEAR)
+        return warped(image, matrix, self.height, self.width)
 
     def from_crop(self, crop: np.ndarray, source: "Geometry") -> np.ndarray:
         """Move a crop of another template onto this one. They differ by whole pixels, so none is scaled."""
@@ -95,6 +83,23 @@ GEOMETRIES: dict[TemplateName, Geometry] = {
     "arcface": Geometry(112, 112, offset=(8, 0), fits_backwards=False),
 }
 GEOMETRY_OF_SIZE = {(geometry.height, geometry.width): geometry for geometry in GEOMETRIES.values()}
+
+
+def warped(image: np.ndarray, matrix: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Return the image of this size that a 2×3 similarity matrix takes from an image."""
+    image_height, image_width = image.shape[:2]
+    scale = np.hypot(matrix[0, 0], matrix[0, 1])
+    step = min(int(1 / scale), image_height, image_width)
+    if step > 1:
+        # Bilinear sampling alone would skip pixels of a large face and alias, so average blocks first.
+        rows = image_height // step
+        columns = image_width // step
+        whole_blocks = image[: rows * step, : columns * step]
+        image = cv2.resize(whole_blocks, (columns, rows), interpolation=cv2.INTER_AREA)
+        block_centre = (step - 1) / 2
+        to_full_size = np.array([[step, 0, block_centre], [0, step, block_centre], [0, 0, 1]])
+        matrix = matrix @ to_full_size
+    return cv2.warpAffine(image, matrix, (width, height), flags=cv2.INTER_LINEAR)
 
 
 def resized(image: np.ndarray, height: int, width: int) -> np.ndarray:

@@ -1,6 +1,8 @@
 """The YuNet detector (Wu et al., 2023), run through OpenCV on the CPU."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from threading import get_ident
 
@@ -9,6 +11,7 @@ import numpy as np
 
 from vmffl.align.detection import Confidences, Detection, without_duplicates
 from vmffl.align.opencv import QUIET_OPENCV
+from vmffl.align.warp import warped
 from vmffl.devices.threads import in_threads
 from vmffl.files.published import published_file
 
@@ -17,10 +20,19 @@ THRESHOLD = 0.6  # The lowest confidence that is reported.
 LONGER_SIDES = (320, 800, 1600)
 SMALLEST_FACE = 16  # In pixels.
 
+# YuNet places the landmarks of a tilted head as if it were more upright. So a face is detected again in
+# patches that are turned by these angles, and the patch in which it is clearest gives the landmarks.
+TILTS = (-35, 35)  # All angles are in degrees.
+PATCH_SIDE = 96
+PATCH_FACE = 58  # The longer side of the face's box in a patch.
+ROLL_PENALTY = 0.003  # A detection's clarity is its confidence, less this for each degree of its roll.
+CLEAR = 0.92  # A face with this clarity is upright, and needs no patches.
+MARGIN = 0.005  # A patch must be clearer by this much.
+
 
 @lru_cache(64)
-def _network(path: str, thread: int) -> cv2.FaceDetectorYN:
-    """Return this thread's network. Threads cannot share one, because it stores its input size."""
+def _network(path: str, thread: int, is_for_patches: bool) -> cv2.FaceDetectorYN:
+    """Return a network for this thread and purpose. It stores its input size, which is slow to change."""
     with QUIET_OPENCV:  # OpenCV warns about its own defaults.
         return cv2.FaceDetectorYN.create(path, "", (320, 320), THRESHOLD)
 
@@ -43,6 +55,27 @@ class YuNet:
         """Return zeros, because YuNet cannot score a given box."""
         return [0.0] * len(faces)
 
+    def straightened(self, image: np.ndarray, face: Detection) -> Detection:
+        """Return the face with the landmarks of a turned patch, if it is clearer in one."""
+        upright = 90 * round(_roll(face) / 90)  # The face may have been found in a rotation of the image.
+        needed = _clarity(face, upright)
+        if needed >= CLEAR:
+            return face
+        needed += MARGIN
+        centre = (face.box[:2] + face.box[2:]) / 2
+        patch_centre = (PATCH_SIDE - 1) / 2
+        # A head that is tilted by 45° may have been taken for one in a rotated image.
+        for angle in dict.fromkeys(rotation + tilt for rotation in (0, upright) for tilt in TILTS):
+            to_patch = cv2.getRotationMatrix2D(centre.tolist(), angle, PATCH_FACE / face.size.max())
+            to_patch[:, 2] += patch_centre - centre
+            for again in self._detect_at_scale(warped(image, to_patch, PATCH_SIDE, PATCH_SIDE), scale=1):
+                is_central = (again.box[:2] < patch_centre).all() and (again.box[2:] > patch_centre).all()
+                if is_central and _clarity(again) > needed:
+                    needed = _clarity(again)
+                    to_image = cv2.invertAffineTransform(to_patch)
+                    face = replace(face, landmarks=again.landmarks @ to_image[:, :2].T + to_image[:, 2])
+        return face
+
     def _detect_at_all_scales(self, image: np.ndarray, smallest: float) -> list[Detection]:
         height, width = image.shape[:2]
         faces: list[Detection] = []
@@ -60,7 +93,7 @@ class YuNet:
         size = np.maximum(np.rint(scale * full_size), 1).astype(int)
         if scale != 1:
             image = cv2.resize(image, size.tolist(), interpolation=cv2.INTER_AREA)
-        network = _network(self._path, get_ident())
+        network = _network(self._path, get_ident(), height == width == PATCH_SIDE)
         if size.min() < 2 * SMALLEST_FACE:
             return []
         network.setInputSize(size.tolist())
@@ -69,6 +102,17 @@ class YuNet:
             return []
         enlargement = full_size / size
         return [_detection(row, enlargement) for row in rows]
+
+
+def _roll(face: Detection) -> float:
+    """Return the clockwise angle of the eyes and the mouth."""
+    left_eye, right_eye, _, left_corner, right_corner = face.landmarks
+    x, y = right_eye - left_eye + right_corner - left_corner
+    return math.degrees(math.atan2(y, x))
+
+
+def _clarity(face: Detection, upright: float = 0) -> float:
+    return face.confidence - ROLL_PENALTY * abs(_roll(face) - upright)
 
 
 def _detection(row: np.ndarray, enlargement: np.ndarray) -> Detection:

@@ -70,10 +70,6 @@ def identify(
 
     Without `--detector`, the command uses the detector that the gallery's file records, if it records one.
     """
-    from vmffl.embeddings.embeddings import read_cropping
-
-    if detector is None and gallery.is_file() and (cropping := read_cropping(gallery)):
-        detector = cropping.detector
     face_model = load_model(model, device, preprocessing, detector, batch_size)
     results = face_model.identify(
         photos, gallery, top=top, aligned=aligned, score=score, threshold=threshold, fpir=fpir, face=face

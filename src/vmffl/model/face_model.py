@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any, get_args
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from vmffl.align import Aligner, Crop, Face
+from vmffl.align import Aligner, Crop, CropSettings, Face
 from vmffl.align.faces import DetectorName, FaceChoice, Faces
 from vmffl.backbones.base import traits_of
 from vmffl.devices.hardware import Precision, choose_dtype
@@ -28,7 +29,7 @@ from vmffl.model.encoder import Encoder
 from vmffl.model.files import is_onnx, write_model
 from vmffl.model.interchange.onnx_card import write_sidecar
 from vmffl.model.interchange.onnx_export import check_export, export_onnx
-from vmffl.model.loading import card_file, open_model
+from vmffl.model.loading import card_file, is_published_sface, open_model
 from vmffl.model.network import Network
 from vmffl.model.preprocessing import Preprocessing, stated
 from vmffl.model.trained_on import TrainedOn
@@ -84,6 +85,9 @@ class FaceModel:
         self._card = card.for_weights(network.weights()) if card.fitted() else card
         self._aligner = Aligner(card.model.crop, self.device)
         self._last_warning: str | None = None
+        self._is_detector_chosen = False  # Until the user chooses one, `identify` takes the gallery's.
+        self._detector_of_old_galleries = card.model.crop.detector  # For those that record none.
+        self._gallery_aligners: dict[CropSettings, Aligner] = {}
 
     @classmethod
     def load(
@@ -114,8 +118,8 @@ class FaceModel:
                 `size`, `face`, `detector`, `color` ("rgb", "bgr" or "grey"), `channel_order`, `mean`, `std`,
                 `mirror` and `output`: see `Preprocessing`. None uses the preprocessing that is stored in the
                 model or beside the ONNX file.
-            detector: The face detector, "mtcnn" or "yunet". None uses the model's own. Use the same detector
-                for a gallery and its probes, because mixing detectors lowers the accuracy.
+            detector: The face detector, "mtcnn" or "yunet". None uses the model's own, which is YuNet for
+                "sface". Mixing detectors between a gallery and its probes lowers the accuracy.
             precision: The precision that the network computes in: "fp32", "fp16", "bf16" or "auto". See
                 `use_precision`.
             batch_size: The number of images that are embedded at a time. None means 8 on a CPU and 256 on a
@@ -139,6 +143,9 @@ class FaceModel:
         """
         card, network, trained_on = open_model(Path(path), device, preprocessing)
         model = cls(card if detector is None else card.with_detector(detector), network, trained_on)
+        model._is_detector_chosen = detector is not None
+        if is_published_sface(Path(path)):
+            model._detector_of_old_galleries = "mtcnn"
         model.use_precision(precision)
         if batch_size is not None:
             model.use_batch_size(batch_size)
@@ -215,6 +222,7 @@ class FaceModel:
             )
         if card.model.crop != self._card.model.crop:
             self._aligner = Aligner(card.model.crop, self.device)
+            self._is_detector_chosen = True
         self._card = card.for_weights(self._network.weights()) if card.fitted() else card
         self._warn_if_lost(card, self._card)
 
@@ -631,6 +639,9 @@ class FaceModel:
         Among several images, an image without a usable face is left out with a warning. So use each result's
         `photo`, not its position, to find its image.
 
+        Unless you have chosen a detector, the probes get the one that the gallery records. If it records
+        none, they get the model's own, or MTCNN with "sface", whose earlier galleries were made with it.
+
         Args:
             pictures: The probes: one image, a folder, or a list of images and folders.
             gallery: A folder with one subfolder per identity, the path of an embeddings file, an `Embeddings`
@@ -677,7 +688,6 @@ class FaceModel:
         """
         now = self.snapshot()
         require_kappa(now.card.has_kappa, score or "cosine")
-        probes = _embed_usable(now, pictures, aligned, face)
         if isinstance(gallery, str | os.PathLike):
             if Path(gallery).is_file():
                 gallery = Gallery.load(Path(gallery), self.device)
@@ -685,7 +695,20 @@ class FaceModel:
                 gallery = _embed_usable(now, gallery, aligned)
         if isinstance(gallery, Embeddings):
             gallery = Gallery(gallery, self.device, copy=False)
+        probes = _embed_usable(self._with_detector_of(gallery, now), pictures, aligned, face)
         return gallery.search(probes, top, fpir, rule=now.card.rule(score, threshold))
+
+    def _with_detector_of(self, gallery: Gallery, now: Embedder) -> Embedder:
+        """Return the model with the detector that found a gallery's faces, unless the user chose another."""
+        if self._is_detector_chosen:
+            return now
+        recorded = None if gallery.cropping is None else gallery.cropping.detector
+        card = now.card.with_detector(recorded or self._detector_of_old_galleries)
+        crop = card.model.crop
+        if crop == now.card.model.crop:
+            return now
+        aligner = self._gallery_aligners.setdefault(crop, Aligner(crop, self.device))
+        return replace(now, card=card, aligner=aligner)
 
     def _warn_if_lost(self, before: ModelCard, after: ModelCard) -> None:
         warning = after.loss_since(before, "the weights have changed")

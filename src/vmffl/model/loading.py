@@ -64,6 +64,12 @@ def open_model(
     return card, network, ()
 
 
+def is_published_sface(name: Path) -> bool:
+    """Return whether a model's name or path is `sface` itself, with no model card of the user's."""
+    is_its_file = is_onnx(name) and recognise(name) == "sface" and not sidecar_file(name).exists()
+    return is_its_file or name_in(name) == "sface"
+
+
 def find_model(name: Path) -> Path:
     """Return the file that a model's name or path stands for. A published model may be downloaded."""
     published_name = name_in(name)

@@ -28,7 +28,7 @@ from vmffl.model.preprocessing import stated
 
 logger = logging.getLogger(__name__)
 
-_PREPROCESSING = {"mean": 0, "std": 1, "mirror": "none"}
+_PREPROCESSING = {"mean": 0, "std": 1, "mirror": "none", "detector": "yunet"}
 _CARD = {
     "licence": PUBLISHED["sface"].licence,
     "threshold": Threshold(

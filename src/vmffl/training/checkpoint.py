@@ -62,6 +62,13 @@ class Progress(TypedDict):
     learning_rates: NotRequired[dict[str, float]]  # Before the schedule's factor, by the parameter's name.
 
 
+def with_detector_of(path: Path, config: TrainConfig) -> TrainConfig:
+    """Return the config with the face detector of this checkpoint's run."""
+    _, progress = read_tensors(path, "checkpoint", header_only=True)
+    detector = progress["config"]["model"]["crop"].get("detector", "mtcnn")  # The first format had no other.
+    return config.model_copy(update={"model": config.model.with_crop(detector=detector)})
+
+
 def read_progress(path: Path, config: TrainConfig, teacher: FaceModel | None) -> Progress:
     """Return a checkpoint's header, after checking that its run had this config and this teacher."""
     _, progress = read_tensors(path, "checkpoint", header_only=True)

@@ -16,7 +16,7 @@ from vmffl.model import FaceModel
 from vmffl.model.card import ModelCard
 from vmffl.model.files import read_tensors
 from vmffl.model.network import Network
-from vmffl.training.checkpoint import read_progress
+from vmffl.training.checkpoint import read_progress, with_detector_of
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import load_data
 from vmffl.training.loop import Loop, Run, brevity_warning
@@ -111,7 +111,11 @@ def train(
     with ExitStack() as stack:
         stack.enter_context(_training_settings(device, team))
         stack.enter_context(keeping_random_state(gpus))
+        has_checkpoint = resume and folder.checkpoint.exists()
+        keeps_detector = has_checkpoint and "detector" not in config.model.crop.model_fields_set
         config, start = resolve_config(config, has_dataset=dataset is not None)
+        if keeps_detector:  # That of `init` may have changed since the run began.
+            config = with_detector_of(folder.checkpoint, config)
         teacher = load_teacher(config, device)
         config = with_teachers_dimension(config, teacher)
         if team.is_first:
@@ -120,7 +124,6 @@ def train(
 
         # The model and the data.
         seed_all(config.seed)
-        has_checkpoint = resume and folder.checkpoint.exists()
         progress = read_progress(folder.checkpoint, config, teacher) if has_checkpoint else None
         # An old checkpoint lacks the learning rates, which `optim.relative` takes from the first weights.
         resumes = progress is not None and ("learning_rates" in progress or not config.optim.relative)

@@ -28,6 +28,7 @@ from vmffl.model.interchange.detector_graph import (
     graph_part,
     op,
     parts,
+    straightened,
     warp,
 )
 from vmffl.model.interchange.onnx_card import header_of
@@ -41,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 _IR_VERSION = 9  # The oldest that has this opset, so that the most runtimes can open the file.
 _NO_VALUES = np.zeros(0, np.float32)
+_NO_LANDMARKS = np.zeros((0, 5, 2), np.float32)
 _EVERY_FACE = -1  # As `max_faces`.
 _LOWEST_COSINE = 0.99  # The lowest accepted cosine between the graph's embedding and vmffl's.
 _GREY_WEIGHTS = (0.299, 0.587, 0.114)  # Of red, green and blue, as in OpenCV.
@@ -139,16 +141,19 @@ def _photograph_to_embeddings(
     count = op.Where(max_faces < 0, found, op.Min(max_faces, found))
     faces = op.Gather(every_face, op.Range(0, count, 1))
     box = faces[:, :4]
-    # vmffl rounds landmarks to two decimals before it aligns, as in its manifests.
-    landmarks = op.Round(op.Reshape(faces[:, 4:14], [-1, 5, 2]) * 100.0) / 100.0
     confidence = confidences_of(faces)
 
     embeddings = op.Identity(no_embeddings)
     norms = op.Identity(_NO_VALUES)
     kappas = op.Identity(_NO_VALUES)
+    points = op.Identity(_NO_LANDMARKS)
     # One face at a time needs the same memory for a crowd, and never gives the network an empty batch.
     for index in range(count):
-        crop = warp(image, op.Gather(landmarks, index), template, crop_points, fits_backwards)
+        face = op.Gather(faces, op.Unsqueeze(index, [0]))
+        # vmffl rounds landmarks to two decimals before it aligns, as in its manifests.
+        face_points = op.Round(straightened(image, face) * 100.0) / 100.0
+        points = op.Concat(points, op.Unsqueeze(face_points, [0]), axis=0)
+        crop = warp(image, face_points, template, crop_points, fits_backwards)
         # onnxruntime fuses more of the network's operators when it knows the shape of their input.
         face_embedding, face_norm, face_kappa = parts.network(op.Reshape(crop, crop_shape))
         embeddings = op.Concat(embeddings, face_embedding, axis=0)
@@ -158,6 +163,7 @@ def _photograph_to_embeddings(
     embedding = op.Identity(embeddings)
     norm = op.Identity(norms)
     kappa = op.Identity(kappas)
+    landmarks = op.Identity(points)
     return embedding, norm, kappa, box, landmarks, confidence
 
 

@@ -1,6 +1,7 @@
 """Detection and alignment in ONNX Script. They repeat `vmffl.align`, without its rotations and tiles.
 
-A script can call only those above it, so the two entry points, `find_faces` and `warp`, follow their parts.
+A script can call only those above it, so the entry points, `find_faces`, `warp` and `straightened`, follow
+their parts.
 
 An image is (height, width, 3) uint8. Sizes and points are floats, with x before y.
 
@@ -17,7 +18,18 @@ from onnxscript.values import Opset
 
 from vmffl.align.detection import DUPLICATE_OVERLAP, LONGEST_SIDE, PADDING, PASSES
 from vmffl.align.faces import FaceChoice
-from vmffl.align.yunet import LONGER_SIDES, SMALLEST_FACE, THRESHOLD, YuNet
+from vmffl.align.yunet import (
+    CLEAR,
+    LONGER_SIDES,
+    MARGIN,
+    PATCH_FACE,
+    PATCH_SIDE,
+    ROLL_PENALTY,
+    SMALLEST_FACE,
+    THRESHOLD,
+    TILTS,
+    YuNet,
+)
 
 CHOICES = get_args(FaceChoice)
 _CENTRAL = CHOICES.index("central")
@@ -35,6 +47,16 @@ _LARGEST_OVERLAP = 0.3
 _MOST_FACES = 5000
 _COARSEST_STRIDE = 32.0  # Each side of the network's input is a multiple of this.
 _QUARTER_TURN = np.array([[0, 1], [-1, 0]], np.float32)
+
+_TILT_COUNT = len(TILTS)
+# For each tilt, the matrix that turns a row vector from the patch into the image.
+_TURNS = np.array([[[np.cos(a), np.sin(a)], [-np.sin(a), np.cos(a)]] for a in np.radians(TILTS)], np.float32)
+_PATCH_CENTRE = (PATCH_SIDE - 1) / 2
+_PATCH_SHAPE = np.array([3, PATCH_SIDE, PATCH_SIDE], np.int64)
+_PATCH_POINTS = np.array(
+    [(x - _PATCH_CENTRE, y - _PATCH_CENTRE, 1) for y, x in np.ndindex(PATCH_SIDE, PATCH_SIDE)], np.float32
+)
+_PENALTY_PER_RADIAN = float(np.degrees(ROLL_PENALTY))
 
 op = opset20
 """ONNX's standard operators."""
@@ -283,14 +305,8 @@ def _mapped(points: FLOAT, linear: FLOAT, shift: FLOAT) -> FLOAT:
 
 
 @graph_part
-def warp(image: UINT8, landmarks: FLOAT, template: FLOAT, crop_points: FLOAT, fits_backwards: BOOL) -> FLOAT:
-    """Return the (1, 3, 1, height × width) RGB crop of the face with these (5, 2) landmarks.
-
-    `template` has the landmarks of an ideal crop. `crop_points` is (height × width, 3), with the x and y of
-    each pixel of a crop and then a 1. Both are counted from the mean of the template.
-    """
-    centre = op.ReduceMean(landmarks, [0])
-    similarity = _fit_similarity(template, landmarks - centre, fits_backwards)
+def _sampled(image: UINT8, similarity: FLOAT, centre: FLOAT, crop_points: FLOAT) -> FLOAT:
+    """Return the RGB values of the image at `crop_points @ similarity + centre`, shaped as by `warp`."""
     reduction = op.Sqrt(op.ReduceSumSquare(similarity, keepdims=0) / 2.0)
     # Bilinear sampling alone would skip pixels of a large face and alias, so blocks are averaged first.
     step = op.Clip(op.Floor(reduction), 1.0, op.ReduceMin(size_of(image), keepdims=0))
@@ -315,3 +331,47 @@ def warp(image: UINT8, landmarks: FLOAT, template: FLOAT, crop_points: FLOAT, fi
     centre_in_grid = (2.0 * (centre_in_blocks - start) + 1.0) / size - 1.0
     grid = _mapped(crop_points, to_grid, centre_in_grid)
     return op.Round(op.GridSample(as_batch(blocks), op.Unsqueeze(grid, [0, 1])))
+
+
+@graph_part
+def warp(image: UINT8, landmarks: FLOAT, template: FLOAT, crop_points: FLOAT, fits_backwards: BOOL) -> FLOAT:
+    """Return the (1, 3, 1, height × width) RGB crop of the face with these (5, 2) landmarks.
+
+    `template` has the landmarks of an ideal crop. `crop_points` is (height × width, 3), with the x and y of
+    each pixel of a crop and then a 1. Both are counted from the mean of the template.
+    """
+    centre = op.ReduceMean(landmarks, [0])
+    similarity = _fit_similarity(template, landmarks - centre, fits_backwards)
+    return _sampled(image, similarity, centre, crop_points)
+
+
+@graph_part
+def _clarities(faces: FLOAT) -> FLOAT:
+    """Return each face's confidence, less a penalty for the slope of its eyes and its mouth."""
+    across = faces[:, 6:8] - faces[:, 4:6] + faces[:, 12:14] - faces[:, 10:12]
+    cosines = op.Gather(across, 0, axis=1) / op.ReduceL2(across, [1], keepdims=0)
+    rolls = op.Acos(op.Clip(cosines, -1.0, 1.0))
+    return confidences_of(faces) - rolls * _PENALTY_PER_RADIAN
+
+
+@graph_part
+def straightened(image: UINT8, face: FLOAT) -> FLOAT:
+    """Return the (5, 2) landmarks of a (1, 15) face, from a turned patch if it is clearer in one."""
+    landmarks = op.Reshape(face[:, 4:14], [5, 2])
+    clarity = op.Squeeze(_clarities(face))
+    needed = clarity + MARGIN
+    centre = (face[:, :2] + face[:, 2:4]) / 2.0
+    reduction = op.ReduceMax(_sizes(face), keepdims=0) / PATCH_FACE
+    for index in range(op.Where(clarity < CLEAR, _TILT_COUNT, 0)):
+        to_image = op.Gather(_TURNS, index) * reduction
+        values = op.Reshape(_sampled(image, to_image, centre, _PATCH_POINTS), _PATCH_SHAPE)
+        patch = op.Cast(op.Transpose(values, perm=[1, 2, 0]), to=UINT8.dtype)
+        again = detect_at_scale(patch, op.Constant(value_float=1.0))
+        is_outside = _any((again[:, :2] >= _PATCH_CENTRE) | (again[:, 2:4] <= _PATCH_CENTRE))
+        clearer = op.Compress(again, op.Not(is_outside) & (_clarities(again) > needed), axis=0)
+        if op.Size(clearer) > 0:
+            ordered = _sorted_by(clearer, -_clarities(clearer))
+            best = ordered[:1]
+            needed = op.Squeeze(_clarities(best))
+            landmarks = (op.Reshape(best[:, 4:14], [5, 2]) - _PATCH_CENTRE) @ to_image + centre
+    return landmarks
