@@ -54,9 +54,8 @@ def main() -> None:
                 tilted = Image.open(first).rotate(tilt if row % 2 else -tilt, Image.Resampling.BICUBIC)
                 matches[row, column] = (embed(tilted) @ reference.T >= model.rule().threshold).any()
         upright = matches[matches[:, 0]]
-        shares = ", ".join(
-            f"{tilt}°: {share:.1%}" for tilt, share in zip(TILTS, upright.mean(0), strict=True)
-        )
+        by_tilt = zip(TILTS, upright.mean(0), strict=True)
+        shares = ", ".join(f"{tilt}°: {share:.1%}" for tilt, share in by_tilt)
         print(f"{name}, of the {len(upright)} pairs that match upright: {shares}")
 
 

@@ -19,6 +19,9 @@ class SquareDetector:
     def detect(self, images, smallest):
         return [self._squares(image) for image in images]
 
+    def straightened(self, image, face):
+        return face
+
     def confidences_if_rotated(self, images, faces):
         return [0.0] * len(faces)
 
@@ -79,6 +82,9 @@ class RotationDetector:
         box = np.array([10.0, 10, 90, 90])
         faces = [Detection(box, np.zeros((5, 2)), self._confidence(image)) for image in images]
         return [[face] if face.confidence else [] for face in faces]
+
+    def straightened(self, image, face):
+        return face
 
     def confidences_if_rotated(self, images, faces):
         return [max(self._confidence(np.rot90(image, turns)) for turns in (1, 2, 3)) for image in images]

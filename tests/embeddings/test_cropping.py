@@ -1,6 +1,7 @@
 """Embeddings, galleries and thresholds record the detector and the crop settings."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -92,6 +93,32 @@ def test_identify_uses_the_gallerys_detector_unless_it_is_given_one(cli, trained
     assert not result.err
     result = cli(*identify, orl / "test/s31/1.pgm", "--detector", "mtcnn")
     assert "the detector is yunet for the gallery and mtcnn for the probes" in result.err
+
+
+@pytest.mark.parametrize(
+    ("cropping", "chosen", "finds_blob"),
+    [(YUNET, None, True), (MTCNN, None, False), (None, None, False), (None, "yunet", True)],
+)
+def test_sface_uses_yunet_except_for_a_gallery_that_mtcnn_made(
+    stand_in, photographs, cropping, chosen, finds_blob
+):
+    model = FaceModel.load("sface", "cpu", detector=chosen)
+    faces = model.embed(photographs)
+    assert faces.cropping.detector == "yunet"
+    replace(faces, cropping=cropping).save("gallery.npz")
+    for gallery in "gallery.npz", Gallery.load("gallery.npz", "cpu"):
+        with nullcontext() if finds_blob else pytest.raises(InputError, match="no face found"):
+            model.identify(photographs / "p1/2.png", gallery)
+    assert model.embed(photographs).cropping.detector == "yunet"
+
+
+def test_a_run_resumes_with_the_detector_that_sface_had_then(cli, stand_in, crops):
+    data = f"data.root={crops}", "data.aligned=true", "data.held_out_people=0.4"
+    cli("train", "--config", "finetune", *data, "optim.max_steps=1", "model.crop.detector=mtcnn")
+    cli("train", "--config", "finetune", *data, "optim.max_steps=2", "--resume")
+    assert FaceModel.load("runs/finetune/model.safetensors").card.model.crop.detector == "mtcnn"
+    other = cli("train", "--config", "finetune", *data, "model.crop.detector=yunet", "--resume", code=2)
+    assert "detector was mtcnn" in other.err
 
 
 def test_an_audit_warns_of_two_sets_that_were_cropped_differently(cli):

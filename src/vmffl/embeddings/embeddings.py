@@ -451,12 +451,6 @@ def warn_if_cropped_differently(
         )
 
 
-def read_cropping(path: Path) -> Cropping | None:
-    """Return how the faces in an `.npz` file were cropped, or None if it does not say."""
-    arrays = read_arrays(path, ["cropping"])
-    return Cropping.from_json(str(arrays["cropping"]), path) if arrays else None
-
-
 def read_arrays(path: Path, keys: Iterable[str]) -> dict[str, Any]:
     """Return those of these arrays that an `.npz` file has. Nothing is unpickled."""
     try:

@@ -222,6 +222,7 @@ class FaceModel:
             )
         if card.model.crop != self._card.model.crop:
             self._aligner = Aligner(card.model.crop, self.device)
+        if card.model.crop.detector != self._card.model.crop.detector:
             self._is_detector_chosen = True
         self._card = card.for_weights(self._network.weights()) if card.fitted() else card
         self._warn_if_lost(card, self._card)
