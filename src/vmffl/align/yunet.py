@@ -22,12 +22,12 @@ SMALLEST_FACE = 16  # In pixels.
 
 # YuNet places the landmarks of a tilted head as if it were more upright. So a face is detected again in
 # patches that are turned by these angles, and the patch in which it is clearest gives the landmarks.
-TILTS = (-35, 35)  # All angles are in degrees.
+TILTS = (-38, 38)  # All angles are in degrees.
 PATCH_SIDE = 96
 PATCH_FACE = 58  # The longer side of the face's box in a patch.
-ROLL_PENALTY = 0.003  # A detection's clarity is its confidence, less this for each degree of its roll.
-CLEAR = 0.92  # A face with this clarity is upright, and needs no patches.
-MARGIN = 0.005  # A patch must be clearer by this much.
+ROLL_PENALTY = 0.002  # A detection's clarity is its confidence, less this for each degree of its roll.
+CLEAR = 0.925  # A face with this clarity is upright, and needs no patches.
+MARGIN = 0.005  # A larger angle must make the face clearer by this much.
 
 
 @lru_cache(64)
@@ -58,23 +58,35 @@ class YuNet:
     def straightened(self, image: np.ndarray, face: Detection) -> Detection:
         """Return the face with the landmarks of a turned patch, if it is clearer in one."""
         upright = 90 * round(_roll(face) / 90)  # The face may have been found in a rotation of the image.
-        needed = _clarity(face, upright)
-        if needed >= CLEAR:
+        clarity = _clarity(face, upright)
+        if clarity >= CLEAR:
             return face
-        needed += MARGIN
-        centre = (face.box[:2] + face.box[2:]) / 2
-        patch_centre = (PATCH_SIDE - 1) / 2
         # A head that is tilted by 45° may have been taken for one in a rotated image.
-        for angle in dict.fromkeys(rotation + tilt for rotation in (0, upright) for tilt in TILTS):
-            to_patch = cv2.getRotationMatrix2D(centre.tolist(), angle, PATCH_FACE / face.size.max())
-            to_patch[:, 2] += patch_centre - centre
-            for again in self._detect_at_scale(warped(image, to_patch, PATCH_SIDE, PATCH_SIDE), scale=1):
-                is_central = (again.box[:2] < patch_centre).all() and (again.box[2:] > patch_centre).all()
-                if is_central and _clarity(again) > needed:
-                    needed = _clarity(again)
-                    to_image = cv2.invertAffineTransform(to_patch)
-                    face = replace(face, landmarks=again.landmarks @ to_image[:, :2].T + to_image[:, 2])
-        return face
+        candidates = [
+            (*self._in_patch(image, face, rotation + tilt), rotation + tilt / 2)
+            for rotation in dict.fromkeys([0, upright])
+            for tilt in TILTS
+        ]
+        in_patch, landmarks, half_way = max(candidates, key=lambda candidate: candidate[0])
+        if in_patch <= clarity + MARGIN:
+            return face
+        # A slightly tilted head can look level in that patch too. It is then as clear in one between.
+        in_between, landmarks_between = self._in_patch(image, face, half_way)
+        return replace(face, landmarks=landmarks if in_patch > in_between + MARGIN else landmarks_between)
+
+    def _in_patch(self, image: np.ndarray, face: Detection, angle: float) -> tuple[float, np.ndarray]:
+        """Return a face's clarity in a patch that is turned by this angle, or 0, and its landmarks."""
+        centre = (face.box[:2] + face.box[2:]) / 2
+        middle = (PATCH_SIDE - 1) / 2
+        to_patch = cv2.getRotationMatrix2D(centre.tolist(), angle, PATCH_FACE / face.size.max())
+        to_patch[:, 2] += middle - centre
+        found = self._detect_at_scale(warped(image, to_patch, PATCH_SIDE, PATCH_SIDE), scale=1)
+        central = [again for again in found if again.box[:2].max() < middle < again.box[2:].min()]
+        if not central:
+            return 0, face.landmarks
+        best = max(central, key=_clarity)
+        to_image = cv2.invertAffineTransform(to_patch)
+        return _clarity(best), best.landmarks @ to_image[:, :2].T + to_image[:, 2]
 
     def _detect_at_all_scales(self, image: np.ndarray, smallest: float) -> list[Detection]:
         height, width = image.shape[:2]

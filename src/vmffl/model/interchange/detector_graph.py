@@ -48,9 +48,8 @@ _MOST_FACES = 5000
 _COARSEST_STRIDE = 32.0  # Each side of the network's input is a multiple of this.
 _QUARTER_TURN = np.array([[0, 1], [-1, 0]], np.float32)
 
-_TILT_COUNT = len(TILTS)
-# For each tilt, the matrix that turns a row vector from the patch into the image.
-_TURNS = np.array([[[np.cos(a), np.sin(a)], [-np.sin(a), np.cos(a)]] for a in np.radians(TILTS)], np.float32)
+_LEFT_TILT, _RIGHT_TILT = np.radians(TILTS).tolist()
+_NO_TURN = np.eye(2, dtype=np.float32)
 _PATCH_CENTRE = (PATCH_SIDE - 1) / 2
 _PATCH_SHAPE = np.array([3, PATCH_SIDE, PATCH_SIDE], np.int64)
 _PATCH_POINTS = np.array(
@@ -355,23 +354,41 @@ def _clarities(faces: FLOAT) -> FLOAT:
 
 
 @graph_part
+def _in_patch(image: UINT8, face: FLOAT, angle: FLOAT) -> tuple[FLOAT, FLOAT]:
+    """Return a face's clarity in a patch that is turned by this angle, or 0, and its (5, 2) landmarks."""
+    centre = (face[:, :2] + face[:, 2:4]) / 2.0
+    reduction = op.ReduceMax(_sizes(face), keepdims=0) / PATCH_FACE
+    to_image = (op.Cos(angle) * _NO_TURN + op.Sin(angle) * _QUARTER_TURN) * reduction
+    values = op.Reshape(_sampled(image, to_image, centre, _PATCH_POINTS), _PATCH_SHAPE)
+    patch = op.Cast(op.Transpose(values, perm=[1, 2, 0]), to=UINT8.dtype)
+    found = detect_at_scale(patch, op.Constant(value_float=1.0))
+    is_aside = _any((found[:, :2] >= _PATCH_CENTRE) | (found[:, 2:4] <= _PATCH_CENTRE))
+    central = op.Compress(found, op.Not(is_aside), axis=0)
+    if op.Size(central) > 0:
+        ordered = _sorted_by(central, -_clarities(central))
+        best = ordered[:1]
+        clarity = op.Squeeze(_clarities(best))
+        landmarks = (op.Reshape(best[:, 4:14], [5, 2]) - _PATCH_CENTRE) @ to_image + centre
+    else:
+        clarity = op.Constant(value_float=0.0)
+        landmarks = op.Reshape(face[:, 4:14], [5, 2])
+    return clarity, landmarks
+
+
+@graph_part
 def straightened(image: UINT8, face: FLOAT) -> FLOAT:
     """Return the (5, 2) landmarks of a (1, 15) face, from a turned patch if it is clearer in one."""
     landmarks = op.Reshape(face[:, 4:14], [5, 2])
     clarity = op.Squeeze(_clarities(face))
-    needed = clarity + MARGIN
-    centre = (face[:, :2] + face[:, 2:4]) / 2.0
-    reduction = op.ReduceMax(_sizes(face), keepdims=0) / PATCH_FACE
-    for index in range(op.Where(clarity < CLEAR, _TILT_COUNT, 0)):
-        to_image = op.Gather(_TURNS, index) * reduction
-        values = op.Reshape(_sampled(image, to_image, centre, _PATCH_POINTS), _PATCH_SHAPE)
-        patch = op.Cast(op.Transpose(values, perm=[1, 2, 0]), to=UINT8.dtype)
-        again = detect_at_scale(patch, op.Constant(value_float=1.0))
-        is_outside = _any((again[:, :2] >= _PATCH_CENTRE) | (again[:, 2:4] <= _PATCH_CENTRE))
-        clearer = op.Compress(again, op.Not(is_outside) & (_clarities(again) > needed), axis=0)
-        if op.Size(clearer) > 0:
-            ordered = _sorted_by(clearer, -_clarities(clearer))
-            best = ordered[:1]
-            needed = op.Squeeze(_clarities(best))
-            landmarks = (op.Reshape(best[:, 4:14], [5, 2]) - _PATCH_CENTRE) @ to_image + centre
+    if clarity < CLEAR:
+        left = op.Constant(value_float=_LEFT_TILT)
+        right = op.Constant(value_float=_RIGHT_TILT)
+        in_left, left_landmarks = _in_patch(image, face, left)
+        in_right, right_landmarks = _in_patch(image, face, right)
+        in_patch = op.Max(in_left, in_right)
+        if in_patch > clarity + MARGIN:
+            is_left = in_left >= in_right
+            in_between, between = _in_patch(image, face, op.Where(is_left, left, right) / 2.0)
+            turned = op.Where(is_left, left_landmarks, right_landmarks)
+            landmarks = op.Where(in_patch > in_between + MARGIN, turned, between)
     return landmarks
