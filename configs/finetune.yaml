@@ -1,5 +1,4 @@
 # This recipe fine-tunes a trained model, by default `sface`, on your own images in a few hundred small steps.
-# Use the run's `best.safetensors` as the result.
 #
 #   vmffl train --config finetune init=sface data.root=PHOTOS
 init: sface

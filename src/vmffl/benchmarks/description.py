@@ -276,7 +276,7 @@ class Benchmark:
         subjects: The identity of each template as an integer, of shape (T,). `AllPairs`, `Search` and
             `retrieves` need it.
         folds: The pairs of each cross-validation fold. A fold's accuracy is measured at a threshold that is
-            fitted on the other folds. With only one fold, the threshold is fitted on that fold itself.
+            fitted on the other folds. A single fold is cross-validated by identity.
         fit: Training pairs. If they are given, the threshold for all the folds is fitted on them instead.
         trials: Sets of pairs. Each set gets its own ROC curve.
         searches: The 1:N searches.

@@ -22,17 +22,20 @@ from vmffl.errors import InputError
 from vmffl.evaluation import BenchmarkSettings, open_benchmark
 from vmffl.images.identities import person_key, read_people
 from vmffl.model import FaceModel
+from vmffl.model.trained_on import left_out_as_seen
 
 logger = logging.getLogger(__name__)
 
 
-def calibrate_on_folder(model: FaceModel, folder: BenchmarkSettings) -> CrossValidation | None:
+def calibrate_on_folder(
+    model: FaceModel, folder: BenchmarkSettings, assume_unseen: bool = False
+) -> CrossValidation | None:
     """Fit κ unless the model has a head, and then the ratio. Return None if the set is too small for that."""
     benchmark = open_benchmark(folder, crop=model.card.model.crop)
     assert benchmark.subjects is not None and folder.root is not None
-    _warn_if_trained_on(model, benchmark.people)
+    is_new = _are_new(model, benchmark.people, benchmark.subjects, assume_unseen)
     crops = CachedCrops(benchmark.faces, model.card.model.crop, str(model.device))
-    indices = np.flatnonzero(crops.usable)
+    indices = np.flatnonzero(crops.usable & is_new)
     labels = benchmark.subjects[indices]
     shortage = shortage_of_identities(labels)
 
@@ -54,7 +57,9 @@ def calibrate_on_folder(model: FaceModel, folder: BenchmarkSettings) -> CrossVal
     return _give_ratio(model, pairs, _data_name(folder.root, folder.protocol))
 
 
-def calibrate_on_embeddings(model: FaceModel, path: Path, protocol: Path | None) -> CrossValidation:
+def calibrate_on_embeddings(
+    model: FaceModel, path: Path, protocol: Path | None, assume_unseen: bool = False
+) -> CrossValidation:
     """Fit the ratio to the model's own embeddings, or to those of the identities that `protocol` lists.
 
     The model's κ stays as it is, since fitting it needs degraded images.
@@ -74,8 +79,8 @@ def calibrate_on_embeddings(model: FaceModel, path: Path, protocol: Path | None)
     if protocol is not None:
         listed = read_people(protocol, identities[is_wanted].tolist())
         is_wanted &= [person_key(identity) in listed for identity in identities]
-    _warn_if_trained_on(model, identities[is_wanted].tolist())
     is_kept = is_wanted[labels]
+    is_kept[is_kept] = _are_new(model, identities.tolist(), labels[is_kept], assume_unseen)
     if shortage := shortage_of_identities(labels[is_kept]):
         raise InputError(f"{path}: {shortage}")
     pairs = pairs_of_embeddings(model, faces.take(is_kept), labels[is_kept])
@@ -92,10 +97,15 @@ def _data_name(source: Path, protocol: Path | None) -> str:
     return source.resolve().name if protocol is None else protocol.stem
 
 
-def _warn_if_trained_on(model: FaceModel, identities: Sequence[str]) -> None:
-    if shared := model.trained_on.among(identities):
-        logger.warning(
-            f"the model was trained on {len(shared):,} of these {len(identities):,} identities, such as "
-            f"{shared[0]}. For new identities, κ will be too high and the likelihood ratio will be "
-            "overconfident. Calibrate on identities that the model was not trained on"
-        )
+def _are_new(
+    model: FaceModel, identities: Sequence[str], labels: np.ndarray, assume_unseen: bool
+) -> np.ndarray:
+    """Return which faces are of identities that the model was not trained on. Refuse if those are too few."""
+    names = np.array(identities)
+    seen = [] if assume_unseen else model.trained_on.among(names[np.unique(labels)].tolist())
+    is_new = ~np.isin(names, seen)[labels]
+    if seen and (shortage := shortage_of_identities(labels[is_new])):
+        raise InputError(f"{shortage}. {left_out_as_seen(seen)}")
+    if seen:
+        logger.warning(left_out_as_seen(seen))
+    return is_new

@@ -5,7 +5,16 @@ from typing import Annotated
 
 import typer
 
-from vmffl.cli.options import Aligned, BatchSize, Detector, Device, Model, Preprocessing, load_model
+from vmffl.cli.options import (
+    Aligned,
+    AssumeUnseen,
+    BatchSize,
+    Detector,
+    Device,
+    Model,
+    Preprocessing,
+    load_model,
+)
 from vmffl.errors import InputError
 
 
@@ -31,6 +40,7 @@ def calibrate(
         Path | None,
         typer.Option(metavar="FILE", help="Use only the identities that this file lists, one on each line."),
     ] = None,
+    assume_unseen: AssumeUnseen = False,
     aligned: Aligned = None,
     detector: Detector = None,
     preprocessing: Preprocessing = None,
@@ -43,7 +53,7 @@ def calibrate(
     quality of a face, and is fitted only if the model has no confidence head. Both are stored in the model's
     file, or beside it for an ONNX file. To calibrate `sface`, first make a copy with `vmffl import`.
 
-    Use identities that the model was not trained on. The likelihood ratio needs at least 20 identities with
+    The model's training identities are left out. The likelihood ratio needs at least 20 other identities with
     two or more faces each, and a few hundred are better.
     """
     from vmffl.calibration.calibrate import calibrate_on_embeddings, calibrate_on_folder
@@ -60,10 +70,11 @@ def calibrate(
     validation: CrossValidation | None
     if embeddings is None:
         folder = {"benchmark": "folder", "root": root, "protocol": protocol, "aligned": aligned}
-        validation = calibrate_on_folder(loaded, BenchmarkSettings.parse(folder, "vmffl calibrate"))
+        settings = BenchmarkSettings.parse(folder, "vmffl calibrate")
+        validation = calibrate_on_folder(loaded, settings, assume_unseen)
         faces = "half of the faces degraded"
     else:
-        validation = calibrate_on_embeddings(loaded, embeddings, protocol)
+        validation = calibrate_on_embeddings(loaded, embeddings, protocol, assume_unseen)
         faces = "none of the faces degraded"
     loaded.store_card(model)
     if validation is not None:

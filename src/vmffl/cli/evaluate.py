@@ -8,6 +8,7 @@ import typer
 from vmffl.cli.launched import as_team
 from vmffl.cli.options import (
     Aligned,
+    AssumeUnseen,
     BatchSize,
     Detector,
     PlainCommand,
@@ -167,6 +168,7 @@ def evaluate(
             "with that false accept rate. This needs a single model and a single benchmark.",
         ),
     ] = None,
+    assume_unseen: AssumeUnseen = False,
     preprocessing: Preprocessing = None,
     device: Annotated[
         str | None,
@@ -217,14 +219,18 @@ def evaluate(
     with as_team() as team:
         models = Models(team, batch_size)
         if team.is_first:
-            _run(load_settings(config, flags), config, store_threshold, models)
+            _run(load_settings(config, flags), config, store_threshold, assume_unseen, models)
         else:
             reuse_freed_memory()
             team.serve(models.embed_share)
 
 
 def _run(
-    settings: "EvaluationSettings", config: Path | None, store_threshold: str | None, models: "Models"
+    settings: "EvaluationSettings",
+    config: Path | None,
+    store_threshold: str | None,
+    assume_unseen: bool,
+    models: "Models",
 ) -> None:
     """Evaluate, print the results and write the files."""
     from vmffl.devices.hardware import reuse_freed_memory
@@ -241,7 +247,14 @@ def _run(
     check_paths(settings, settings.benchmarks, config)
     if any(job.model for job in settings.benchmarks):
         reuse_freed_memory()
-    comparisons = run_grid(grid, bool(settings.report), store_threshold, bool(settings.scores), models)
+    comparisons = run_grid(
+        grid,
+        bool(settings.report),
+        store_threshold,
+        bool(settings.scores),
+        models,
+        assume_unseen=assume_unseen,
+    )
     _print(comparisons)
     write_outputs(settings, [jobs[0].label for jobs in grid], comparisons)
     if settings.report:

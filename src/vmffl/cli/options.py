@@ -38,6 +38,14 @@ Aligned = Annotated[
         "those sizes.",
     ),
 ]
+AssumeUnseen = Annotated[
+    bool,
+    typer.Option(
+        "--assume-unseen",
+        help="Fit on all the identities. By default, those that have the name of one of the model's training "
+        "identities are left out. Use this if unrelated sets share names, such as numbers.",
+    ),
+]
 Detector = Annotated[
     Literal["mtcnn", "yunet"] | None,
     typer.Option(

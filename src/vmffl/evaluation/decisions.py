@@ -14,11 +14,14 @@ from vmffl.embeddings import Embeddings, Threshold
 from vmffl.embeddings.decisions import Rule
 from vmffl.embeddings.scores import Pooling, log10_lr_of_pairs, supports
 from vmffl.errors import InputError, setting
+from vmffl.evaluation.cross_validation import among
+from vmffl.evaluation.intervals import Bootstrap, identities_of_templates
 from vmffl.evaluation.result import Evidence, Figures, Measurement, StoredThreshold
 from vmffl.evaluation.scorer import Scorer
 from vmffl.metrics import best_threshold, cllr, min_cllr
 from vmffl.model import FaceModel
 from vmffl.model.loading import card_file
+from vmffl.model.trained_on import left_out_as_seen
 
 CLLR = Metric("cllr", "Cllr", higher_is_better=False)
 MIN_CLLR = Metric("min_cllr", "minimum Cllr", higher_is_better=False)
@@ -95,6 +98,7 @@ class ThresholdTarget(NamedTuple):
 
     path: Path
     far: float | None
+    assume_unseen: bool = False  # Whether to ignore the names of the training identities.
 
     @classmethod
     def parse(cls, text: str, model: Path | None) -> "ThresholdTarget":
@@ -128,13 +132,22 @@ def fit_and_store(
     `has_face` says in which of the benchmark's images a face was found. `verify` refuses the others, so
     their pairs do not count.
     """
-    stored = _fit_threshold(scorer, _trial_of_faces(scorer.benchmark, has_face), target.far)
+    benchmark = scorer.benchmark
+    identities = identities_of_templates(benchmark)
+    seen = [] if target.assume_unseen else model.trained_on.among(set(identities))
+    try:
+        trial = _trial_of_faces(benchmark, has_face, is_new=~np.isin(identities, seen))
+        stored = _fit_threshold(scorer, trial, target.far)
+    except InputError as error:
+        if not seen:
+            raise
+        raise InputError(f"{error}. {left_out_as_seen(seen)}") from None
     threshold = Threshold(
         value=stored["value"],
         score=stored["score"],
         pool=stored["pool"],
         origin=stored["origin"],
-        detector=detector_of(scorer.benchmark.faces[0], model.card.model.crop),
+        detector=detector_of(benchmark.faces[0], model.card.model.crop),
     )
     model.card = model.card.model_copy(update={"threshold": threshold}).without_users_names()
     model.store_card(target.path)
@@ -144,6 +157,8 @@ def fit_and_store(
         f"those pairs, it makes {stored['false_accepts']:,} false accepts and {stored['false_rejects']:,} "
         "false rejects."
     ]
+    if seen:
+        notes.append(f"That threshold was fitted without the {len(seen):,} identities of the training data.")
     if not has_face.all():
         notes.append(
             f"That threshold was fitted without the {(~has_face).sum():,} images in which no face was found."
@@ -159,29 +174,25 @@ def fit_and_store(
     return Measurement(notes=notes, figures=Figures(stored_threshold=stored))
 
 
-def _trial_of_faces(benchmark: Benchmark, has_face: np.ndarray) -> Pairs | AllPairs:
-    """Return `whole_trial` without the templates that have no face in any of their images."""
+def _trial_of_faces(benchmark: Benchmark, has_face: np.ndarray, is_new: np.ndarray) -> Pairs | AllPairs:
+    """Return `whole_trial` with only the templates that are flagged as new, and have a face in some image."""
     if not (benchmark.folds or benchmark.trials):
         raise InputError(f"{benchmark.title}: a threshold needs verification pairs, but this subset has none")
     is_usable = has_face if benchmark.members is None else has_face[benchmark.members]
     if benchmark.owners is not None:
         is_usable = np.bincount(benchmark.owners, weights=is_usable) > 0
 
-    trial = whole_trial(benchmark)
-    if isinstance(trial, Pairs):
-        trial = trial.where(is_usable[trial.left] & is_usable[trial.right])
-        has_both_kinds = trial.same.any() and not trial.same.all()
-    else:
-        assert benchmark.subjects is not None
-        trial = AllPairs(trial.templates[is_usable[trial.templates]])
-        identity_count = len(np.unique(benchmark.subjects[trial.templates]))
-        has_both_kinds = 1 < identity_count < len(trial.templates)
-    if not has_both_kinds:
+    whole = whole_trial(benchmark)
+    identities = Bootstrap(benchmark).identities
+    if among(whole, is_usable, identities) is None:
         raise InputError(
             f"{benchmark.title}: no face was found in {(~has_face).sum():,} of {len(has_face):,} images, "
             "which leaves too few pairs for a threshold. If the images are aligned crops, pass "
             f"{setting('aligned', True)}"
         )
+    trial = among(whole, is_usable & is_new, identities)
+    if trial is None:
+        raise InputError(f"{benchmark.title}: too few identities remain for a threshold")
     return trial
 
 

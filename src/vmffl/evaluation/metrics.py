@@ -11,6 +11,12 @@ from vmffl.benchmarks.description import PERCENT, has_unbalanced_folds
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.scores import Pooling, Score
 from vmffl.errors import InputError
+from vmffl.evaluation.cross_validation import (
+    CROSS_VALIDATED,
+    TOO_FEW_IDENTITIES,
+    balanced_accuracy_of_trial,
+    thresholds_of_list,
+)
 from vmffl.evaluation.intervals import Bootstrap, ResampledTrial
 from vmffl.evaluation.quality import Qualities, measure_discard, rejection_curves
 from vmffl.evaluation.result import HEADLINE_KEYS, Details, Figures, Measurement, Result, count
@@ -36,7 +42,6 @@ THRESHOLD = Metric("threshold", "threshold")
 _SHOWN_WITH_DEVIATION = ("tar_at_far", "dir_at_far", "rank")  # These are sections of the JSON output.
 
 _MEANS = "Metrics are the mean over the trials ± the sample standard deviation. Counts are totals."
-_FITTED_ON_ITSELF = "The threshold was fitted on the evaluated pairs, so the accuracy is optimistic."
 _TIED = "Many scores are tied, so at least one TAR is measured at a higher FAR than its label states."
 
 
@@ -84,7 +89,7 @@ def evaluate(
         >>> pairs = Pairs([0, 0], [1, 2], [True, False])
         >>> benchmark = Benchmark("mine", [Face(name) for name in names], folds=[pairs])
         >>> result = evaluate(benchmark, faces)
-        >>> result.metrics["accuracy"].value, round(result.figures["threshold"], 3)
+        >>> result.metrics["auc"].value, round(result.figures["threshold"], 3)
         (1.0, 0.4)
     """
     check_own_metrics(benchmark)
@@ -224,8 +229,8 @@ def _measure_folds(
     pairs = Pairs.join(benchmark.folds)
     fold_of_pair = np.repeat(np.arange(len(benchmark.folds)), [len(fold) for fold in benchmark.folds])
     scores = scorer.pairs(pairs)
-    folds, notes = _decide_folds(scorer, scores, pairs.same, fold_of_pair)
-    thresholds = np.array([fold.threshold for fold in folds])[fold_of_pair]
+    folds, thresholds, notes = _decide_folds(scorer, pairs, scores, fold_of_pair)
+    has_accuracy = TOO_FEW_IDENTITIES not in notes
     roc = Scores.of(scores[pairs.same], scores[~pairs.same])
     if details is not None:
         details.add_roc(roc)
@@ -236,6 +241,8 @@ def _measure_folds(
 
     def accuracy_of(metric: Metric, is_chosen: np.ndarray) -> Metric:
         """Return the mean accuracy of the chosen folds."""
+        if not has_accuracy:
+            return metric
         value = float(np.mean(np.array([fold.accuracy for fold in folds])[is_chosen]))
         if bootstrap is None:
             return replace(metric, value=value)
@@ -245,7 +252,7 @@ def _measure_folds(
 
     accuracy = accuracy_of(ACCURACY, np.ones(len(folds), bool))
     _, deviation = _mean_and_deviation([fold.accuracy for fold in folds])
-    if deviation is not None:
+    if deviation is not None and has_accuracy:
         standard_error = deviation / len(folds) ** 0.5
         accuracy = replace(accuracy, label="accuracy ± standard error", deviation=standard_error)
     by_group = [
@@ -273,40 +280,52 @@ def _measure_folds(
     if has_unbalanced_folds(benchmark):
         notes.append(_note_on_imbalance(roc, false_accepts, false_rejects))
     figures = Figures(rejection=rejection_curves(scorer, pairs, (scores >= thresholds) != pairs.same))
-    found = Measurement(metrics, notes, figures, {"folds": [_fold_metrics(fold) for fold in folds]})
+    by_fold = [_fold_metrics(fold, has_accuracy) for fold in folds]
+    found = Measurement(metrics, notes, figures, {"folds": by_fold})
     return found + measure_discard(scorer, pairs, roc, qualities)
 
 
 def _decide_folds(
-    scorer: Scorer, scores: np.ndarray, same: np.ndarray, fold_of_pair: np.ndarray
-) -> tuple[list[FoldResult], list[str]]:
-    """Return each fold's errors, and the notes on how their thresholds were fitted.
+    scorer: Scorer, pairs: Pairs, scores: np.ndarray, fold_of_pair: np.ndarray
+) -> tuple[list[FoldResult], np.ndarray, list[str]]:
+    """Return each fold's errors, each pair's threshold, and the notes on how those were fitted.
 
-    A threshold is fitted on the training pairs if there are any, or else on the other folds of its group.
+    A threshold is fitted on the training pairs if there are any, or else on the other folds of its group. A
+    fold that is alone is cross-validated by identity.
     """
     benchmark = scorer.benchmark
+    same = pairs.same
     if benchmark.fit is not None:
         threshold = best_threshold(scorer.pairs(benchmark.fit), benchmark.fit.same)
         masks = (fold_of_pair == number for number in range(len(benchmark.folds)))
         note = f"The threshold was fitted on the benchmark's {len(benchmark.fit):,} training pairs."
-        return [FoldResult.at(threshold, scores[mask], same[mask]) for mask in masks], [note]
+        folds = [FoldResult.at(threshold, scores[mask], same[mask]) for mask in masks]
+        return folds, np.full(len(pairs), threshold), [note]
 
     fold_groups = np.array(benchmark.fold_groups or [""] * len(benchmark.folds))
     by_number: dict[int, FoldResult] = {}
+    thresholds = np.zeros(len(pairs))
     notes = []
     for group in np.unique(fold_groups):
         numbers = np.flatnonzero(fold_groups == group)
+        rows = np.isin(fold_of_pair, numbers)
+        folds = k_fold_accuracy(scores[rows], same[rows], fold_of_pair[rows])
+        for number, fold in zip(numbers, folds, strict=True):
+            thresholds[fold_of_pair == number] = fold.threshold
         if len(numbers) == 1:
-            notes.append(_FITTED_ON_ITSELF)
-        is_in_group = np.isin(fold_of_pair, numbers)
-        folds = k_fold_accuracy(scores[is_in_group], same[is_in_group], fold_of_pair[is_in_group])
+            by_identity = thresholds_of_list(scorer, pairs.where(rows), scores[rows])
+            notes.append(TOO_FEW_IDENTITIES if by_identity is None else CROSS_VALIDATED)
+            if by_identity is not None:
+                thresholds[rows] = by_identity
+                errors = FoldResult.at(0, scores[rows] - by_identity, same[rows])
+                folds = [replace(errors, threshold=folds[0].threshold)]
         by_number.update(zip(numbers.tolist(), folds, strict=True))
-    return [by_number[number] for number in sorted(by_number)], notes
+    return [by_number[number] for number in sorted(by_number)], thresholds, notes
 
 
-def _fold_metrics(fold: FoldResult) -> list[Metric]:
+def _fold_metrics(fold: FoldResult, has_accuracy: bool) -> list[Metric]:
     return [
-        replace(ACCURACY, value=fold.accuracy),
+        replace(ACCURACY, value=fold.accuracy if has_accuracy else None),
         replace(THRESHOLD, value=fold.threshold),
         count("pairs", fold.pairs),
         count("false_accepts", fold.false_accepts),
@@ -373,13 +392,15 @@ def _measure_trial(scorer: Scorer, number: int, roc: Scores, bootstrap: Bootstra
     if far is not None:
         return Measurement(metrics, _notes_on_roc(roc), Figures(operating_far=far))
 
-    accuracy = replace(
-        ACCURACY,
-        label="balanced accuracy",
-        value=1 - (false_accepts / roc.impostors + false_rejects / len(roc.genuine)) / 2,
-        draws=None if resampled is None else resampled.errors().balanced_accuracy(),
-    )
-    return Measurement([accuracy, STANDARD_ERROR, *metrics], [*_notes_on_roc(roc), _FITTED_ON_ITSELF])
+    value = balanced_accuracy_of_trial(scorer, scorer.benchmark.trials[number])
+    accuracy = replace(ACCURACY, label="balanced accuracy", value=value)
+    if value is not None and resampled is not None:
+        # The spread is that of the errors at the one threshold of all pairs.
+        at_threshold = 1 - (false_accepts / roc.impostors + false_rejects / len(roc.genuine)) / 2
+        draws = resampled.errors().balanced_accuracy() + (value - at_threshold)
+        accuracy = replace(accuracy, draws=draws)
+    note = TOO_FEW_IDENTITIES if value is None else CROSS_VALIDATED
+    return Measurement([accuracy, STANDARD_ERROR, *metrics], [*_notes_on_roc(roc), note])
 
 
 def _roc_metrics(roc: Scores, resampled: ResampledTrial | None) -> list[Metric]:

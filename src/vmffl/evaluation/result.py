@@ -94,7 +94,8 @@ class Figures(TypedDict, total=False):
         pool: The pooling that combined the faces of each template.
         faces: The number of faces.
         accuracy: The mean accuracy of the folds. For a benchmark with trials and no `operating_far`, such as
-            `folder`, it is the balanced accuracy. BLUFR and the IJB benchmarks have none.
+            `folder`, it is the balanced accuracy. Without folds, it is cross-validated by identity, and is
+            None if there are too few identities. BLUFR and the IJB benchmarks have none.
         standard_error: The standard error of the mean accuracy. None unless there are several folds.
         threshold: The mean of the thresholds of the folds or trials.
         operating_far: The FAR for which each trial's threshold was chosen.

@@ -75,6 +75,7 @@ def evaluate_model(
     precision: Precision | None = None,
     preprocessing: str | None = None,
     store_threshold: str | float | None = None,
+    assume_unseen: bool = False,
     **options: object,
 ) -> Result:
     """Evaluate one model, or one set of embeddings, on one benchmark.
@@ -109,7 +110,10 @@ def evaluate_model(
         detector: The face detector to use instead of the model's own.
         precision: The floating-point precision in which the model runs. The default is `"fp32"`.
         preprocessing: The preprocessing of another project's ONNX model.
-        store_threshold: The target of a threshold to store with the model, as for `run_benchmark`.
+        store_threshold: The target of a threshold to store with the model, as for `run_benchmark`. It is
+            fitted without the identities that the model was trained on.
+        assume_unseen: Whether to fit that threshold on all the identities, because any names that they share
+            with the training identities are a coincidence.
         **options: The options of a custom benchmark.
 
     Returns:
@@ -125,7 +129,7 @@ def evaluate_model(
         >>> result.figures["genuine_pairs"], result.figures["impostor_pairs"]
         (12, 54)
         >>> accuracy = result.metrics["accuracy"]
-        >>> accuracy.label, 0.5 <= accuracy.value <= 1
+        >>> accuracy.label, 0 <= accuracy.value <= 1
         ('balanced accuracy', True)
     """
     values = {
@@ -159,7 +163,9 @@ def evaluate_model(
     check_paths(outputs, [job])
 
     target = None if store_threshold is None else str(store_threshold)
-    comparisons = run_grid([[job]], bool(report), target, with_scores=bool(scores), source=source)
+    comparisons = run_grid(
+        [[job]], bool(report), target, bool(scores), source=source, assume_unseen=assume_unseen
+    )
     write_outputs(outputs, [job.label], comparisons)
     return comparisons[0][0]
 
@@ -195,6 +201,7 @@ def run_grid(
     with_scores: bool = False,
     models: Models | None = None,
     source: FaceModel | Embeddings | None = None,
+    assume_unseen: bool = False,
 ) -> list[list[Result]]:
     """Run each benchmark's jobs. `with_scores` requires listed pairs, and `run_benchmark` has the rest.
 
@@ -203,7 +210,7 @@ def run_grid(
     target = None
     if store_threshold is not None:
         [[job]] = grid
-        target = ThresholdTarget.parse(store_threshold, job.model)
+        target = ThresholdTarget.parse(store_threshold, job.model)._replace(assume_unseen=assume_unseen)
     models = models or Models()
     # Every benchmark is checked before the first is run, so that mistakes are reported early.
     prepared = [_prepare(jobs, models, source) for jobs in grid]

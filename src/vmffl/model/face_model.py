@@ -105,7 +105,7 @@ class FaceModel:
 
         Args:
             path: A `.safetensors` file that vmffl wrote, an `.onnx` file, the folder of a training run, or
-                the name "sface". A run's folder stands for its last model, `model.safetensors`. "sface" is
+                the name "sface". A run's folder stands for its best model, or else for its last. "sface" is
                 the published SFace model. It is read from the folder in the environment variable
                 `VMFFL_MODELS`, or else downloaded once from Hugging Face. ONNX files and "sface" need the
                 `onnx` extra.

@@ -21,6 +21,7 @@ from vmffl.model.trained_on import TrainedOn
 
 logger = logging.getLogger(__name__)
 
+RUN_FILE = "run.json"  # It gives the version of a run's folder.
 # The training identities are a tensor of JSON text, because the header's size is limited.
 _IDENTITIES = "trained_on"
 
@@ -70,14 +71,22 @@ def read_tensors(path: Path, kind: str, header_only: bool = False) -> tuple[dict
 
 
 def model_file(path: Path) -> Path:
-    """Return the path, or for a run's folder, the model in it."""
-    return path / "model.safetensors" if path.is_dir() else path
+    """Return the path or, for a run's folder, its best model if it has one, and otherwise its last model.
+
+    A folder from an earlier release has no `RUN_FILE`, and always stands for its last model.
+    """
+    if not path.is_dir():
+        return path
+    best = path / "best.safetensors"
+    return best if best.exists() and (path / RUN_FILE).exists() else path / "model.safetensors"
 
 
 def warn_if_not_the_best(run: Path) -> None:
-    """Warn if a run's folder, which stands for its last model, holds a best model with other weights."""
+    """Warn if a run's folder stands for its last model, but holds a best model with other weights."""
     last = model_file(run)
     best = run / "best.safetensors"
+    if last == best:
+        return
     with suppress(InputError):  # A missing or unreadable best model is no alternative.
         best_weights, _ = read_tensors(best, "model")
         last_weights, _ = read_tensors(last, "model")

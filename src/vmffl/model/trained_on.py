@@ -2,8 +2,9 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from vmffl.errors import setting
 from vmffl.images.identities import person_key
 
 _HASHED = re.compile("#([0-9a-f]{8})[0-9a-f]{16}")  # A salt, and the hash of a name with that salt.
@@ -37,6 +38,15 @@ class TrainedOn(list[str]):
         # The salt differs between sets, but not between runs, which therefore write the same file.
         salt = _digest("\n".join(names))[:8]
         return sorted(entry if _HASHED.fullmatch(entry) else _hashed(entry, salt) for entry in self)
+
+
+def left_out_as_seen(names: Sequence[str]) -> str:
+    """Return the message for identities on which nothing is fitted, because the model was trained on them."""
+    return (
+        f"{len(names):,} identities are left out, such as {names[0]}, because the model was trained on them "
+        "and would seem too accurate. Use other identities or, if only their names are the same, pass "
+        f"{setting('assume_unseen', True)}"
+    )
 
 
 def _hashed(name: str, salt: str) -> str:

@@ -254,6 +254,11 @@ class ValidationSettings(Settings):
     untrained: bool = False
     best: str | None = None
 
+    @property
+    def chooses_by_held_out_people(self) -> bool:
+        """Whether `best` names a metric of the held-out identities."""
+        return self.best is not None and self.best.startswith("held_out_people/")
+
 
 class TrainConfig(Settings):
     """A complete training config: the top-level keys, and one attribute for each section.

@@ -110,6 +110,7 @@ def load_data(
     *,
     teacher: FaceModel | None = None,
     uses_labels: bool = True,
+    wants_unseen: bool = False,
 ) -> TrainingData:
     """Open, crop and divide a run's faces.
 
@@ -117,6 +118,7 @@ def load_data(
     `dataset` is a map-style dataset, which is read if the settings have no root.
     `resumed` is a checkpoint's header: what that run left out stays out, even if it could now be used.
     `teacher` embeds its own crop of each image. Without `uses_labels`, the images need no identities.
+    With `wants_unseen`, even a small set holds out two identities if it can spare them.
     """
     if settings.root is None:
         has_faces = crop.has_faces or (teacher is not None and teacher.card.model.crop.has_faces)
@@ -142,7 +144,7 @@ def load_data(
         is_usable &= ~_left_out_earlier(resumed, faces, crops)
     usable = Split(np.arange(len(faces), dtype=np.int32), faces.labels).where(is_usable)
 
-    is_trained, is_unseen = _divide_identities(faces.people, usable.labels, settings, seen)
+    is_trained, is_unseen = _divide_identities(faces.people, usable.labels, settings, seen, wants_unseen)
     known = usable.where(is_trained[usable.labels])
     if not uses_labels and len(known) < 2:
         raise InputError(
@@ -258,12 +260,24 @@ def _left_out_earlier(resumed: Mapping[str, Any], faces: LabelledFaces, crops: C
 
 
 def _divide_identities(
-    people: list[str], usable_labels: np.ndarray, settings: DataSettings, seen: TrainedOn | None
+    people: list[str],
+    usable_labels: np.ndarray,
+    settings: DataSettings,
+    seen: TrainedOn | None,
+    wants_unseen: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return two flags for each identity: whether it is trained on, and whether it is held out."""
     has_enough_images = np.bincount(usable_labels, minlength=len(people)) >= settings.min_images
     is_identity = np.array([name != UNLABELLED for name in people])
     is_drawn = is_identity & _held_out_identities(people, has_enough_images, settings.held_out_people, seen)
+    # In a small set, the draw may leave too few identities on either side.
+    eligible = np.flatnonzero(has_enough_images & is_identity)
+    drawn_count = np.count_nonzero(is_drawn[eligible])
+    lacks_unseen = wants_unseen and settings.held_out_people > 0 and drawn_count < 2
+    if lacks_unseen or (drawn_count and len(eligible) - drawn_count < 2):
+        is_drawn[:] = False
+        if len(eligible) >= 4:
+            is_drawn[sorted(eligible, key=lambda label: draw_for(people[label]))[:2]] = True
     is_trained = has_enough_images & ~is_drawn
     is_unseen = has_enough_images & is_drawn
     if seen and (memorised := seen.among(compress(people, is_unseen))):

@@ -14,7 +14,7 @@ from vmffl.devices.processes import Team, local_device
 from vmffl.errors import InputError, require_extra, setting
 from vmffl.model import FaceModel
 from vmffl.model.card import ModelCard
-from vmffl.model.files import read_tensors
+from vmffl.model.files import model_file, read_tensors
 from vmffl.model.network import Network
 from vmffl.training.checkpoint import read_progress, with_detector_of
 from vmffl.training.config import TrainConfig
@@ -141,6 +141,7 @@ def train(
                 progress,
                 teacher=teacher,
                 uses_labels=config.loss.uses_labels,
+                wants_unseen=config.validation.chooses_by_held_out_people,
             )
         del teacher  # Its embeddings are all that the run needs, so its memory is freed.
         model.trained_on = model.trained_on.with_more(data.people)
@@ -206,6 +207,8 @@ def _run_and_write(run: Run, loop: Loop, validator: Validator, start: FaceModel 
     if is_finished:
         logger.info(f"This run has already finished, so {folder.model} is not changed")
         return
+    if validator.best is None and model_file(folder.path) == folder.best:
+        folder.keep_earlier_best()  # Otherwise the folder would stand for it, whatever this run learns.
     try:
         loop.run()
         if config.stage == "confidence":
@@ -253,7 +256,7 @@ def _announce_best(best: Best, folder: RunFolder, warnings: list[str]) -> None:
         remark = " (the starting weights)" if best.step == 0 else ""
         warnings.append(
             f"training made the model worse: {key} went from {values[0]:.4f} to {values[max(values)]:.4f}. "
-            f"Use {folder.best.name}{remark} instead of {folder.model.name}"
+            f"The better model is {folder.best.name}{remark}"
         )
         logger.warning(warnings[-1])
     logger.info(f"{folder.best} is the model of step {best.step}, with {key} {best.value:.4f}")

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from vmffl.errors import InputError, setting
 from vmffl.files.html import Page
 from vmffl.files.writing import write_text
+from vmffl.model.files import RUN_FILE
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
 from vmffl.training.validation import HELD_OUT_LOSS, is_fraction
@@ -91,6 +92,7 @@ class RunFolder:
         if step == 0:
             kept = []
             self._clear_earlier_run()
+            write_text(self.path / RUN_FILE, json.dumps({"version": 2}) + "\n")
         else:
             kept = [record for record in self.records() if record["step"] <= step]
         for leftover in self.path.glob(".*.partial.*"):

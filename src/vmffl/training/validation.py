@@ -126,6 +126,9 @@ class Validator:
                 crops=_SomeCrops(data.crops, data.unseen.indices),
             )
         wanted = config.validation.best
+        if config.validation.chooses_by_held_out_people and not data.unseen.has_both_kinds_of_pair:
+            logger.warning("too few identities are held out to choose a best model, so the last one is used")
+            wanted = None
         self.best = Best(_choose_metric(wanted, self._logged_metrics())) if wanted else None
 
     @property

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import stdtrit
 
 from vmffl.vmf.classifier.densities import KappaRule, expected_cosines, log_densities, pooled_cosine
 from vmffl.vmf.classifier.examples import Examples
@@ -23,6 +24,11 @@ _LOWEST_SCALE = 1e-6  # The range of 1 / temperature.
 _HIGHEST_SCALE = 100
 _SCALE_PRECISION = 0.01
 _BLOCK_SCORES = 1 << 18  # The passes over a block of this size stay in cache.
+_FEWEST_IN_THE_TAIL = 2  # A quantile of the scores is trusted if this many are expected below it.
+# A few examples say little about their spread. So the cosine with one's own class is taken to vary by this
+# fraction of its lead over the other classes, with the weight of this many examples.
+_USUAL_SPREAD = 0.12
+_USUAL_SPREAD_WEIGHT = 3
 _TINY = 1e-12
 
 
@@ -167,7 +173,26 @@ class _LeaveOneOut:
     def density_quantile(self, rule: KappaRule, share: float) -> float:
         """Return the log density of the mixture below which this fraction of new examples is expected."""
         scores = self._log_densities(rule).add_(self._log_prior).logsumexp(1).numpy()
-        return float(np.quantile(scores, share, weights=self._weights, method="inverted_cdf"))
+        quantile = float(np.quantile(scores, share, weights=self._weights, method="inverted_cdf"))
+        if share * len(scores) >= _FEWEST_IN_THE_TAIL:
+            return quantile
+
+        # So few scores have no such quantile, so a prediction bound of Student's t extends them downwards.
+        kappas = rule.kappas(self._counts, self._lengths)
+        densities = log_densities(expected_cosines(kappas, self._lengths, rule.dim), rule.dim)
+        own_cosines = self._cosines[np.arange(len(scores)), self._owners]
+        other_cosines = (self._cosines.sum(1) - own_cosines) / max(np.count_nonzero(self._counts) - 1, 1)
+        offsets = densities.offset + self._log_prior.numpy()
+        of_strangers = densities.slope[self._owners] * other_cosines + offsets[self._owners]
+        mean = np.average(scores, weights=self._weights)
+        usual_spread = _USUAL_SPREAD * np.average(scores - of_strangers, weights=self._weights)
+        # The examples of a class are scored against each other, so one of them adds nothing.
+        independent = max(len(scores) - len(np.unique(self._owners)), 1)
+        squares = independent * np.average((scores - mean) ** 2, weights=self._weights)
+        freedom = independent - 1 + _USUAL_SPREAD_WEIGHT
+        variance = (squares + _USUAL_SPREAD_WEIGHT * usual_spread**2) / freedom
+        bound = mean + stdtrit(freedom, share) * math.sqrt(variance * (1 + 1 / independent))
+        return min(quantile, float(bound))
 
     def _log_densities(self, rule: KappaRule) -> torch.Tensor:
         """Return each sampled example's log density under each class, (M, C)."""
