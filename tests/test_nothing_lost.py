@@ -18,7 +18,7 @@ def evaluation(crops, model):
 def test_a_threshold_outlasts_resuming_a_finished_run_but_not_more_training(cli, crops):
     arguments = tiny_run(crops, "output=run")
     cli(*arguments)
-    cli(*evaluation(crops, "run"), "--store-threshold", "accuracy")
+    cli(*evaluation(crops, "run"), "--store-threshold", "accuracy", "--assume-unseen")
     before = Path("run/model.safetensors").read_bytes()
     cli(*arguments, "--resume")
     assert Path("run/model.safetensors").read_bytes() == before

@@ -143,3 +143,18 @@ def test_a_confidence_run_fits_a_new_ratio_for_its_new_kappa(cli, with_ratio, ma
     options = "stage=confidence", f"init={with_ratio}", "data.held_out_people=0.8", "optim.max_steps=2"
     cli(*tiny_run(many_crops, "data.min_images=2", *options), "--output", "head")
     assert card_of("head").likelihood_ratio not in (None, card_of(with_ratio).likelihood_ratio)
+
+
+def test_the_training_identities_are_left_out_of_a_calibration(cli, trained, many_crops):
+    identities = sorted(folder.name for folder in many_crops.iterdir())
+    model = FaceModel.load(trained, "cpu")
+    cli("embed", many_crops, "--aligned", "--model", trained, "--output", "faces.npz")
+    for source in (many_crops, "--aligned"), ("--embeddings", "faces.npz"):
+        calibrate = "calibrate", *source, "--model", "model.safetensors"
+        model.trained_on = identities[:2]
+        model.save("model.safetensors")
+        assert f"over {len(identities) - 2} identities" in cli(*calibrate).out
+        model.trained_on = identities[5:]
+        model.save("model.safetensors")
+        assert "--assume-unseen" in cli(*calibrate, code=2).err
+    assert f"over {len(identities)} identities" in cli(*calibrate, "--assume-unseen").out

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import naive_cllr, pattern, read_json, save, write, write_people
 
-from vmffl import FaceModel
+from vmffl import FaceModel, InputError
 from vmffl.benchmarks import lfw
 from vmffl.embeddings import Threshold
 from vmffl.embeddings.scores import LikelihoodRatio
@@ -153,3 +153,23 @@ def test_images_without_a_face_set_no_threshold(trained, benchmark):
     found, notes = stored_threshold()
     assert found == pytest.approx(expected, abs=1e-5)
     assert "That threshold was fitted without the 4 images in which no face was found." in notes
+
+
+def test_a_threshold_is_fitted_without_the_training_identities(trained):
+    write_people("photos", people=7, each=4)
+    write("new.txt", ["p3", "p4", "p5", "p6"])
+    model = FaceModel.load(trained, "cpu")
+
+    def stored(trained_on, **options):
+        model.trained_on = trained_on
+        model.save("model.safetensors")
+        options |= {"root": "photos", "aligned": True, "store_threshold": "far=0.1"}
+        return evaluate_model("model.safetensors", "folder", **options).figures["stored_threshold"]
+
+    found = stored(["P0", "p1", "p2"])
+    assert found["pairs"] == 16 * 15 // 2
+    assert found["value"] == pytest.approx(stored([], protocol="new.txt")["value"])
+    nearly_all = [f"p{number}" for number in range(6)]
+    with pytest.raises(InputError, match=r"6 identities are left out.*assume_unseen=True"):
+        stored(nearly_all)
+    assert stored(nearly_all, assume_unseen=True)["pairs"] == 28 * 27 // 2

@@ -43,6 +43,10 @@ def test_the_draws_are_the_metrics_of_resampled_identities(files, kept, monkeypa
     _, people = np.unique(files.whose(), return_inverse=True)
     table = files.embeddings @ files.embeddings.T
     threshold = result.figures["threshold"]
+    is_same = (people[:, None] == people)[np.triu_indices(len(people), 1)]
+    is_accepted = table[np.triu_indices(len(people), 1)] >= threshold
+    at_threshold = (is_accepted[is_same].mean() + 1 - is_accepted[~is_same].mean()) / 2
+    optimism = at_threshold - result.figures["accuracy"]
     wanted = []
     for counts in Resampling(60)._counts[:12]:
         drawn = [np.flatnonzero(people == person) for person in np.repeat(np.arange(60), counts)]
@@ -51,6 +55,7 @@ def test_the_draws_are_the_metrics_of_resampled_identities(files, kept, monkeypa
             [table[np.ix_(a, b)].ravel() for a, b in combinations(drawn, 2) if a[0] != b[0]]
         )
         balanced = ((genuine >= threshold).mean() + (impostor < threshold).mean()) / 2
+        balanced -= optimism
         wanted.append([balanced, naive_tar(genuine, impostor, 0.1), naive_tar(genuine, impostor, 0.01)])
     found = np.stack([result.draws[key][:12] for key in ("accuracy", "tar@0.1", "tar@0.01")], axis=1)
     np.testing.assert_allclose(found, wanted, atol=1e-6 if kept == 10_000 else 0.03)

@@ -90,7 +90,7 @@ def test_one_fold_view_1_and_one_class(cli, lfw):
     train, test = (run_lfw(cli, *options, "--protocol", f"pairsDev{part}.txt") for part in ("Train", "Test"))
     assert test["standard_error"] is None
     assert test["tar_at_far"]["0.01"] is None
-    assert "fitted on the evaluated pairs" in test["notes"][0]
+    assert "cross-validated by identity" in test["notes"][0]
     assert run_lfw(cli, *options, "--subset", "view1")["threshold"] == train["threshold"] != test["threshold"]
     assert "not measurable" in cli("eval", "folder", *options).out
     write("data/pairs.txt", lines[1:])

@@ -1,6 +1,8 @@
+from pathlib import Path
+
 import pytest
 import torch
-from helpers import records, weights, write
+from helpers import records, weights, write, write_people
 
 from vmffl import FaceModel
 
@@ -58,3 +60,19 @@ def test_a_choice_that_the_starting_model_cannot_have_is_refused(cli, trained, c
     for given in ("small-data", f"model.{key}={value}"), (file,):
         message = cli(*train_from(trained, crops, *given), code=2).err
         assert f"model.{key} is {value}, but the starting model" in message
+
+
+@pytest.mark.parametrize(("identities", "share"), [(3, 0.15), (4, 0.01), (5, 0.99)])
+def test_a_few_identities_are_enough_and_the_folder_means_the_best_model(cli, trained, identities, share):
+    write_people("photos", people=identities, each=3)
+    data = "data.root=photos", "data.aligned=true", f"data.held_out_people={share}", "optim.lr=1"
+    cli("train", "--config", "finetune", f"init={trained}", *data, "output=run")
+    can_validate = identities > 3
+    assert len(Path("run/people.txt").read_text().split()) == identities - 2 * can_validate
+    assert Path("run/best.safetensors").exists() == can_validate
+    if can_validate:
+        best, last = (FaceModel.load(f"run/{name}.safetensors").signature() for name in ("best", "model"))
+        assert (FaceModel.load("run").signature() == best).all()
+        assert (best != last).any()
+        Path("run/run.json").unlink()  # As in an earlier release.
+        assert (FaceModel.load("run").signature() == last).all()

@@ -53,7 +53,8 @@ def test_only_unchanged_weights_keep_the_starting_models_card(monkeypatch):
     assert best.card == calibrated.card
     assert len(best.trained_on) == 1
     assert "someone else" in best.trained_on
-    last = FaceModel.load("run").card
+    assert FaceModel.load("run").card == best.card
+    last = FaceModel.load("run/model.safetensors").card
     assert last.threshold is None
     assert last.length_kappa is None
 

@@ -211,3 +211,19 @@ def test_with_one_example_a_class_it_is_the_nearest_example_and_warns():
 def test_a_rate_of_zero_rejects_nothing():
     points, labels = Population([50, 50], dim=4).draw(20)
     assert not VMFClassifier(unknown_rate=0).fit(points, labels).is_unknown(-points).any()
+
+
+@pytest.mark.parametrize("common_part", [0, 3])  # Some models' embeddings all lie in one narrow cone.
+@pytest.mark.parametrize(("classes", "each"), [(2, 2), (3, 3), (5, 2)])
+def test_a_few_examples_reject_few_known_inputs_and_most_strangers(classes, each, common_part):
+    random = np.random.default_rng(0)
+    known, strangers = [], []
+    for _ in range(20):
+        noise = random.normal(size=(10, 12, 64)) * random.uniform(0.3, 0.7, (10, 12, 1))
+        inputs = common_part + random.normal(size=(10, 1, 64)) + noise
+        labels = np.repeat(np.arange(classes), each)
+        classifier = VMFClassifier(unknown_rate=0.05).fit(np.vstack(inputs[:classes, :each]), labels)
+        known.append(classifier.is_unknown(np.vstack(inputs[:classes, each:])).mean())
+        strangers.append(classifier.is_unknown(np.vstack(inputs[classes:])).mean())
+    assert np.mean(known) < 0.1
+    assert np.mean(strangers) > 0.9

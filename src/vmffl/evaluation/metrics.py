@@ -229,7 +229,11 @@ def _measure_folds(
     pairs = Pairs.join(benchmark.folds)
     fold_of_pair = np.repeat(np.arange(len(benchmark.folds)), [len(fold) for fold in benchmark.folds])
     scores = scorer.pairs(pairs)
-    folds, thresholds, notes = _decide_folds(scorer, pairs, scores, fold_of_pair)
+    folds, unbiased_thresholds, notes = _decide_folds(scorer, pairs, scores, fold_of_pair)
+    thresholds = np.array([fold.threshold for fold in folds])[fold_of_pair]
+    margins = scores - unbiased_thresholds
+    errors_by_fold = np.bincount(fold_of_pair, weights=(margins >= 0) != pairs.same)
+    accuracies = 1 - errors_by_fold / np.bincount(fold_of_pair)
     has_accuracy = TOO_FEW_IDENTITIES not in notes
     roc = Scores.of(scores[pairs.same], scores[~pairs.same])
     if details is not None:
@@ -243,15 +247,15 @@ def _measure_folds(
         """Return the mean accuracy of the chosen folds."""
         if not has_accuracy:
             return metric
-        value = float(np.mean(np.array([fold.accuracy for fold in folds])[is_chosen]))
+        value = float(np.mean(accuracies[is_chosen]))
         if bootstrap is None:
             return replace(metric, value=value)
         rows = is_chosen[fold_of_pair]
-        errors = bootstrap.errors_of_pairs(listed.where(rows), (scores - thresholds)[rows])
+        errors = bootstrap.errors_of_pairs(listed.where(rows), margins[rows])
         return replace(metric, value=value, draws=errors.accuracy())
 
     accuracy = accuracy_of(ACCURACY, np.ones(len(folds), bool))
-    _, deviation = _mean_and_deviation([fold.accuracy for fold in folds])
+    _, deviation = _mean_and_deviation(accuracies.tolist())
     if deviation is not None and has_accuracy:
         standard_error = deviation / len(folds) ** 0.5
         accuracy = replace(accuracy, label="accuracy ± standard error", deviation=standard_error)
@@ -280,7 +284,10 @@ def _measure_folds(
     if has_unbalanced_folds(benchmark):
         notes.append(_note_on_imbalance(roc, false_accepts, false_rejects))
     figures = Figures(rejection=rejection_curves(scorer, pairs, (scores >= thresholds) != pairs.same))
-    by_fold = [_fold_metrics(fold, has_accuracy) for fold in folds]
+    by_fold = [
+        _fold_metrics(fold, value if has_accuracy else None)
+        for fold, value in zip(folds, accuracies.tolist(), strict=True)
+    ]
     found = Measurement(metrics, notes, figures, {"folds": by_fold})
     return found + measure_discard(scorer, pairs, roc, qualities)
 
@@ -288,10 +295,10 @@ def _measure_folds(
 def _decide_folds(
     scorer: Scorer, pairs: Pairs, scores: np.ndarray, fold_of_pair: np.ndarray
 ) -> tuple[list[FoldResult], np.ndarray, list[str]]:
-    """Return each fold's errors, each pair's threshold, and the notes on how those were fitted.
+    """Return each fold's errors, each pair's threshold for the accuracy, and notes on how those were fitted.
 
     A threshold is fitted on the training pairs if there are any, or else on the other folds of its group. A
-    fold that is alone is cross-validated by identity.
+    fold that is alone gets its own threshold, but its accuracy is cross-validated by identity.
     """
     benchmark = scorer.benchmark
     same = pairs.same
@@ -317,15 +324,13 @@ def _decide_folds(
             notes.append(TOO_FEW_IDENTITIES if by_identity is None else CROSS_VALIDATED)
             if by_identity is not None:
                 thresholds[rows] = by_identity
-                errors = FoldResult.at(0, scores[rows] - by_identity, same[rows])
-                folds = [replace(errors, threshold=folds[0].threshold)]
         by_number.update(zip(numbers.tolist(), folds, strict=True))
     return [by_number[number] for number in sorted(by_number)], thresholds, notes
 
 
-def _fold_metrics(fold: FoldResult, has_accuracy: bool) -> list[Metric]:
+def _fold_metrics(fold: FoldResult, accuracy: float | None) -> list[Metric]:
     return [
-        replace(ACCURACY, value=fold.accuracy if has_accuracy else None),
+        replace(ACCURACY, value=accuracy),
         replace(THRESHOLD, value=fold.threshold),
         count("pairs", fold.pairs),
         count("false_accepts", fold.false_accepts),
