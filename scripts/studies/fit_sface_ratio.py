@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to its list files")
     lfw = parser.parse_args().lfw
     reuse_freed_memory()
-    pairs = training_pairs(FaceModel.load("sface"), lfw)
+    pairs = training_pairs(FaceModel.load("sface", detector="mtcnn"), lfw)
     print(repr(fit_ratio(pairs, TRAINING_LIST)))
     print(cross_validate(pairs))
 

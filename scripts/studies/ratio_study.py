@@ -135,7 +135,7 @@ def main() -> None:
     parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to its list files")
     lfw = parser.parse_args().lfw
     reuse_freed_memory()
-    model = FaceModel.load("sface")
+    model = FaceModel.load("sface", detector="mtcnn")
     baseline = fit_ratio(replace(training_pairs(model, lfw), kappa=None), TRAINING_LIST)
 
     crops, labels = crops_and_labels(model, lfw, "peopleDevTest")
