@@ -26,7 +26,7 @@ TILTS = (-38, 38)  # All angles are in degrees.
 PATCH_SIDE = 96
 PATCH_FACE = 58  # The longer side of the face's box in a patch.
 ROLL_PENALTY = 0.002  # A detection's clarity is its confidence, less this for each degree of its roll.
-CLEAR = 0.925  # A face with this clarity is upright, and needs no patches.
+CLEAR = 0.918  # A face with this clarity is upright, and needs no patches.
 MARGIN = 0.005  # A larger angle must make the face clearer by this much.
 
 
