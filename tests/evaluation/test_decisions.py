@@ -13,7 +13,7 @@ from vmffl import FaceModel, InputError
 from vmffl.benchmarks import lfw
 from vmffl.embeddings import Threshold
 from vmffl.embeddings.scores import LikelihoodRatio
-from vmffl.evaluation import evaluate_model
+from vmffl.evaluation import evaluate_model, load_settings, run_benchmark
 from vmffl.metrics import min_cllr
 
 LEFT, RIGHT = np.array(list(combinations(range(42), 2))).T
@@ -173,3 +173,7 @@ def test_a_threshold_is_fitted_without_the_training_identities(trained):
     with pytest.raises(InputError, match=r"6 identities are left out.*assume_unseen=True"):
         stored(nearly_all)
     assert stored(nearly_all, assume_unseen=True)["pairs"] == 28 * 27 // 2
+    flags = {"benchmark": "folder", "root": "photos", "aligned": True, "model": "model.safetensors"}
+    (job,) = load_settings(None, flags).benchmarks
+    result = run_benchmark(job, store_threshold="far=0.1", assume_unseen=True)
+    assert result.figures["stored_threshold"]["pairs"] == 28 * 27 // 2

@@ -102,10 +102,8 @@ class BackboneSettings(PartSettings):
     Attributes:
         name: The backbone: `res27`, `casianet`, `mobilefacenet`, `iresnet18`, `iresnet34`, `iresnet50`,
             `iresnet100`, `iresnet200`, `timm/NAME` or one that you registered. `graph` is a network that
-            `vmffl import` converted from ONNX. For `mobilefacenet` and timm's networks, the default crop has
-            the `arcface` template and `rgb` colour. An IResNet has those defaults only if the config has no
-            `model.crop` section. With `teacher.model` and without `init`, the default of
-            `model.backbone.dim` is chosen to match the teacher's dimension.
+            `vmffl import` converted from ONNX. For `mobilefacenet`, the IResNets and timm's networks, the
+            default crop has the `arcface` template and `rgb` colour.
         dim: The feature dimension. If it is `null`, it is the backbone's default. With `teacher.model` and
             without `init`, it is then the teacher's dimension divided by `model.members`.
         width: The number of channels of the first convolution.

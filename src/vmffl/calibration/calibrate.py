@@ -54,7 +54,7 @@ def calibrate_on_folder(
         logger.warning(f"only κ is fitted, because {shortage}")
         return None
     pairs = pairs_of_crops(model, crops, indices, labels)
-    return _give_ratio(model, pairs, _data_name(folder.root, folder.protocol))
+    return _give_ratio(model, pairs, folder.protocol)
 
 
 def calibrate_on_embeddings(
@@ -84,17 +84,13 @@ def calibrate_on_embeddings(
     if shortage := shortage_of_identities(labels[is_kept]):
         raise InputError(f"{path}: {shortage}")
     pairs = pairs_of_embeddings(model, faces.take(is_kept), labels[is_kept])
-    return _give_ratio(model, pairs, _data_name(path, protocol))
+    return _give_ratio(model, pairs, protocol)
 
 
-def _give_ratio(model: FaceModel, pairs: LabelledPairs, data_name: str) -> CrossValidation:
-    ratio = fit_ratio(pairs, data_name)
+def _give_ratio(model: FaceModel, pairs: LabelledPairs, protocol: Path | None) -> CrossValidation:
+    ratio = fit_ratio(pairs, fitted_on="" if protocol is None else protocol.stem)
     model.card = model.card.model_copy(update={"likelihood_ratio": ratio}).without_users_names()
     return cross_validate(pairs)
-
-
-def _data_name(source: Path, protocol: Path | None) -> str:
-    return source.resolve().name if protocol is None else protocol.stem
 
 
 def _are_new(

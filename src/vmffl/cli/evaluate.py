@@ -234,6 +234,7 @@ def _run(
 ) -> None:
     """Evaluate, print the results and write the files."""
     from vmffl.devices.hardware import reuse_freed_memory
+    from vmffl.evaluation.decisions import ThresholdTarget
     from vmffl.evaluation.run import check_paths, run_grid, write_outputs
 
     grid = settings.comparisons()
@@ -244,17 +245,13 @@ def _run(
             "--store-threshold needs one model and one benchmark. Choose them with "
             "`vmffl eval BENCHMARK --model MODEL`"
         )
+    target = None
+    if store_threshold is not None:
+        target = ThresholdTarget.parse(store_threshold, settings.benchmarks[0].model, assume_unseen)
     check_paths(settings, settings.benchmarks, config)
     if any(job.model for job in settings.benchmarks):
         reuse_freed_memory()
-    comparisons = run_grid(
-        grid,
-        bool(settings.report),
-        store_threshold,
-        bool(settings.scores),
-        models,
-        assume_unseen=assume_unseen,
-    )
+    comparisons = run_grid(grid, bool(settings.report), target, bool(settings.scores), models)
     _print(comparisons)
     write_outputs(settings, [jobs[0].label for jobs in grid], comparisons)
     if settings.report:

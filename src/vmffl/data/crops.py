@@ -13,7 +13,7 @@ from vmffl.align import Aligner, Crop, CropSettings, Face, Status
 from vmffl.align.aligner import CropKey, report_several_faces
 from vmffl.data.sources import LabelledFaces
 from vmffl.errors import InputError
-from vmffl.files.cache import PASSING, RecordCache, forget_deleted, keys_of
+from vmffl.files.cache import PASSING, RecordCache, keys_of
 
 logger = logging.getLogger(__name__)
 
@@ -111,8 +111,7 @@ class CachedCrops:
         self.file_of = cropper.file_of
         size = math.prod(settings.shape)
         self._cache = RecordCache("crops", self.key, self.keys, size, cropper, self.file_of)
-        if self._cache.image_folder is not None:
-            forget_deleted(Path(self._cache.image_folder), self.keys)
+        self._cache.forget_deleted()
         self._cache.fill("Cropping")
         cropper.start_repairing()
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from vmffl.benchmarks import AllPairs, Pairs
-from vmffl.evaluation.intervals import Bootstrap
+from vmffl.evaluation.intervals import numbered_identities
 from vmffl.evaluation.scorer import Scorer
 from vmffl.metrics import best_threshold
 
@@ -25,7 +25,7 @@ def thresholds_of_list(scorer: Scorer, pairs: Pairs, scores: np.ndarray) -> np.n
     The identities are dealt into folds, and a pair belongs to the fold of its first one. Its threshold is
     fitted on the pairs that have no identity of that fold.
     """
-    identities = Bootstrap(scorer.benchmark).identities
+    identities, _ = numbered_identities(scorer.benchmark)
     left = identities[pairs.left] % _FOLDS_OF_A_LIST
     right = identities[pairs.right] % _FOLDS_OF_A_LIST
     thresholds = np.zeros(len(pairs))
@@ -44,7 +44,7 @@ def balanced_accuracy_of_trial(scorer: Scorer, trial: Pairs | AllPairs) -> float
     The identities are dealt into two halves, and the pairs within each get the threshold of the other. More
     folds would each need another pass over nearly all the pairs.
     """
-    identities = Bootstrap(scorer.benchmark).identities
+    identities, _ = numbered_identities(scorer.benchmark)
     # In order of size, so that both halves get identities with several faces.
     ranks = np.argsort(np.argsort(-np.bincount(identities), kind="stable"))
     is_in_first = ranks[identities] % 2 == 0

@@ -15,7 +15,7 @@ from vmffl.embeddings.decisions import Rule
 from vmffl.embeddings.scores import Pooling, log10_lr_of_pairs, supports
 from vmffl.errors import InputError, setting
 from vmffl.evaluation.cross_validation import among
-from vmffl.evaluation.intervals import Bootstrap, identities_of_templates
+from vmffl.evaluation.intervals import identities_of_templates, numbered_identities
 from vmffl.evaluation.result import Evidence, Figures, Measurement, StoredThreshold
 from vmffl.evaluation.scorer import Scorer
 from vmffl.metrics import best_threshold, cllr, min_cllr
@@ -98,10 +98,10 @@ class ThresholdTarget(NamedTuple):
 
     path: Path
     far: float | None
-    assume_unseen: bool = False  # Whether to ignore the names of the training identities.
+    assume_unseen: bool  # Whether to ignore the names of the training identities.
 
     @classmethod
-    def parse(cls, text: str, model: Path | None) -> "ThresholdTarget":
+    def parse(cls, text: str, model: Path | None, assume_unseen: bool) -> "ThresholdTarget":
         """Read `accuracy`, `far=0.001`, `0.001` or `0.1%`, and check that the model can store a threshold."""
         number = text.lower().removeprefix("far").lstrip("=:")
         far = None
@@ -121,7 +121,7 @@ class ThresholdTarget(NamedTuple):
                 "embeddings file"
             )
         card_file(model)  # This raises an error for a published model.
-        return cls(model, far)
+        return cls(model, far, assume_unseen)
 
 
 def fit_and_store(
@@ -183,7 +183,7 @@ def _trial_of_faces(benchmark: Benchmark, has_face: np.ndarray, is_new: np.ndarr
         is_usable = np.bincount(benchmark.owners, weights=is_usable) > 0
 
     whole = whole_trial(benchmark)
-    identities = Bootstrap(benchmark).identities
+    identities, _ = numbered_identities(benchmark)
     if among(whole, is_usable, identities) is None:
         raise InputError(
             f"{benchmark.title}: no face was found in {(~has_face).sum():,} of {len(has_face):,} images, "

@@ -42,6 +42,22 @@ def identities_of_templates(benchmark: Benchmark) -> list[str]:
     return [identities[face] for face in benchmark.first_faces()]
 
 
+def numbered_identities(benchmark: Benchmark) -> tuple[np.ndarray, bool]:
+    """Return each template's identity, numbered from 0, and whether the benchmark gives the identities.
+
+    If it does not, the templates that its genuine pairs connect count as one identity.
+    """
+    subjects = benchmark.subjects
+    if subjects is not None and subjects.min() >= 0:
+        return np.unique(subjects, return_inverse=True)[1], True
+    listed = listed_pairs(benchmark)
+    names, identities = np.unique(identities_of_templates(benchmark), return_inverse=True)
+    if "" not in names and all(_agrees_with(pairs, identities) for pairs in listed):
+        return identities, True
+    pairs = Pairs.join(listed)
+    return components_of(pairs.left[pairs.same], pairs.right[pairs.same], len(identities)), False
+
+
 @dataclass(frozen=True)
 class Tail:
     """Of every `stride`-th impostor pair, those whose score is at least `lowest`."""
@@ -141,16 +157,10 @@ class Bootstrap:
     @cached_property
     def identities(self) -> np.ndarray:
         """Each template's identity, numbered from 0."""
-        subjects = self.benchmark.subjects
-        if subjects is not None and subjects.min() >= 0:
-            return np.unique(subjects, return_inverse=True)[1]
-        listed = listed_pairs(self.benchmark)
-        names, identities = np.unique(identities_of_templates(self.benchmark), return_inverse=True)
-        if "" not in names and all(_agrees_with(pairs, identities) for pairs in listed):
-            return identities
-        self.notes.append(_UNKNOWN)
-        pairs = Pairs.join(listed)
-        return components_of(pairs.left[pairs.same], pairs.right[pairs.same], len(identities))
+        identities, are_known = numbered_identities(self.benchmark)
+        if not are_known:
+            self.notes.append(_UNKNOWN)
+        return identities
 
     def errors_of_pairs(self, pairs: Pairs, margins: np.ndarray) -> Errors:
         """Return the errors of listed pairs, given each one's score minus its threshold."""

@@ -232,9 +232,9 @@ def _measure_folds(
     folds, unbiased_thresholds, notes = _decide_folds(scorer, pairs, scores, fold_of_pair)
     thresholds = np.array([fold.threshold for fold in folds])[fold_of_pair]
     margins = scores - unbiased_thresholds
+    has_accuracy = not np.isnan(unbiased_thresholds).any()
     errors_by_fold = np.bincount(fold_of_pair, weights=(margins >= 0) != pairs.same)
     accuracies = 1 - errors_by_fold / np.bincount(fold_of_pair)
-    has_accuracy = TOO_FEW_IDENTITIES not in notes
     roc = Scores.of(scores[pairs.same], scores[~pairs.same])
     if details is not None:
         details.add_roc(roc)
@@ -298,7 +298,8 @@ def _decide_folds(
     """Return each fold's errors, each pair's threshold for the accuracy, and notes on how those were fitted.
 
     A threshold is fitted on the training pairs if there are any, or else on the other folds of its group. A
-    fold that is alone gets its own threshold, but its accuracy is cross-validated by identity.
+    fold that is alone gets its own threshold, but its accuracy is cross-validated by identity. If there are
+    too few identities for that, its pairs' thresholds are NaN.
     """
     benchmark = scorer.benchmark
     same = pairs.same
@@ -322,8 +323,7 @@ def _decide_folds(
         if len(numbers) == 1:
             by_identity = thresholds_of_list(scorer, pairs.where(rows), scores[rows])
             notes.append(TOO_FEW_IDENTITIES if by_identity is None else CROSS_VALIDATED)
-            if by_identity is not None:
-                thresholds[rows] = by_identity
+            thresholds[rows] = np.nan if by_identity is None else by_identity
         by_number.update(zip(numbers.tolist(), folds, strict=True))
     return [by_number[number] for number in sorted(by_number)], thresholds, notes
 

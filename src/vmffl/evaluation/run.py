@@ -128,9 +128,10 @@ def evaluate_model(
         >>> result = evaluate_model("model.safetensors", "folder", root="photos")
         >>> result.figures["genuine_pairs"], result.figures["impostor_pairs"]
         (12, 54)
-        >>> accuracy = result.metrics["accuracy"]
-        >>> accuracy.label, 0 <= accuracy.value <= 1
-        ('balanced accuracy', True)
+        >>> result.metrics["accuracy"].label
+        'balanced accuracy'
+        >>> result.metrics["auc"].value > 0.5
+        True
     """
     values = {
         "benchmark": benchmark,
@@ -162,15 +163,20 @@ def evaluate_model(
     warn_of_idle_options([job])
     check_paths(outputs, [job])
 
-    target = None if store_threshold is None else str(store_threshold)
-    comparisons = run_grid(
-        [[job]], bool(report), target, bool(scores), source=source, assume_unseen=assume_unseen
-    )
+    target = None
+    if store_threshold is not None:
+        target = ThresholdTarget.parse(str(store_threshold), job.model, assume_unseen)
+    comparisons = run_grid([[job]], bool(report), target, bool(scores), source=source)
     write_outputs(outputs, [job.label], comparisons)
     return comparisons[0][0]
 
 
-def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold: str | None = None) -> Result:
+def run_benchmark(
+    job: JobSettings,
+    with_details: bool = False,
+    store_threshold: str | None = None,
+    assume_unseen: bool = False,
+) -> Result:
     """Run one job from `load_settings`: one model or embeddings file on one benchmark.
 
     The output files of the settings, such as the report, are not written. `evaluate_model` writes them.
@@ -180,7 +186,8 @@ def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold:
         with_details: Whether to fill `Result.details` with the curves and the worst pairs for a report.
         store_threshold: The target of a threshold to fit on the benchmark and to store with the model:
             `"accuracy"`, or a false accept rate (FAR, or FMR) such as `"far=0.001"`, `"0.001"` or `"0.1%"`.
-            With None, the model is not changed.
+            It is fitted without the model's training identities. With None, the model is not changed.
+        assume_unseen: Whether to fit that threshold on all the identities, as for `evaluate_model`.
 
     Returns:
         The result, with confidence intervals.
@@ -190,27 +197,25 @@ def run_benchmark(job: JobSettings, with_details: bool = False, store_threshold:
             available. Also if the threshold cannot be fitted, or if the job has an embeddings file or a
             published model, in which a threshold cannot be stored.
     """
-    [[result]] = run_grid([[job]], with_details, store_threshold)
+    target = None
+    if store_threshold is not None:
+        target = ThresholdTarget.parse(store_threshold, job.model, assume_unseen)
+    [[result]] = run_grid([[job]], with_details, target)
     return result
 
 
 def run_grid(
     grid: Sequence[Sequence[JobSettings]],
     with_details: bool = False,
-    store_threshold: str | None = None,
+    target: ThresholdTarget | None = None,
     with_scores: bool = False,
     models: Models | None = None,
     source: FaceModel | Embeddings | None = None,
-    assume_unseen: bool = False,
 ) -> list[list[Result]]:
-    """Run each benchmark's jobs. `with_scores` requires listed pairs, and `run_benchmark` has the rest.
+    """Run each benchmark's jobs. `with_scores` requires listed pairs, and a `target` needs a single job.
 
     `models` loads and runs the models. `source` is evaluated by a job that names no file.
     """
-    target = None
-    if store_threshold is not None:
-        [[job]] = grid
-        target = ThresholdTarget.parse(store_threshold, job.model)._replace(assume_unseen=assume_unseen)
     models = models or Models()
     # Every benchmark is checked before the first is run, so that mistakes are reported early.
     prepared = [_prepare(jobs, models, source) for jobs in grid]

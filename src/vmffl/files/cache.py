@@ -138,7 +138,7 @@ class RecordCache:
         self._size = size
         self._produce = produce
         self._file_of = file_of
-        self.image_folder = _common_folder(file_of, len(keys))
+        self._image_folder = _common_folder(file_of, len(keys))
         self._sorted_keys, self._slot_of = np.unique(keys, return_inverse=True)
 
         # For each slot: its entry, and the number of the segment and the row that hold its record.
@@ -159,6 +159,11 @@ class RecordCache:
     def tags(self) -> np.ndarray:
         """The tag of each position."""
         return self._entries["tag"][self._slot_of]
+
+    def forget_deleted(self) -> None:
+        """Erase the records of deleted or changed images in the folder of this set's images."""
+        if self._image_folder is not None:
+            forget_deleted(Path(self._image_folder), self._sorted_keys)
 
     def fill(self, doing: str, block: int = 128) -> None:
         """Make the missing records. `doing` labels the progress bar.
@@ -234,7 +239,7 @@ class RecordCache:
         base = self._folder / self._segment_to_write()
         with base.with_suffix(".sources").open("a") as sources:
             if sources.tell() == 0:
-                sources.write(json.dumps({"folder": self.image_folder, "size": self._size}) + "\n")
+                sources.write(json.dumps({"folder": self._image_folder, "size": self._size}) + "\n")
             for position in positions.tolist():
                 sources.write(_source_line(self._file_of(position) if self._file_of else None))
         with base.with_suffix(".records").open("ab") as file:
@@ -284,8 +289,7 @@ class RecordCache:
 
     def _adopt(self, path: Path, entries: np.ndarray, first_row: int) -> None:
         """Note where the wanted records among a segment's entries are."""
-        slots = np.searchsorted(self._sorted_keys, entries["key"]).clip(max=len(self._sorted_keys) - 1)
-        is_wanted = self._sorted_keys[slots] == entries["key"]
+        slots, is_wanted = _look_up(entries["key"], self._sorted_keys)
         has_sound_tag = entries["tag_check"] == ~entries["tag"]
         rows = np.flatnonzero(is_wanted & has_sound_tag)
         if len(rows) == 0:
@@ -316,6 +320,12 @@ class RecordCache:
             return False
         entry = self._entries[slot]
         return _checksum(entry, record) == entry["checksum"]
+
+
+def _look_up(keys: np.ndarray, sorted_keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each key's place among the sorted ones, and whether it is there. `np.isin` would sort again."""
+    places = np.searchsorted(sorted_keys, keys).clip(max=len(sorted_keys) - 1)
+    return places, sorted_keys[places] == keys
 
 
 def _short_hash(data: bytes) -> str:
@@ -375,7 +385,7 @@ def _source_line(file: Path | None) -> str:
 def forget_deleted(folder: Path, current_keys: np.ndarray | None = None) -> None:
     """Erase the records of this folder's images that were deleted or changed, whatever made them.
 
-    The files of `current_keys` are known to be unchanged. The segments of running jobs are left for later.
+    The files of the sorted `current_keys` are unchanged. The segments of running jobs are left for later.
     """
     with suppress(OSError):  # There may be no cache.
         root = _root()
@@ -396,7 +406,7 @@ def _erase_stale_rows(base: Path, folder: Path, current_keys: np.ndarray | None)
         if header["folder"] is None or not _are_related(Path(header["folder"]), folder):
             return
         keys = np.fromfile(base.with_suffix(".keys"), _ENTRY)["key"]
-        is_current = np.isin(keys, () if current_keys is None else current_keys)
+        is_current = np.zeros(len(keys), bool) if current_keys is None else _look_up(keys, current_keys)[1]
         if len(keys) and is_current.all():
             return
         start = sources.tell()

@@ -270,14 +270,16 @@ def _divide_identities(
     has_enough_images = np.bincount(usable_labels, minlength=len(people)) >= settings.min_images
     is_identity = np.array([name != UNLABELLED for name in people])
     is_drawn = is_identity & _held_out_identities(people, has_enough_images, settings.held_out_people, seen)
-    # In a small set, the draw may leave too few identities on either side.
+    # In a small set, the draw may leave too few identities on either side. Two are then held out, or none.
     eligible = np.flatnonzero(has_enough_images & is_identity)
     drawn_count = np.count_nonzero(is_drawn[eligible])
     lacks_unseen = wants_unseen and settings.held_out_people > 0 and drawn_count < 2
-    if lacks_unseen or (drawn_count and len(eligible) - drawn_count < 2):
+    lacks_trained = drawn_count > 0 and len(eligible) - drawn_count < 2
+    if lacks_unseen or lacks_trained:
         is_drawn[:] = False
         if len(eligible) >= 4:
             is_drawn[sorted(eligible, key=lambda label: draw_for(people[label]))[:2]] = True
+
     is_trained = has_enough_images & ~is_drawn
     is_unseen = has_enough_images & is_drawn
     if seen and (memorised := seen.among(compress(people, is_unseen))):
