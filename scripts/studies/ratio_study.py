@@ -11,7 +11,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from fit_sface_ratio import TRAINING_LIST, crops_and_labels, training_pairs
+from calibrate_sface import TRAINING_LIST, crops_and_labels, training_pairs
 
 from vmffl import FaceModel, Gallery
 from vmffl.benchmarks.description import MOST_LISTED, sample_all_pairs
@@ -135,7 +135,7 @@ def main() -> None:
     parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to its list files")
     lfw = parser.parse_args().lfw
     reuse_freed_memory()
-    model = FaceModel.load("sface", detector="mtcnn")
+    model = FaceModel.load("sface")
     baseline = fit_ratio(replace(training_pairs(model, lfw), kappa=None), TRAINING_LIST)
 
     crops, labels = crops_and_labels(model, lfw, "peopleDevTest")

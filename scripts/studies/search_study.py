@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to its list files")
     lfw = parser.parse_args().lfw
     reuse_freed_memory()
-    model = FaceModel.load("sface", detector="mtcnn")
+    model = FaceModel.load("sface")
     faces = embed_collection(model, lfw, None, None)
     threshold = model.card.group_threshold()
     _, labels = np.unique(faces.people, return_inverse=True)

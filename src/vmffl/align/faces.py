@@ -25,9 +25,8 @@ _DEFAULT_RESIZE = (112, 112)
 class CropSettings(Settings):
     """How a face is detected, aligned and cropped to become the network's input.
 
-    The defaults depend on the backbone. For MobileFaceNet and timm's networks, `template` is `arcface` and
-    `color` is `rgb` by default. An IResNet has those two defaults only if the config has no `model.crop`
-    section at all.
+    The defaults depend on the backbone. For MobileFaceNet, the IResNets and timm's networks, `template` is
+    `arcface` and `color` is `rgb` by default.
 
     Attributes:
         template: The size of the crop and the positions of the five facial landmarks in it. `112x96` is 112

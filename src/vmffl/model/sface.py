@@ -34,15 +34,15 @@ _CARD = {
     "threshold": Threshold(
         value=0.363, score="cosine", pool="mean", origin="OpenCV's for SFace", detector="yunet"
     ),
-    # These two come from `vmffl calibrate` on LFW's peopleDevTrain.
-    "length_kappa": LengthKappa(ceiling=256, length=10.773, power=4),
-    "unsure_below": 105.2,
     "cluster_threshold": 0.49,  # This gives the best clusters on peopleDevTrain.
-    # This is what scripts/studies/fit_sface_ratio.py prints.
+    # This comes from `vmffl calibrate` on LFW's peopleDevTrain, with MTCNN.
+    "length_kappa": LengthKappa(ceiling=256, length=10.773, power=4),
+    # The rest is what scripts/studies/calibrate_sface.py prints.
+    "unsure_below": 91.7,
     "likelihood_ratio": LikelihoodRatio(
-        kappa_range=(52.4856, 183.0976),
-        slopes=(3.8957, 9.8988, 10.3398),
-        intercepts=(-0.7519, -1.6137, -3.8742),
+        kappa_range=(49.7934, 177.0515),
+        slopes=(3.88, 9.7927, 11.2675),
+        intercepts=(-0.7006, -1.4838, -4.0304),
         bounds=(-3.0734, 5.699),
         fitted_on="peopleDevTrain",
     ),

@@ -285,8 +285,8 @@ def _divide_identities(
     if seen and (memorised := seen.among(compress(people, is_unseen))):
         logger.warning(
             f"κ will be calibrated on identities that the network was trained on, such as {memorised[0]}, "
-            "so it will be too high for new identities. Add at least two identities that the network was not "
-            "trained on to the data"
+            "so it may not suit new identities. Add at least two identities that the network was not trained "
+            "on to the data"
         )
     return is_trained, is_unseen
 

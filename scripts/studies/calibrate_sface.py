@@ -1,6 +1,7 @@
-"""Fit the likelihood ratio that `sface` ships with, on LFW's peopleDevTrain.
+"""Fit the calibration that `sface` ships with, on LFW's peopleDevTrain.
 
-This is what `vmffl calibrate` does, except that κ stays as it is. The result goes in `model/sface.py`.
+This is what `vmffl calibrate` does, except that the formula of κ stays as it is, so that the κ in stored
+embeddings remains valid. The results go in `model/sface.py`.
 """
 
 import argparse
@@ -31,12 +32,16 @@ def training_pairs(model: FaceModel, lfw: Path) -> LabelledPairs:
 
 
 def main() -> None:
-    """Print the ratio and its cross-validated Cllr."""
+    """Print the limit for a low κ, and the ratio with its cross-validated Cllr."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to its list files")
     lfw = parser.parse_args().lfw
     reuse_freed_memory()
-    pairs = training_pairs(FaceModel.load("sface", detector="mtcnn"), lfw)
+    model = FaceModel.load("sface")
+    crops, _ = crops_and_labels(model, lfw, TRAINING_LIST)
+    faces = model.snapshot().cached(crops).take(crops.usable)
+    print(f"unsure_below: {np.quantile(faces.kappa, 0.01):.1f}")
+    pairs = training_pairs(model, lfw)
     print(repr(fit_ratio(pairs, TRAINING_LIST)))
     print(cross_validate(pairs))
 
