@@ -76,6 +76,15 @@ def parameter_table(command: Any) -> str:
     return table(["Argument or option", "Default", "Description"], map(parameter_row, command.params))
 
 
+def commands_of(group: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each command with its full name, such as `gallery add`."""
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands_of(command, f"{prefix}{name} ")
+        else:
+            yield prefix + name, command
+
+
 def command_line_page() -> Iterator[str]:
     """Yield the blocks of the command-line reference."""
     program: Any = typer.main.get_command(app)
@@ -85,13 +94,13 @@ def command_line_page() -> Iterator[str]:
     yield table(
         ["Command", "What it does"],
         [
-            [f"[`vmffl {name}`](#vmffl-{name})", command.help.splitlines()[0]]
-            for name, command in program.commands.items()
+            [f"[`vmffl {name}`](#vmffl-{name.replace(' ', '-')})", command.help.splitlines()[0]]
+            for name, command in commands_of(program)
         ],
     )
     yield "## Global options"
     yield parameter_table(program)
-    for name, command in program.commands.items():
+    for name, command in commands_of(program):
         arguments = [usage_of(parameter) for parameter in command.params if is_argument(parameter)]
         yield f"## vmffl {name}"
         yield f"```text\n{' '.join(['vmffl', name, '[OPTIONS]', *arguments])}\n```"

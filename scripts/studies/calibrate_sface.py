@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from vmffl import FaceModel
+from vmffl.calibration.non_mated import non_mated_of_embeddings
 from vmffl.calibration.ratio import LabelledPairs, cross_validate, fit_ratio, pairs_of_crops
 from vmffl.data.crops import CachedCrops
 from vmffl.devices import reuse_freed_memory
@@ -32,15 +33,16 @@ def training_pairs(model: FaceModel, lfw: Path) -> LabelledPairs:
 
 
 def main() -> None:
-    """Print the limit for a low κ, and the ratio with its cross-validated Cllr."""
+    """Print the limit for a low κ, the non-mated scores, and the ratio with its cross-validated Cllr."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to its list files")
     lfw = parser.parse_args().lfw
     reuse_freed_memory()
     model = FaceModel.load("sface")
-    crops, _ = crops_and_labels(model, lfw, TRAINING_LIST)
+    crops, labels = crops_and_labels(model, lfw, TRAINING_LIST)
     faces = model.snapshot().cached(crops).take(crops.usable)
     print(f"unsure_below: {np.quantile(faces.kappa, 0.01):.1f}")
+    print(repr(non_mated_of_embeddings(model, faces, labels[crops.usable])))
     pairs = training_pairs(model, lfw)
     print(repr(fit_ratio(pairs, TRAINING_LIST)))
     print(cross_validate(pairs))

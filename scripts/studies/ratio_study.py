@@ -6,14 +6,13 @@ The baseline is a ratio of the cosine alone, fitted on the same clean and degrad
 import argparse
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 
 import cv2
 import numpy as np
 from calibrate_sface import TRAINING_LIST, crops_and_labels, training_pairs
 
-from vmffl import FaceModel, Gallery
+from vmffl import FaceModel
 from vmffl.benchmarks.description import MOST_LISTED, sample_all_pairs
 from vmffl.calibration.ratio import fit_ratio
 from vmffl.calibration.samples import embed_degraded, few_of_each
@@ -24,8 +23,6 @@ from vmffl.embeddings.scores import LikelihoodRatio, log10_lr_of_pairs, pool, sc
 from vmffl.metrics import cllr, min_cllr
 
 BATCH_SIZE = 64
-GALLERY_SIZE = 1000
-GALLERY_DRAWS = 5
 Damage = Callable[[np.ndarray, np.random.Generator], np.ndarray]
 
 
@@ -99,38 +96,8 @@ def print_templates(title: str, faces: Embeddings, labels: np.ndarray, ratio: Li
         print(f"| {title} | {first_size} against {second_size} | {count} | {costs[0]:.3f} | {costs[1]:.3f} |")
 
 
-def identification_rates(
-    gallery: Gallery, probes: Embeddings, is_enrolled: np.ndarray, model: FaceModel
-) -> list[float]:
-    """Return the FPIR and the fraction of mated probes identified correctly, with and without the ratio."""
-    rates = []
-    for rule in model.rule(), replace(model.rule(), ratio=None):
-        named = np.array([result.person for result in gallery.search(probes, 1, fpir=0.01, rule=rule)])
-        is_known = np.array([name is not None for name in named])
-        rates += [is_known[~is_enrolled].mean(), (named == probes.people)[is_enrolled].mean()]
-    return rates
-
-
-def print_searches(
-    title: str, references: Embeddings, probes: Embeddings, labels: np.ndarray, model: FaceModel
-) -> None:
-    """Enrol one face of each of some identities from `references`, and search with all the other faces."""
-    people = [str(label) for label in labels]
-    first_faces = few_of_each(labels, most=1, in_all=None)
-    rates = []
-    for seed in range(GALLERY_DRAWS):
-        enrolled = np.random.default_rng(seed).permutation(first_faces)[:GALLERY_SIZE]
-        gallery = Gallery(replace(references, people=people).take(enrolled))
-        others = np.setdiff1d(np.arange(len(labels)), enrolled)
-        is_enrolled = np.isin(labels[others], labels[enrolled])
-        rates.append(
-            identification_rates(gallery, replace(probes, people=people).take(others), is_enrolled, model)
-        )
-    print(f"| {title} |", " | ".join(f"{rate:.2%}" for rate in np.mean(rates, axis=0)), "|")
-
-
 def main() -> None:
-    """Print three Markdown tables: pairs, templates and searches."""
+    """Print two Markdown tables: pairs and templates."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lfw", type=Path, help="the folder of LFW's images, next to its list files")
     lfw = parser.parse_args().lfw
@@ -162,9 +129,6 @@ def main() -> None:
     print("\n| Faces | Template sizes | Identities | Cllr | Cllr by the pooled cosine |")
     for title in "Clean", "Half degraded":
         print_templates(title, versions[title], labels, model.card.likelihood_ratio)
-    print("\n| Gallery | Probes | FPIR | TPIR | FPIR without the ratio | TPIR without the ratio |")
-    for gallery_title, (title, probes) in product(("Clean", "Half degraded"), versions.items()):
-        print_searches(f"{gallery_title} | {title}", versions[gallery_title], probes, labels, model)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measure search, images with several faces, clustering and audits on LFW."""
+"""Measure the search of images with several faces, clustering and audits on LFW."""
 
 import argparse
 from collections.abc import Iterable
@@ -9,33 +9,14 @@ import numpy as np
 
 from vmffl import FaceModel, Gallery, audit, cluster
 from vmffl.align import read_image
-from vmffl.calibration.samples import few_of_each
 from vmffl.devices import reuse_freed_memory
-from vmffl.embeddings import Embeddings, Identification
+from vmffl.embeddings import Embeddings
 from vmffl.images.identities import person_key, read_people
 from vmffl.model.folders import embed_collection
 
-PAIR_THRESHOLD = 0.363  # This is sface's threshold for one pair.
 TILE_CENTRES = [(125, 125), (375, 125), (125, 375), (375, 375)]  # Of four LFW images in a square.
 SWAPPED = 100
 PLANTED = 200
-
-
-def share_accepted(results: list[Identification]) -> float:
-    return float(np.mean([result.decision == "known" for result in results]))
-
-
-def false_positive_rates(faces: Embeddings, labels: np.ndarray, size: int, seed: int) -> list[float]:
-    """Return the FPIR of a gallery of `size` identities: when 1% is asked for, and at `PAIR_THRESHOLD`."""
-    enrolled = np.random.default_rng(seed).permutation(labels.max() + 1)[:size]
-    is_enrolled = np.isin(labels, enrolled)
-    first_three = few_of_each(labels, 3, None)
-    gallery = Gallery(faces.take(first_three[is_enrolled[first_three]]))
-    probes = faces.take(~is_enrolled)
-    return [
-        share_accepted(gallery.search(probes, 1, fpir=0.01)),
-        share_accepted(gallery.search(probes, 1, threshold=PAIR_THRESHOLD)),
-    ]
 
 
 def montages(model: FaceModel, lfw: Path, faces: Embeddings, count: int) -> tuple[float, float]:
@@ -114,13 +95,6 @@ def main() -> None:
     _, labels = np.unique(faces.people, return_inverse=True)
     print_cluster_scores(model, faces, labels, lfw.parent / "peopleDevTrain.txt", np.arange(0.39, 0.52, 0.02))
     print_cluster_scores(model, faces, labels, lfw.parent / "peopleDevTest.txt", [threshold])
-    for size in 100, 1000, 3000:
-        rates = np.array([false_positive_rates(faces, labels, size, seed) for seed in range(3)])
-        percentages = (100 * rates.T).round(2).tolist()
-        print(
-            f"FPIR in % with {size} identities, at --fpir 0.01 and at threshold {PAIR_THRESHOLD}:",
-            percentages,
-        )
     print(f"swapped labels in the first {SWAPPED} findings:", swapped_labels(faces, labels, threshold))
     print(f"leaks found out of {PLANTED} planted, and other leaks reported:", leaks(faces, labels, threshold))
     print(

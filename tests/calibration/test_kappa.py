@@ -12,7 +12,7 @@ from vmffl import FaceModel
 from vmffl.calibration.kappa import Merit, _best_candidate
 from vmffl.calibration.samples import embed_degraded
 from vmffl.embeddings import Embeddings
-from vmffl.model.card import LengthKappa
+from vmffl.embeddings.calibration import LengthKappa
 from vmffl.training import load_config
 from vmffl.training.dataset import load_data
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from vmffl.embeddings import Threshold
+from vmffl.embeddings.calibration import LengthKappa
 from vmffl.model import ModelSettings
-from vmffl.model.card import LengthKappa, ModelCard
+from vmffl.model.card import ModelCard
 
 
 def test_kappa_rises_with_the_features_length_towards_its_ceiling():

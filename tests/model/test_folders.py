@@ -10,9 +10,9 @@ from helpers import pattern, save, write, write_people
 
 from vmffl import FaceModel, InputError
 from vmffl.embeddings import Embeddings
+from vmffl.embeddings.finished_work import FinishedBlocks
 from vmffl.errors import RunStopped
 from vmffl.model import embedder
-from vmffl.model.folders import FinishedBlocks
 from vmffl.model.network import noise_pixels
 
 

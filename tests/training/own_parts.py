@@ -11,7 +11,7 @@ from torch import nn
 
 from vmffl import FaceModel, register_backbone, register_loss
 from vmffl.embeddings import Threshold
-from vmffl.model.card import LengthKappa
+from vmffl.embeddings.calibration import LengthKappa
 from vmffl.training import TrainConfig, train
 
 IMAGES = [(pattern(row % 4, row, (8, 8)), row % 4) for row in range(24)]

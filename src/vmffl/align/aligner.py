@@ -27,6 +27,7 @@ from vmffl.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+NO_FACE_FOUND = "no face found"
 _SAMPLE_SIZE = 16  # A check of images that may be crops already reads at most this many.
 
 # A batch ends when it reaches either limit, which bounds the memory in use.
@@ -305,7 +306,7 @@ class Aligner:
             return Crop(face, Status.BOX, warped(geometry.from_box(face.box)))
         height, width = image.shape[:2]
         pixels = warped(geometry.from_centre(height, width))
-        return Crop(face, Status.NO_FACE, pixels, problem="no face found")
+        return Crop(face, Status.NO_FACE, pixels, problem=NO_FACE_FOUND)
 
     def _in_color(self, rgb: np.ndarray) -> np.ndarray:
         if self._settings.color == "grey":

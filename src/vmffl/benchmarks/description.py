@@ -296,6 +296,8 @@ class Benchmark:
         ranks: The ranks at which the accuracy of the searches is reported.
         fold_groups: The demographic group of each fold. If they are given, a fold's threshold is fitted only
             on the folds of its group, and each group gets its own accuracy and error rates.
+        open_set: A requested FPIR and a number of identities. If they are given, the FPIR and the FNIR are
+            measured on random galleries of that size, which set their own thresholds. It needs `subjects`.
 
     Example:
         >>> from pathlib import Path
@@ -334,6 +336,7 @@ class Benchmark:
     overlaps: Sequence[str] = ()
     ranks: Sequence[int] = (1, 5, 10)
     fold_groups: Sequence[str] = ()
+    open_set: tuple[float, int] | None = None
 
     def group_names(self) -> list[str]:
         """List the demographic groups of the folds.

@@ -1,4 +1,4 @@
-"""A folder with one subfolder per identity or class, for verification of every pair or for retrieval.
+"""A folder with one subfolder per identity or class, for verification of every pair, search or retrieval.
 
 The images need not be faces.
 """
@@ -6,8 +6,10 @@ The images need not be faces.
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field, PositiveInt
 
 from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, all_pairs_of
@@ -100,3 +102,36 @@ def read_retrieval(location: Location) -> Benchmark:
             f"{benchmark.title}: needs at least two classes, one of them with at least two images"
         )
     return replace(benchmark, retrieves=True)
+
+
+def read_search(
+    location: Location,
+    fpir: Annotated[float, Field(gt=0, lt=1)] = 0.01,
+    identities: PositiveInt | None = None,
+) -> Benchmark:
+    """Read a folder with one subfolder per identity, and test 1:N search as `vmffl identify` decides it.
+
+    Some identities are enrolled from one image each, and all the other images are probes. That is repeated
+    with other identities and images. The metrics are the FPIR and the FNIR.
+
+    Args:
+        location: `root` is the folder. `protocol` is an optional list of the identities to keep.
+        fpir: The false-positive identification rate for which each gallery sets its threshold.
+        identities: The number of identities in each gallery. By default, it is half of them.
+
+    Returns:
+        A benchmark that measures open-set search.
+
+    Raises:
+        InputError: The folder or the list cannot be read, no identity would be left out, or none has two
+            images.
+    """
+    benchmark = _labelled(location, "search")
+    count = len(benchmark.people)
+    size = identities or max(count // 2, 1)
+    if size >= count or len(benchmark.faces) == count:
+        raise InputError(
+            f"{benchmark.title}: needs more than {size:,} identities, some of them with several images, but "
+            f"has {len(benchmark.faces):,} images of {count:,}"
+        )
+    return replace(benchmark, open_set=(fpir, size), known_by=("fpir", "fnir", "threshold", "identities"))

@@ -1,4 +1,4 @@
-"""`vmffl calibrate`: giving a model a κ and a likelihood ratio, from a folder or an embeddings file."""
+"""`vmffl calibrate`: fitting a model's κ, likelihood ratio and non-mated scores to images or embeddings."""
 
 import logging
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from vmffl.calibration.kappa import ConstantLength, calibrate_length
+from vmffl.calibration.non_mated import non_mated_of_crops, non_mated_of_embeddings
 from vmffl.calibration.ratio import (
     CrossValidation,
     LabelledPairs,
@@ -18,6 +19,8 @@ from vmffl.calibration.ratio import (
 )
 from vmffl.data.crops import CachedCrops
 from vmffl.embeddings import Embeddings
+from vmffl.embeddings.calibration import NonMatedScores
+from vmffl.embeddings.embeddings import with_current_kappa
 from vmffl.errors import InputError
 from vmffl.evaluation import BenchmarkSettings, open_benchmark
 from vmffl.images.identities import person_key, read_people
@@ -54,7 +57,7 @@ def calibrate_on_folder(
         logger.warning(f"only κ is fitted, because {shortage}")
         return None
     pairs = pairs_of_crops(model, crops, indices, labels)
-    return _give_ratio(model, pairs, folder.protocol)
+    return _store_fits(model, pairs, non_mated_of_crops(model, crops, indices, labels), folder.protocol)
 
 
 def calibrate_on_embeddings(
@@ -67,7 +70,7 @@ def calibrate_on_embeddings(
     faces = Embeddings.load(path)
     if not model.has_made(faces):
         raise InputError(f"{path}: these embeddings were not computed by this model")
-    faces = model.card.with_current_kappa(faces)
+    faces = with_current_kappa(faces, model.card.calibration)
     if faces.kappa is None:
         logger.warning(
             f"the faces in {path} have no κ from this model, so the likelihood ratio uses the cosine alone. "
@@ -83,13 +86,18 @@ def calibrate_on_embeddings(
     is_kept[is_kept] = _are_new(model, identities.tolist(), labels[is_kept], assume_unseen)
     if shortage := shortage_of_identities(labels[is_kept]):
         raise InputError(f"{path}: {shortage}")
-    pairs = pairs_of_embeddings(model, faces.take(is_kept), labels[is_kept])
-    return _give_ratio(model, pairs, protocol)
+    faces = faces.take(is_kept)
+    labels = labels[is_kept]
+    pairs = pairs_of_embeddings(model, faces, labels)
+    return _store_fits(model, pairs, non_mated_of_embeddings(model, faces, labels), protocol)
 
 
-def _give_ratio(model: FaceModel, pairs: LabelledPairs, protocol: Path | None) -> CrossValidation:
+def _store_fits(
+    model: FaceModel, pairs: LabelledPairs, non_mated: NonMatedScores, protocol: Path | None
+) -> CrossValidation:
     ratio = fit_ratio(pairs, fitted_on="" if protocol is None else protocol.stem)
-    model.card = model.card.model_copy(update={"likelihood_ratio": ratio}).without_users_names()
+    fitted = {"likelihood_ratio": ratio, "non_mated": non_mated}
+    model.card = model.card.model_copy(update=fitted).without_users_names()
     return cross_validate(pairs)
 
 

@@ -14,10 +14,10 @@ import torch
 from vmffl.calibration.samples import embed_clean, embed_degraded, few_of_each, rows_with_genuine_pairs
 from vmffl.data.crops import Crops
 from vmffl.embeddings import Embeddings
+from vmffl.embeddings.calibration import LengthKappa
 from vmffl.errors import InputError
 from vmffl.metrics import Scores
 from vmffl.model import FaceModel
-from vmffl.model.card import LengthKappa
 from vmffl.vmf import mutual_likelihood_from_cosine
 
 logger = logging.getLogger(__name__)

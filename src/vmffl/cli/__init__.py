@@ -17,6 +17,7 @@ from vmffl.cli import (
     embed,
     evaluate,
     export,
+    gallery,
     identify,
     import_,
     mnist,
@@ -46,6 +47,7 @@ app.command("eval", cls=evaluate.Command)(evaluate.evaluate)
 app.command("embed", cls=PlainCommand)(embed.embed)
 app.command("verify", cls=PlainCommand)(verify.verify)
 app.command("identify", cls=PlainCommand)(identify.identify)
+app.add_typer(gallery.app, name="gallery")
 app.command("cluster", cls=PlainCommand)(curation.cluster)
 app.command("audit", cls=PlainCommand)(curation.audit)
 app.command("export", cls=PlainCommand)(export.export)

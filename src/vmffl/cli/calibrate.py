@@ -33,7 +33,7 @@ def calibrate(
         typer.Option(
             metavar="FILE",
             help="Use this `.npz` embeddings file, made by the same model, instead of a folder of images. "
-            "Only the likelihood ratio is then fitted.",
+            "κ is then not fitted.",
         ),
     ] = None,
     protocol: Annotated[
@@ -47,11 +47,12 @@ def calibrate(
     device: Device = "auto",
     batch_size: BatchSize = None,
 ) -> None:
-    """Calibrate a model's likelihood ratio and confidence κ.
+    """Calibrate a model's likelihood ratio, search and confidence κ.
 
-    The likelihood ratio says how strong the evidence of a comparison is. The confidence κ measures the
-    quality of a face, and is fitted only if the model has no confidence head. Both are stored in the model's
-    file, or beside it for an ONNX file. To calibrate `sface`, first make a copy with `vmffl import`.
+    The likelihood ratio says how strong the evidence of a comparison is. The distribution of non-mated scores
+    sets the threshold of a gallery of any size. The confidence κ measures the quality of a face, and is
+    fitted only if the model has no confidence head. All are stored in the model's file, or beside it for an
+    ONNX file. To calibrate `sface`, first make a copy with `vmffl import`.
 
     The model's training identities are left out. The likelihood ratio needs at least 20 other identities with
     two or more faces each, and a few hundred are better.

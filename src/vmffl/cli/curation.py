@@ -69,6 +69,14 @@ def cluster(
     ] = None,
     model: Model = None,
     embeddings: Stored = None,
+    gallery: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Give each face that this `.npz` gallery identifies that identity as its `group`, and "
+            "cluster only the others.",
+        ),
+    ] = None,
     threshold: Threshold = None,
     face: Faces = None,
     root: Root = None,
@@ -84,30 +92,43 @@ def cluster(
     The method is agglomerative clustering with average linkage on cosine similarities. The clusters are
     numbered from 1, with the largest first. With `--model`, a face whose confidence κ is below the model's
     limit stays alone, in a cluster of its own.
+
+    To keep the results, type names over the numbers in the output, and enrol them with `vmffl gallery add
+    --list`.
     """
     import numpy as np
 
-    from vmffl.curation import clustering
     from vmffl.curation.arguments import choose_threshold
+    from vmffl.curation.clustering import unsure_faces
+    from vmffl.curation.names import cluster_with_names
     from vmffl.curation.reports import write_clusters, write_clusters_report
+    from vmffl.gallery.gallery import Gallery
 
-    input_path = _check_paths(source, model, embeddings, root, output, report)
+    input_path = _check_paths(source, model, embeddings, root, output, report, gallery)
     face_model = None if model is None else load_model(model, device, preprocessing, detector, batch_size)
     threshold = choose_threshold(threshold, face_model)  # It fails before any image is embedded.
+    enrolled = Gallery(device=device) if gallery is None else Gallery.load(gallery, device)
+    if face_model is not None and source is not None:
+        face_model.card = face_model.card.with_detector(face_model.detector_for(enrolled, aligned))
     faces = _read_faces(input_path, face_model, aligned, face)
-    labels = clustering.cluster(faces, threshold, model=face_model, device=device)
 
+    labels, groups = cluster_with_names(faces, enrolled, threshold, face_model, device)
+
+    is_named = np.array([isinstance(group, str) for group in groups])
     sizes = np.bincount(labels)
-    summary = (
-        f"{len(faces):,} faces at the threshold {threshold:.4g}: {np.count_nonzero(sizes > 1):,} clusters, "
-        f"and {np.count_nonzero(sizes == 1):,} faces that are alone"
+    summary = f"{len(faces):,} faces at the threshold {threshold:.4g}: "
+    if gallery is not None:
+        summary += f"{sizes[is_named].sum():,} faces of {is_named.sum():,} enrolled identities, "
+    summary += (
+        f"{np.count_nonzero(sizes[~is_named] > 1):,} clusters, and "
+        f"{np.count_nonzero(sizes[~is_named] == 1):,} faces that are alone"
     )
-    unsure_count = np.count_nonzero(clustering.unsure_faces(faces, face_model))
+    unsure_count = np.count_nonzero(unsure_faces(faces, face_model) & ~is_named[labels])
     if unsure_count:
         summary += f", {unsure_count:,} of them because the model is unsure"
-    write_clusters(output, faces, labels)
+    write_clusters(output, faces, labels, groups)
     if report is not None:
-        write_clusters_report(report, faces, labels, source or root, summary)
+        write_clusters_report(report, faces, labels, groups, source or root, summary)
     print(f"{summary}: see {report or output}")
 
 

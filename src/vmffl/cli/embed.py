@@ -32,6 +32,9 @@ def embed(
     ],
     model: Model,
     output: Annotated[Path, typer.Option(metavar="FILE", help="Write the embeddings to this `.npz` file.")],
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the file even if it was edited as a gallery.")
+    ] = False,
     aligned: Aligned = None,
     preprocessing: Preprocessing = None,
     device: Device = "auto",
@@ -46,7 +49,8 @@ def embed(
     Images that cannot be read or that show no face are skipped. For the output `NAME.npz`, they are listed in
     `NAME.skipped.csv`.
 
-    After an interruption, run the same command again to resume.
+    If you run the command again, it embeds only the new and changed images, and drops the faces of deleted
+    ones. That also resumes it after an interruption.
     """
     from vmffl.model.folders import embed_block, embed_folder
 
@@ -56,7 +60,9 @@ def embed(
         if not team.is_first:
             team.serve(partial(embed_block, loaded.snapshot()))
             return
-        count, skipped, listing = embed_folder(loaded.snapshot(), source, output, aligned, face, team)
+        count, skipped, listing = embed_folder(
+            loaded.snapshot(), source, output, aligned, face, team, overwrite
+        )
     if skipped:
         logger.warning(f"{skipped:,} images could not be used: see {listing}")
     print(f"{count:,} embeddings in {output}")

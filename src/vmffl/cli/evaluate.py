@@ -42,13 +42,16 @@ def evaluate(
             help="The benchmark is `lfw`, `blufr`, `ytf`, `cacd`, `calfw`, `cplfw`, `ijba`, `ijbb`, `ijbc`, "
             "`cfp`, `tinyface`, `rfw`, or one that a plugin registers. For other data, use `bin` (an "
             "InsightFace pack), `pairs` (a CSV file of pairs), `folder` (all pairs of a folder with "
-            "one subfolder per identity) or `retrieval` (each image of such a folder as a query). It "
-            "may be omitted with `--config`.",
+            "one subfolder per identity), `search` (galleries from such a folder) or `retrieval` (each of "
+            "its images as a query). It may be omitted with `--config`.",
         ),
     ] = None,
     options: Annotated[
         list[str] | None,
-        typer.Argument(metavar="OPTION=VALUE", help="Set an option of a benchmark that a plugin registers."),
+        typer.Argument(
+            metavar="OPTION=VALUE",
+            help="Set an option of the benchmark, such as `identities=100` for `search`.",
+        ),
     ] = None,
     config: Annotated[
         Path | None,
@@ -66,8 +69,8 @@ def evaluate(
         typer.Option(
             metavar="PATH",
             help="Read the benchmark's lists from this file or folder. By default, they are looked for in "
-            "and beside `--root`. For `bin`, this is the pack. For `folder` and `retrieval`, it is an "
-            "optional list of the identities to use.",
+            "and beside `--root`. For `bin`, this is the pack. For `folder`, `search` and `retrieval`, it "
+            "is an optional list of the identities to use.",
         ),
     ] = None,
     subset: Annotated[
@@ -123,6 +126,14 @@ def evaluate(
             metavar="N",
             help="Use at most this many evenly spaced frames of each YTF video. By default, all frames are "
             "used.",
+        ),
+    ] = None,
+    fpir: Annotated[
+        float | None,
+        typer.Option(
+            metavar="RATE",
+            help="In the benchmark `search`, set each gallery's threshold for this false-positive "
+            "identification rate. The default is 0.01.",
         ),
     ] = None,
     groups: Annotated[
@@ -204,6 +215,7 @@ def evaluate(
         "score": score,
         "pool": pool,
         "frames": frames,
+        "fpir": fpir,
         "groups": groups,
         "quality": quality,
         "json": json_file,

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vmffl.cli.options import (
-    NO_THRESHOLD,
     Aligned,
     BatchSize,
     Detector,
@@ -21,6 +20,7 @@ from vmffl.cli.options import (
     Threshold,
     load_model,
 )
+from vmffl.errors import InputError
 
 if TYPE_CHECKING:
     from vmffl.embeddings import Identification
@@ -35,8 +35,8 @@ def identify(
         Path,
         typer.Option(
             metavar="PATH",
-            help="The gallery is a folder with one subfolder per identity, or the `.npz` file that `vmffl "
-            "embed` made from such a folder.",
+            help="The gallery is a folder with one subfolder per identity, or an `.npz` file from `vmffl "
+            "embed` or `vmffl gallery add`.",
         ),
     ],
     top: Annotated[
@@ -55,8 +55,7 @@ def identify(
             metavar="RATE",
             help="Set the threshold for this false-positive identification rate (FPIR), which is the "
             "fraction of non-mated probes that are wrongly accepted. It cannot be used with "
-            "`--threshold`. Without either option, it is 0.01 for a gallery of 500 or more identities, "
-            "and a smaller gallery uses the model's 1:1 threshold.",
+            "`--threshold`. The default is 0.01.",
         ),
     ] = None,
     face: Faces = None,
@@ -68,24 +67,38 @@ def identify(
     identity, `unknown`, or `unsure` if the quality of the face is too low. A calibrated model also gives the
     likelihood ratio of each match.
 
-    Without `--detector`, the command uses the detector that the gallery's file records, if it records one.
+    The probes' faces are found by the gallery's detector. An image without a usable face is listed with its
+    status, and the exit code is 2 if no image has one.
     """
     face_model = load_model(model, device, preprocessing, detector, batch_size)
     results = face_model.identify(
-        photos, gallery, top=top, aligned=aligned, score=score, threshold=threshold, fpir=fpir, face=face
+        photos, gallery, top, aligned, score, threshold, fpir, face, keep_unusable=True
     )
+    searched = [result for result in results if result.status == "ok"]
     if as_json:
         print(json.dumps([asdict(result) for result in results], indent=2))
-        return
+    else:
+        _print_results(results, searched)
+    if not searched:
+        raise InputError(
+            f"no usable face was found in {results[0].photo}{' or any other image' * (len(results) > 1)}"
+        )
+
+
+def _print_results(results: list["Identification"], searched: list["Identification"]) -> None:
+    from vmffl.gallery.threshold import why_no_threshold
+
     # Each probe has its own threshold if a teacher and its student share the search.
-    have_own_thresholds = len({result.threshold for result in results}) > 1
+    have_own_thresholds = len({result.threshold for result in searched}) > 1
     for result in results:
         _print_result(result)
-        if have_own_thresholds:
+        if have_own_thresholds and result.threshold is not None:
             print(f"  {result.threshold:9.4f}  (threshold)")
-    first = results[0]
+    if not searched:
+        return
+    first = searched[0]
     if first.threshold is None:
-        print(f"No decisions: {NO_THRESHOLD}, or give --fpir")
+        print(f"No decisions: {why_no_threshold()}")
     elif have_own_thresholds:
         print(f"thresholds: {first.score_kind}; {first.threshold_origin}")
     else:
@@ -94,7 +107,8 @@ def identify(
 
 def _print_result(result: "Identification") -> None:
     box = "" if result.box is None else f" at {[round(side) for side in result.box]}"
-    answer = result.person or result.decision or "best matches"
+    without_decision = {"ok": "best matches", "no_face": "no face found", "unreadable": "cannot be read"}
+    answer = result.person or result.decision or without_decision[result.status]
     kappa = "" if result.kappa is None else f" (κ {result.kappa:.1f})"
     print(f"{result.photo}{box}: {answer}{kappa}")
     for match in result.matches:

@@ -21,7 +21,7 @@ from vmffl.embeddings.arrays import (
     unit_rows,
 )
 from vmffl.embeddings.decisions import below_kappa
-from vmffl.embeddings.embeddings import Embeddings, as_numbers, warn_of_zeros
+from vmffl.embeddings.embeddings import Embeddings, as_numbers, warn_of_zeros, with_current_kappa
 from vmffl.embeddings.scores import pool_into
 from vmffl.errors import InputError
 
@@ -113,8 +113,10 @@ def unsure_faces(
 ) -> np.ndarray:
     """Return whether each face's κ is below `unsure_below`, or else below the model's limit."""
     if unsure_below is None:
-        limit = None if model is None else model.card.unsure_below
-        return below_kappa(faces.kappa, limit, len(faces))
+        if model is None:
+            return np.zeros(len(faces), bool)
+        current = with_current_kappa(faces, model.card.calibration).kappa
+        return below_kappa(faces.kappa if current is None else current, model.card.unsure_below, len(faces))
     if not is_between(unsure_below, 0, math.inf):
         raise InputError(f"unsure_below must be a κ of 0 or more, not {unsure_below!r}")
     if faces.kappa is None and unsure_below > 0:

@@ -9,6 +9,7 @@ import numpy as np
 from vmffl.align import Face
 from vmffl.align.thumbnails import Thumbnails
 from vmffl.curation.auditing import People, kinds_sought
+from vmffl.curation.names import BOX_COLUMNS
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.decisions import Finding, Kind
 from vmffl.files.html import Page
@@ -29,26 +30,24 @@ _TITLES: dict[Kind, str] = {
 }
 
 
-def write_clusters(path: Path, faces: Embeddings, labels: np.ndarray) -> None:
-    """Write each face's name, its cluster and any box, cluster by cluster."""
-    header = ["name", "group"]
-    boxes = None
-    if faces.boxes is not None:
-        header += ["left", "top", "right", "bottom"]
-        boxes = faces.boxes.round().astype(int).tolist()
+def write_clusters(path: Path, faces: Embeddings, labels: np.ndarray, groups: Sequence[str | int]) -> None:
+    """Write each face's name, its group and any box, group by group. `groups` has each label's name."""
+    boxes = None if faces.boxes is None else faces.boxes.round().astype(int).tolist()
 
     def lines() -> Iterator[list[str | int]]:
         for row in np.argsort(labels, kind="stable").tolist():
-            line: list[str | int] = [faces.names[row], int(labels[row]) + 1]
-            if boxes is not None:
-                line += boxes[row]
-            yield line
+            yield [faces.names[row], groups[labels[row]], *([] if boxes is None else boxes[row])]
 
-    write_csv(path, header, lines())
+    write_csv(path, ["name", "group", *([] if boxes is None else BOX_COLUMNS)], lines())
 
 
 def write_clusters_report(
-    path: Path, faces: Embeddings, labels: np.ndarray, root: Path | None, summary: str
+    path: Path,
+    faces: Embeddings,
+    labels: np.ndarray,
+    groups: Sequence[str | int],
+    root: Path | None,
+    summary: str,
 ) -> None:
     """Write a page with some faces of the largest clusters, and some of the faces that are alone."""
     page = Page("Faces clustered by identity")
@@ -63,9 +62,11 @@ def write_clusters_report(
     shown = f"up to {_MOST_FACES_SHOWN} faces of each of the {_MOST_CLUSTERS_SHOWN} largest clusters"
     page.add("p", f"{summary}. This page shows {shown}.")
     sizes = np.bincount(labels)
-    for label in np.flatnonzero(sizes > 1)[:_MOST_CLUSTERS_SHOWN]:
-        add_section(f"Cluster {label + 1}", labels == label)
-    add_section("Not clustered with any other face", sizes[labels] == 1)
+    is_shown = (sizes > 1) | [isinstance(group, str) for group in groups]
+    for label in np.flatnonzero(is_shown)[:_MOST_CLUSTERS_SHOWN]:
+        group = groups[label]
+        add_section(group if isinstance(group, str) else f"Cluster {group}", labels == label)
+    add_section("Not clustered with any other face", ~is_shown[labels])
     page.save(path)
 
 
@@ -154,7 +155,7 @@ class _FaceImages:
         name = self._faces.names[row]
         path = next(filter(None, (locator.find(name) for locator in self._locators)), None)
         boxes = self._faces.boxes
-        return Face(name, path, None if boxes is None else tuple(boxes[row].tolist()))
+        return Face(name, path, None if boxes is None or not boxes[row].any() else tuple(boxes[row].tolist()))
 
 
 class _LabelledImages(_FaceImages):

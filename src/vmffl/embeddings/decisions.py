@@ -1,14 +1,15 @@
 """From scores to decisions: the rule of a model, and the results of verification, search and audits."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 import numpy as np
 import torch
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
+from vmffl.embeddings.calibration import Calibration
 from vmffl.embeddings.embeddings import Embeddings
 from vmffl.embeddings.scores import (
     DEFAULT_PRIOR,
@@ -64,8 +65,7 @@ class Rule:
         unsure_below: Below this κ, only a strong likelihood ratio gives a decision. None means no limit.
         is_given: Whether the user gave the threshold. If so, a gallery never replaces it.
         ratio: The model's likelihood ratio, or None if the model is not calibrated.
-        with_current_kappa: A function that gives stored faces the κ that the ratio was fitted for, since they
-            may have been embedded before the calibration.
+        calibration: The model's kind of κ and its non-mated scores, which set the threshold of a gallery.
         teacher_threshold: The threshold of the model's teacher, if the model was distilled.
     """
 
@@ -76,9 +76,7 @@ class Rule:
     unsure_below: float | None = None
     is_given: bool = False
     ratio: LikelihoodRatio | None = None
-    with_current_kappa: Callable[[Embeddings], Embeddings] | None = field(
-        default=None, repr=False, compare=False
-    )
+    calibration: Calibration | None = None
     teacher_threshold: Threshold | None = None
 
     @classmethod
@@ -169,7 +167,7 @@ class Identification:
     """The result of a 1:N search for one probe, from `Gallery.search` or `FaceModel.identify`.
 
     Attributes:
-        photo: The name of the probe's image.
+        photo: The name of the probe's image. From `FaceModel.identify`, it is the path of an image file.
         decision: "known" if the best score is at least the threshold, "unknown" if it is lower, or None if
             there is no threshold. A probe whose κ is below the model's limit gets "unsure" instead, unless
             the best match's likelihood ratio is strong. For "known", that ratio must be at least 10 times the
@@ -183,6 +181,10 @@ class Identification:
             for. It is None if there is no threshold.
         box: The face's left, top, right and bottom in pixels. It is None unless the probes have boxes, as
             they do with `face="all"`.
+        status: "ok", or else "no_face" or "unreadable" for an image that gave no probe. Such a result has no
+            matches and no decision.
+        faces: The number of faces that were found in the image, or None if the probe was given as an
+            embedding. Only with `face="all"` is the image searched for small faces too.
     """
 
     photo: str
@@ -194,6 +196,8 @@ class Identification:
     kappa: float | None
     threshold_origin: str | None = None
     box: list[float] | None = None
+    status: Literal["ok", "no_face", "unreadable"] = "ok"
+    faces: int | None = None
 
 
 @dataclass(frozen=True)
@@ -245,7 +249,7 @@ def verify(first: Embeddings, second: Embeddings, rule: Rule, prior: float = DEF
     decision: Literal["same", "different", "unsure"] | None
     if same is None:
         decision = None
-    elif rule.is_unsure(kappa, 2).any() and not _is_supported(log10_lr, same):
+    elif rule.is_unsure(kappa, 2).any() and not is_supported(log10_lr, same):
         decision = "unsure"
     elif same:
         decision = "same"
@@ -300,7 +304,7 @@ def identify(
         decision: Literal["known", "unknown", "unsure"] | None
         if threshold is None:
             decision = None
-        elif has_low_kappa[row] and not _is_supported(best.log10_lr, is_accepted, gallery_size):
+        elif has_low_kappa[row] and not is_supported(best.log10_lr, is_accepted, gallery_size):
             decision = "unsure"
         elif is_accepted:
             decision = "known"
@@ -322,7 +326,7 @@ def identify(
     return results
 
 
-def _is_supported(log10_lr: float | None, is_accepted: bool, candidates: int = 1) -> bool:
+def is_supported(log10_lr: float | None, is_accepted: bool, candidates: int = 1) -> bool:
     """Return whether the ratio is strong enough to give the threshold's answer for a face with a low κ."""
     if log10_lr is None:
         return False

@@ -5,28 +5,34 @@ An `Embeddings` is checked when it is made, so code that is given one does not c
 
 import json
 import logging
-import shutil
 import unicodedata
 import zipfile
-import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import IO, Any, Literal
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
 from vmffl.embeddings.arrays import blocks
+from vmffl.embeddings.calibration import Calibration, shared_calibration
+from vmffl.embeddings.npz import (
+    BY_GALLERY,
+    NUMBER_COLUMNS,
+    RECORDS,
+    SIGNATURES,
+    TEXT_COLUMNS,
+    read_arrays,
+    write_embeddings,
+)
 from vmffl.embeddings.signatures import same_signature
-from vmffl.errors import InputError
-from vmffl.files.reading import VERSIONS, check_version, existing_file
-from vmffl.files.writing import replacing
+from vmffl.errors import InputError, setting
+from vmffl.files.reading import check_version
 from vmffl.images.identities import file_stem, people_of
 from vmffl.settings import Settings
 
@@ -34,9 +40,9 @@ logger = logging.getLogger(__name__)
 
 DetectorName = Literal["mtcnn", "yunet"]
 
-_TEXT_COLUMNS = ("names", "people")
-_NUMBER_COLUMNS = ("embeddings", "kappa", "norms", "boxes")
-_SIGNATURES = ("signature", "teacher_signature")
+Record = TypeVar("Record", bound=Settings)
+
+_LARGEST = np.finfo(np.float32).max  # Files hold float32.
 _CHECKED_AT_A_TIME = 1 << 18  # Numbers are checked in blocks, so that no temporary array is large.
 _ZEROS_NAMED = 3  # A warning names this many of the embeddings that are all zeros.
 
@@ -44,8 +50,8 @@ _ZEROS_NAMED = 3  # A warning names this many of the embeddings that are all zer
 class Cropping(Settings):
     """The face detector and the crop settings that some embeddings were made with.
 
-    Faces that were cropped differently match less accurately, so galleries and audits warn if their inputs
-    differ in any of these fields except `face`.
+    Faces that were cropped differently match less accurately. So a gallery refuses faces from another
+    detector, and an audit warns if its inputs differ in any of these fields except `face`.
 
     Attributes:
         template: The landmark template that the faces were aligned to, or "resize" if whole images were
@@ -62,26 +68,6 @@ class Cropping(Settings):
     color: str
     face: str
     detector: DetectorName | None
-
-    @classmethod
-    def from_json(cls, text: str, path: Path) -> "Cropping":
-        """Parse the `cropping` entry of an embeddings file.
-
-        Args:
-            text: The entry's JSON text.
-            path: The embeddings file. It is used only in error messages.
-
-        Returns:
-            The settings in the text.
-
-        Raises:
-            InputError: The text is not JSON, or does not hold valid settings.
-        """
-        try:
-            values = json.loads(text)
-        except ValueError:
-            raise InputError(f"{path}: 'cropping' is not valid JSON") from None
-        return cls.parse(values, f"{path}: 'cropping'")
 
 
 @dataclass(frozen=True)
@@ -112,13 +98,15 @@ class Embeddings:
         people: The identity of each face, or "" for a face that has none. If this is None, the identities
             come from the folders in `names`. See `whose`.
         boxes: The (N, 4) bounding boxes, as left, top, right and bottom in pixels. `FaceModel.embed` gives
-            them with `face="all"`.
+            them with `face="all"`. In a gallery, a κ, a norm or a box of zeros means that the face has none.
         cropping: The face detector and the crop settings that were used for these faces.
         teacher_signature: The (dim,) signature of the model's teacher, if the model was distilled.
+        calibration: What the model says about its κ and its non-mated scores. With it, a `Gallery` sets its
+            threshold without the model, and a κ from an earlier calibration is recognised.
 
     Raises:
-        InputError: A per-face field has the wrong shape, a number is NaN or infinite, or a κ or a norm is
-            negative.
+        InputError: A per-face field has the wrong shape, a number is NaN or too large for float32, or a κ or
+            a norm is negative.
 
     Example:
         Embed a folder that has one subfolder per identity, and save the result:
@@ -151,19 +139,30 @@ class Embeddings:
     boxes: np.ndarray | None = None
     cropping: Cropping | None = None
     teacher_signature: np.ndarray | None = None
+    calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
         fields = vars(self)  # The class is frozen, so its attributes cannot be assigned.
-        for key in *_TEXT_COLUMNS, *_NUMBER_COLUMNS, *_SIGNATURES:
+        for key in *TEXT_COLUMNS, *NUMBER_COLUMNS, *SIGNATURES:
             if fields[key] is not None or key in ("names", "embeddings"):
-                convert = _as_texts if key in _TEXT_COLUMNS else as_numbers
+                convert = _as_texts if key in TEXT_COLUMNS else as_numbers
                 fields[key] = convert(fields[key], key)
         for key, width in ("embeddings", 0), ("boxes", 4):
             if fields[key] is not None and fields[key].shape == (0,):  # An empty list has no second axis.
                 fields[key] = fields[key].reshape(0, width)
+        self.check()
+
+    def check(self) -> None:
+        """Raise an `InputError` if the fields are not valid, as they were when this object was made.
+
+        :meta private:
+        """
         self._check_shapes()
         for key, values in self.arrays().items():
             self._check_values(key, values)
+        for key, kind in ("cropping", Cropping), ("calibration", Calibration):
+            if not isinstance(getattr(self, key), kind | None):
+                raise InputError(f"'{key}' must be a {kind.__name__} or None")
 
     def _check_shapes(self) -> None:
         shape = self.embeddings.shape
@@ -189,11 +188,15 @@ class Embeddings:
         is_magnitude = key in ("kappa", "norms")
         for rows in blocks(len(values), _CHECKED_AT_A_TIME // max(values[:1].size, 1)):
             is_valid = np.isfinite(values[rows])
+            if values.dtype == np.float64:
+                is_valid &= np.abs(values[rows]) <= _LARGEST
             if is_magnitude:
                 is_valid &= values[rows] >= 0
             if not is_valid.all():
                 row = rows.start + np.argwhere(~is_valid)[0, 0]
                 problem = "NaN, infinite or negative" if is_magnitude else "NaN or infinite"
+                if _LARGEST < np.abs(values[row]).max() < np.inf:
+                    problem = "too large for float32"
                 if self.names[row]:
                     raise InputError(f"'{key}' of {self.names[row]} is {problem} (row {row})")
                 raise InputError(f"'{key}' of row {row} is {problem}")
@@ -211,7 +214,7 @@ class Embeddings:
             A dict with those of `embeddings`, `kappa`, `norms` and `boxes` that are not None. The arrays are
             not copied.
         """
-        return {key: values for key in _NUMBER_COLUMNS if (values := getattr(self, key)) is not None}
+        return {key: values for key in NUMBER_COLUMNS if (values := getattr(self, key)) is not None}
 
     def whose(self) -> Sequence[str]:
         """Return the identity of each face.
@@ -277,7 +280,7 @@ class Embeddings:
             return False
         return same_signature(self.teacher_signature, other.signature)
 
-    def take(self, rows: np.ndarray) -> "Embeddings":
+    def take(self, rows: npt.ArrayLike) -> "Embeddings":
         """Select some of the faces.
 
         Args:
@@ -328,13 +331,21 @@ class Embeddings:
         if any(part.people is not None for part in parts):
             people = [person for part in parts for person in part.whose()]
         arrays = {}
-        for key in _NUMBER_COLUMNS:
+        for key in NUMBER_COLUMNS:
             columns = [getattr(part, key) for part in parts]
             arrays[key] = None if any(column is None for column in columns) else np.concatenate(columns)
         names = [name for part in parts for name in part.names]
-        return replace_unchecked(reference, names=names, people=people, cropping=parts[0].cropping, **arrays)
+        calibration = shared_calibration([part.calibration for part in parts])
+        return replace_unchecked(
+            reference,
+            names=names,
+            people=people,
+            cropping=parts[0].cropping,
+            calibration=calibration,
+            **arrays,
+        )
 
-    def save(self, path: str | Path) -> None:
+    def save(self, path: str | Path, overwrite: bool = False) -> None:
         """Write the embeddings to an `.npz` file, which `load` and `numpy.load` can read.
 
         Each field that is not None is stored as an array of the same name. The per-face numbers are stored in
@@ -342,11 +353,18 @@ class Embeddings:
 
         Args:
             path: The file to write. An existing file is replaced only once the new one is complete.
+            overwrite: Whether to replace a file from `Gallery.save` even if it has other identities.
 
         Raises:
-            InputError: There are no faces.
+            InputError: There are no faces, or a gallery's file would lose identities.
         """
-        write_embeddings(Path(path), [self], self.signature, teacher_signature=self.teacher_signature)
+        path = Path(path)
+        if not len(self):
+            raise InputError(f"{path} was not written: there are no faces")
+        stored = None if overwrite else about_to_be_replaced(path)
+        if stored is not None and stored.writer == BY_GALLERY:
+            refuse_to_drop(path, set(stored.faces.owners()).difference(self.owners()))
+        write_embeddings(path, [self])
 
     @staticmethod
     def load(path: str | Path) -> "Embeddings":
@@ -365,18 +383,7 @@ class Embeddings:
             InputError: The file is missing, damaged or from a newer version of vmffl. Or a required array is
                 missing, or a per-face array has the wrong shape or an invalid value such as NaN.
         """
-        path = Path(path)
-        arrays = read_arrays(path, ("version", "cropping", *_SIGNATURES, *_TEXT_COLUMNS, *_NUMBER_COLUMNS))
-        check_version(path, "embeddings", arrays.pop("version", np.array(1)).tolist())
-        for key in "names", "embeddings":
-            if key not in arrays:
-                raise InputError(f"{path}: the file has no '{key}' array")
-        if "cropping" in arrays:
-            arrays["cropping"] = Cropping.from_json(str(arrays["cropping"]), path)
-        try:
-            faces = Embeddings(**arrays)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+        faces = read_faces(Path(path)).faces
         if not len(faces):
             raise InputError(f"{path}: the file has no faces")
         return faces
@@ -451,77 +458,82 @@ def warn_if_cropped_differently(
         )
 
 
-def read_arrays(path: Path, keys: Iterable[str]) -> dict[str, Any]:
-    """Return those of these arrays that an `.npz` file has. Nothing is unpickled."""
+def refuse_other_detector(gallery: Cropping | None, detector: DetectorName | None, faces: str) -> None:
+    """Refuse faces that are known to come from another detector than a gallery's. `faces` describes them."""
+    if gallery is not None and gallery.detector and detector and detector != gallery.detector:
+        raise InputError(
+            f"the detector is {gallery.detector} for the gallery and {detector} for {faces}, so they would "
+            f"match less accurately. Load the model with {setting('detector', gallery.detector)}, or embed "
+            f"the gallery again with {detector}"
+        )
+
+
+def with_current_kappa(faces: Embeddings, calibration: Calibration) -> Embeddings:
+    """Return the faces with the κ that a model with this calibration gives them, or without κ if unknown."""
+    # Embeddings that record nothing about their model come straight from the caller.
+    is_unrecorded = faces.signature is None and faces.calibration is None
+    if calibration.length_kappa is not None and faces.norms is not None:
+        kappa = np.where(faces.norms > 0, calibration.length_kappa(faces.norms), 0)
+    elif not calibration.has_head and calibration.length_kappa is None:
+        kappa = None
+    else:
+        kappa = faces.kappa if is_unrecorded or calibration.has_kappa_of(faces.calibration) else None
+    return replace_unchecked(faces, kappa=kappa, calibration=calibration)
+
+
+class StoredFaces(NamedTuple):
+    """The contents of an embeddings file, which may have no faces."""
+
+    faces: Embeddings
+    version: int
+    writer: str | None  # `BY_EMBED`, `BY_GALLERY` or neither.
+
+
+def read_faces(path: Path, only_identities: bool = False) -> StoredFaces:
+    """Read an embeddings file. With `only_identities`, the faces have only what `Embeddings.owners` needs."""
+    keys = ["boxes"] if only_identities else [*RECORDS.values(), *SIGNATURES, *NUMBER_COLUMNS]
+    arrays = read_arrays(path, ["version", "writer", *TEXT_COLUMNS, *keys])
+    version = arrays.pop("version", np.array(1)).tolist()
+    check_version(path, "embeddings", version)
+    writer = str(arrays.pop("writer")) if "writer" in arrays else None
+    if only_identities and "names" in arrays:
+        arrays["embeddings"] = np.zeros((arrays["names"].size, 1), np.float32)
+    for key in "names", "embeddings":
+        if key not in arrays:
+            raise InputError(f"{path}: the file has no '{key}' array")
+    for field, kind in ("cropping", Cropping), ("calibration", Calibration):
+        if (key := RECORDS[field]) in arrays:
+            arrays[field] = _parse_record(kind, str(arrays.pop(key)), f"{path}: '{key}'")
     try:
-        with existing_file(path).open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            return {key: archive[key] for key in keys if key in archive}
-    except InputError:
-        raise
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        if "Object arrays" in str(error):  # NumPy has no exception class of its own for this.
-            raise InputError(
-                f"{path}: the file holds Python objects, which are not safe to load. Save the names as "
-                "np.array(names, dtype=str)"
-            ) from None
-        raise InputError(f"{path}: the file is truncated, or is not an .npz file") from None
+        return StoredFaces(Embeddings(**arrays), version, writer)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
-def write_embeddings(
-    path: Path,
-    batches: Iterable[Embeddings],
-    signature: np.ndarray | None = None,
-    extras: Mapping[str, np.ndarray] | None = None,
-    teacher_signature: np.ndarray | None = None,
-) -> int:
-    """Write any number of batches as one file, holding only one at a time, and return the number of rows.
-
-    The file gets the first batch's `cropping`. `extras` are further arrays to store as they are.
-    """
-    with replacing(path) as unfinished, ExitStack() as stack:
-        # An array's header needs its final shape, so the rows of each wait in a temporary file.
-        keys = (*_TEXT_COLUMNS, *_NUMBER_COLUMNS)
-        spools = {key: stack.enter_context(TemporaryFile(dir=path.parent)) for key in keys}
-        longest_text: dict[str, int] = {}
-        row_shapes: dict[str, tuple[int, ...]] = {}
-        cropping = None
-        count = 0
-        for batch in batches:
-            if not count and batch.cropping is not None:
-                cropping = np.array(batch.cropping.model_dump_json())
-            count += len(batch)
-            for key in _TEXT_COLUMNS:
-                if (texts := getattr(batch, key)) is not None:
-                    spools[key].write(json.dumps(texts).encode() + b"\n")
-                    longest_text[key] = max(max(map(len, texts), default=0), longest_text.get(key, 1))
-            for key, values in batch.arrays().items():
-                spools[key].write(values.astype("<f4").tobytes())
-                row_shapes[key] = values.shape[1:]
-        if not count:
-            raise InputError(f"{path} was not written: no image could be used")
-
-        archive = stack.enter_context(zipfile.ZipFile(unfinished, "w"))
-        with _open_array(archive, "version", "<i8", ()) as member:
-            member.write(VERSIONS["embeddings"].to_bytes(8, "little"))
-        for key, length in longest_text.items():
-            spools[key].seek(0)
-            with _open_array(archive, key, f"<U{length}", (count,)) as member:
-                for line in spools[key]:
-                    member.write(np.array(json.loads(line), f"<U{length}").tobytes())
-        of_model = {"signature": signature, "teacher_signature": teacher_signature, "cropping": cropping}
-        for key, array in {**of_model, **(extras or {})}.items():
-            if array is not None:
-                with archive.open(f"{key}.npy", "w") as member:
-                    np.save(member, array)
-        for key, row_shape in row_shapes.items():
-            spools[key].seek(0)
-            with _open_array(archive, key, "<f4", (count, *row_shape)) as member:
-                shutil.copyfileobj(spools[key], member)
-    return count
+def _parse_record(kind: type[Record], text: str, origin: str) -> Record:
+    try:
+        values = json.loads(text)
+    except ValueError:
+        raise InputError(f"{origin} is not valid JSON") from None
+    return kind.parse(values, origin)
 
 
-def _open_array(archive: zipfile.ZipFile, key: str, dtype: str, shape: tuple[int, ...]) -> IO[bytes]:
-    """Start an `.npy` member of the archive. The caller writes its data and closes it."""
-    member = archive.open(f"{key}.npy", "w", force_zip64=True)
-    np.lib.format.write_array_header_1_0(member, {"descr": dtype, "fortran_order": False, "shape": shape})
-    return member
+def about_to_be_replaced(path: Path) -> StoredFaces | None:
+    """Return the identities in a file that is to be written, or None if there is no such archive."""
+    if not path.is_file() or not zipfile.is_zipfile(path):
+        return None
+    try:
+        return read_faces(path, only_identities=True)
+    except InputError as error:
+        raise InputError(f"{error}. To replace the file anyway, pass {setting('overwrite', True)}") from None
+
+
+def refuse_to_drop(path: Path, identities: Iterable[str]) -> None:
+    """Raise an `InputError` if there are any of these identities, which writing the file would lose."""
+    lost = sorted(set(identities))
+    if lost:
+        raise InputError(
+            f"{path} was not written: it has {len(lost):,} other identities that would be lost, such as "
+            f"'{lost[0]}'. Load the file and change it, choose another file, or pass "
+            f"{setting('overwrite', True)}"
+        )

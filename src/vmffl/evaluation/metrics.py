@@ -37,6 +37,8 @@ BLUFR_DIR = Metric("dir", "rank-1 DIR at FAR 1%, mean − deviation", format=PER
 GROUP_DEVIATION = Metric(
     "group_deviation", "standard deviation between groups", higher_is_better=False, format=PERCENT
 )
+FPIR = Metric("fpir", "FPIR", higher_is_better=False, format=PERCENT)
+FNIR = Metric("fnir", "FNIR", higher_is_better=False, format=PERCENT)
 STANDARD_ERROR = Metric("standard_error", "standard error")
 THRESHOLD = Metric("threshold", "threshold")
 _SHOWN_WITH_DEVIATION = ("tar_at_far", "dir_at_far", "rank")  # These are sections of the JSON output.
@@ -57,7 +59,7 @@ def evaluate(
     """Compute a benchmark's metrics from embeddings that are already in the benchmark's order.
 
     This is the low-level step of `evaluate_model`. It reads no files and does not match faces by name. It
-    does not compute the error rates of groups, or the metrics of a likelihood ratio.
+    does not compute the error rates of groups or of `open_set`, or the metrics of a likelihood ratio.
 
     Args:
         benchmark: The benchmark, from `open_benchmark` or built directly.
@@ -177,6 +179,8 @@ def check_own_metrics(benchmark: Benchmark) -> None:
     """Raise an `InputError` if one of the benchmark's own metrics could not be measured or reported."""
     built_in = _built_in_metrics(benchmark)
     taken = {"notes", *Figures.__annotations__, *HEADLINE_KEYS, *(metric.key for metric in built_in)}
+    if benchmark.open_set is None:
+        taken -= {FPIR.key, FNIR.key, "identities"}
     earlier: list[Metric] = []
     for metric in benchmark.metrics:
         if not isinstance(metric, Metric) or metric.measure is None:
@@ -218,6 +222,8 @@ def _built_in_metrics(benchmark: Benchmark) -> list[Metric]:
         metrics += [*map(dir_at, SEARCH_FARS), *map(accuracy_at_rank, benchmark.ranks)]
     if benchmark.retrieves:
         metrics += [*map(recall_at, RECALL_RANKS), MAP_AT_R]
+    if benchmark.open_set is not None:
+        metrics += [FPIR, FNIR]
     return metrics
 
 

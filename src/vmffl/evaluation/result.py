@@ -15,7 +15,19 @@ from vmffl.metrics import Scores
 from vmffl.metrics.bootstrap import interval
 
 # The metrics that are logged and plotted during training. All of them are fractions.
-HEADLINE_KEYS = ("accuracy", "eer", "vr", "dir", "tar@0.01", "tar@0.001", "rank1", "recall@1", "map@r")
+HEADLINE_KEYS = (
+    "accuracy",
+    "eer",
+    "vr",
+    "dir",
+    "tar@0.01",
+    "tar@0.001",
+    "rank1",
+    "recall@1",
+    "map@r",
+    "fpir",
+    "fnir",
+)
 # The numbers in these sections of the JSON describe a measurement, and do not judge a model.
 _CONTEXT = ("threshold", "false_accepts", "false_rejects", "pairs", "faces", "crops")
 _ONLY_IN_JSON = (
@@ -97,7 +109,7 @@ class Figures(TypedDict, total=False):
             `folder`, it is the balanced accuracy. Without folds, it is cross-validated by identity, and is
             None if there are too few identities. BLUFR and the IJB benchmarks have none.
         standard_error: The standard error of the mean accuracy. None unless there are several folds.
-        threshold: The mean of the thresholds of the folds or trials.
+        threshold: The mean of the thresholds of the folds, the trials or the galleries.
         operating_far: The FAR for which each trial's threshold was chosen.
         false_accepts: The number of impostor pairs that were accepted, each at the threshold of its fold or
             trial.
@@ -118,6 +130,9 @@ class Figures(TypedDict, total=False):
         dir: BLUFR's identification rate: the mean of `dir_at_far` at 1% minus one standard deviation.
         recall_at: Recall@K of a retrieval benchmark, with the keys `"1"`, `"2"`, `"4"` and `"8"`.
         map_at_r: MAP@R (mean average precision at R) of a retrieval benchmark.
+        fpir: In the benchmark `search`, the fraction of the non-mated probes that is accepted.
+        fnir: In the benchmark `search`, the fraction of the mated probes that is not identified correctly.
+        identities: In the benchmark `search`, the number of identities in each gallery.
         folds: For each fold, its `accuracy`, `threshold`, `pairs`, `false_accepts` and `false_rejects`.
         trials: For each trial of BLUFR, IJB or `folder`, its verification results, with the keys above.
         searches: For each search, its `rank`, `dir_at_far`, `known_probes` and `unknown_probes`.
@@ -175,6 +190,9 @@ class Figures(TypedDict, total=False):
     dir: float | None
     recall_at: ByLevel
     map_at_r: float
+    fpir: float
+    fnir: float | None
+    identities: int
     folds: list["Figures"]
     trials: list["Figures"]
     searches: list["Figures"]
@@ -308,7 +326,8 @@ class Result:
 
         Returns:
             The values by key: those of `accuracy`, `eer`, `vr`, `dir`, `tar@0.01`, `tar@0.001`, `rank1`,
-            `recall@1` and `map@r` that the benchmark has, and its own metrics. None means "not measurable".
+            `recall@1`, `map@r`, `fpir` and `fnir` that the benchmark has, and its own metrics. None means
+            "not measurable".
         """
         keys = [*HEADLINE_KEYS, *(metric.key for metric in self.benchmark.metrics)]
         return {key: self.metrics[key].value for key in keys if key in self.metrics}
@@ -348,7 +367,9 @@ class Measurement:
     ) -> Result:
         """Give the resampled metrics their confidence intervals, and serialise everything."""
         numbers = [
-            number if number.draws is None else replace(number, interval=interval(number.draws))
+            number
+            if number.draws is None or number.interval
+            else replace(number, interval=interval(number.draws))
             for number in self.metrics
         ]
         numbers.sort(key=lambda number: number.json_path[0] == "edc")  # Quality methods end a table.

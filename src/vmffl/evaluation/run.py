@@ -30,6 +30,7 @@ from vmffl.evaluation.faces import (
 from vmffl.evaluation.groups import Groups, measure_groups, read_groups
 from vmffl.evaluation.intervals import Bootstrap
 from vmffl.evaluation.metrics import measure
+from vmffl.evaluation.open_set import measure_open_set
 from vmffl.evaluation.outputs import Comparison, write_json, write_scores, write_summary
 from vmffl.evaluation.quality import Qualities, read_qualities
 from vmffl.evaluation.result import Details, Measurement, Result
@@ -114,7 +115,7 @@ def evaluate_model(
             fitted without the identities that the model was trained on.
         assume_unseen: Whether to fit that threshold on all the identities, because any names that they share
             with the training identities are a coincidence.
-        **options: The options of a custom benchmark.
+        **options: The options of the benchmark, such as `fpir` and `identities` for `"search"`.
 
     Returns:
         The result, with confidence intervals.
@@ -263,26 +264,33 @@ class Evaluation:
         benchmark = self.benchmark
         if isinstance(self.source, Embeddings):
             faces = self.source
+            has_face = np.ones(len(faces), bool)
         else:
             faces, statuses = self.models.embed(self.source, benchmark, self.crops)
+            has_face = statuses != STATUSES.index(Status.NO_FACE)
             if benchmark.faces:  # A warning about an embedding can then name its image.
                 faces = replace(faces, names=[face.name for face in benchmark.faces])
         scorer = Scorer.of(benchmark, faces, self.settings.score, self.settings.pool)
         details = Details() if with_details else None
         found = measure(scorer, len(faces), bootstrap, self.qualities, details)
         threshold = found.threshold
+        if benchmark.open_set is not None:
+            score = self.settings.score
+            own_rule = self.source.rule(score) if isinstance(self.source, FaceModel) else None
+            found += measure_open_set(benchmark, faces, has_face, score, own_rule, bootstrap)
 
         stored = Measurement()
         evidence = None
         if isinstance(self.source, FaceModel):
             if target is not None:  # This comes first, because the unsure pairs depend on the threshold.
-                has_face = statuses != STATUSES.index(Status.NO_FACE)
                 stored = fit_and_store(self.source, target, scorer, has_face)
             rule = self.source.rule()
             if rule.ratio is not None and threshold is not None:
                 of_ratio, evidence = measure_ratio(scorer, faces, rule, threshold)
                 found += of_ratio
-            found += _count_crops(statuses) + Measurement(notes=self._notes_on_training_data(self.source))
+            found += _count_crops(statuses, benchmark) + Measurement(
+                notes=self._notes_on_training_data(self.source)
+            )
         if bootstrap is not None and (self.groups is not None or benchmark.fold_groups):
             assert threshold is not None
             found += measure_groups(scorer, bootstrap, self.groups, threshold, evidence)
@@ -345,7 +353,7 @@ def _open(job: JobSettings, models: Models, source: FaceModel | Embeddings | Non
     return Evaluation(job, source, benchmark, job.title, models=models)
 
 
-def _count_crops(statuses: np.ndarray) -> Measurement:
+def _count_crops(statuses: np.ndarray, benchmark: Benchmark) -> Measurement:
     """Count how many crops were made in each way."""
     counts = []
     notes = []
@@ -354,9 +362,12 @@ def _count_crops(statuses: np.ndarray) -> Measurement:
         name = f"crops: {way}"
         counts.append(Metric(name, name, int(count), format=",", json_path=("crops", way)))
         if STATUSES[position] == Status.NO_FACE:
-            notes.append(
-                f"No face was found in {count:,} images. The central 55% of each image was used instead."
+            remedy = (
+                "They are left out"
+                if benchmark.open_set
+                else "The central 55% of each image was used instead"
             )
+            notes.append(f"No face was found in {count:,} images. {remedy}.")
     return Measurement(counts, notes)
 
 

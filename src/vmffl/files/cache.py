@@ -289,7 +289,7 @@ class RecordCache:
 
     def _adopt(self, path: Path, entries: np.ndarray, first_row: int) -> None:
         """Note where the wanted records among a segment's entries are."""
-        slots, is_wanted = _look_up(entries["key"], self._sorted_keys)
+        slots, is_wanted = look_up(entries["key"], self._sorted_keys)
         has_sound_tag = entries["tag_check"] == ~entries["tag"]
         rows = np.flatnonzero(is_wanted & has_sound_tag)
         if len(rows) == 0:
@@ -322,7 +322,7 @@ class RecordCache:
         return _checksum(entry, record) == entry["checksum"]
 
 
-def _look_up(keys: np.ndarray, sorted_keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def look_up(keys: np.ndarray, sorted_keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each key's place among the sorted ones, and whether it is there. `np.isin` would sort again."""
     places = np.searchsorted(sorted_keys, keys).clip(max=len(sorted_keys) - 1)
     return places, sorted_keys[places] == keys
@@ -406,7 +406,7 @@ def _erase_stale_rows(base: Path, folder: Path, current_keys: np.ndarray | None)
         if header["folder"] is None or not _are_related(Path(header["folder"]), folder):
             return
         keys = np.fromfile(base.with_suffix(".keys"), _ENTRY)["key"]
-        is_current = np.zeros(len(keys), bool) if current_keys is None else _look_up(keys, current_keys)[1]
+        is_current = np.zeros(len(keys), bool) if current_keys is None else look_up(keys, current_keys)[1]
         if len(keys) and is_current.all():
             return
         start = sources.tell()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vmffl.errors import InputError
 
-VERSIONS = {"model": 5, "checkpoint": 4, "embeddings": 1, "onnx": 4}
+VERSIONS = {"model": 5, "checkpoint": 4, "embeddings": 2, "onnx": 5}
 
 
 def existing_file(path: Path) -> Path:

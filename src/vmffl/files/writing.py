@@ -1,8 +1,10 @@
 """Writing files so that no input is overwritten, and a crash never leaves half of a file."""
 
 import os
+import re
 import stat
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,7 +32,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial{path.suffix[:12] or '.'}")
+    partial = path.with_name(f".{_tag_of(path)}-{uuid.uuid4().hex[:12]}.partial{path.suffix[:12] or '.'}")
     try:
         if path.exists():
             partial.touch(0o600)  # The old file may be private, so nobody else may read this one yet.
@@ -50,6 +52,20 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partial_copies(path: Path) -> None:
+    """Remove the temporary files that killed writers of this file left. Nobody else may be writing it."""
+    path = path.resolve()
+    # An earlier release's temporary file has no tag, and may be a copy of any file of this kind.
+    pattern = re.compile(rf"\.({_tag_of(path)}-)?[0-9a-f]{{12}}\.partial{re.escape(path.suffix[:12] or '.')}")
+    for name in filter(pattern.fullmatch, os.listdir(path.parent)):  # noqa: PTH208
+        path.with_name(name).unlink(missing_ok=True)
+
+
+def _tag_of(path: Path) -> str:
+    """The name itself could make that of the temporary file too long."""
+    return f"{zlib.crc32(os.fsencode(path.name)):08x}"
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,19 +1,15 @@
 """The faces of a gallery, and the identity of each."""
 
-import logging
 from bisect import bisect_right
-from collections.abc import Container, Iterator, Sequence
-from pathlib import PurePosixPath
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from vmffl.embeddings.arrays import blocks, inverse, row_lengths
+from vmffl.embeddings.calibration import Calibration, shared_calibration
 from vmffl.embeddings.embeddings import Cropping, Embeddings, replace_unchecked, warn_of_zeros
 from vmffl.embeddings.scores import Pooling, pool_into
-from vmffl.errors import setting
-
-logger = logging.getLogger(__name__)
 
 NOBODY = -1  # The label of a row that does not count, such as a face whose identity was removed.
 _SAVED_AT_A_TIME = 5000
@@ -36,8 +32,9 @@ class BatchRows(NamedTuple):
 class EnrolledFaces:
     """Faces in the order in which they were added. Each has a row number, and its identity's label.
 
-    The faces stay in the batches in which they came, and a removed face keeps its row with the label
-    `NOBODY`, because copying a large gallery takes several times as long as searching it.
+    The faces stay in the batches in which they came, and a removed face is overwritten with zeros and keeps
+    its row with the label `NOBODY`, because copying a large gallery takes several times as long as searching
+    it. A face that lacks a κ, a norm or a box has zeros there too.
     """
 
     def __init__(self) -> None:
@@ -45,8 +42,10 @@ class EnrolledFaces:
         self.identities: list[str] = []  # The identity of each label. A label is never used again.
         self.cropping: Cropping | None = None  # That of the first faces.
         self.has_kappa = True  # Whether every face that was not removed has κ.
-        self.reference: Embeddings | None = None  # The batch that best identifies the faces' model.
+        self.reference: Embeddings | None = None  # It has no faces, and identifies their model.
         self._batches: list[Embeddings] = []
+        self._borrowed: set[int] = set()  # The batches whose arrays are the caller's, and are not written to.
+        self._removed_count = 0
         self._first_rows: list[int] = []  # Of each batch.
         self._labels = GrowingArray(np.empty(0, np.int64))
         self._scale = GrowingArray(np.empty(0, np.float32))
@@ -68,20 +67,26 @@ class EnrolledFaces:
 
     @property
     def kappa(self) -> np.ndarray:
-        """The κ of each row, or NaN for a face that has none."""
+        """The κ of each row, or 0 for a face that has none."""
         return self._kappa.values
 
-    def add(self, batch: Embeddings, identities: Sequence[str], copy: bool) -> np.ndarray:
+    @property
+    def is_mostly_removed(self) -> bool:
+        """Whether at least half of the rows are those of removed faces."""
+        return 2 * self._removed_count >= len(self)
+
+    def calibration(self) -> Calibration | None:
+        """Return the calibration that the faces share, if there is one."""
+        return shared_calibration([batch.calibration for batch in self._batches if len(batch)])
+
+    def add(self, batch: Embeddings, identities: Sequence[str], is_borrowed: bool) -> np.ndarray:
         """Append these faces, each under its identity, and return their rows."""
         if not self.label_of:
             self.cropping = batch.cropping
         # The gallery records both itself. A batch's own cropping would give a warning whenever it is joined.
         batch = replace_unchecked(batch, people=None, cropping=None)
-        if copy:
-            arrays = {
-                key: value.copy() for key, value in vars(batch).items() if isinstance(value, np.ndarray)
-            }
-            batch = replace_unchecked(batch, names=list(batch.names), **arrays)
+        if is_borrowed:
+            self._borrowed.add(len(self._batches))
         for identity in identities:
             if identity not in self.label_of:
                 self.label_of[identity] = len(self.identities)
@@ -94,22 +99,61 @@ class EnrolledFaces:
         self._first_rows.append(first_row)
         self._labels.append(np.array([self.label_of[identity] for identity in identities]))
         self._scale.append(inverse(lengths))
-        if batch.kappa is None:
-            self._kappa.append(np.full(len(batch), np.nan))
-            self.has_kappa = False
-        else:
-            self._kappa.append(batch.kappa)
+        kappa = np.zeros(len(batch)) if batch.kappa is None else batch.kappa
+        self._kappa.append(kappa)
+        self.has_kappa &= bool(kappa.all())
         if self.reference is None or (self.reference.signature is None and batch.signature is not None):
-            self.reference = batch
+            self.reference = batch.take([])
         return np.arange(first_row, len(self))
 
-    def remove(self, identity: str) -> int:
-        """Remove an identity's faces, and return the label that it had."""
-        label = self.label_of.pop(identity)
-        self.labels[self.labels == label] = NOBODY
+    def remove(self, rows: np.ndarray) -> None:
+        """Erase the faces in these ascending rows, and the names of identities that have no others."""
+        labels = np.unique(self.labels[rows])
+        self.labels[rows] = NOBODY
+        self.kappa[rows] = 0
+        self._removed_count += len(rows)
+        for label in np.setdiff1d(labels, self.labels[self.rows_of(labels)]).tolist():
+            del self.label_of[self.identities[label]]
+            self.identities[label] = ""
+        for part in list(self.by_batch(rows)):
+            number = bisect_right(self._first_rows, part.first_row) - 1
+            if number not in self._borrowed:
+                for values in part.batch.arrays().values():
+                    values[part.rows_in_batch] = 0
+                for row in part.rows_in_batch.tolist():
+                    cast(list[str], part.batch.names)[row] = ""
+            if (self.labels[part.first_row : part.first_row + len(part.batch)] == NOBODY).all():
+                self._batches[number] = part.batch.take([])
         if not self.has_kappa:
-            self.has_kappa = not np.isnan(self.kappa[self.rows()]).any()
-        return label
+            self.has_kappa = bool(self.kappa[self.rows()].all())
+
+    def rename(self, old: str, new: str) -> None:
+        """Give an identity's faces a new name, or give them to the identity that has this name."""
+        label = self.label_of[old]
+        if new in self.label_of:
+            self.labels[self.labels == label] = self.label_of[new]
+            self.identities[label] = ""
+            del self.label_of[old]
+        else:
+            self.identities[label] = new
+            self.label_of = {self.identities[label]: label for label in self.label_of.values()}
+
+    def rows_named(self, names: Container[str]) -> np.ndarray:
+        """Return the rows of the faces that have any of these names."""
+        rows = [
+            first_row + row
+            for first_row, batch in zip(self._first_rows, self._batches, strict=True)
+            for row, name in enumerate(batch.names)
+            if name in names
+        ]
+        return np.array([row for row in rows if self.labels[row] != NOBODY], int)
+
+    def one_of_each(self, rows: np.ndarray) -> np.ndarray:
+        """Return one of each identity's rows, in ascending order. The order of enrolment has no effect."""
+        parts = [part.batch.embeddings[part.rows_in_batch, 0] for part in self.by_batch(rows)]
+        order = np.argsort(np.concatenate(parts) * self.scale[rows])
+        _, firsts = np.unique(self.labels[rows[order]], return_index=True)
+        return np.sort(rows[order[firsts]])
 
     def rows(self) -> np.ndarray:
         """Return the rows of all faces that were not removed."""
@@ -119,12 +163,30 @@ class EnrolledFaces:
         """Return the rows of these identities' faces."""
         return rows_with(self.labels, labels)
 
-    def take(self, rows: np.ndarray) -> Embeddings:
-        """Return the faces in these rows, which must be in ascending order."""
+    def take(self, rows: np.ndarray, columns: Iterable[str] | None = None) -> Embeddings:
+        """Return a copy of the faces in these ascending rows, with their identities.
+
+        It has these numeric `columns` or, by default, those that any of the faces has.
+        """
+        if not len(rows):
+            return Embeddings([], np.zeros((0, 0), np.float32), people=[])
         parts = [part.batch.take(part.rows_in_batch) for part in self.by_batch(rows)]
-        if not self.has_kappa:
-            parts = [replace_unchecked(part, kappa=None) for part in parts]
-        return parts[0] if len(parts) == 1 else Embeddings.join(parts)
+        for key in _columns_of(parts) if columns is None else columns:
+            row_shape = (4,) if key == "boxes" else ()
+            parts = [
+                replace_unchecked(part, **{key: np.zeros((len(part), *row_shape), np.float32)})
+                if getattr(part, key) is None
+                else part
+                for part in parts
+            ]
+        assert self.reference is not None
+        return replace_unchecked(
+            Embeddings.join(parts),
+            people=[self.identities[label] for label in self.labels[rows].tolist()],
+            cropping=self.cropping,
+            signature=self.reference.signature,
+            teacher_signature=self.reference.teacher_signature,
+        )
 
     def sums(self, rows: np.ndarray, labels: np.ndarray, pooling: Pooling) -> np.ndarray:
         """Return the weighted sum of each identity's unit embeddings, given ascending rows and labels."""
@@ -137,26 +199,13 @@ class EnrolledFaces:
             pool_into(sums, part.batch.embeddings, owners, part.rows_in_batch, weights)
         return sums
 
-    def for_saving(self) -> Iterator[Embeddings]:
-        """Yield all faces a few at a time, with their identities.
-
-        A file has an array for all its faces or for none, so an array that one batch lacks is left out.
-        """
+    def in_blocks(self) -> Iterator[Embeddings]:
+        """Yield copies of all faces a few at a time, each block with the same columns and calibration."""
         rows = self.rows()
-        batches = [part.batch for part in self.by_batch(rows)]
-        left_out: dict[str, None] = {}
-        for key in "kappa", "norms", "boxes":
-            lacking = [batch for batch in batches if getattr(batch, key) is None]
-            if 0 < len(lacking) < len(batches):
-                left_out[key] = None
-                logger.warning(
-                    f"the gallery is saved without its '{key}' array, because some faces have none, such as "
-                    f"{lacking[0].names[0]}. Remove those faces or embed them like the others, and save it "
-                    "again"
-                )
+        columns = _columns_of(batch for batch in self._batches if len(batch))
+        calibration = self.calibration() if len(rows) else None
         for block in blocks(len(rows), _SAVED_AT_A_TIME):
-            people = [self.identities[label] for label in self.labels[rows[block]]]
-            yield replace_unchecked(self.take(rows[block]), people=people, cropping=self.cropping, **left_out)
+            yield replace_unchecked(self.take(rows[block], columns), calibration=calibration)
 
     def by_batch(self, rows: np.ndarray) -> Iterator[BatchRows]:
         """Split these ascending rows by the batch that holds them."""
@@ -168,6 +217,10 @@ class EnrolledFaces:
             stop = int(np.searchsorted(rows, first_row + len(batch)))
             yield BatchRows(batch, first_row, rows[start:stop])
             start = stop
+
+
+def _columns_of(batches: Iterable[Embeddings]) -> set[str]:
+    return {key for batch in batches for key in batch.arrays()}
 
 
 class GrowingArray:
@@ -205,6 +258,7 @@ class GrowingArray:
         is_last_row_kept = np.ones(len(rows), bool)
         is_last_row_kept[rows[~is_gap] - new_size] = False
         self._buffer[rows[is_gap]] = self.values[new_size:][is_last_row_kept]
+        self.values[new_size:] = 0  # A removed face must not stay in the spare rows.
         self._size = new_size
 
 
@@ -213,48 +267,3 @@ def rows_with(labels: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     if len(wanted) == 1:  # This is the usual case, and `isin` has a high fixed cost.
         return np.flatnonzero(labels == wanted[0])
     return np.flatnonzero(np.isin(labels, wanted))
-
-
-def warn_of_group_images(faces: Embeddings, identities: Sequence[str]) -> None:
-    """Log a warning if different faces of one image have the same identity."""
-    if faces.boxes is None:
-        return
-    first_boxes: dict[tuple[str, str], list[float]] = {}
-    for name, identity, box in zip(faces.names, identities, faces.boxes.tolist(), strict=True):
-        if first_boxes.setdefault((name, identity), box) != box:
-            logger.warning(
-                f"several faces of one image are enrolled as one identity, such as those of {name} as "
-                f"'{identity}'. Embed the gallery without {setting('face', 'all')}, or give each face its "
-                "own identity"
-            )
-            return
-
-
-def warn_of_one_folder(faces: Embeddings, identities: Sequence[str], is_whole_gallery: bool) -> None:
-    """Log a warning if several images have one identity that may only be the name of their folder.
-
-    A list of one folder's files can show one person, or one person in each file.
-    """
-    if len(set(identities)) > 1 or len(set(faces.names)) == 1:
-        return
-    identity = identities[0]
-    if is_whole_gallery or all(PurePosixPath(name).parent.name == identity for name in faces.names):
-        logger.warning(
-            f"all {len(faces):,} faces are enrolled as one identity, '{identity}'. If each image shows "
-            "a different person, embed their folder instead of a list of its files. If they all show the "
-            "same person, give that person's name to `Gallery.add`"
-        )
-
-
-def warn_of_reused_names(faces: Embeddings, identities: Sequence[str], enrolled: Container[str]) -> None:
-    """Log a warning if a face without an identity joins an enrolled one only because of its image's name.
-
-    Images in memory are numbered from 0 in every call, and cameras reuse their file names too.
-    """
-    for name, own_identity, identity in zip(faces.names, faces.whose(), identities, strict=True):
-        if identity in enrolled and identity != own_identity:
-            logger.warning(
-                f"{name} is added to the identity '{identity}', only because their names are the same. "
-                "Give the name of its identity to `Gallery.add`"
-            )
-            return

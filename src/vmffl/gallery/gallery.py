@@ -1,35 +1,41 @@
 """`Gallery`: enrolling identities, searching among them, and the gallery's file."""
 
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 
 from vmffl.devices.hardware import choose_device
 from vmffl.embeddings.arrays import row_lengths
+from vmffl.embeddings.calibration import Calibration
 from vmffl.embeddings.decisions import Identification, Match, Rule, identify
 from vmffl.embeddings.embeddings import (
     Cropping,
     Embeddings,
+    about_to_be_replaced,
     as_text,
+    read_faces,
+    refuse_other_detector,
+    refuse_to_drop,
     warn_if_cropped_differently,
     warn_of_zeros,
-    write_embeddings,
+    with_current_kappa,
 )
+from vmffl.embeddings.finished_work import remove_leftovers
+from vmffl.embeddings.npz import BY_GALLERY, lock_of, write_embeddings
 from vmffl.embeddings.scores import Pooling, Score, require_kappa
-from vmffl.errors import InputError, suggestion
-from vmffl.files.reading import existing_file, file_stamp
-from vmffl.gallery.enrolled import (
-    EnrolledFaces,
-    warn_of_group_images,
-    warn_of_one_folder,
-    warn_of_reused_names,
-)
+from vmffl.errors import InputError, setting, suggestion
+from vmffl.files.reading import existing_file
+from vmffl.gallery.enrolled import EnrolledFaces
+from vmffl.gallery.identities import as_identity, identities_for
 from vmffl.gallery.search import TemplateIndex, are_teacher_and_student, log10_lr_of_matches, mixed_rule
-from vmffl.gallery.threshold import Thresholds
+from vmffl.gallery.threshold import DEFAULT_FPIR, Thresholds, check_fpir, why_no_threshold
 
-_LOCK_MODE = 0o666  # The processes that share a gallery may belong to different users.
+logger = logging.getLogger(__name__)
 
 
 class Gallery:
@@ -37,21 +43,19 @@ class Gallery:
 
     The gallery keeps every enrolled face, and one template for each identity, which is the normalised mean of
     its unit embeddings. `search` compares each probe with every template, so the search is exact. Identities
-    can be added and removed at any time, and `len(gallery)` is their number.
+    can be added, renamed and removed at any time, and `len(gallery)` is their number.
 
-    A gallery holds no model, so it has no 1:1 threshold. For decisions as well as matches, give `search` an
-    `fpir`, a `threshold` or a model's `rule`, or call `FaceModel.identify`. With 500 or more identities, the
-    gallery sets a threshold by default.
+    By default, a search accepts 1% of the people who are not enrolled, whatever the size of the gallery.
 
     Args:
         embeddings: The faces to enrol, or None for an empty gallery. Each face's identity comes from
             `embeddings.people`, or else from its name. See `Embeddings.owners`.
         device: The device that searches run on: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
         copy: Whether to copy the arrays of `embeddings`. False saves memory, but you must not change those
-            arrays afterwards.
+            arrays afterwards. They remain yours, so the gallery does not erase removed faces from them.
 
     Raises:
-        InputError: The device is not supported or not available.
+        InputError: The device is not supported or not available, or `add` would refuse the faces.
 
     Example:
         Enrol a folder that has one subfolder per identity, add one more identity, and search:
@@ -78,12 +82,12 @@ class Gallery:
         self, embeddings: Embeddings | None = None, device: str | torch.device = "auto", *, copy: bool = True
     ) -> None:
         self._device = choose_device(device)
-        self._faces = EnrolledFaces()
-        self._indexes: dict[Pooling, TemplateIndex] = {}
-        self._thresholds = Thresholds(self._faces)
+        self._start_empty()
         self._seen_files: dict[Path, tuple[int, int, int]] = {}  # Each as it was when it was loaded or saved.
-        if embeddings is not None:
-            self._enrol(embeddings, person=None, copy=copy)
+        self._removed: set[int] = set()  # Hashes of the names of former identities, which a file may lose.
+        if embeddings is not None and len(embeddings):
+            identities = identities_for(embeddings, None, enrolled=())
+            self._enrol(_copied(embeddings) if copy else embeddings, identities, is_borrowed=not copy)
 
     @property
     def people(self) -> list[str]:
@@ -95,33 +99,59 @@ class Gallery:
         """The detector and the crop settings of the first enrolled faces, or None if they are unknown."""
         return self._faces.cropping
 
+    @property
+    def calibration(self) -> Calibration | None:
+        """The calibration that the faces carry, or None if they have none or do not agree."""
+        return self._faces.calibration() if len(self) else None
+
     def __len__(self) -> int:
         """Return the number of identities."""
         return len(self._faces.label_of)
 
+    def faces(self, people: Iterable[str] | None = None) -> Embeddings:
+        """Return a copy of the enrolled faces, each with its name and its identity.
+
+        Args:
+            people: The identities whose faces are wanted, or None for all.
+
+        Returns:
+            The faces, in the order in which they were enrolled.
+
+        Raises:
+            InputError: The gallery lacks one of the identities.
+        """
+        if people is None:
+            rows = self._faces.rows()
+        else:
+            rows = self._faces.rows_of(np.array([self._label_of(person) for person in _listed(people)], int))
+        return self._faces.take(rows)
+
     def add(self, embeddings: Embeddings, person: str | None = None) -> None:
         """Enrol faces, as new identities or as more faces of enrolled ones.
 
-        The faces are copied. Only the templates of identities that gain a face are computed again. A warning
-        is logged if the faces were cropped differently from the gallery's, or if different people seem to be
-        enrolled as one identity.
+        The faces are copied. Only the templates of identities that gain a face are computed again. Unlike
+        `vmffl gallery add`, this method does not compare the faces with the enrolled ones.
 
         Args:
-            embeddings: The faces to enrol. They must come from the same model as the gallery's faces.
+            embeddings: The faces to enrol. They must come from the same model and the same detector as the
+                gallery's faces.
             person: The identity of all these faces. If None, each face's identity comes from
                 `embeddings.people`, or else from its name. See `Embeddings.owners`.
 
         Raises:
-            InputError: `person` is empty, or the embeddings come from another model.
+            InputError: `person` is empty, or the embeddings come from another model or detector. Or a face
+                without an identity would join others because of its file name, or several faces of one image
+                would have one identity. Nothing is enrolled then.
         """
-        if person == "":
-            raise InputError("person must not be empty. Give the identity's name, or None")
-        self._enrol(embeddings, person, copy=True)
+        if len(embeddings):
+            self.check_can_join(embeddings)
+            faces = _copied(embeddings)
+            self._enrol(faces, identities_for(faces, person, self._faces.label_of), is_borrowed=False)
 
     def remove(self, person: str) -> None:
         """Remove an identity and all its faces.
 
-        A file is not changed until you call `save`.
+        They are erased from the gallery's memory. A file is not changed until you call `save`.
 
         Args:
             person: The identity's name, as in `people`.
@@ -129,14 +159,70 @@ class Gallery:
         Raises:
             InputError: The gallery has no such identity.
         """
-        person = as_text(person)
-        if person not in self._faces.label_of:
-            hint = suggestion(person, self._faces.label_of, " ")
-            raise InputError(f"the gallery has no identity '{person}'. {hint}".strip())
-        label = self._faces.remove(person)
-        for index in self._indexes.values():
-            index.remove(np.array([label]))
-        self._thresholds.count_changes(1)
+        self._remove_rows(self._faces.rows_of(np.array([self._label_of(person)])))
+
+    def remove_faces(self, names: Iterable[str], people: Iterable[str] | None = None) -> None:
+        """Remove single faces. An identity that loses its last face is removed too.
+
+        Args:
+            names: The names of the faces' images, as in `faces().names`. All the faces of an image are
+                removed.
+            people: The identities to remove these faces from, or None for any.
+
+        Raises:
+            InputError: No face has one of the names. Or `people` is None, and different identities were
+                enrolled from different images with the same name. Nothing is removed then.
+        """
+        names = [as_text(name) for name in _listed(names)]
+        rows = self._faces.rows_named(set(names))
+        if people is not None:
+            labels = [self._label_of(person) for person in _listed(people)]
+            rows = rows[np.isin(self._faces.labels[rows], labels)]
+        found = self._faces.take(rows)
+        for name in names:
+            of_image = found.take([found_name == name for found_name in found.names])
+            if not len(of_image):
+                raise InputError(
+                    f"no enrolled face is from '{name}'. `vmffl gallery list --images` names them"
+                )
+            identities = sorted(set(of_image.whose()))
+            is_group_image = of_image.boxes is not None and of_image.boxes.any(axis=1).all()
+            if people is None and len(identities) > 1 and not is_group_image:
+                raise InputError(
+                    f"'{identities[0]}' and '{identities[1]}' each have an image called '{name}'. Give the "
+                    "identity too"
+                )
+        if len(rows):
+            self._remove_rows(rows)
+
+    def rename(self, old: str, new: str, force: bool = False) -> None:
+        """Give an identity another name.
+
+        Args:
+            old: The identity's name, as in `people`.
+            new: Its new name.
+            force: Whether to merge the two if the gallery has an identity `new` already.
+
+        Raises:
+            InputError: The gallery has no identity `old`, `new` is empty, or `new` exists and `force` is not
+                set.
+        """
+        old_label = self._label_of(old)
+        old = self._faces.identities[old_label]
+        new = as_identity(new)
+        if new == old:
+            return
+        is_merged = new in self._faces.label_of
+        if is_merged and not force:
+            raise InputError(
+                f"the gallery already has an identity '{new}'. To merge '{old}' into it, pass "
+                f"{setting('force', True)}"
+            )
+        self._faces.rename(old, new)
+        self._removed.add(hash(old))
+        self._thresholds.notice([old, new])
+        if is_merged:
+            self._renew_templates(np.array([old_label, self._faces.label_of[new]]))
 
     def search(
         self,
@@ -150,44 +236,34 @@ class Gallery:
     ) -> list[Identification]:
         """Find the best matches of each probe, and decide whether it is an enrolled identity.
 
-        A probe is accepted if its best score is at least the threshold. The threshold is the first of these
-        that applies:
+        A probe is accepted if its best score is at least the threshold. Unless you give a `threshold`, here
+        or to `FaceModel.rule`, it is set for a false-positive identification rate (FPIR). It depends only on
+        the model and on who is enrolled now, and it holds for probes that are photographed like the gallery.
 
-        - The `threshold` that you give, here or to `FaceModel.rule`.
-        - The threshold for the `fpir` that you give.
-        - The threshold for an FPIR of 0.01, if the gallery has 500 or more identities.
-        - The model's 1:1 threshold in `rule`. It does not limit the FPIR, because every identity is another
-          chance of a false match.
-
-        If none applies, the results have matches but no decision.
-
-        The gallery estimates the threshold for an FPIR by scoring up to 5,000 of its own faces against the
-        other identities. It keeps these non-mated scores until more than 5% of the identities have changed.
-        The estimate holds for probes that are photographed like the gallery, and is rough with fewer than 500
-        identities. If `fpir` is too low to measure, a warning is logged and the lowest measurable FPIR is
-        used.
+        That threshold needs a calibrated model, such as `sface`, or else 20 enrolled identities. Without
+        either, the results have matches but no decision.
 
         Args:
             probes: The faces to search for, as `Embeddings` or as a (dim,) or (N, dim) array. They must come
                 from the gallery's model, or from its teacher or its student. With a teacher or a student, the
                 score is always the cosine, and there are no likelihood ratios.
             top: The number of matches for each probe. A gallery with fewer identities gives all of them.
-            fpir: The target false-positive identification rate, above 0 and below 1. It is the fraction of
-                non-mated probes (people who are not enrolled) that are wrongly accepted.
+            fpir: The target FPIR, above 0 and below 1. It is the fraction of non-mated probes (people who are
+                not enrolled) that are wrongly accepted. None means 0.01. Up to that rate, the threshold is
+                never below the model's 1:1 threshold.
             threshold: The lowest score that is accepted. It cannot be combined with `fpir`.
             score: "cosine", or "mls" for the mutual likelihood score, which needs the κ of every probe and
-                enrolled face. None means "cosine".
-            rule: A model's decision rule, from `FaceModel.rule`. It supplies the model's score, threshold and
-                likelihood ratio, and the κ below which a decision can be "unsure". With a rule, the arguments
-                `threshold` and `score` are ignored.
+                enrolled face. None means the score of the `rule`, or else "cosine".
+            rule: A model's decision rule, from `FaceModel.rule`. It adds the likelihood ratios, which can
+                decide a probe with a low κ. Without it, the model's calibration is read from the embeddings.
 
         Returns:
             One `Identification` for each probe, in order.
 
         Raises:
-            InputError: The gallery is empty, the probes come from an unrelated model, or the score needs a κ
-                that is missing. Or `top` or `fpir` is out of range, `fpir` is combined with a threshold, or
-                the gallery has no two distinct identities to measure an FPIR with.
+            InputError: The gallery is empty, the probes come from an unrelated model or another detector, or
+                the score needs a κ that is missing. Or `top` or `fpir` is out of range, `fpir` is
+                combined with a threshold, or `score` is not that of the `rule`.
 
         Example:
             >>> import numpy as np
@@ -208,20 +284,36 @@ class Gallery:
         if not isinstance(probes, Embeddings):
             vectors = np.atleast_2d(probes)
             probes = Embeddings([f"probe {number}" for number in range(len(vectors))], vectors)
-        if rule is None:
-            rule = Rule.of(stored=None, unsure_below=None, score=score, threshold=threshold)
+        rule = self._rule_for(probes, rule, score, threshold)
+        if fpir is not None:
+            check_fpir(fpir)
+            if rule.is_given:
+                raise InputError("give only one of fpir and threshold")
+
         assert self._faces.reference is not None
         is_mixed = are_teacher_and_student(self._faces.reference, probes)
         if is_mixed:
             rule = mixed_rule(rule, probes, self._faces.reference)
         else:
             self._check_model(probes)
-            warn_if_cropped_differently(self.cropping, probes.cropping, ("the gallery", "the probes"))
+        self._check_cropping(probes, "the probes", is_mixed)
+        if rule.calibration is not None:
+            current = with_current_kappa(probes, rule.calibration)
+            # The mutual likelihood score needs the probes' κ to be of the same kind as the gallery's.
+            if current.kappa is not None and rule.score == "cosine":
+                probes = current
         require_kappa(probes.kappa is not None and self._faces.has_kappa, rule.score, rule.pooling)
         warn_of_zeros(probes.names, row_lengths(probes.embeddings))
 
+        thresholds = None
+        if not rule.is_given:
+            expects_decisions = fpir is not None or rule.threshold is not None
+            rule, thresholds = self._thresholds.choose(
+                rule, fpir or DEFAULT_FPIR, probes if is_mixed else None
+            )
+            if expects_decisions and rule.threshold is None and thresholds is None:
+                logger.warning(f"there are no decisions, because {why_no_threshold()}")
         index = self._index_for("kappa" if rule.pooling == "kappa" else "mean")  # A gallery has no media.
-        rule, thresholds = self._thresholds.choose(rule, fpir, index, probes if is_mixed else None)
         scores, labels = index.search(probes, min(top, len(self)), rule.score)
         log10_lr = log10_lr_of_matches(probes, labels, self._faces, rule)
         matches = []
@@ -232,49 +324,43 @@ class Gallery:
             matches.append(sorted(found, key=lambda match: (-match.score, match.person)))
         return identify(probes, matches, rule, len(self), thresholds)
 
-    def save(self, path: str | Path) -> None:
-        """Write the gallery to an `.npz` embeddings file.
+    def threshold_for(self, fpir: float, rule: Rule) -> float | None:
+        """Return the threshold of a search with the gallery's own model, or None if there is none.
 
-        The file holds every enrolled face with its identity, and any non-mated scores that were measured for
-        an FPIR. It holds no name or embedding of a removed identity. If only some faces have κ, norms or
-        boxes, that array is left out with a warning.
+        :meta private:
+        """
+        return self._thresholds.choose(rule, fpir, None)[0].threshold
 
-        Processes that save to the same file take turns, by means of an empty lock file beside it.
+    def save(self, path: str | Path, overwrite: bool = False) -> None:
+        """Write the gallery to an `.npz` embeddings file, even if it is empty.
+
+        The file holds every enrolled face with its identity, and nothing of a removed face. Temporary copies
+        of the file that a crash has left are deleted. Processes that save to the same file take turns, by
+        means of an empty lock file beside it.
 
         Args:
             path: The file to write.
+            overwrite: Whether to replace the file whatever it holds.
 
         Raises:
-            InputError: The gallery is empty, or the file has changed since this gallery loaded or saved it.
-                In the second case, load the file again and repeat your changes.
+            InputError: The file has changed since this gallery loaded or saved it, or it has identities that
+                this gallery never had. Load the file again and repeat your changes.
         """
-        if not len(self):
-            raise InputError(f"{path} was not written: the gallery is empty")
-        model = self._faces.reference
-        assert model is not None
         path = Path(path)
         target = path.resolve()
-        with FileLock(target.parent / f".{target.name}.lock", mode=_LOCK_MODE):
-            if (
-                target in self._seen_files
-                and target.exists()
-                and _state_of(target) != self._seen_files[target]
-            ):
-                raise InputError(
-                    f"{path} was not written: it has changed since this gallery loaded or saved it, and "
-                    "those changes would be lost. Load it again and repeat your changes, or save to another "
-                    "file"
-                )
-            extras = self._thresholds.for_saving()
-            write_embeddings(path, self._faces.for_saving(), model.signature, extras, model.teacher_signature)
+        with lock_of(path):
+            if not overwrite and target.exists():
+                self._check_replaceable(path)
+            remove_leftovers(path)
+            blocks = self._faces.in_blocks() if len(self) else [self.faces()]
+            write_embeddings(path, blocks, {"writer": np.array(BY_GALLERY)})
             self._seen_files[target] = _state_of(target)
 
     @classmethod
     def load(cls, path: str | Path, device: str | torch.device = "auto") -> "Gallery":
         """Read a gallery from an `.npz` embeddings file.
 
-        The file may come from `save`, `Embeddings.save` or `vmffl embed`. Searching never changes it. If a
-        search measures non-mated scores that the file lacks, they are kept in vmffl's cache.
+        The file may come from `save`, `Embeddings.save` or `vmffl embed`. Searching never changes it.
 
         Args:
             path: The file to read.
@@ -284,48 +370,120 @@ class Gallery:
             A gallery with all the faces in the file.
 
         Raises:
-            InputError: The file is missing or invalid, or the device is not supported or not available.
+            InputError: The file is missing or invalid, or the device is not supported or not available. Or
+                the file is not a gallery's yet, and `add` would refuse its faces.
         """
         path = existing_file(Path(path))
         # The file is recorded before it is read, so that a change in between counts as a change.
         seen = {path.resolve(): _state_of(path)}
-        stamp = file_stamp(path)
-        gallery = cls(Embeddings.load(path), device, copy=False)
+        faces, version, writer = read_faces(path)
+        gallery = cls(device=device)
         gallery._seen_files = seen
-        gallery._thresholds.read(path, stamp)
+        if len(faces):
+            try:
+                identities = (
+                    faces.owners() if writer == BY_GALLERY else identities_for(faces, None, enrolled=())
+                )
+            except InputError as error:
+                if version > 1:
+                    raise InputError(f"{path}: {error}") from None
+                logger.warning(f"{path}: {error}")  # An earlier release enrolled it like this.
+                identities = faces.owners()
+            gallery._enrol(faces, identities, is_borrowed=False)
         return gallery
 
-    def _enrol(self, faces: Embeddings, person: str | None, copy: bool) -> None:
-        if not len(faces):
-            return
-        self._check_model(faces)
-        if person is None:
-            identities = faces.owners()
-            warn_of_one_folder(faces, identities, is_whole_gallery=not len(self))
-        else:
-            identities = [as_text(person)] * len(faces)
-        if len(self):
-            if person is None:
-                warn_of_reused_names(faces, identities, self._faces.label_of)
-            warn_if_cropped_differently(self.cropping, faces.cropping, ("the gallery", "the added faces"))
-        warn_of_group_images(faces, identities)
+    def check_can_join(self, faces: Embeddings) -> None:
+        """Raise an `InputError` unless the faces come from the gallery's model and detector.
 
+        :meta private:
+        """
+        self._check_model(faces)
+        self._check_cropping(faces, "the added faces")
+
+    def _start_empty(self) -> None:
+        self._faces = EnrolledFaces()
+        self._indexes: dict[Pooling, TemplateIndex] = {}
+        self._thresholds = Thresholds(self._faces)
+
+    def _label_of(self, person: str) -> int:
+        person = as_text(person)
+        if person not in self._faces.label_of:
+            hint = suggestion(person, self._faces.label_of, " ")
+            raise InputError(f"the gallery has no identity '{person}'. {hint}".strip())
+        return self._faces.label_of[person]
+
+    def _enrol(self, faces: Embeddings, identities: list[str], is_borrowed: bool) -> None:
         first_new_label = len(self._faces.identities)
-        rows = self._faces.add(faces, identities, copy)
+        rows = self._faces.add(faces, identities, is_borrowed)
         labels = self._faces.labels[rows]
         if (labels < first_new_label).any():
-            # Some identities have a template already, which is made again from all their faces.
-            rows = self._faces.rows_of(labels)
+            self._renew_templates(np.unique(labels))
+        else:
             for index in self._indexes.values():
-                index.remove(labels)
-        for index in self._indexes.values():
-            index.add(rows)
+                index.add(rows)
         self._index_for("mean")  # The usual templates are made now, so that the first search is fast.
+        self._thresholds.notice(identities)
 
-        # An identity counts as changed by the share of its faces that is new.
-        _, new_counts = np.unique(labels, return_counts=True)
-        _, all_counts = np.unique(self._faces.labels[rows], return_counts=True)
-        self._thresholds.count_changes(float((new_counts / all_counts).sum()))
+    def _remove_rows(self, rows: np.ndarray) -> None:
+        labels = np.unique(self._faces.labels[rows])
+        identities = [self._faces.identities[label] for label in labels]
+        self._faces.remove(rows)
+        self._removed.update(hash(name) for name in identities if name not in self._faces.label_of)
+        if self._faces.is_mostly_removed:  # Starting again frees their rows.
+            remaining = self.faces()
+            self._start_empty()
+            if len(remaining):
+                self._enrol(remaining, list(remaining.whose()), is_borrowed=False)
+        else:
+            self._renew_templates(labels)
+            self._thresholds.notice(identities)
+
+    def _renew_templates(self, labels: np.ndarray) -> None:
+        """Make these identities' templates again, from the faces that they have now."""
+        rows = self._faces.rows_of(labels)
+        for index in self._indexes.values():
+            index.remove(labels)
+            index.add(rows)
+
+    def _rule_for(
+        self, probes: Embeddings, rule: Rule | None, score: Score | None, threshold: float | None
+    ) -> Rule:
+        """Combine the arguments of `search`. Without a rule, the embeddings supply the calibration."""
+        if rule is not None and score not in (None, rule.score):
+            raise InputError(
+                f"the score is {score}, but the rule's is {rule.score}. Give it to `FaceModel.rule`"
+            )
+        given = Rule.of(None, None, score if rule is None else rule.score, threshold)
+        if given.is_given and rule is not None:
+            return replace(rule, threshold=given.threshold, origin=given.origin, is_given=True)
+        if rule is not None:
+            return rule
+        calibration = None if given.is_given else probes.calibration or self.calibration
+        if calibration is None:
+            return given
+        lowest = calibration.pair_threshold if given.score == "cosine" else None
+        return replace(
+            given, threshold=lowest, unsure_below=calibration.unsure_below, calibration=calibration
+        )
+
+    def _check_replaceable(self, path: Path) -> None:
+        target = path.resolve()
+        if target not in self._seen_files:
+            stored = about_to_be_replaced(path)
+            others = set() if stored is None else set(stored.faces.owners()).difference(self._faces.label_of)
+            refuse_to_drop(path, (name for name in others if hash(name) not in self._removed))
+        elif _state_of(target) != self._seen_files[target]:
+            raise InputError(
+                f"{path} was not written: it has changed since this gallery loaded or saved it, and those "
+                "changes would be lost. Load it again and repeat your changes, save to another file, or pass "
+                f"{setting('overwrite', True)}"
+            )
+
+    def _check_cropping(self, faces: Embeddings, description: str, is_mixed: bool = False) -> None:
+        if faces.cropping is not None:
+            refuse_other_detector(self.cropping, faces.cropping.detector, description)
+        if not is_mixed:
+            warn_if_cropped_differently(self.cropping, faces.cropping, ("the gallery", description))
 
     def _check_model(self, faces: Embeddings) -> None:
         reference = self._faces.reference
@@ -345,6 +503,18 @@ class Gallery:
         if pooling not in self._indexes:
             self._indexes[pooling] = TemplateIndex(self._faces, pooling, self._device)
         return self._indexes[pooling]
+
+
+def _copied(faces: Embeddings) -> Embeddings:
+    """The copy is checked, because the caller may have changed the arrays since they were."""
+    arrays: dict[str, Any] = {
+        key: value.copy() for key, value in vars(faces).items() if isinstance(value, np.ndarray)
+    }
+    return replace(faces, names=list(faces.names), **arrays)
+
+
+def _listed(names: Iterable[str]) -> Iterable[str]:
+    return [names] if isinstance(names, str) else names
 
 
 def _state_of(path: Path) -> tuple[int, int, int]:

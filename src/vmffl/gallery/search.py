@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vmffl.embeddings.arrays import as_tensor, blocks, inverse, nearest, row_lengths, unit_rows
 from vmffl.embeddings.decisions import Rule
-from vmffl.embeddings.embeddings import Embeddings, replace_unchecked
+from vmffl.embeddings.embeddings import Embeddings, replace_unchecked, with_current_kappa
 from vmffl.embeddings.scores import Pooling, Score, log10_lr_of_pairs, pool
 from vmffl.errors import InputError
 from vmffl.gallery.enrolled import NOBODY, EnrolledFaces, GrowingArray, rows_with
@@ -58,12 +58,14 @@ class TemplateIndex:
             is_pooled = face_counts[owners] > 1
         self._add_single_faces(rows[~is_pooled])
         if is_pooled.any():
-            self._store(self._pooled(rows[is_pooled]))
+            sums, kappa, labels = pooled_templates(self._faces, rows[is_pooled], self.pooling)
+            self._store(_Table(sums, inverse(row_lengths(sums)), kappa, labels))
 
     def remove(self, labels: np.ndarray) -> None:
         """Remove these identities' templates."""
         for table in self._in_place:
             table.hide(labels)
+        self._in_place = [table for table in self._in_place if not table.is_hidden]
         for table in self._own:
             table.delete(labels)
 
@@ -81,8 +83,7 @@ class TemplateIndex:
         """Use each of these faces as its identity's template."""
         faces = self._faces
         for part in faces.by_batch(rows):
-            is_whole_gallery = len(part.batch) == len(faces)
-            if is_whole_gallery or len(part.rows) >= _FEWEST_IN_PLACE:
+            if len(part.rows) >= _FEWEST_IN_PLACE:
                 labels = np.full(len(part.batch), NOBODY)
                 labels[part.rows_in_batch] = faces.labels[part.rows]
                 span = slice(part.first_row, part.first_row + len(part.batch))
@@ -94,23 +95,22 @@ class TemplateIndex:
                 labels = faces.labels[part.rows]
                 self._store(_Table(vectors, faces.scale[part.rows], faces.kappa[part.rows], labels))
 
-    def _pooled(self, rows: np.ndarray) -> "_Table":
-        """Return the templates of these faces, which are pooled as by `scores.pool`."""
-        faces = self._faces
-        labels, owners, face_counts = np.unique(faces.labels[rows], return_inverse=True, return_counts=True)
-        sums = faces.sums(rows, labels, self.pooling)
-        lengths = row_lengths(sums)
-        if self.pooling == "kappa":
-            kappa = lengths.astype(np.float64)
-        else:
-            kappa = np.bincount(owners, faces.kappa[rows]) / face_counts
-        return _Table(sums, inverse(lengths), kappa, labels)
-
     def _store(self, table: "_Table") -> None:
         if self._own and len(self._own[-1]) + len(table) <= _FULL_TABLE:
             self._own[-1].extend(table)
         else:
             self._own.append(table)
+
+
+def pooled_templates(
+    faces: EnrolledFaces, rows: np.ndarray, pooling: Pooling
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the sum, the κ and the label of each of these rows' identities, as `scores.pool` pools them."""
+    labels, owners, face_counts = np.unique(faces.labels[rows], return_inverse=True, return_counts=True)
+    sums = faces.sums(rows, labels, pooling)
+    if pooling == "kappa":
+        return sums, row_lengths(sums).astype(np.float64), labels
+    return sums, np.bincount(owners, faces.kappa[rows]) / face_counts, labels
 
 
 class _Table:
@@ -126,6 +126,11 @@ class _Table:
 
     def __len__(self) -> int:
         return len(self._labels)
+
+    @property
+    def is_hidden(self) -> bool:
+        """Whether none of the rows can be found any more."""
+        return bool((self._labels.values == NOBODY).all())
 
     def extend(self, other: "_Table") -> None:
         """Append another table's templates."""
@@ -145,6 +150,8 @@ class _Table:
         """Keep these identities' rows from being found, without moving any vector."""
         rows = rows_with(self._labels.values, labels)
         self._labels.values[rows] = NOBODY
+        if self._resident and isinstance(self._resident[0], Tensor):  # A removed face leaves the GPU too.
+            self._resident[0][rows.tolist()] = 0
 
     def search(
         self, units: np.ndarray, kappa: np.ndarray | None, top: int, score: Score, device: torch.device
@@ -198,22 +205,24 @@ def log10_lr_of_matches(
         matched = np.unique(labels[block])
         rows = enrolled.rows_of(matched)
         faces = enrolled.take(rows)
-        if rule.with_current_kappa is not None:
-            faces = rule.with_current_kappa(faces)
+        if rule.calibration is not None:
+            some_probes = with_current_kappa(some_probes, rule.calibration)
+            faces = with_current_kappa(faces, rule.calibration)
         if not rule.ratio.uses_kappa:
             some_probes = replace_unchecked(some_probes, kappa=None)
             faces = replace_unchecked(faces, kappa=None)
-        elif probes.kappa is None or faces.kappa is None:
-            lacking = "probes" if probes.kappa is None else "gallery's faces"
-            logger.warning(
-                f"there are no likelihood ratios, because the {lacking} have no κ. Embed them again"
-            )
-            return None
-
+        for whose, kappa in ("probes", some_probes.kappa), ("gallery's faces", faces.kappa):
+            if rule.ratio.uses_kappa and (kappa is None or not kappa.all()):
+                logger.warning(
+                    f"there are no likelihood ratios, because the {whose} have no κ that is known to be from "
+                    "the model's present calibration. Embed them again"
+                )
+                return None
         # The probes are the first templates, and the matched identities follow.
         count = len(some_probes)
         owners = np.concatenate([np.arange(count), count + np.searchsorted(matched, enrolled.labels[rows])])
-        templates = pool(Embeddings.join([some_probes, faces]), owners)
+        both = [replace_unchecked(side, cropping=None) for side in (some_probes, faces)]
+        templates = pool(Embeddings.join(both), owners)
         left = np.repeat(np.arange(count), labels.shape[1])
         right = count + np.searchsorted(matched, labels[block].ravel())
         results[block] = log10_lr_of_pairs(rule.ratio, templates, left, right).reshape(count, -1)

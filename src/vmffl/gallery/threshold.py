@@ -1,338 +1,244 @@
-"""How a gallery sets the threshold of a search.
+"""The threshold at which a gallery accepts a given share of non-mated probes (FPIR).
 
-An enrolled face's best score against the other identities is what a person who is not enrolled would get. A
-sample of these non-mated scores therefore gives the threshold for an FPIR.
+It has two sources. The model's distribution of non-mated scores works at any size. An enrolled face's best
+score against the other identities is what a stranger would get, so those scores show whether these people
+look more alike than the model's did. Nothing is kept that would depend on who was enrolled earlier.
 """
 
-import hashlib
-import json
 import logging
-from contextlib import suppress
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from pathlib import Path
+import math
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
+import torch
 
-from vmffl.embeddings.arrays import blocks, nearest, unit_rows
-from vmffl.embeddings.decisions import Rule
-from vmffl.embeddings.embeddings import Embeddings, read_arrays
-from vmffl.embeddings.scores import Score
+from vmffl.devices.inference import exact_inference
+from vmffl.embeddings.arrays import blocks, inverse, row_lengths, unit_rows
+from vmffl.embeddings.calibration import Calibration, NonMatedScores
+from vmffl.embeddings.decisions import Rule, below_kappa
+from vmffl.embeddings.embeddings import Embeddings, with_current_kappa
 from vmffl.errors import InputError, setting
-from vmffl.files.cache import cache_folder
-from vmffl.files.writing import write_text
 from vmffl.gallery.enrolled import EnrolledFaces
-from vmffl.gallery.search import Candidates, TemplateIndex
+from vmffl.gallery.search import pooled_templates
+from vmffl.vmf import mutual_likelihood_from_cosine
 
 logger = logging.getLogger(__name__)
 
-_LARGE_GALLERY = 500  # With this many identities, a gallery sets its own threshold by default.
-_DEFAULT_FPIR = 0.01
-_FEWEST_FALSE_POSITIVES = 5  # A threshold that rests on fewer of the sampled scores is reported as rough.
-_SAMPLE_SIZE = 5000
-_STALE_SHARE = 0.05  # A sample is drawn again when more than this share of the identities has changed.
-_WEIGHT_ROUNDING = 1e-12
-_ARRAY_NAME = "calibration"  # The array of a gallery's file that holds the samples, as JSON.
-_CACHE_NAME_LENGTH = 32
-
-_CANDIDATES = 3  # The other identities that are found for a face, in case the best share an image with it.
-_CLEAN_RUN = 50  # The search for shared images ends after this many pairs of identities in a row have none.
-_COPY_SHARE = 0.05  # A copy is within this fraction of the usual distance between neighbouring identities.
+DEFAULT_FPIR = 0.01
+_FEWEST_IDENTITIES = 20  # With fewer, a gallery's own scores say too little.
+_SAMPLE_SIZE = 2000  # In identities.
+_FITTED_QUANTILES = (0.5, 0.85)  # No higher one, so that a few high scores cannot move the fit.
+# These are in units of the fitted scale, for n scores. Alone, the fit gets a margin of 40 / n, because its
+# errors raise the mean FPIR. It overrules the model only if it is higher by 10 / √n, which is hardly chance.
+_MARGIN = 40
+_DOUBT = 10
+_OUTLIER_SCALES = 11  # A score so far above the second-best ones is that of one person with two names.
+_COPY_SHARE = 0.05  # A copy of an image is within this fraction of the usual distance between identities.
 _COPY_ROUNDING = 1e-5  # The cosine distance between exact copies is below this in float32.
-_NEIGHBOURS_MEASURED = 15
-_PAIRS_NAMED = 3  # A message names this many of the pairs of identities that share an image.
-
-_SMALLEST_COHORT = 20  # Fewer scores give no usable standard deviation.
-_LARGEST_COHORT = 2000
+_HIGHEST_COSINE = 1 - _COPY_ROUNDING  # However weak the model, an enrolled image itself is accepted.
 _FACES_AT_A_TIME = 1024
 _SMALLEST_DEVIATION = 1e-6
 
 
-class Thresholds:
-    """Chooses the thresholds of a gallery's searches, and keeps the samples that they rest on.
+def why_no_threshold(can_give_one: bool = True) -> str:
+    """Return the reason for a search without decisions, and its remedies."""
+    reason = (
+        f"a gallery needs {_FEWEST_IDENTITIES} distinct identities to set a threshold by itself. For a "
+        "smaller one, run `vmffl calibrate` on the model, and use the cosine score"
+    )
+    return f"{reason}. Or give {setting('threshold')}" if can_give_one else reason
 
-    There is a sample for each way of scoring. The samples are saved in the gallery's file. Those that a file
-    lacks go to the cache, which only saves time, so a gallery works without it.
-    """
+
+class Thresholds:
+    """Sets the thresholds of a gallery's searches. It measures a sample of identities that names decide."""
 
     def __init__(self, faces: EnrolledFaces) -> None:
         self._faces = faces
-        self._samples: dict[str, _Sample] = {}
-        self._cohort: _Cohort | None = None  # It is made when first needed, and again after any change.
-        self._stamp: str | None = None  # Set only while the gallery equals the file that it came from.
+        self._samples: dict[object, _Sample] = {}  # By the way of scoring.
+        self._highest_draw = math.inf
+
+    def notice(self, identities: Iterable[str]) -> None:
+        """Forget the measurements if any of these added, changed or removed identities is in the sample."""
+        if self._samples and any(_draw(identity) <= self._highest_draw for identity in identities):
+            self._samples = {}
 
     def choose(
-        self, rule: Rule, fpir: float | None, index: TemplateIndex, mixed_probes: Embeddings | None
+        self, rule: Rule, fpir: float, mixed_probes: Embeddings | None
     ) -> tuple[Rule, np.ndarray | None]:
-        """Return the rule with its threshold, and a threshold for each probe if they need their own.
+        """Return the rule with the threshold for this FPIR, and one for each probe if they need their own.
 
         `mixed_probes` are the probes if they come from the teacher or the student of the gallery's model.
         """
         size = len(self._faces.label_of)
-        if fpir is not None and rule.is_given:
-            raise InputError("give only one of fpir and threshold")
-        if fpir is not None and not 0 < fpir < 1:
-            raise InputError(f"fpir must be a fraction above 0 and below 1, such as 0.01, not {fpir}")
-        if size == 1:
-            [identity] = self._faces.label_of
-            problem = (
-                f"the gallery has only one identity, {identity}. A gallery folder needs one subfolder per "
-                "identity"
-            )
-            if fpir is not None:
-                raise InputError(f"{problem}. An FPIR can be measured only with two or more identities")
-            logger.warning(problem)
+        enrolled = rule.calibration if mixed_probes is None else self._faces.calibration()
+        sample = self._sample(rule, enrolled, is_mixed=mixed_probes is not None)
+        # At the usual FPIR, a search accepts nothing that the model would reject as a pair.
+        lowest = rule.threshold if rule.threshold is not None and fpir <= DEFAULT_FPIR else -math.inf
+        origin = f"FPIR {100 * fpir:g}% among {size:,} identities"
 
-        if fpir is None and not rule.is_given and size >= _LARGE_GALLERY:
-            fpir = _DEFAULT_FPIR
-        if fpir is None:
-            if rule.is_given or rule.threshold is None:
-                return rule, None
-            caveat = f"this is a 1:1 threshold, and a non-mated probe has {size} chances of passing it"
-            return replace(rule, origin=f"{rule.origin}; {caveat}, so consider {setting('fpir')}"), None
+        if mixed_probes is not None and sample.fit is not None:
+            thresholds = sample.for_each_probe(mixed_probes, sample.fit.alone(fpir, size))
+            origin += ", adjusted for each probe because another model enrolled the gallery"
+            return replace(rule, origin=origin), np.maximum(thresholds.clip(max=_HIGHEST_COSINE), lowest)
 
-        if mixed_probes is not None and size >= _SMALLEST_COHORT:
-            self._cohort = self._cohort or _Cohort(self._faces)
-            standardised, origin = self._threshold_at(fpir, index, rule.score, self._cohort)
-            origin += "; adjusted for each probe, because another model enrolled the gallery"
-            return replace(rule, origin=origin), self._cohort.thresholds(mixed_probes, standardised)
-        if mixed_probes is not None:
-            logger.warning(
-                f"the FPIR may be far from {100 * fpir:g}%: with fewer than {_SMALLEST_COHORT} identities, "
-                "the threshold cannot be corrected for another model's probes"
-            )
-        threshold, origin = self._threshold_at(fpir, index, rule.score, cohort=None)
+        # The scores between a teacher and its student lie between those of the two models.
+        models = [None if one is None else one.non_mated for one in (rule.calibration, enrolled)]
+        if rule.score == "cosine" and models[0] is not None and models[1] is not None:
+            threshold = max(sample.with_model(model, fpir, size) for model in (models[0], models[1]))
+        elif sample.fit is not None:
+            threshold = sample.fit.alone(fpir, size)
+            origin += ", estimated from the gallery alone"
+        else:
+            return replace(rule, threshold=None, origin=None), None
+        if rule.score == "cosine":
+            threshold = min(threshold, _HIGHEST_COSINE)
+        if threshold < lowest:
+            return replace(rule, origin=f"the 1:1 threshold, which is stricter than an {origin}"), None
         return replace(rule, threshold=threshold, origin=origin), None
 
-    def count_changes(self, changed_identities: float) -> None:
-        """Record that so many identities have changed, and drop what is now out of date."""
-        self._cohort = None
-        self._stamp = None
-        for key, sample in list(self._samples.items()):
-            sample.changes += changed_identities
-            if sample.changes > _STALE_SHARE * len(self._faces.label_of):
-                del self._samples[key]
-
-    def read(self, path: Path, stamp: str) -> None:
-        """Take the samples in the gallery's file, and those that are cached for its `file_stamp`."""
-        self._stamp = stamp
-        for array in read_arrays(path, [_ARRAY_NAME]).values():
-            self._samples |= _parse_samples(str(array))
-        with suppress(OSError):
-            self._samples |= _parse_samples(_cache_file(stamp).read_bytes())
-
-    def for_saving(self) -> dict[str, np.ndarray]:
-        """Return the arrays that hold the samples in the gallery's file."""
-        return {_ARRAY_NAME: np.array(_samples_as_json(self._samples))}
-
-    def _threshold_at(
-        self, fpir: float, index: TemplateIndex, score: Score, cohort: "_Cohort | None"
-    ) -> tuple[float, str]:
-        """Return the threshold for this FPIR, and an origin that says how reliable it is."""
-        key = f"{score}, {index.pooling}" if cohort is None else f"{score}, {index.pooling}, standardised"
-        if key not in self._samples:
-            self._samples[key] = _measure(self._faces, index, score, cohort)
-            if self._stamp is not None:
-                with suppress(OSError):
-                    write_text(_cache_file(self._stamp), _samples_as_json(self._samples))
-        sample = self._samples[key]
-
-        lowest_fpir = 1 / sample.effective_size
-        target = f"FPIR {100 * fpir:g}%"
-        if fpir < lowest_fpir:
-            target = f"FPIR {100 * lowest_fpir:.2g}%, the lowest that can be measured"
-            logger.warning(
-                f"this gallery cannot measure an FPIR of {100 * fpir:g}%. The threshold is set for {target}"
-            )
-        origin = f"{target}, estimated from the non-mated scores of {len(sample.scores):,} enrolled faces"
-        if (
-            len(self._faces.label_of) < _LARGE_GALLERY
-            or fpir * sample.effective_size < _FEWEST_FALSE_POSITIVES
-        ):
-            origin += "; with so little data, the true FPIR may be several times as high"
-        return sample.threshold_at(fpir), origin
+    def _sample(self, rule: Rule, enrolled: Calibration | None, is_mixed: bool) -> "_Sample":
+        way = rule.score, rule.pooling, enrolled, is_mixed
+        if way not in self._samples:
+            label_of = self._faces.label_of
+            draws = np.fromiter(map(_draw, label_of), np.int64, len(label_of))
+            is_whole = len(draws) <= _SAMPLE_SIZE
+            self._highest_draw = math.inf if is_whole else np.partition(draws, _SAMPLE_SIZE)[_SAMPLE_SIZE]
+            labels = np.fromiter(label_of.values(), np.int64, len(label_of))[draws <= self._highest_draw]
+            self._samples[way] = _measure(self._faces, labels, rule, enrolled, is_mixed)
+        return self._samples[way]
 
 
-@dataclass
+def check_fpir(fpir: float) -> None:
+    """Raise an `InputError` unless this is a rate."""
+    if not 0 < fpir < 1:
+        raise InputError(f"fpir must be a fraction above 0 and below 1, such as 0.01, not {fpir}")
+
+
+def _draw(identity: str) -> int:
+    return zlib.crc32(identity.encode(errors="surrogatepass"))
+
+
+class _Gumbel(NamedTuple):
+    """The distribution of a face's best score among some other identities."""
+
+    location: float
+    scale: float
+    among: int
+    score_count: int
+
+    @classmethod
+    def fit(cls, best_scores: np.ndarray, among: int) -> Self:
+        """Return the distribution that has these scores' `_FITTED_QUANTILES`."""
+        low, high = np.quantile(best_scores.astype(float), _FITTED_QUANTILES).tolist()
+        standard_low, standard_high = (-math.log(-math.log(share)) for share in _FITTED_QUANTILES)
+        scale = (high - low) / (standard_high - standard_low)
+        return cls(low - scale * standard_low, scale, among, len(best_scores))
+
+    def reached_by(self, share: float, among: int) -> float:
+        """Return the score that this share of faces reaches with at least one of `among` other people."""
+        return self.location + self.scale * (math.log(among / self.among) - math.log(-math.log1p(-share)))
+
+    def alone(self, fpir: float, size: int) -> float:
+        """Return the threshold if there is no other source. It is above the scores even if all are equal."""
+        margin = max(self.scale * _MARGIN / self.score_count, _COPY_ROUNDING)
+        return self.reached_by(fpir, size) + margin
+
+
+@dataclass(frozen=True)
 class _Sample:
-    """A sample of faces' non-mated scores. They hold no names, so they may outlive a removed identity."""
+    """What the sampled identities show."""
 
-    scores: list[float]  # In descending order.
-    weights: list[float]  # Those of each identity's faces sum to 1.
-    changes: float = 0  # The identities that have changed since the sample was drawn.
+    mean_length: float  # Of their mean embeddings.
+    fit: _Gumbel | None = None  # None if they are too few.
+    cohort: np.ndarray | None = None  # In a mixed search, their templates. The fit is then standardised.
 
-    @cached_property
-    def effective_size(self) -> int:
-        """The number of equally weighted scores that would measure a rate as precisely (Kish, 1965)."""
-        weights = np.array(self.weights)
-        return round(float(weights.sum() ** 2 / (weights**2).sum()))
+    def with_model(self, model: NonMatedScores, fpir: float, size: int) -> float:
+        """Return the model's threshold, raised by as much as this gallery's non-mated scores are higher."""
+        # A template is a mean that is scaled to unit length, which scales its cosines too.
+        shift = max(model.mean / self.mean_length - model.mean, 0)
+        if self.fit is None:
+            return model.reached_by(fpir, size) + shift
+        fit = self.fit
+        shift = max(shift, fit.reached_by(0.5, fit.among) - model.reached_by(0.5, fit.among))
+        doubt = fit.scale * _DOUBT / math.sqrt(fit.score_count)
+        return max(model.reached_by(fpir, size) + shift, fit.reached_by(fpir, size) - doubt)
 
-    @cached_property
-    def _rates(self) -> np.ndarray:
-        """The FPIR of a threshold at each score."""
-        return np.cumsum(self.weights) / sum(self.weights)
-
-    def threshold_at(self, fpir: float) -> float:
-        """Return the threshold for this FPIR. For too low an FPIR, it is just above the highest score."""
-        allowed = int(np.searchsorted(self._rates, fpir + _WEIGHT_ROUNDING))
-        highest_rejected = self.scores[max(allowed - 1, 0)]
-        return float(np.nextafter(highest_rejected, np.inf))
-
-
-def _samples_as_json(samples: dict[str, _Sample]) -> str:
-    names = [field.name for field in fields(_Sample)]
-    return json.dumps(
-        {key: {name: getattr(sample, name) for name in names} for key, sample in samples.items()}
-    )
+    def for_each_probe(self, probes: Embeddings, standardised: float) -> np.ndarray:
+        """Return the cosine (N,) at which each probe's best score reaches a standardised threshold."""
+        assert self.cohort is not None
+        thresholds = np.empty(len(probes))
+        for block in blocks(len(probes), _FACES_AT_A_TIME):
+            means, deviations = _statistics(unit_rows(probes.embeddings[block]) @ self.cohort.T, left_out=1)
+            thresholds[block] = means + standardised * deviations
+        return thresholds
 
 
-def _parse_samples(text: str | bytes) -> dict[str, _Sample]:
-    """Return the samples in this JSON, or none if it is damaged or lacks the `weights` that they need."""
-    try:
-        return {key: _Sample(**values) for key, values in json.loads(text).items()}
-    except (ValueError, TypeError, AttributeError):
-        return {}
+@exact_inference()
+def _measure(
+    faces: EnrolledFaces, labels: np.ndarray, rule: Rule, calibration: Calibration | None, is_mixed: bool
+) -> _Sample:
+    """Score one face of each of these identities against the templates of the others."""
+    rows = faces.rows_of(labels)
+    labels, face_counts = np.unique(faces.labels[rows], return_counts=True)
+    lengths = row_lengths(faces.sums(rows, labels, "mean")) / face_counts
+    mean_length = float(lengths[lengths > 0].mean()) if lengths.any() else 1.0
+    if len(labels) < _FEWEST_IDENTITIES:
+        return _Sample(mean_length)
 
-
-def _cache_file(stamp: str) -> Path:
-    digest = hashlib.sha256(stamp.encode()).hexdigest()
-    return cache_folder("galleries") / f"{digest[:_CACHE_NAME_LENGTH]}.json"
-
-
-def _measure(faces: EnrolledFaces, index: TemplateIndex, score: Score, cohort: "_Cohort | None") -> _Sample:
-    """Return the non-mated scores of a sample of the faces. With a `cohort`, they are standardised by it.
-
-    Each identity counts once, because it stands for one non-mated person however many faces it has.
-    """
-    rows = _sample_rows(faces)
-    labels = faces.labels[rows]
-    sampled = faces.take(rows)
-    found = index.search(sampled, min(_CANDIDATES + 1, len(faces.label_of)), score)
-    # Each face loses one candidate: its own identity, or else the last.
-    columns = np.argsort(found.labels == labels[:, None], axis=1, kind="stable")[:, :-1]
-    others = Candidates(*(np.take_along_axis(table, columns, 1) for table in found))
-    shared = _SharedImages(faces, labels, others.labels[:, -1])
-    scores = _best_non_mated(others, labels, shared)
-    if cohort is not None:
-        scores = cohort.standardised(sampled, scores)
-
-    descending = np.argsort(-scores, kind="stable")
-    kept = descending[np.isfinite(scores[descending])]
-    examples = ", ".join(
-        f"'{faces.identities[first]}' and '{faces.identities[second]}'"
-        for first, second in shared.pairs()[:_PAIRS_NAMED]
-    )
-    problem = f"the same image is enrolled under several identities, such as {examples}"
-    if not len(kept):
-        raise InputError(
-            f"{problem}. No non-mated scores are left to measure an FPIR: remove the copies, or give a "
-            "threshold"
+    # Each identity stands for one stranger, however many faces it has.
+    probe_rows = faces.one_of_each(rows)
+    probes = faces.take(probe_rows)
+    if calibration is not None:  # Poor faces resemble each other, but a poor probe is not accepted anyway.
+        kappa = with_current_kappa(probes, calibration).kappa
+        is_good = ~below_kappa(kappa, calibration.unsure_below, len(probes))
+        if is_good.sum() >= _FEWEST_IDENTITIES:
+            probe_rows = probe_rows[is_good]
+            probes = probes.take(is_good)
+    sums, template_kappa, _ = pooled_templates(faces, rows, "kappa" if rule.pooling == "kappa" else "mean")
+    templates = sums * inverse(row_lengths(sums))[:, None]
+    cosines = unit_rows(probes.embeddings) @ templates.T
+    is_own = faces.labels[probe_rows, None] == labels
+    copy_distance = max(_COPY_SHARE * (1 - float(np.median(cosines))), _COPY_ROUNDING)
+    is_copy = (cosines >= 1 - copy_distance) & ~is_own
+    if is_copy.any():
+        row, column = np.argwhere(is_copy)[0]
+        first, second = faces.identities[faces.labels[probe_rows[row]]], faces.identities[labels[column]]
+        logger.warning(
+            f"the same image is enrolled under several identities, such as '{first}' and '{second}'"
         )
-    if examples:
-        logger.warning(f"{problem}. Their scores with each other do not count towards the FPIR")
-    weights = 1 / np.bincount(labels[kept])[labels[kept]]
-    return _Sample(scores[kept].tolist(), weights.tolist())
+
+    scores = cosines
+    if is_mixed:
+        means, deviations = _statistics(cosines, left_out=2)  # The mate, and the best score itself.
+        scores = (cosines - means[:, None]) / deviations[:, None]
+    elif rule.score == "mls":
+        kappas = torch.from_numpy(faces.kappa[probe_rows, None]), torch.from_numpy(template_kappa)
+        scores = mutual_likelihood_from_cosine(torch.from_numpy(cosines), *kappas, sums.shape[1]).numpy()
+    scores[is_own | is_copy] = -np.inf
+    return _Sample(mean_length, _fit_best_scores(scores), templates if is_mixed else None)
 
 
-def _sample_rows(faces: EnrolledFaces) -> np.ndarray:
-    """Return a seeded sample's rows in ascending order: one face of each identity, then a second, etc."""
-    shuffled = np.random.default_rng(0).permutation(faces.rows())
-    by_identity = shuffled[np.argsort(faces.labels[shuffled], kind="stable")]
-    labels = faces.labels[by_identity]
-    turn = np.arange(len(labels)) - np.searchsorted(labels, labels)
-    # The random fraction decides which identities take part in the last turn.
-    order = turn + np.random.default_rng(1).random(len(turn))
-    size = min(_SAMPLE_SIZE, len(order))
-    return np.sort(by_identity[np.argpartition(order, size - 1)[:size]])
+def _fit_best_scores(scores: np.ndarray) -> _Gumbel | None:
+    """Fit each row's best score that is no outlier. Return None if too few rows have any."""
+    among = scores.shape[1] - 1
+    # A person with two names spoils the best scores of both, but not their second-best ones.
+    second_best = np.partition(scores, -2, axis=1)[:, -2]
+    second_best = second_best[np.isfinite(second_best)]
+    if len(second_best) < _FEWEST_IDENTITIES:
+        return None
+    usual = _Gumbel.fit(second_best, among)
+    best = scores.max(axis=1, initial=-np.inf, where=scores <= usual.location + _OUTLIER_SCALES * usual.scale)
+    return _Gumbel.fit(best[np.isfinite(best)], among)
 
 
-def _best_non_mated(others: Candidates, labels: np.ndarray, shared: "_SharedImages") -> np.ndarray:
-    """Return each face's best score with an identity that shares no image with its own, or else −∞.
-
-    A shared image does harm by giving high scores, so the faces are checked from the highest score down.
-    """
-    scores = others.scores[:, 0].copy()
-    clean_pairs: set[tuple[int, int]] = set()
-    for face in np.argsort(-scores, kind="stable"):
-        label = int(labels[face])
-        candidates = others.labels[face].tolist()
-        if shared.between(label, candidates[0]):
-            is_non_mated = [not shared.between(label, other) for other in candidates]
-            scores[face] = others.scores[face][is_non_mated].max(initial=-np.inf)
-            clean_pairs.clear()
-        else:
-            clean_pairs.add((label, candidates[0]))
-        if len(clean_pairs) == _CLEAN_RUN:
-            break
-    return scores
-
-
-class _SharedImages:
-    """Compares the faces of two identities, to find copies of one image.
-
-    How near a copy is depends on the model. So it is measured against the distances from the identities
-    `labels` to their `neighbours`.
-    """
-
-    def __init__(self, faces: EnrolledFaces, labels: np.ndarray, neighbours: np.ndarray) -> None:
-        self._faces = faces
-        self._distances: dict[tuple[int, int], float] = {}
-        _, one_of_each = np.unique(labels, return_index=True)
-        measured = np.random.default_rng(0).permutation(one_of_each)[:_NEIGHBOURS_MEASURED]
-        distances = [self._distance(int(labels[place]), int(neighbours[place])) for place in measured]
-        self._copy_distance = max(_COPY_SHARE * float(np.median(distances)), _COPY_ROUNDING)
-
-    def between(self, first: int, second: int) -> bool:
-        """Return whether the identities with these labels share an image."""
-        return self._distance(first, second) <= self._copy_distance
-
-    def pairs(self) -> list[tuple[int, int]]:
-        """Return the pairs of labels that were compared so far and share an image."""
-        return sorted(pair for pair in self._distances if self.between(*pair))
-
-    def _distance(self, first: int, second: int) -> float:
-        """Return the smallest cosine distance between the faces of two identities."""
-        pair = (min(first, second), max(first, second))
-        if pair not in self._distances:
-            cosines = nearest(self._units_of(first), self._units_of(second)).scores
-            self._distances[pair] = 1 - float(cosines.max())
-        return self._distances[pair]
-
-    def _units_of(self, label: int) -> np.ndarray:
-        rows = self._faces.rows_of(np.array([label]))
-        parts = [part.batch.embeddings[part.rows_in_batch] for part in self._faces.by_batch(rows)]
-        return np.concatenate(parts) * self._faces.scale[rows, None]
-
-
-class _Cohort:
-    """The templates of a seeded sample of a gallery's identities, for probes from another model.
+def _statistics(cosines: np.ndarray, left_out: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean and the standard deviation of each row, without its highest values.
 
     A student's non-mated scores have a different spread from its teacher's. Measured in standard deviations
     of each face's own scores, they agree well enough for one threshold to serve both.
     """
-
-    def __init__(self, faces: EnrolledFaces) -> None:
-        labels = np.unique(faces.labels[faces.rows()])
-        labels = np.sort(np.random.default_rng(0).permutation(labels)[:_LARGEST_COHORT])
-        self._templates = unit_rows(faces.sums(faces.rows_of(labels), labels, "mean"))
-
-    def standardised(self, enrolled: Embeddings, best_scores: np.ndarray) -> np.ndarray:
-        """Return enrolled faces' best non-mated scores (N,), in standard deviations above their means."""
-        means, deviations = self._statistics(enrolled, left_out=2)  # The mate, and the score itself.
-        return (best_scores - means) / deviations
-
-    def thresholds(self, probes: Embeddings, standardised_threshold: float) -> np.ndarray:
-        """Return the cosine (N,) at which each probe's best score reaches a standardised threshold."""
-        means, deviations = self._statistics(probes, left_out=1)  # The best score, which may be a mate's.
-        return means + standardised_threshold * deviations
-
-    def _statistics(self, faces: Embeddings, left_out: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the mean and the standard deviation of each face's scores, without its highest ones."""
-        means = np.empty(len(faces))
-        deviations = np.empty(len(faces))
-        for block in blocks(len(faces), _FACES_AT_A_TIME):
-            scores = unit_rows(faces.embeddings[block]) @ self._templates.T
-            others = np.partition(scores, -left_out, axis=1)[:, :-left_out]
-            means[block] = others.mean(axis=1)
-            deviations[block] = others.std(axis=1)
-        return means, np.maximum(deviations, _SMALLEST_DEVIATION)
+    others = np.partition(cosines, -left_out, axis=1)[:, :-left_out]
+    return others.mean(axis=1), np.maximum(others.std(axis=1), _SMALLEST_DEVIATION)

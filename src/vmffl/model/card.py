@@ -3,16 +3,15 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field, PositiveFloat, model_validator
-from torch import Tensor
+from pydantic import Field, model_validator
 
 from vmffl.align.faces import DetectorName
 from vmffl.backbones import BackboneSettings
 from vmffl.backbones.factory import default_preprocessing
-from vmffl.embeddings import Embeddings
+from vmffl.embeddings.calibration import Calibration, LengthKappa, NonMatedScores
 from vmffl.embeddings.decisions import Rule, Threshold
 from vmffl.embeddings.scores import LikelihoodRatio, Score
 from vmffl.embeddings.signatures import same_signature
@@ -28,18 +27,12 @@ _PUBLIC_DATA = (HELD_OUT, "peopleDevTrain", "peopleDevTest")
 # In the origin of a threshold, this is the title of any benchmark but LFW, which may name a file or folder.
 _BENCHMARK_TITLE = re.compile(r"(?<= pairs) of (?!LFW, ).*(?=, [-\d]{10}$)", re.DOTALL)
 
-# A feature's length counts as at least this fraction of `LengthKappa.length`, to avoid dividing by zero.
-_MIN_RELATIVE_LENGTH = 1e-3
-# The formula tends to zero for a short feature. This floor keeps κ positive in float32.
-_MIN_KAPPA = 1e-3
 # Clusters and audits compare each face with many others, so they need a stricter threshold than one pair
 # does. By default it lies this fraction of the way from the verification threshold to a cosine of 1.
 _CLUSTER_THRESHOLD_SHARE = 0.15
 
 Weights = dict[str, str]
 """A hash of each of a network's tensors, by the tensor's name."""
-
-_Array = TypeVar("_Array", np.ndarray, Tensor)
 
 
 class ModelSettings(Preprocessing):
@@ -115,35 +108,6 @@ def _with_unchecked_backbone(settings: ModelSettings, section: Mapping[str, obje
     return settings.model_copy(update={"backbone": backbone})
 
 
-class LengthKappa(Settings):
-    """κ as a function of a feature's norm n, for a model without a confidence head.
-
-    The formula is κ = ceiling / (1 + (length / n) ^ power).
-
-    Attributes:
-        ceiling: The limit of κ for a large norm.
-        length: The norm at which κ is half of the ceiling.
-        power: How steeply κ rises with the norm.
-    """
-
-    ceiling: PositiveFloat
-    length: PositiveFloat
-    power: PositiveFloat
-
-    def __call__(self, norms: np.ndarray) -> np.ndarray:
-        """Return κ as float32, for features of these lengths."""
-        return self.formula(norms.astype(np.float64)).astype(np.float32)
-
-    def formula(self, norms: _Array) -> _Array:
-        """Return κ in the type of `norms`, which may be a tensor in a network that is being exported."""
-        lengths = norms.clip(min=_MIN_RELATIVE_LENGTH * self.length)
-        kappa = self.ceiling / (1 + (self.length / lengths) ** self.power)
-        return kappa.clip(min=_MIN_KAPPA)
-
-    def __str__(self) -> str:
-        return f"{self.ceiling:g} / (1 + ({self.length:.4g} / length) ^ {self.power:g})"
-
-
 class TeacherLink(Settings):
     """The model whose embeddings a student has learned, and with which it may therefore be compared."""
 
@@ -171,6 +135,8 @@ class ModelCard(Settings):
         licence: The licence of the published weights that the model contains or was trained from.
         cluster_threshold: The cosine threshold for clustering and audits. None derives it from `threshold`.
         likelihood_ratio: The calibration that turns a score into a likelihood ratio, if one was fitted.
+        non_mated: The distribution of the cosines between different identities, if it was fitted. It sets the
+            threshold of a gallery.
         teacher: The model that this one was distilled from, if any.
     """
 
@@ -182,6 +148,7 @@ class ModelCard(Settings):
     licence: str | None = None
     cluster_threshold: float | None = None
     likelihood_ratio: LikelihoodRatio | None = None
+    non_mated: NonMatedScores | None = None
     teacher: TeacherLink | None = None
     _fitted_for: Weights | None = None  # A file needs no such record, because it holds the weights too.
 
@@ -196,6 +163,7 @@ class ModelCard(Settings):
             "κ": self.has_kappa or None,
             "limit for a low κ": self.unsure_below,
             "likelihood ratio": self.likelihood_ratio,
+            "threshold for galleries": self.non_mated,
             "link to its teacher": self.teacher,
         }
         return [name for name, value in values.items() if value is not None]
@@ -308,14 +276,17 @@ class ModelCard(Settings):
         return replace(
             rule,
             ratio=self.likelihood_ratio,
-            with_current_kappa=self.with_current_kappa,
+            calibration=self.calibration,
             teacher_threshold=teacher_threshold,
         )
 
-    def with_current_kappa(self, faces: Embeddings) -> Embeddings:
-        """Return stored faces with the κ that this model would give them now, as far as that can be known."""
-        if not self.has_kappa:
-            return replace(faces, kappa=None)
-        if self.length_kappa is None or faces.norms is None:
-            return faces
-        return replace(faces, kappa=self.length_kappa(faces.norms))
+    @property
+    def calibration(self) -> Calibration:
+        """The part of this card that the model's embeddings carry."""
+        return Calibration(
+            has_head=self.has_head,
+            length_kappa=self.length_kappa,
+            unsure_below=self.unsure_below,
+            pair_threshold=Rule.of(self.threshold, None, "cosine", None).threshold,
+            non_mated=self.non_mated,
+        )

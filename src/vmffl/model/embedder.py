@@ -4,12 +4,12 @@ import hashlib
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from vmffl.align import Aligner, Crop, CropSettings, Face, ImageSource, Status, refuse_aligned_crops
 from vmffl.align.crop_folder import detector_of
-from vmffl.align.faces import Box, Faces
+from vmffl.align.faces import Box, FaceChoice, Faces
 from vmffl.data.crops import STATUSES, CachedCrops, Crops
 from vmffl.devices.hardware import is_out_of_memory
 from vmffl.devices.processes import in_blocks
@@ -102,7 +102,36 @@ class Embedder:
                 cropping=cropping,
                 signature=self.signature,
                 teacher_signature=self.teacher_signature,
+                calibration=self.card.calibration,
             )
+
+    def collect(self, crops: Iterable[Crop], choice: Faces | None) -> tuple[Embeddings | None, list[Crop]]:
+        """Return the embeddings of the usable crops, if there are any, and all crops without their pixels."""
+        seen = []
+
+        def usable_crops() -> Iterator[Crop]:
+            """Crops are made as they are needed, so a GPU can embed one batch while the next is cropped."""
+            for crop in crops:
+                seen.append(replace(crop, pixels=None))
+                if not crop.problem:
+                    yield crop
+
+        batches = list(self.stream(usable_crops(), choice))
+        return Embeddings.join(batches) if batches else None, seen
+
+    def crops(self, faces: Iterable[Face], choice: Faces | None) -> Iterator[Crop]:
+        """Crop these images, and log the aligner's warnings after the last one."""
+        if choice not in (None, "all", *get_args(FaceChoice)):
+            raise InputError(f"face '{choice}': expected all, {', '.join(get_args(FaceChoice))}")
+        return self.aligner.noted(self.aligner.crops(faces, choice), choice)
+
+    def embed_usable(self, images: Images, aligned: bool | None, choice: Faces | None = None) -> Embeddings:
+        """Embed a caller's images. Among several, one without a usable face is left out with a warning."""
+        faces = as_faces(images, aligned, self.card.model.crop)
+        embeddings, crops = self.collect(self.crops(faces, choice), choice)
+        report_unusable(crops)
+        assert embeddings is not None
+        return embeddings
 
     def stored(self, crops: Crops, indices: np.ndarray) -> Iterator[Embeddings]:
         """Embed a data set's crops at these (N,) indices in batches, as `embed` does."""
@@ -199,6 +228,17 @@ class Embedder:
         return Embeddings([""] * len(results.embeddings), results.embeddings, kappa, results.norms)
 
 
+def report_unusable(crops: Sequence[Crop]) -> None:
+    """Warn of each image that gave no face, or raise an `InputError` if none gave one."""
+    problems = [f"{crop.face.place}: {crop.problem}" for crop in crops if crop.problem]
+    if len(problems) == len(crops) == 1:
+        raise InputError(problems[0])
+    if len(problems) == len(crops):
+        raise InputError(f"no usable face in any of the {len(crops):,} images, such as {problems[0]}")
+    for problem in problems:
+        logger.warning(f"left out {problem}")
+
+
 def _box(crop: Crop) -> np.ndarray | Box:
     """Return the detected face's box or, if no detector ran, the whole image."""
     if crop.box is not None:
@@ -215,27 +255,33 @@ def as_faces(images: Images, aligned: bool | None, crop: CropSettings) -> list[F
     else:
         is_one_item = isinstance(images, str | os.PathLike | bytes | Image.Image) or hasattr(images, "read")
 
+    items: list[object] = [images] if is_one_item else list(images)  # type: ignore[arg-type]
     named: list[tuple[str, ImageSource]] = []
-    for number, item in enumerate([images] if is_one_item else images):  # type: ignore[arg-type]
+    is_one_folder = False
+    for number, item in enumerate(items):
         source = as_source(item, f"picture {number}")
         if not isinstance(source, Path):
             named.append((f"picture {number}", source))
         elif os.path.isdir(source):  # noqa: PTH112 - a Path raises an error for a name that is too long
-            named += [(name, source / name) for name in list_images(source)]
+            is_one_folder = len(items) == 1
+            files = [(name, source / name) for name in list_images(source)]
+            named += files if is_one_folder else [(file.as_posix(), file) for _, file in files]
         else:
             named.append((source.as_posix(), existing_file(source)))
     if not named:
         raise InputError("no images were given")
 
-    # A single folder is the root of its identities. Links are not resolved: each belongs to its own folder.
-    paths = [
-        os.path.abspath(source) if isinstance(source, Path) and not is_one_item else name  # noqa: PTH100
-        for name, source in named
-    ]
+    if is_one_folder:  # It is the root of its identities.
+        identities = people_of([name for name, _ in named])
+    else:  # Links are not resolved: each belongs to its own folder.
+        paths = [os.path.abspath(source) if isinstance(source, Path) else name for name, source in named]  # noqa: PTH100
+        identities = people_of(paths)
+        if len(set(identities) - {""}) == 1:  # A folder that all the files share may hold one person or many.
+            identities = [""] * len(named)
     status = Status.ALIGNED if aligned else None
     faces = [
         Face(name, source, aligned_as=status, person=identity)
-        for (name, source), identity in zip(named, people_of(paths), strict=True)
+        for (name, source), identity in zip(named, identities, strict=True)
     ]
     if aligned is None:
         refuse_aligned_crops(faces, crop)

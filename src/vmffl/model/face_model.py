@@ -2,29 +2,31 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from vmffl.align import Aligner, Crop, CropSettings, Face
-from vmffl.align.faces import DetectorName, FaceChoice, Faces
+from vmffl.align.faces import DetectorName, Faces
 from vmffl.backbones.base import traits_of
 from vmffl.devices.hardware import Precision, choose_dtype
 from vmffl.devices.threads import fork_safe_lock
 from vmffl.embeddings import Embeddings, decisions
 from vmffl.embeddings.arrays import unit_rows
 from vmffl.embeddings.decisions import Rule
+from vmffl.embeddings.embeddings import as_text, refuse_other_detector, with_current_kappa
 from vmffl.embeddings.scores import DEFAULT_PRIOR, Score, check_prior, require_kappa
 from vmffl.errors import InputError
 from vmffl.gallery.gallery import Gallery
 from vmffl.model.card import EXTERNAL, ModelCard, ModelSettings
-from vmffl.model.embedder import Embedder, Images, as_faces
+from vmffl.model.embedder import Embedder, Images, as_faces, report_unusable
 from vmffl.model.encoder import Encoder
 from vmffl.model.files import is_onnx, write_model
 from vmffl.model.interchange.onnx_card import write_sidecar
@@ -83,11 +85,10 @@ class FaceModel:
         self.trained_on = trained_on
         self._network = network
         self._card = card.for_weights(network.weights()) if card.fitted() else card
-        self._aligner = Aligner(card.model.crop, self.device)
+        self._aligners: dict[CropSettings, Aligner] = {}
         self._last_warning: str | None = None
         self._is_detector_chosen = False  # Until the user chooses one, `identify` takes the gallery's.
         self._detector_of_old_galleries = card.model.crop.detector  # For those that record none.
-        self._gallery_aligners: dict[CropSettings, Aligner] = {}
 
     @classmethod
     def load(
@@ -119,7 +120,7 @@ class FaceModel:
                 `mirror` and `output`: see `Preprocessing`. None uses the preprocessing that is stored in the
                 model or beside the ONNX file.
             detector: The face detector, "mtcnn" or "yunet". None uses the model's own, which is YuNet for
-                "sface". Mixing detectors between a gallery and its probes lowers the accuracy.
+                "sface", except that `identify` then uses the gallery's.
             precision: The precision that the network computes in: "fp32", "fp16", "bf16" or "auto". See
                 `use_precision`.
             batch_size: The number of images that are embedded at a time. None means 8 on a CPU and 256 on a
@@ -220,8 +221,6 @@ class FaceModel:
                 f"this model card is for the preprocessing {card.model.as_stated()}, but the network takes "
                 f"{self._card.model.as_stated()}"
             )
-        if card.model.crop != self._card.model.crop:
-            self._aligner = Aligner(card.model.crop, self.device)
         if card.model.crop.detector != self._card.model.crop.detector:
             self._is_detector_chosen = True
         self._card = card.for_weights(self._network.weights()) if card.fitted() else card
@@ -269,11 +268,13 @@ class FaceModel:
         card = self._card
         network = self._network
         if network.loaded_weights is None and not card.fitted():
-            return Embedder(card, network, self._aligner, is_as_loaded=False)
+            return Embedder(card, network, self._aligner_for(card), is_as_loaded=False)
         weights = network.weights()
         current = card.for_weights(weights)
         self._warn_if_lost(card, current)
-        return Embedder(current, network, self._aligner, is_as_loaded=weights == network.loaded_weights)
+        return Embedder(
+            current, network, self._aligner_for(card), is_as_loaded=weights == network.loaded_weights
+        )
 
     def use_batch_size(self, batch_size: int) -> None:
         """Set the number of images that are embedded at a time.
@@ -514,7 +515,17 @@ class FaceModel:
         Raises:
             InputError: `face` is invalid.
         """
-        return _stream(self.snapshot(), faces, unusable, face)
+        now = self.snapshot()
+        crops = now.crops(faces, face)
+
+        def usable_crops() -> Iterator[Crop]:
+            for crop in crops:
+                if crop.problem:
+                    unusable(crop)
+                else:
+                    yield crop
+
+        return now.stream(usable_crops(), face)
 
     def verify(
         self,
@@ -569,8 +580,8 @@ class FaceModel:
         rule = now.card.rule(score, threshold)
         if rule.ratio is None and prior != DEFAULT_PRIOR:
             logger.warning(f"the prior has no effect: {_NO_RATIO}")
-        first_faces = _embed_usable(now, first, aligned)
-        second_faces = _embed_usable(now, second, aligned)
+        first_faces = now.embed_usable(first, aligned)
+        second_faces = now.embed_usable(second, aligned)
         return decisions.verify(first_faces, second_faces, rule, prior)
 
     def log10_lr(self, first: Embeddings, second: Embeddings) -> np.ndarray:
@@ -608,12 +619,14 @@ class FaceModel:
                     f"`{argument}`: these embeddings were made by another model. Embed the images with this "
                     "model"
                 )
-            # Faces that were embedded before the model had a κ can still get one from their norms.
-            kappa = card.with_current_kappa(faces).kappa if faces.kappa is None else faces.kappa
-            if kappa is not None:
+            kappa = with_current_kappa(faces, card.calibration).kappa
+            if kappa is not None and kappa.all():
                 kappas.append(kappa)
             elif ratio.uses_kappa:
-                raise InputError(f"`{argument}` needs a κ for each face: embed the images with this model")
+                raise InputError(
+                    f"`{argument}` needs a κ for each face, from the model's present calibration. Embed the "
+                    "images with this model"
+                )
         if len(first) != len(second):
             raise InputError(
                 f"the faces are compared row by row, but `first` has {len(first):,} rows and `second` has "
@@ -634,14 +647,15 @@ class FaceModel:
         threshold: float | None = None,
         fpir: float | None = None,
         face: Faces | None = None,
+        keep_unusable: bool = False,
     ) -> list[decisions.Identification]:
         """Search a gallery of enrolled identities for the face in each image (1:N identification).
 
         Among several images, an image without a usable face is left out with a warning. So use each result's
         `photo`, not its position, to find its image.
 
-        Unless you have chosen a detector, the probes get the one that the gallery records. If it records
-        none, they get the model's own, or MTCNN with "sface", whose earlier galleries were made with it.
+        The probes' faces are found by the detector that the gallery records. If it records none, that is the
+        model's own, or MTCNN for an earlier release's gallery of "sface".
 
         Args:
             pictures: The probes: one image, a folder, or a list of images and folders.
@@ -654,13 +668,12 @@ class FaceModel:
             score: "cosine", or "mls" for the mutual likelihood score, which needs κ. None uses the score of
                 the stored threshold, or the cosine if there is none.
             threshold: The lowest score that counts as a match. Give at most one of `threshold` and `fpir`.
-                With neither, a gallery of 500 or more identities uses an `fpir` of 0.01, and a smaller
-                gallery uses the model's stored threshold, if there is one.
-            fpir: The target false positive identification rate, such as 0.01. This is the fraction of
-                non-mated probes (people who are not enrolled) that are wrongly accepted. The gallery
-                estimates the threshold for it from the scores between its own identities.
+            fpir: The target false positive identification rate, which is the fraction of non-mated probes
+                (people who are not enrolled) that are wrongly accepted. None means 0.01. See
+                `Gallery.search`.
             face: Which face to use in a probe image that has several, as in `embed`. "all" searches for each
                 one.
+            keep_unusable: Whether an image without a usable face gets a result, whose `status` says why.
 
         Returns:
             One result per probe face, with its best matches and a decision. The decision is "known",
@@ -669,8 +682,8 @@ class FaceModel:
 
         Raises:
             InputError: A file is missing, no probe has a usable face, the gallery is empty or comes from an
-                unrelated model, "mls" is used without κ, both `threshold` and `fpir` are given, or `top`,
-                `threshold` or `fpir` is invalid.
+                unrelated model, you chose another detector than the gallery's, "mls" is used without κ, both
+                `threshold` and `fpir` are given, or `top`, `threshold` or `fpir` is invalid.
 
         Example:
             >>> from vmffl import FaceModel
@@ -693,23 +706,55 @@ class FaceModel:
             if Path(gallery).is_file():
                 gallery = Gallery.load(Path(gallery), self.device)
             else:
-                gallery = _embed_usable(now, gallery, aligned)
+                gallery = now.embed_usable(gallery, aligned)
         if isinstance(gallery, Embeddings):
             gallery = Gallery(gallery, self.device, copy=False)
-        probes = _embed_usable(self._with_detector_of(gallery, now), pictures, aligned, face)
-        return gallery.search(probes, top, fpir, rule=now.card.rule(score, threshold))
+        card = now.card.with_detector(self.detector_for(gallery, aligned))
+        now = replace(now, card=card, aligner=self._aligner_for(card))
 
-    def _with_detector_of(self, gallery: Gallery, now: Embedder) -> Embedder:
-        """Return the model with the detector that found a gallery's faces, unless the user chose another."""
+        images = [replace(image, name=image.place) for image in as_faces(pictures, aligned, card.model.crop)]
+        probes, crops = now.collect(now.crops(images, face), face)
+        if not keep_unusable:
+            report_unusable(crops)
+        rule = card.rule(score, threshold)
+        found = iter(() if probes is None else gallery.search(probes, top, fpir, rule=rule))
+        # With `face="all"`, an image has a crop for each of its faces.
+        crop_counts = Counter(id(crop.face) for crop in crops)
+        results = []
+        for crop in crops:
+            if not crop.problem:
+                results.append(replace(next(found), faces=max(crop.faces_seen, crop_counts[id(crop.face)])))
+            elif keep_unusable:
+                status: Any = crop.status.value
+                name = as_text(crop.face.name)
+                results.append(
+                    decisions.Identification(
+                        name, None, None, [], rule.score, None, None, status=status, faces=0
+                    )
+                )
+        return results
+
+    def detector_for(self, gallery: Gallery, aligned: bool | None) -> DetectorName:
+        """Return the detector that found a gallery's faces, and refuse another one that the user chose.
+
+        :meta private:
+        """
+        own = self._card.model.crop.detector
+        if aligned:
+            return own
         if self._is_detector_chosen:
-            return now
-        recorded = None if gallery.cropping is None else gallery.cropping.detector
-        card = now.card.with_detector(recorded or self._detector_of_old_galleries)
-        crop = card.model.crop
-        if crop == now.card.model.crop:
-            return now
-        aligner = self._gallery_aligners.setdefault(crop, Aligner(crop, self.device))
-        return replace(now, card=card, aligner=aligner)
+            refuse_other_detector(gallery.cropping, own, "the new images")
+            return own
+        if gallery.cropping is not None and gallery.cropping.detector is not None:
+            return gallery.cropping.detector
+        is_from_earlier_release = len(gallery) > 0 and None in (gallery.cropping, gallery.calibration)
+        return self._detector_of_old_galleries if is_from_earlier_release else own
+
+    def _aligner_for(self, card: ModelCard) -> Aligner:
+        """Each is kept, because it loads its detector."""
+        if card.model.crop not in self._aligners:
+            self._aligners[card.model.crop] = Aligner(card.model.crop, self.device)
+        return self._aligners[card.model.crop]
 
     def _warn_if_lost(self, before: ModelCard, after: ModelCard) -> None:
         warning = after.loss_since(before, "the weights have changed")
@@ -733,36 +778,5 @@ class FaceModel:
         return card, encoder
 
 
-def _stream(
-    model: Embedder, faces: Iterable[Face], unusable: Callable[[Crop], None], face: Faces | None
-) -> Iterator[Embeddings]:
-    if face not in (None, "all", *get_args(FaceChoice)):
-        raise InputError(f"face '{face}': expected all, {', '.join(get_args(FaceChoice))}")
-
-    def usable_crops() -> Iterator[Crop]:
-        for crop in model.aligner.noted(model.aligner.crops(faces, face), face):
-            if crop.problem:
-                unusable(crop)
-            else:
-                yield crop
-
-    return model.stream(usable_crops(), face)
-
-
-def _embed_usable(
-    model: Embedder, images: Images, aligned: bool | None, face: Faces | None = None
-) -> Embeddings:
-    """Among several images, one without a usable face is left out with a warning."""
-    faces = as_faces(images, aligned, model.card.model.crop)
-    batches = list(_stream(model, faces, _refuse if len(faces) == 1 else _warn, face))
-    if not batches:
-        raise InputError(f"no usable face in any of the {len(faces)} images, such as {faces[0].place}")
-    return Embeddings.join(batches)
-
-
 def _refuse(crop: Crop) -> None:
     raise InputError(f"{crop.face.place}: {crop.problem}")
-
-
-def _warn(crop: Crop) -> None:
-    logger.warning(f"left out {crop.face.place}: {crop.problem}")

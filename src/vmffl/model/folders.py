@@ -2,45 +2,45 @@
 
 import csv
 import hashlib
-import json
 import logging
-import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from vmffl.align import Crop, Face, refuse_aligned_crops
-from vmffl.align.aligner import CropKey
+from vmffl.align import Crop, Face, Status, refuse_aligned_crops
+from vmffl.align.aligner import NO_FACE_FOUND, CropKey
 from vmffl.align.faces import Faces
 from vmffl.data.crops import CachedCrops
 from vmffl.data.sources import file_face
 from vmffl.devices.processes import ALONE, Team, in_blocks
 from vmffl.embeddings import Embeddings
-from vmffl.embeddings.embeddings import write_embeddings
-from vmffl.errors import InputError
-from vmffl.files.cache import forget_deleted
+from vmffl.embeddings.embeddings import (
+    about_to_be_replaced,
+    as_text,
+    refuse_to_drop,
+    replace_unchecked,
+    with_current_kappa,
+)
+from vmffl.embeddings.finished_work import UNKNOWN, BlockNotes, EarlierOutput, FinishedBlocks
+from vmffl.embeddings.npz import BY_EMBED, BY_GALLERY, check_name, lock_of, write_embeddings
+from vmffl.errors import InputError, setting
+from vmffl.files.cache import forget_deleted, keys_of
 from vmffl.files.lists import as_cell
-from vmffl.files.writing import check_outputs, replacing, write_text
+from vmffl.files.writing import check_outputs, remove_partial_copies, replacing
 from vmffl.images.folders import people_root, walk_images
-from vmffl.images.identities import person_in
+from vmffl.images.identities import file_stem, person_in
 from vmffl.model.embedder import Embedder, as_faces
 from vmffl.model.face_model import FaceModel
 
 logger = logging.getLogger(__name__)
 _NAMED_ON_SCREEN = 10  # Further skipped images are named only in the CSV file.
 _INSPECTED_FIRST = 1000  # Only these images are checked for being crops, so that work starts at once.
-_LOCK = ".lock"
-# Only files with such names are ever removed. The second kind is left by a process that was killed.
-_OWN_FILE = re.compile(r"([0-9a-f]{64}|\.[0-9a-f]+\.partial)\.(npz|json)")
-
-SkippedRow = list[str]  # An image's name, its status and its problem.
 
 
 def embed_collection(model: FaceModel, source: Path, aligned: bool | None, face: Faces | None) -> Embeddings:
@@ -57,6 +57,7 @@ def embed_collection(model: FaceModel, source: Path, aligned: bool | None, face:
             cropping=now.cropping(faces[0]),
             signature=now.signature,
             teacher_signature=now.teacher_signature,
+            calibration=now.card.calibration,
         )
         batches = [every_image.take(crops.usable)]
         unusable = [faces[row] for row in np.flatnonzero(~crops.usable)]
@@ -74,7 +75,7 @@ def embed_collection(model: FaceModel, source: Path, aligned: bool | None, face:
 
 
 class Block(NamedTuple):
-    """A block of images for one process. The key changes whenever they or the settings do."""
+    """Some images for one process to embed. The key changes whenever they or the settings do."""
 
     key: str
     images: list[Face]
@@ -82,90 +83,34 @@ class Block(NamedTuple):
 
 
 class EmbeddedBlock(NamedTuple):
-    """A block's embeddings, if it has any, and its crops without their pixels."""
+    """A block's embeddings, if it has any, its notes, and its crops without their pixels."""
 
     key: str
-    image_count: int
     faces: Embeddings | None
+    notes: BlockNotes
     crops: list[Crop]
 
 
-class FinishedBlocks:
-    """A folder with two files for each block of images: its embeddings, and the images that it skipped."""
+class _Part(NamedTuple):
+    """Some consecutive images of the folder, and where their faces are."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    @classmethod
-    @contextmanager
-    def beside(cls, output: Path) -> Iterator["FinishedBlocks"]:
-        """Lock this output's folder against other jobs. It is removed afterwards if it is empty."""
-        folder = output.with_name(f"{output.name}.unfinished")
-        folder.mkdir(0o700, parents=True, exist_ok=True)  # The output itself may be private.
-        lock = FileLock(folder / _LOCK, timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"{output}: another `vmffl embed` is writing this file") from None
-        try:
-            yield cls(folder)
-        finally:
-            lock.release()
-            with suppress(OSError):
-                (folder / _LOCK).unlink(missing_ok=True)
-                folder.rmdir()
-
-    def has(self, key: str) -> bool:
-        """Return whether the block is stored and undamaged."""
-        try:
-            if self.has_faces(key):
-                self.faces(key)
-        except (OSError, ValueError):
-            return False
-        return True
-
-    def put(self, key: str, faces: Embeddings | None, skipped: list[SkippedRow]) -> None:
-        """Store a block. `faces` is None if all its images were skipped."""
-        if faces is not None:
-            faces.save(self._folder / f"{key}.npz")
-        # This file is written last, and so marks the block as finished.
-        write_text(self._folder / f"{key}.json", json.dumps({"has_faces": bool(faces), "skipped": skipped}))
-
-    def has_faces(self, key: str) -> bool:
-        """Return whether any of a block's images could be used."""
-        return self._notes(key)["has_faces"]
-
-    def faces(self, key: str) -> Embeddings:
-        """Return the embeddings of a block that has faces."""
-        return Embeddings.load(self._folder / f"{key}.npz")
-
-    def skipped(self, key: str) -> list[SkippedRow]:
-        """Return a block's images that could not be used."""
-        return self._notes(key)["skipped"]
-
-    def clear(self) -> None:
-        """Remove every block, including those of an earlier job with other settings."""
-        for path in self._folder.iterdir():
-            if _OWN_FILE.fullmatch(path.name):
-                path.unlink()
-
-    def _notes(self, key: str) -> dict:
-        return json.loads((self._folder / f"{key}.json").read_bytes())
+    image_keys: np.ndarray
+    earlier_counts: np.ndarray  # Of each image's faces in the earlier output, or `UNKNOWN`.
+    faceless: dict[int, str]  # The names of the images in which that found no face, by their positions.
+    block: str | None  # The key of the block with the other images, if there are any.
 
 
 def embed_block(model: Embedder, block: Block) -> EmbeddedBlock:
     """Embed one block. Every process of a team runs this, but only the first logs warnings about crops."""
-    crops = []
-
-    def usable_crops() -> Iterator[Crop]:
-        """Crops are made as they are needed, so that a GPU can embed one batch while the next is cropped."""
-        for crop in model.aligner.crops(block.images, block.choice):
-            crops.append(replace(crop, pixels=None))
-            if not crop.problem:
-                yield crop
-
-    batches = list(model.stream(usable_crops(), block.choice))
-    return EmbeddedBlock(block.key, len(block.images), Embeddings.join(batches) if batches else None, crops)
+    faces, crops = model.collect(model.aligner.crops(block.images, block.choice), block.choice)
+    face_counts = dict.fromkeys((image.name for image in block.images), 0)
+    for crop in crops:
+        if crop.status == Status.UNREADABLE:
+            face_counts[crop.face.name] = UNKNOWN  # It may be readable next time.
+        elif not crop.problem:
+            face_counts[crop.face.name] += 1
+    skipped = [[crop.face.name, crop.status.value, crop.problem] for crop in crops if crop.problem]
+    return EmbeddedBlock(block.key, faces, BlockNotes(list(face_counts.values()), skipped), crops)
 
 
 def embed_folder(
@@ -175,47 +120,70 @@ def embed_folder(
     aligned: bool | None = None,
     face: Faces | None = None,
     team: Team = ALONE,
+    overwrite: bool = False,
 ) -> tuple[int, int, Path]:
-    """Embed a folder or one image into an `.npz` file, in bounded memory. An interrupted call is resumed.
+    """Embed a folder or one image into an `.npz` file, in bounded memory.
 
-    Return how many faces were embedded, how many images were skipped, and the CSV file that lists those.
+    Nothing is computed that the file already holds, or that an interrupted call has finished. Return how many
+    faces the file has, how many images were skipped, and the CSV file that lists those.
     """
-    if output.suffix.lower() != ".npz":
-        raise InputError(f"{output}: the name of an embeddings file must end in .npz")
+    check_name(output)
     check_outputs({".npz": output}, [])
-    forget_deleted(source)
-    blocks = _blocks_in(source, model, aligned, face)
-    skipped_file = output.with_suffix(".skipped.csv")
-    with FinishedBlocks.beside(output) as finished:
-        keys = _embed_missing(model, blocks, finished, face, team)
-        keys_with_faces = list(filter(finished.has_faces, keys))
-        if not keys_with_faces:
-            finished.clear()
-            raise InputError(f"{output} was not written: no image could be used")
-        embedded = write_embeddings(
-            output,
-            map(finished.faces, keys_with_faces),
-            model.signature,
-            teacher_signature=model.teacher_signature,
-        )
-        skipped = _write_skipped(skipped_file, chain.from_iterable(map(finished.skipped, keys)))
-        finished.clear()
-    return embedded, skipped, skipped_file
-
-
-def _blocks_in(source: Path, model: Embedder, aligned: bool | None, face: Faces | None) -> Iterator[Block]:
-    """Check the source, and return its images in blocks. They are listed only as they are needed."""
     images = _images_in(source, aligned)
     first_images = list(islice(images, _INSPECTED_FIRST))
     if not first_images:
         raise InputError(f"{source}: no images in this folder")
     if aligned is None:
         refuse_aligned_crops(first_images, model.card.model.crop)
-    crop_key = CropKey.of(model.card.model.crop, detects=not aligned)
-    # A block also holds what the model card adds to the network's results, such as κ.
-    job = f"{crop_key}:{model.key}:{model.card.without_program()}:{face}"
-    blocks = in_blocks(chain(first_images, images), model.network.block_size)
-    return (Block(_key_of(job, block), block, face) for block in blocks)
+    if not overwrite:
+        _refuse_edited(output, source)
+    forget_deleted(source)
+
+    skipped_file = output.with_suffix(".skipped.csv")
+    with FinishedBlocks.beside(output) as finished, ExitStack() as files:
+        earlier = EarlierOutput(output, files)
+        parts = _embed_missing(model, chain(first_images, images), aligned, face, earlier, finished, team)
+        face_counts = np.concatenate([_face_counts(part, finished) for part in parts])
+        if face_counts.max() <= 0:
+            finished.clear()
+            raise InputError(f"{output} was not written: no image could be used")
+        of_model = {
+            "signature": model.signature,
+            "teacher_signature": model.teacher_signature,
+            "cropping": model.cropping(first_images[0], face),
+        }
+        batches = (_faces_of(part, model, earlier, finished) for part in parts)
+        extras = {
+            "writer": np.array(BY_EMBED),
+            "image_keys": np.concatenate([part.image_keys for part in parts]),
+            "face_counts": face_counts,
+        }
+        # A new file needs no lock file beside it.
+        with lock_of(output) if output.exists() else nullcontext():
+            if not overwrite:  # The file may have been edited in the meantime.
+                _refuse_edited(output, source)
+            remove_partial_copies(output)
+            embedded = write_embeddings(
+                output, (replace_unchecked(batch, **of_model) for batch in batches if batch), extras
+            )
+        skipped = _write_skipped(skipped_file, (row for part in parts for row in _skipped(part, finished)))
+        finished.clear()
+    return embedded, skipped, skipped_file
+
+
+def _refuse_edited(output: Path, source: Path) -> None:
+    """Refuse to replace a file that holds anything which embedding the folder would not restore."""
+    stored = about_to_be_replaced(output)
+    if stored is None or stored.writer == BY_EMBED:
+        return
+    if stored.writer == BY_GALLERY:
+        raise InputError(
+            f"{output} was not written: it has been edited as a gallery, and those edits would be lost. Use "
+            f"`vmffl gallery add`, choose another file, or pass {setting('overwrite', True)}"
+        )
+    in_folder = {as_text(image.person or file_stem(image.name)) for image in _images_in(source, None)}
+    in_file = zip(stored.faces.whose(), stored.faces.names, strict=True)
+    refuse_to_drop(output, {identity or file_stem(name) for identity, name in in_file} - in_folder)
 
 
 def _images_in(source: Path, aligned: bool | None) -> Iterator[Face]:
@@ -228,41 +196,41 @@ def _images_in(source: Path, aligned: bool | None) -> Iterator[Face]:
         yield file_face(name, source / name, aligned, identity)
 
 
-def _key_of(job: str, images: list[Face]) -> str:
-    digest = hashlib.sha256(job.encode(errors="backslashreplace"))
-    for image in images:
-        try:
-            stamp = image.stamp()
-        except OSError:  # The image is reported as unreadable when its turn comes.
-            stamp = ""
-        digest.update(f"{image.name}:{image.person}:{stamp}\n".encode(errors="backslashreplace"))
-    return digest.hexdigest()
-
-
 def _embed_missing(
-    model: Embedder, blocks: Iterator[Block], finished: FinishedBlocks, face: Faces | None, team: Team
-) -> list[str]:
-    """Embed and store the blocks that are not finished yet, and return the keys of all blocks in order."""
-    keys = []
+    model: Embedder,
+    images: Iterable[Face],
+    aligned: bool | None,
+    face: Faces | None,
+    earlier: EarlierOutput,
+    finished: FinishedBlocks,
+    team: Team,
+) -> list[_Part]:
+    """Embed and store the images that neither `earlier` nor `finished` has, and return all in their order."""
+    crop_key = CropKey.of(model.card.model.crop, detects=not aligned)
+    job = f"{crop_key}:{model.key}:{model.card.has_head}:{face}"
+    parts = []
     kept_images = 0
 
     def missing_blocks() -> Iterator[Block]:
         nonlocal kept_images
-        for block in blocks:
-            keys.append(block.key)
-            if finished.has(block.key):
-                kept_images += len(block.images)
-                progress.update(len(block.images))
-            else:
-                yield block
+        for group in in_blocks(images, model.network.block_size):
+            keys = keys_of(f"{job}:{image.name}:{image.person}:{_stamp_of(image)}" for image in group)
+            counts = earlier.face_counts(keys)
+            missing = list(compress(group, counts == UNKNOWN))
+            key = hashlib.sha256(keys[counts == UNKNOWN].tobytes()).hexdigest() if missing else None
+            faceless = {place: group[place].name for place in np.flatnonzero(counts == 0).tolist()}
+            parts.append(_Part(keys, counts, faceless, key))
+            if key is None or finished.has(key):
+                missing = []
+            kept_images += len(group) - len(missing)
+            progress.update(len(group) - len(missing))
+            if key is not None and missing:
+                yield Block(key, missing, face)
 
     def stored_crops() -> Iterator[Crop]:
         for result in team.map(lambda block: embed_block(model, block), missing_blocks()):
-            skipped = [
-                [crop.face.name, crop.status.value, crop.problem] for crop in result.crops if crop.problem
-            ]
-            finished.put(result.key, result.faces, skipped)
-            progress.update(result.image_count)
+            finished.put(result.key, result.faces, result.notes)
+            progress.update(len(result.notes.face_counts))
             yield from result.crops
 
     with tqdm(desc="Embedding", unit="image", disable=None) as progress:
@@ -271,11 +239,51 @@ def _embed_missing(
             if number < _NAMED_ON_SCREEN:
                 logger.warning(f"skipped {crop.face.name}: {crop.problem}")
     if kept_images:
-        logger.info(f"Resumed an interrupted job: {kept_images:,} images had been embedded already")
-    return keys
+        logger.info(f"{kept_images:,} images had been embedded already")
+    return parts
 
 
-def _write_skipped(path: Path, rows: Iterable[SkippedRow]) -> int:
+def _stamp_of(image: Face) -> str:
+    try:
+        return image.stamp()
+    except OSError:  # The image is reported as unreadable when its turn comes.
+        return ""
+
+
+def _face_counts(part: _Part, finished: FinishedBlocks) -> np.ndarray:
+    counts = part.earlier_counts.astype(np.int32)
+    if part.block is not None:
+        counts[counts == UNKNOWN] = finished.notes(part.block).face_counts
+    return counts
+
+
+def _faces_of(
+    part: _Part, model: Embedder, earlier: EarlierOutput, finished: FinishedBlocks
+) -> Embeddings | None:
+    """Return a part's earlier and new faces in the order of their images, with the model's present κ."""
+    sources = (
+        [earlier.faces(part.image_keys[part.earlier_counts > 0])] if part.earlier_counts.max() > 0 else []
+    )
+    if part.block is not None and (new := finished.faces(part.block)) is not None:
+        sources.append(replace_unchecked(new, signature=None, calibration=None))
+    if not sources:
+        return None
+    # The keys show that any κ from a head is this model's, so the faces need no record of that.
+    faces = Embeddings.join(with_current_kappa(source, model.card.calibration) for source in sources)
+    is_new = np.repeat(part.earlier_counts == UNKNOWN, _face_counts(part, finished).clip(min=0))
+    return faces.take(np.argsort(np.argsort(is_new, kind="stable")))
+
+
+def _skipped(part: _Part, finished: FinishedBlocks) -> list[list[str]]:
+    """Return the name, the status and the problem of each of a part's images that has no face."""
+    rows = {place: [name, Status.NO_FACE.value, NO_FACE_FOUND] for place, name in part.faceless.items()}
+    if part.block is not None:
+        places = np.flatnonzero((part.earlier_counts == UNKNOWN) & (_face_counts(part, finished) <= 0))
+        rows.update(zip(places.tolist(), finished.notes(part.block).skipped, strict=True))
+    return [rows[place] for place in sorted(rows)]
+
+
+def _write_skipped(path: Path, rows: Iterable[list[str]]) -> int:
     """List the images that could not be used, and return their number. Without any, there is no file."""
     count = 0
     with (

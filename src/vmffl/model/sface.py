@@ -11,12 +11,13 @@ import torch
 
 from vmffl.devices.threads import Restartable
 from vmffl.embeddings import Threshold
+from vmffl.embeddings.calibration import LengthKappa, NonMatedScores
 from vmffl.embeddings.scores import LikelihoodRatio
 from vmffl.files.cache import cache_folder
 from vmffl.files.published import PUBLISHED, checksum
 from vmffl.files.reading import VERSIONS
 from vmffl.files.writing import replacing, write_text
-from vmffl.model.card import LengthKappa, ModelCard
+from vmffl.model.card import ModelCard
 from vmffl.model.encoder import Encoder
 from vmffl.model.files import read_model, write_model
 from vmffl.model.interchange.onnx_graph import open_session, read_graph
@@ -39,6 +40,7 @@ _CARD = {
     "length_kappa": LengthKappa(ceiling=256, length=10.773, power=4),
     # The rest is what scripts/studies/calibrate_sface.py prints.
     "unsure_below": 91.7,
+    "non_mated": NonMatedScores(mean=0.08562, quantiles=(0.19914, 0.29127, 0.35858, 0.41444, 0.46838)),
     "likelihood_ratio": LikelihoodRatio(
         kappa_range=(49.7934, 177.0515),
         slopes=(3.88, 9.7927, 11.2675),

@@ -10,6 +10,7 @@ from torch import nn
 
 from vmffl.backbones import BACKBONES, BackboneSettings
 from vmffl.calibration.kappa import calibrate_head
+from vmffl.calibration.non_mated import non_mated_of_crops
 from vmffl.calibration.ratio import fit_ratio, pairs_of_crops, shortage_of_identities
 from vmffl.calibration.samples import few_of_each
 from vmffl.devices.processes import Team
@@ -246,7 +247,7 @@ def calibrate(model: FaceModel, data: TrainingData) -> None:
 
 
 def add_ratio(model: FaceModel, data: TrainingData) -> bool:
-    """Fit a likelihood ratio if the model has none and enough identities were held out.
+    """Fit a likelihood ratio and the non-mated scores, if there is no ratio and enough identities are unseen.
 
     Return whether a ratio was fitted.
     """
@@ -258,5 +259,6 @@ def add_ratio(model: FaceModel, data: TrainingData) -> bool:
         return False
     pairs = pairs_of_crops(model, data.crops, faces.indices, faces.labels)
     ratio = fit_ratio(pairs, fitted_on=HELD_OUT)
-    model.card = model.card.model_copy(update={"likelihood_ratio": ratio})
+    non_mated = non_mated_of_crops(model, data.crops, faces.indices, faces.labels)
+    model.card = model.card.model_copy(update={"likelihood_ratio": ratio, "non_mated": non_mated})
     return True

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from vmffl.align import Aligner, CropSettings, Face
 from vmffl.align.warp import GEOMETRIES
+from vmffl.embeddings.calibration import LengthKappa
 from vmffl.errors import InputError
 from vmffl.files.published import PUBLISHED, checksum, published_file
 from vmffl.files.writing import replacing
-from vmffl.model.card import LengthKappa, ModelCard
+from vmffl.model.card import ModelCard
 from vmffl.model.encoder import Encoder
 from vmffl.model.interchange.detector_graph import (
     CHOICES,
