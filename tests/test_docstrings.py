@@ -112,7 +112,9 @@ def member_faults(cls):
         if name.startswith(("_", "model_")):
             continue
         member = inspect.getattr_static(cls, name)
-        if isinstance(member, property | cached_property):
+        if isinstance(member, property | cached_property) or ":meta private:" in (
+            inspect.getdoc(member) or ""
+        ):
             if not inspect.getdoc(member):
                 yield f"{name} has no docstring"
         elif inspect.isroutine(getattr(cls, name)) and is_ours(getattr(cls, name)):

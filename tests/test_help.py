@@ -10,6 +10,7 @@ from vmffl.cli import app
 
 PROGRAM = typer.main.get_command(app)
 COMMANDS = {"vmffl": PROGRAM, **PROGRAM.commands}
+COMMANDS |= {f"gallery {name}": command for name, command in COMMANDS.pop("gallery").commands.items()}
 
 
 @pytest.fixture(autouse=True)
@@ -23,10 +24,12 @@ def choices_in(annotation):
     return [choice for inner in get_args(annotation) for choice in choices_in(inner)]
 
 
-def test_no_summary_is_cut_short(cli):
-    lines = cli("--help").out.partition("Commands:\n")[2].splitlines()
+@pytest.mark.parametrize("words", [[], ["gallery"]])
+def test_no_summary_is_cut_short(cli, words):
+    group = PROGRAM.commands["gallery"] if words else PROGRAM
+    lines = cli(*words, "--help").out.partition("Commands:\n")[2].splitlines()
     shown = dict(line.split(maxsplit=1) for line in lines)
-    assert shown == {name: command.help.partition("\n\n")[0] for name, command in PROGRAM.commands.items()}
+    assert shown == {name: command.help.partition("\n\n")[0] for name, command in group.commands.items()}
 
 
 @pytest.mark.parametrize("name", COMMANDS)

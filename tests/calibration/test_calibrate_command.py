@@ -9,7 +9,7 @@ import pytest
 import torch
 from helpers import tiny_run, write
 
-from vmffl import FaceModel
+from vmffl import FaceModel, Gallery
 from vmffl.calibration.calibrate import calibrate_on_folder
 from vmffl.calibration.ratio import pairs_of_crops
 from vmffl.data.crops import CachedCrops
@@ -48,7 +48,7 @@ def test_a_head_keeps_its_kappa_and_gets_only_the_ratio(cli, confident, many_cro
     assert "needs 20 identities" in cli("calibrate", crops, "--aligned", *MODEL, code=2).err
     cli("calibrate", many_crops, "--aligned", *MODEL)
     assert card_of().likelihood_ratio.uses_kappa
-    assert card_of().model_copy(update={"likelihood_ratio": None}) == card_of(confident)
+    assert card_of().model_copy(update={"likelihood_ratio": None, "non_mated": None}) == card_of(confident)
 
 
 def test_features_of_one_length_give_a_ratio_of_the_cosine_alone(many_crops):
@@ -158,3 +158,14 @@ def test_the_training_identities_are_left_out_of_a_calibration(cli, trained, man
         model.save("model.safetensors")
         assert "--assume-unseen" in cli(*calibrate, code=2).err
     assert f"over {len(identities)} identities" in cli(*calibrate, "--assume-unseen").out
+
+
+def test_the_non_mated_scores_are_those_of_the_clean_faces_and_decide_a_small_gallery(with_ratio, many_crops):
+    model = FaceModel.load(with_ratio, "cpu")
+    faces = model.embed(many_crops, aligned=True)
+    good = faces.take(faces.kappa >= model.card.unsure_below)
+    people = np.array(good.people)
+    cosines = (good.embeddings @ good.embeddings.T)[people[:, None] < people]
+    assert model.card.non_mated.quantiles == pytest.approx(np.quantile(cosines, [0.9, 0.99]), abs=2e-3)
+    [result] = Gallery(good.take([0]), "cpu").search(good.take([0]))
+    assert (result.decision, result.threshold) == ("known", pytest.approx(model.card.non_mated.quantiles[1]))

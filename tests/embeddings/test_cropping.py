@@ -34,7 +34,6 @@ def photographs(blob_yunet):
 @pytest.mark.parametrize(
     ("probes", "difference"),
     [
-        (YUNET, "the detector is mtcnn for the gallery and yunet for the probes"),
         (MTCNN.model_copy(update={"template": "resize", "detector": None}), "the template is 112x96"),
         (MTCNN.model_copy(update={"face": "all"}), None),
         (MTCNN.model_copy(update={"detector": None}), None),
@@ -48,13 +47,12 @@ def test_a_search_warns_only_of_a_known_difference(caplog, probes, difference):
     assert difference in caplog.text if difference else not caplog.text
 
 
-def test_a_gallery_keeps_the_record_of_its_first_faces(caplog):
-    gallery = Gallery(cropped(MTCNN), "cpu")
-    gallery.add(cropped(YUNET))
-    gallery.search(cropped(MTCNN))
-    gallery.save("gallery.npz")
-    assert caplog.text.count(WARNING) == 1
-    assert Embeddings.load("gallery.npz").cropping == MTCNN
+def test_a_gallery_refuses_faces_from_another_detector_until_it_is_empty():
+    Gallery(cropped(MTCNN), "cpu").save("gallery.npz")
+    gallery = Gallery.load("gallery.npz", "cpu")
+    for use in gallery.add, gallery.search:
+        with pytest.raises(InputError, match=r"mtcnn for the gallery and yunet for the.*detector='mtcnn'"):
+            use(cropped(YUNET))
 
     for person in gallery.people:
         gallery.remove(person)
@@ -84,15 +82,15 @@ def test_a_damaged_record_is_refused_by_name(record):
         Embeddings.load("faces.npz")
 
 
-def test_identify_uses_the_gallerys_detector_unless_it_is_given_one(cli, trained, photographs, orl):
+def test_identify_uses_the_gallerys_detector_and_refuses_another(cli, trained, photographs, orl):
     cli("embed", "--model", trained, photographs, "--detector", "yunet", "--output", "gallery.npz")
     assert Embeddings.load("gallery.npz").cropping == YUNET
     identify = "identify", "--model", trained, "--gallery", "gallery.npz"
     result = cli(*identify, photographs / "p1/2.png", "--json")
     assert json.loads(result.out)[0]["matches"][0]["person"] == "p1"
     assert not result.err
-    result = cli(*identify, orl / "test/s31/1.pgm", "--detector", "mtcnn")
-    assert "the detector is yunet for the gallery and mtcnn for the probes" in result.err
+    result = cli(*identify, orl / "test/s31/1.pgm", "--detector", "mtcnn", code=2)
+    assert "--detector yunet" in result.err
 
 
 @pytest.mark.parametrize(

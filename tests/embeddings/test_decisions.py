@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from vmffl import Gallery, InputError
 from vmffl.embeddings import Embeddings
+from vmffl.embeddings.calibration import Calibration, LengthKappa
 from vmffl.embeddings.decisions import Rule, verify
 from vmffl.embeddings.scores import LikelihoodRatio, pool, score_pairs
 from vmffl.gallery import search
@@ -21,7 +22,7 @@ RATIO = LikelihoodRatio(
     bounds=(-3, 5),
     fitted_on="made-up faces",
 )
-RULE = Rule("cosine", "mean", threshold=0.4, unsure_below=20, ratio=RATIO)
+RULE = Rule("cosine", "mean", threshold=0.4, unsure_below=20, is_given=True, ratio=RATIO)
 COSINES = st.floats(-1, 1)
 KAPPAS = st.floats(0, 60) | st.floats(0, allow_infinity=True)
 
@@ -91,7 +92,7 @@ def test_a_low_kappa_needs_evidence_of_ten_to_one_for_the_thresholds_answer(
 
 @pytest.mark.parametrize(("threshold", "is_accepted"), [(1.0, True), (np.nextafter(1.0, 2), False)])
 def test_a_score_that_equals_the_threshold_is_accepted(threshold, is_accepted):
-    rule = Rule("cosine", "mean", threshold)
+    rule = Rule("cosine", "mean", threshold, is_given=True)
     verified = verify(face(1, 40), face(1, 40), rule)
     [identified] = Gallery(face(1, 40), "cpu").search(face(1, 40), rule=rule)
     assert verified.score == identified.matches[0].score == 1
@@ -178,3 +179,40 @@ def test_a_gallery_without_kappa_gives_no_ratio_and_says_why(caplog):
     assert result.matches[0].log10_lr is None
     assert result.decision == "unsure"
     assert "gallery's faces have no κ" in caplog.text
+
+
+HEAD = Calibration(has_head=True, unsure_below=20)
+BY_LENGTH = Calibration(length_kappa=LengthKappa(ceiling=60, length=2, power=1), unsure_below=20)
+
+
+@pytest.mark.parametrize("side", ["gallery", "probe"])
+@pytest.mark.parametrize(
+    ("stored", "present", "kappa"),
+    [
+        (HEAD, HEAD, 12),
+        (HEAD.model_copy(update={"pair_threshold": 0.3}), HEAD, 12),
+        (HEAD, BY_LENGTH, 30),
+        (None, BY_LENGTH, 30),
+        (HEAD.model_copy(update={"unsure_below": 21}), HEAD, None),
+        (BY_LENGTH, HEAD, None),
+        (None, HEAD, None),
+    ],
+)
+def test_a_kappa_from_another_calibration_never_enters_a_ratio(side, stored, present, kappa):
+    recorded = {"norms": np.array([2.0]), "signature": np.ones(2)}
+    replace(face(1, 12), calibration=stored, **recorded).save("old.npz")
+    old = Embeddings.load("old.npz")
+    new = replace(face(0.5, 30), calibration=present, **recorded)
+    enrolled, probe = (old, new) if side == "gallery" else (new, old)
+    [result] = Gallery(enrolled, "cpu").search(probe, rule=replace(RULE, calibration=present))
+    assert result.matches[0].log10_lr == (None if kappa is None else pytest.approx(log10_lr(0.5, kappa, 30)))
+
+
+def test_a_gallery_that_mixes_two_heads_kappas_claims_neither_in_its_file():
+    other = HEAD.model_copy(update={"unsure_below": 21})
+    gallery = Gallery(replace(face(1, 12), calibration=other, signature=np.ones(2)), "cpu")
+    new = replace(face(0.5, 30), calibration=HEAD, signature=np.ones(2))
+    gallery.add(new, "new")
+    gallery.save("g.npz")
+    [result] = Gallery.load("g.npz", "cpu").search(new, rule=replace(RULE, calibration=HEAD))
+    assert result.matches[1].log10_lr is None

@@ -137,7 +137,7 @@ def test_one_yaml_gives_one_table(cli, lfw):
         ({"names": ["a"], "embeddings": np.ones((1, 3)), "kappa": [-1]}, "'kappa' of a"),
         ({"names": ["a", "a"], "embeddings": np.eye(2)}, "two different embeddings"),
         ({"names": ["a"], "embeddings": np.ones((1, 3))}, "no embedding for P_0/P_0_0001.jpg"),
-        ({"names": ["a"], "embeddings": np.ones((1, 3)), "version": 2}, "newer than this vmffl"),
+        ({"names": ["a"], "embeddings": np.ones((1, 3)), "version": 3}, "newer than this vmffl"),
     ],
 )
 def test_bad_embeddings_files(cli, lfw, arrays, message):

@@ -1,11 +1,15 @@
 """The FPIR of a search whose probes come from a student, or the teacher, of the gallery's model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from scipy.stats import norm
 from sklearn.preprocessing import normalize
 
 from vmffl import Gallery
 from vmffl.embeddings import Embeddings
+from vmffl.embeddings.calibration import Calibration, NonMatedScores
 
 DIM = 64
 TEACHER, STUDENT = np.eye(DIM)[:2]  # Their signatures.
@@ -39,25 +43,27 @@ def test_the_fpir_holds_where_the_gallerys_own_threshold_would_not(enrols, probe
     assert share_accepted(gallery.search(embedded(probes, range(200), seed=1), fpir=0.05)) > 0.95
 
 
-def test_a_probes_threshold_follows_the_naive_formula_and_survives_saving():
+def test_each_probes_threshold_is_the_same_number_of_its_own_deviations_and_survives_saving():
     enrolled = embedded("teacher", range(100), seed=0)
-    probes = embedded("student", [5, 700], seed=1)
-    among_enrolled = np.sort(enrolled.embeddings @ enrolled.embeddings.T)
-    rest = among_enrolled[:, :-2]
-    fifth_highest = np.sort((among_enrolled[:, -2] - rest.mean(1)) / rest.std(1))[-5]
+    probes = embedded("student", [5, 700, 701], seed=1)
     others = np.sort(probes.embeddings @ enrolled.embeddings.T)[:, :-1]
-    wanted = others.mean(1) + fifth_highest * others.std(1)
-
     gallery = Gallery(enrolled)
     gallery.search(embedded("teacher", [5], seed=1), fpir=0.05)  # Its sample must not be taken for the other.
-    assert [result.threshold for result in gallery.search(probes, fpir=0.05)] == pytest.approx(
-        wanted, abs=1e-5
-    )
     gallery.save("gallery.npz")
-    loaded = Gallery.load("gallery.npz").search(probes, fpir=0.05)
-    assert [result.threshold for result in loaded] == pytest.approx(wanted, abs=1e-5)
+    deviations = [
+        ([result.threshold for result in one.search(probes, fpir=0.05)] - others.mean(1)) / others.std(1)
+        for one in (gallery, Gallery.load("gallery.npz"))
+    ]
+    assert np.ptp(deviations) < 1e-4
+    assert np.mean(deviations) == pytest.approx(norm.ppf(0.95 ** (1 / 100)), abs=0.6)
 
 
-def test_a_tiny_gallery_warns_that_it_cannot_correct_its_threshold(caplog):
-    Gallery(embedded("teacher", range(5), seed=0)).search(embedded("student", [1], seed=1), fpir=0.3)
-    assert "the FPIR may be far from 30%" in caplog.text
+def test_a_small_gallery_needs_the_scores_of_both_models_and_takes_the_stricter():
+    def calibrated(faces, quantiles):
+        return replace(faces, calibration=Calibration(non_mated=NonMatedScores(mean=0, quantiles=quantiles)))
+
+    gallery = Gallery(calibrated(embedded("teacher", [0], seed=0), (0.2, 0.3)))
+    probes = embedded("student", [0], seed=1)
+    assert gallery.search(probes)[0].decision is None
+    assert gallery.search(calibrated(probes, (0.3, 0.5)))[0].threshold == pytest.approx(0.5)
+    assert gallery.search(calibrated(probes, (0.1, 0.2)))[0].threshold == pytest.approx(0.3)

@@ -54,7 +54,11 @@ def test_a_gallery_that_keeps_changing_scores_each_identitys_mean(monkeypatch, f
     gallery = Gallery(device="cpu")
     faces_of = {}
     for _ in range(60):
-        if len(faces_of) > 2 and random.random() < 0.5:
+        if len(faces_of) > 2 and random.random() < 0.2:
+            old, new = map(str, random.choice(list(faces_of), 2, replace=False))
+            gallery.rename(old, new, force=True)
+            faces_of[new] += faces_of.pop(old)
+        elif len(faces_of) > 2 and random.random() < 0.4:
             person = str(random.choice(list(faces_of)))
             gallery.remove(person)
             del faces_of[person]
@@ -67,7 +71,7 @@ def test_a_gallery_that_keeps_changing_scores_each_identitys_mean(monkeypatch, f
 
         (result,) = gallery.search(probe, top=30)
         wanted = {person: unit(np.mean(faces, axis=0)) @ probe for person, faces in faces_of.items()}
-        assert gallery.people == list(faces_of)
+        assert set(gallery.people) == set(faces_of)
         assert {match.person: match.score for match in result.matches} == pytest.approx(wanted, abs=1e-5)
 
 
@@ -98,10 +102,6 @@ def test_a_gallery_is_copied_to_its_device_only_after_it_changes(monkeypatch, de
     ("use", "message"),
     [
         (lambda faces: Gallery().search(faces), "the gallery is empty"),
-        (
-            lambda faces: Gallery(faces.take(np.arange(2))).search(faces, fpir=0.1),
-            "has only one identity, p0",
-        ),
         (lambda faces: Gallery(faces).search(made_up_faces([1], 5)), "not this model's"),
         (lambda faces: Gallery(faces).search(faces, fpir=1), "a fraction above 0 and below 1"),
         (lambda faces: Gallery(faces).search(faces, fpir=0.1, threshold=0.5), "one of fpir and threshold"),
@@ -127,7 +127,7 @@ def test_every_face_of_a_photograph_is_named_as_when_alone(cli, trained, orl):
     }
     assert len(found) == 4
     assert [places[key] for key in sorted(places)] == [f"s{person}" for person in people]
-    assert "the true FPIR may be several times as high" in cli(*arguments, "--fpir", 0.01).out
+    assert "No decisions: a gallery needs 20" in cli(*arguments, "--fpir", 0.01).out
 
     cli("embed", "--model", trained, "group.png", "--face", "all", "--output", "all.npz")
     stored = Embeddings.load("all.npz")

@@ -165,7 +165,7 @@ def test_identify_from_a_folder_or_embeddings(cli, trained, people, orl):
         assert len(scores) == 4
         assert scores == sorted(scores, reverse=True)
         assert "probe.png: unknown" in cli(*arguments, "--threshold", 1).out
-        assert "has no threshold" in cli(*arguments).out
+        assert "No decisions" in cli(*arguments).out
     other = FaceModel.load(trained)
     other.encoder.backbone.neck[1].weight.data[:8] *= 1.5
     with pytest.raises(InputError, match="not this model's"):

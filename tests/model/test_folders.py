@@ -1,14 +1,16 @@
-"""Continuing an interrupted `vmffl embed`, and batches that do not fit in memory."""
+"""Repeating or continuing `vmffl embed`, and batches that do not fit in memory."""
 
+import shutil
 import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from blob_detector import blobs
 from helpers import pattern, save, write, write_people
 
-from vmffl import FaceModel, InputError
+from vmffl import FaceModel, Gallery, InputError
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.finished_work import FinishedBlocks
 from vmffl.errors import RunStopped
@@ -61,7 +63,7 @@ def interrupted(cli, trained, network):
     network.batches.clear()
 
 
-def assert_same_as_unbroken(cli, model):
+def assert_same_as_unbroken(cli, model, tolerance=0):
     cli(*embed(model, "whole.npz"))
     whole, continued = Embeddings.load("whole.npz"), Embeddings.load("faces.npz")
     assert (continued.names, continued.people, continued.cropping) == (
@@ -69,7 +71,7 @@ def assert_same_as_unbroken(cli, model):
         whole.people,
         whole.cropping,
     )
-    np.testing.assert_array_equal(continued.embeddings, whole.embeddings)
+    np.testing.assert_allclose(continued.embeddings, whole.embeddings, rtol=0, atol=tolerance)
     assert Path("faces.skipped.csv").read_text() == Path("whole.skipped.csv").read_text()
     assert not list(Path().glob("*.unfinished"))
 
@@ -99,6 +101,80 @@ def test_another_model_starts_again(cli, trained, interrupted):
     other.save("other.safetensors")
     assert "had been embedded" not in cli(*embed("other.safetensors")).err
     assert_same_as_unbroken(cli, "other.safetensors")
+
+
+def test_embedding_again_computes_only_new_and_changed_images(cli, trained, network):
+    write_people("images", people=30, each=10)
+    write("images/p0/0.png", ["This is no image."])
+    cli(*embed(trained))
+    save("images/a_newcomer/0.png", pattern(98))
+    save("images/p20/1.png", pattern(99))
+    shutil.rmtree("images/p11")
+    network.batches.clear()
+    cli(*embed(trained))
+    assert network.images == 2 + 2  # The signature and the key take one each.
+    assert_same_as_unbroken(cli, trained, tolerance=1e-5)
+
+
+def test_a_new_calibration_or_a_damaged_file_is_not_reused(cli, trained, with_ratio, network):
+    write_people("images", people=2, each=2)
+    cli(*embed(trained))
+    network.batches.clear()
+    cli(*embed(with_ratio))  # It has the same weights.
+    assert network.images == 2
+    wanted = FaceModel.load(with_ratio, "cpu").embed("images", aligned=True)
+    stored = Embeddings.load("faces.npz")
+    np.testing.assert_allclose(stored.kappa, wanted.kappa, rtol=1e-5)
+    assert stored.calibration == wanted.calibration
+
+    data = Path("faces.npz").read_bytes()
+    Path("faces.npz").write_bytes(
+        data.replace(stored.embeddings[1].tobytes(), stored.embeddings[0].tobytes())
+    )
+    cli(*embed(with_ratio))
+    np.testing.assert_allclose(Embeddings.load("faces.npz").embeddings, wanted.embeddings, atol=1e-5)
+
+
+def test_images_with_no_or_several_faces_are_not_searched_again(cli, trained, blob_yunet):
+    save("images/a.png", blobs((240, 480), (120, 120, 56, 1), (360, 120, 56, 1)))
+    save("images/c.png", np.zeros((240, 300, 3), np.uint8))
+    save("images/d.png", blobs((240, 300), (150, 120, 56, 1)))
+    command = "embed", "--model", trained, "images", "--detector", "yunet", "--face", "all", "--output"
+    cli(*command, "faces.npz")
+    save("images/b.png", blobs((240, 300), (100, 100, 56, 1)))
+    assert "3 images had been embedded" in cli(*command, "faces.npz").err
+    cli(*command, "whole.npz")
+    again, whole = Embeddings.load("faces.npz"), Embeddings.load("whole.npz")
+    assert again.names == whole.names == ["a.png", "a.png", "b.png", "d.png"]
+    np.testing.assert_array_equal(again.boxes, whole.boxes)
+    assert Path("faces.skipped.csv").read_text() == Path("whole.skipped.csv").read_text() != ""
+
+
+@pytest.mark.parametrize("is_meanwhile", [False, True])
+def test_an_edited_gallery_is_replaced_only_on_request(cli, trained, confident, monkeypatch, is_meanwhile):
+    cli(
+        "embed",
+        write_people("others", 2, 1, first=5),
+        "--aligned",
+        "--model",
+        confident,
+        "--output",
+        "faces.npz",
+    )
+    write_people("images", people=2, each=1)
+    cli(*embed(trained))  # Only `embed` has written the file, so any model and folder may replace it.
+
+    def edit(*_):
+        gallery = Gallery.load("faces.npz")
+        gallery.remove("p0")
+        gallery.save("faces.npz")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("vmffl.model.folders.forget_deleted", edit) if is_meanwhile else edit()
+        assert "edited as a gallery" in cli(*embed(trained), code=2).err
+    assert Gallery.load("faces.npz").people == ["p1"]
+    cli(*embed(trained), "--overwrite")
+    assert Gallery.load("faces.npz").people == ["p0", "p1"]
 
 
 def test_two_jobs_cannot_write_one_file_and_foreign_files_are_kept(cli, trained):

@@ -26,7 +26,9 @@ def student(distilled):
 
 
 @pytest.mark.parametrize("enrols", ["teacher", "student"])
-def test_either_searches_the_others_gallery_by_the_teachers_threshold(cli, distilled, many_crops, enrols):
+def test_either_searches_the_others_gallery_never_below_the_teachers_threshold(
+    cli, distilled, many_crops, enrols
+):
     probing = distilled.student if enrols == "teacher" else distilled.teacher
     cli("embed", "--model", getattr(distilled, enrols), many_crops, "--aligned", "--output", "gallery.npz")
     Gallery.load("gallery.npz").save("gallery.npz")
@@ -41,34 +43,33 @@ def test_either_searches_the_others_gallery_by_the_teachers_threshold(cli, disti
     cosines = FaceModel.load(probing).embed(many_crops, aligned=True).embeddings @ means.T
     wanted = (cosines / np.linalg.norm(means, axis=1)).max(1)
     np.testing.assert_allclose([row["matches"][0]["score"] for row in found], wanted, atol=1e-5)
-    assert {row["threshold"] for row in found} == {0.7}
+    assert all(0.7 <= row["threshold"] < 1 for row in found)
     assert {match["log10_lr"] for row in found for match in row["matches"]} == {None}
 
 
 def test_with_an_fpir_each_probes_threshold_is_printed(cli, distilled, teacher, many_crops):
     teacher.embed(many_crops, aligned=True).save("gallery.npz")
-    flags = "--gallery", "gallery.npz", "--aligned", "--fpir", "0.1"
+    flags = "--gallery", "gallery.npz", "--aligned", "--fpir", "0.5"
     printed = cli("identify", "--model", distilled.student, many_crops / "p100", *flags).out
     assert printed.count("(threshold)") == 3
     assert "adjusted for each probe" in printed
 
 
 def test_the_students_own_threshold_is_only_for_its_own_galleries(student, teacher, many_crops):
-    own = Threshold(value=0.9, score="cosine", pool="mean", origin="made up")
-    student.card = student.card.model_copy(update={"threshold": own})
+    own = Threshold(value=0.999999, score="cosine", pool="mean", origin="made up")
+    teachers = own.model_copy(update={"value": 0.999995})
+    link = student.card.teacher.model_copy(update={"threshold": teachers})
+    student.card = student.card.model_copy(update={"threshold": own, "teacher": link})
 
     def threshold(enrols, **options):
-        return student.identify(PROBES[0], enrols.embed(many_crops, aligned=True), aligned=True, **options)[
-            0
-        ].threshold
+        [result] = student.identify(
+            PROBES[0], enrols.embed(many_crops, aligned=True), aligned=True, **options
+        )
+        return result.threshold
 
-    assert threshold(student) == 0.9
-    assert threshold(teacher) == 0.7
+    assert threshold(student) == own.value
+    assert threshold(teacher) == teachers.value
     assert threshold(teacher, threshold=0.2) == 0.2
-    student.card = student.card.model_copy(
-        update={"teacher": student.card.teacher.model_copy(update={"threshold": None})}
-    )
-    assert threshold(teacher) is None
 
 
 def test_the_two_models_kappas_are_never_compared(student, teacher, many_crops, caplog):

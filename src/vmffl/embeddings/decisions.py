@@ -171,7 +171,8 @@ class Identification:
         decision: "known" if the best score is at least the threshold, "unknown" if it is lower, or None if
             there is no threshold. A probe whose κ is below the model's limit gets "unsure" instead, unless
             the best match's likelihood ratio is strong. For "known", that ratio must be at least 10 times the
-            number of enrolled identities. For "unknown", it must be at most 1/10.
+            number of enrolled identities. For "unknown", it must be at most 1/10. At the threshold for an
+            FPIR, "known" needs that ratio too if the identity was enrolled from faces with a low κ.
         person: The identity of the best match if the decision is "known", and otherwise None.
         matches: The best matches in descending order of score, whatever the decision.
         score_kind: The kind of score: "cosine", or "mls" for the mutual likelihood score.
@@ -290,10 +291,12 @@ def identify(
     rule: Rule,
     gallery_size: int,
     thresholds: np.ndarray | None = None,
+    is_match_poor: np.ndarray | None = None,
 ) -> list[Identification]:
     """Decide who each probe is, given its matches with the best first and the number of identities.
 
-    `thresholds` has a threshold for each probe, in place of the rule's.
+    `thresholds` has a threshold for each probe, in place of the rule's. `is_match_poor` says whether each
+    best match was enrolled from faces with a low κ, which resemble any other poor face.
     """
     has_low_kappa = rule.is_unsure(probes.kappa, len(probes))
     results = []
@@ -301,10 +304,11 @@ def identify(
         best = matches[row][0]
         threshold = rule.threshold if thresholds is None else float(thresholds[row])
         is_accepted = threshold is not None and best.score >= threshold
+        is_doubtful = has_low_kappa[row] or (is_accepted and is_match_poor is not None and is_match_poor[row])
         decision: Literal["known", "unknown", "unsure"] | None
         if threshold is None:
             decision = None
-        elif has_low_kappa[row] and not is_supported(best.log10_lr, is_accepted, gallery_size):
+        elif is_doubtful and not is_supported(best.log10_lr, is_accepted, gallery_size):
             decision = "unsure"
         elif is_accepted:
             decision = "known"

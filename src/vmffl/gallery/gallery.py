@@ -32,7 +32,13 @@ from vmffl.errors import InputError, setting, suggestion
 from vmffl.files.reading import existing_file
 from vmffl.gallery.enrolled import EnrolledFaces
 from vmffl.gallery.identities import as_identity, identities_for
-from vmffl.gallery.search import TemplateIndex, are_teacher_and_student, log10_lr_of_matches, mixed_rule
+from vmffl.gallery.search import (
+    TemplateIndex,
+    are_poorly_enrolled,
+    are_teacher_and_student,
+    log10_lr_of_matches,
+    mixed_rule,
+)
 from vmffl.gallery.threshold import DEFAULT_FPIR, Thresholds, check_fpir, why_no_threshold
 
 logger = logging.getLogger(__name__)
@@ -284,14 +290,14 @@ class Gallery:
         if not isinstance(probes, Embeddings):
             vectors = np.atleast_2d(probes)
             probes = Embeddings([f"probe {number}" for number in range(len(vectors))], vectors)
-        rule = self._rule_for(probes, rule, score, threshold)
+        assert self._faces.reference is not None
+        is_mixed = are_teacher_and_student(self._faces.reference, probes)
+        rule = self._rule_for(probes, rule, score, threshold, is_mixed)
         if fpir is not None:
             check_fpir(fpir)
             if rule.is_given:
                 raise InputError("give only one of fpir and threshold")
 
-        assert self._faces.reference is not None
-        is_mixed = are_teacher_and_student(self._faces.reference, probes)
         if is_mixed:
             rule = mixed_rule(rule, probes, self._faces.reference)
         else:
@@ -322,7 +328,11 @@ class Gallery:
             ratios = [None] * len(people) if log10_lr is None else log10_lr[row].tolist()
             found = map(Match, people, scores[row].tolist(), ratios)
             matches.append(sorted(found, key=lambda match: (-match.score, match.person)))
-        return identify(probes, matches, rule, len(self), thresholds)
+        is_match_poor = None
+        if not rule.is_given:
+            calibration = self.calibration if is_mixed else rule.calibration
+            is_match_poor = are_poorly_enrolled(labels[:, 0], self._faces, calibration)
+        return identify(probes, matches, rule, len(self), thresholds, is_match_poor)
 
     def threshold_for(self, fpir: float, rule: Rule) -> float | None:
         """Return the threshold of a search with the gallery's own model, or None if there is none.
@@ -446,7 +456,12 @@ class Gallery:
             index.add(rows)
 
     def _rule_for(
-        self, probes: Embeddings, rule: Rule | None, score: Score | None, threshold: float | None
+        self,
+        probes: Embeddings,
+        rule: Rule | None,
+        score: Score | None,
+        threshold: float | None,
+        is_mixed: bool,
     ) -> Rule:
         """Combine the arguments of `search`. Without a rule, the embeddings supply the calibration."""
         if rule is not None and score not in (None, rule.score):
@@ -458,8 +473,8 @@ class Gallery:
             return replace(rule, threshold=given.threshold, origin=given.origin, is_given=True)
         if rule is not None:
             return rule
-        calibration = None if given.is_given else probes.calibration or self.calibration
-        if calibration is None:
+        calibration = probes.calibration if is_mixed else probes.calibration or self.calibration
+        if given.is_given or calibration is None:
             return given
         lowest = calibration.pair_threshold if given.score == "cosine" else None
         return replace(

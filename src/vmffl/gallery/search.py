@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from vmffl.embeddings.arrays import as_tensor, blocks, inverse, nearest, row_lengths, unit_rows
+from vmffl.embeddings.calibration import Calibration
 from vmffl.embeddings.decisions import Rule
 from vmffl.embeddings.embeddings import Embeddings, replace_unchecked, with_current_kappa
 from vmffl.embeddings.scores import Pooling, Score, log10_lr_of_pairs, pool
@@ -227,6 +228,24 @@ def log10_lr_of_matches(
         right = count + np.searchsorted(matched, labels[block].ravel())
         results[block] = log10_lr_of_pairs(rule.ratio, templates, left, right).reshape(count, -1)
     return results
+
+
+def are_poorly_enrolled(
+    labels: np.ndarray, enrolled: EnrolledFaces, calibration: Calibration | None
+) -> np.ndarray:
+    """Return whether the mean κ of each of these identities is known to be low."""
+    is_poor = np.zeros(len(labels), bool)
+    if calibration is None or calibration.unsure_below is None:
+        return is_poor
+    for block in blocks(len(labels), _PROBES_AT_A_TIME):
+        distinct, places = np.unique(labels[block], return_inverse=True)
+        rows = enrolled.rows_of(distinct)
+        kappa = with_current_kappa(enrolled.take(rows), calibration).kappa
+        if kappa is not None:
+            owners = np.searchsorted(distinct, enrolled.labels[rows])
+            known_counts = np.bincount(owners, kappa > 0)
+            is_poor[block] = (np.bincount(owners, kappa) < calibration.unsure_below * known_counts)[places]
+    return is_poor
 
 
 def are_teacher_and_student(first: Embeddings, second: Embeddings) -> bool:

@@ -10,6 +10,7 @@ import math
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -35,7 +36,7 @@ _FITTED_QUANTILES = (0.5, 0.85)  # No higher one, so that a few high scores cann
 # errors raise the mean FPIR. It overrules the model only if it is higher by 10 / √n, which is hardly chance.
 _MARGIN = 40
 _DOUBT = 10
-_OUTLIER_SCALES = 11  # A score so far above the second-best ones is that of one person with two names.
+_OUTLIER_SHARE = 0.005  # A score that so few strangers reach is taken for one person with two names.
 _COPY_SHARE = 0.05  # A copy of an image is within this fraction of the usual distance between identities.
 _COPY_ROUNDING = 1e-5  # The cosine distance between exact copies is below this in float32.
 _HIGHEST_COSINE = 1 - _COPY_ROUNDING  # However weak the model, an enrolled image itself is accepted.
@@ -77,7 +78,7 @@ class Thresholds:
         sample = self._sample(rule, enrolled, is_mixed=mixed_probes is not None)
         # At the usual FPIR, a search accepts nothing that the model would reject as a pair.
         lowest = rule.threshold if rule.threshold is not None and fpir <= DEFAULT_FPIR else -math.inf
-        origin = f"FPIR {100 * fpir:g}% among {size:,} identities"
+        origin = f"FPIR {100 * fpir:g}% in a gallery of {size:,}"
 
         if mixed_probes is not None and sample.fit is not None:
             thresholds = sample.for_each_probe(mixed_probes, sample.fit.alone(fpir, size))
@@ -222,16 +223,19 @@ def _measure(
 
 
 def _fit_best_scores(scores: np.ndarray) -> _Gumbel | None:
-    """Fit each row's best score that is no outlier. Return None if too few rows have any."""
+    """Fit each row's best score, or its second best if that is an outlier. Return None for too few rows."""
     among = scores.shape[1] - 1
-    # A person with two names spoils the best scores of both, but not their second-best ones.
-    second_best = np.partition(scores, -2, axis=1)[:, -2]
-    second_best = second_best[np.isfinite(second_best)]
-    if len(second_best) < _FEWEST_IDENTITIES:
+    second_best, best = np.partition(scores, -2, axis=1)[:, -2:].T
+    has_both = np.isfinite(second_best)
+    if has_both.sum() < _FEWEST_IDENTITIES:
         return None
-    usual = _Gumbel.fit(second_best, among)
-    best = scores.max(axis=1, initial=-np.inf, where=scores <= usual.location + _OUTLIER_SCALES * usual.scale)
-    return _Gumbel.fit(best[np.isfinite(best)], among)
+    # Outliers are judged by a normal distribution through two quantiles of all the scores. Each face has
+    # three scores above the higher one, so double enrolments hardly move it.
+    shares = np.array([min(30 / among, 0.5), 3 / among, _OUTLIER_SHARE / among])
+    low_level, high_level, outlier_level = map(NormalDist().inv_cdf, 1 - shares)
+    low, high = np.quantile(scores[np.isfinite(scores)], 1 - shares[:2])
+    limit = high + (high - low) * (outlier_level - high_level) / (high_level - low_level)
+    return _Gumbel.fit(np.where(best > limit, second_best, best)[has_both], among)
 
 
 def _statistics(cosines: np.ndarray, left_out: int) -> tuple[np.ndarray, np.ndarray]:
