@@ -61,7 +61,7 @@ def listed(cli):
 
 def test_the_life_cycle_of_a_gallery(cli, add, listed):
     assert "new identities: p0, p1, p2" in add("staff").out
-    assert "skipped 6" in add("staff").out
+    assert "enrolled already: 6" in add("staff").out
     add(save("inbox/1.png", pattern(7)), "--identity", "Zoe\u0308")
     add(save("inbox/2.png", pattern(7, 1)), "--identity", "Zo\u00eb")
     add(save("inbox/Kim.png", pattern(8)))

@@ -105,11 +105,13 @@ def add(
             faces = face_model.snapshot().embed_usable(images or [], aligned, face)
         before = len(gallery)
         count = enrol_checked(gallery, faces, identity, face_model.rule("cosine"), force)
-    skipped = f", and skipped {len(faces) - count:,} that were enrolled already" if count < len(faces) else ""
+    print(f"faces added: {count:,}")
+    if count < len(faces):
+        print(f"faces that were enrolled already: {len(faces) - count:,}")
     new = gallery.people[before:]
-    print(f"added {count:,} faces{skipped}; {file} has {len(gallery):,} identities")
     if new:
         print(f"new identities: {', '.join(new[:_NAMED])}{', ...' if len(new) > _NAMED else ''}")
+    _print_size(file, gallery)
 
 
 @app.command("remove", cls=PlainCommand)
@@ -143,7 +145,7 @@ def remove(
         else:
             for identity in dict.fromkeys(map(as_text, identities or [])):
                 gallery.remove(identity)
-    print(f"removed; {file} has {len(gallery):,} identities")
+    _print_size(file, gallery)
 
 
 @app.command("rename", cls=PlainCommand)
@@ -158,7 +160,7 @@ def rename(
     """Give an identity another name."""
     with _editing(file) as gallery:
         gallery.rename(old, new, force)
-    print(f"renamed; {file} has {len(gallery):,} identities")
+    _print_size(file, gallery)
 
 
 @app.command("list", cls=PlainCommand)
@@ -188,6 +190,10 @@ def list_(
         )
     else:
         print_table(["identity", "faces"], [[identity, str(len(own))] for identity, own in names.items()])
+
+
+def _print_size(file: Path, gallery: "Gallery") -> None:
+    print(f"identities in {file}: {len(gallery):,}")
 
 
 @contextmanager
