@@ -154,10 +154,10 @@ def test_typed_names_are_enrolled_and_kept_for_new_photographs(
     names = {"p0": "Lovelace, Ada", "p1": "=Zoë; 李"}
     with Path("typed.csv").open("w", encoding="utf-8", newline="") as file:
         file.write(start)
-        writer = csv.writer(file, delimiter=separator, lineterminator=line_end)
+        writer = csv.writer(file, delimiter=separator, lineterminator=line_end, quoting=csv.QUOTE_ALL)
         writer.writerow(["Group", "note", "Name"])
         for image, group in read_groups().items():
-            writer.writerow([names.get(image[:2], number_format.format(group)), "", image])
+            writer.writerow([names.get(image[:2], number_format.format(group)), "a\nnote", image])
         writer.writerow(["", "", ""])
     add("--list", "typed.csv", "--root", "staff")
     add(save("one.png", pattern(50)), "--identity", "1")
@@ -179,6 +179,7 @@ def test_typed_names_are_enrolled_and_kept_for_new_photographs(
     [
         (["name,group", "p0/0.png,1"], "no group has a name"),
         (["p0/0.png,Ada"], "expected the columns"),
+        (["name,group", "", 'p0/0.png,"Ada', "p0/1.png,Kim"], "line 3: this is not a row"),
         (["name,group", "p0/9.png,Ada"], "line 2: there is no image p0/9.png"),
         (["name,group", "p0/0.png,Lovelace, Ada"], "line 2: there are more cells than headings"),
         (["name,group", "p0/0.png,Ada", "p0/1.png,ada"], "line 3: 'ada' is spelled 'Ada' above"),

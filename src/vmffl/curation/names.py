@@ -1,9 +1,11 @@
 """Names in place of the numbers of clusters: from a gallery, or typed into the file of `vmffl cluster`."""
 
+import csv
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count, islice
+from itertools import count, islice, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +18,7 @@ from vmffl.data.sources import file_face
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.embeddings import as_text
 from vmffl.errors import InputError
-from vmffl.files.lists import cells, from_cell, is_missing_value, read_lines, separator_of
+from vmffl.files.lists import from_cell, is_missing_value, read_lines
 from vmffl.files.reading import existing_folder
 from vmffl.gallery.gallery import Gallery
 from vmffl.gallery.threshold import why_no_threshold
@@ -25,7 +27,8 @@ from vmffl.images.identities import person_key
 from vmffl.model import FaceModel
 
 BOX_COLUMNS = ("left", "top", "right", "bottom")
-_GROUP_NUMBER = re.compile(r"\d[\d.,'\s]*")  # As a spreadsheet may format it, such as 7.0 or 1,024.
+# A group's number as a spreadsheet may format it, such as 7.0 or 1,024; an empty cell; or R's missing value.
+_NO_NAME = re.compile(r"(\d[\d.,' ]*|NA)?")
 _LEAST_OVERLAP = 0.5  # The intersection over union of a listed box with the face that it means.
 
 
@@ -111,31 +114,10 @@ def _row_of_face(row: _NamedRow, found: Embeddings) -> int:
 
 
 def _read_named_rows(path: Path) -> list[_NamedRow]:
-    separator = separator_of(path)
-    header: list[str] | None = None
     rows = []
-    for number, line in read_lines(path):
-        origin = f"{path}, line {number}"
-        try:
-            values = cells(line, separator)
-        except ValueError as error:
-            raise InputError(f"{origin}: {error}") from None
-        if header is None:  # Any lines before the header are a title.
-            headings = [value.lower() for value in values]
-            header = headings if {"name", "group"}.issubset(headings) else None
-            continue
-        if any(values[len(header) :]):
-            raise InputError(
-                f"{origin}: there are more cells than headings. Put a name with a comma in quotes"
-            )
-        row = dict(zip(header, values, strict=False))
-        identity = from_cell(row.get("group", "")).replace("\N{NO-BREAK SPACE}", " ")
-        if (
-            not identity
-            or _GROUP_NUMBER.fullmatch(identity)
-            or is_missing_value(identity)
-            or identity == "NA"
-        ):
+    for origin, row in _read_table(path):
+        identity = from_cell(" ".join(row.get("group", "").split()))
+        if _NO_NAME.fullmatch(identity) or is_missing_value(identity):
             continue
         box = None
         if any(row.get(side) for side in BOX_COLUMNS):
@@ -144,12 +126,37 @@ def _read_named_rows(path: Path) -> list[_NamedRow]:
             except (KeyError, ValueError):
                 raise InputError(f"{origin}: a box needs the numbers {', '.join(BOX_COLUMNS)}") from None
         rows.append(_NamedRow(origin, from_cell(row.get("name", "")), as_text(identity), box))
-    if header is None:
-        raise InputError(f"{path}: expected the columns `name` and `group`, as `vmffl cluster` writes them")
     if not rows:
         raise InputError(f"{path}: no group has a name. Type a name over each group number that you know")
     _refuse_two_spellings(rows)
     return rows
+
+
+def _read_table(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yield each row's origin, and its cells by their headings. Any lines before the header are a title."""
+    lines = list(read_lines(path))
+    for (start, (_, line)), separator in product(enumerate(lines, 1), ",;\t"):
+        header = [heading.strip(' "').lower() for heading in line.split(separator)]
+        if {"name", "group"}.issubset(header):
+            lines = lines[start:]
+            break
+    else:
+        raise InputError(f"{path}: expected the columns `name` and `group`, as `vmffl cluster` writes them")
+
+    reader = csv.reader(
+        (f"{line}\n" for _, line in lines), delimiter=separator, skipinitialspace=True, strict=True
+    )
+    while reader.line_num < len(lines):  # A quoted cell may span several lines.
+        origin = f"{path}, line {lines[reader.line_num][0]}"
+        try:
+            cells = [cell.strip() for cell in next(reader)]
+        except csv.Error as error:
+            raise InputError(f"{origin}: this is not a row of a CSV file ({error})") from None
+        if any(cells[len(header) :]):
+            raise InputError(
+                f"{origin}: there are more cells than headings. Put a name with a comma in quotes"
+            )
+        yield origin, dict(zip(header, cells, strict=False))
 
 
 def _refuse_two_spellings(rows: list[_NamedRow]) -> None:
