@@ -104,6 +104,16 @@ def test_a_conflict_is_named_and_changes_nothing_unless_it_is_forced(add, listed
     assert sum(listed().values()) == 6 + len(people)
 
 
+def test_a_calibrated_model_finds_conflicts_without_a_threshold(cli, add, many_crops):
+    model = FaceModel.load("model.safetensors")
+    model.card = model.card.model_copy(update={"threshold": None})
+    model.save("model.safetensors")
+    assert "cannot be fully checked" in add("staff").err
+    cli("calibrate", many_crops, *MODEL)
+    assert "matches 'p1'" in add(save("again.png", pattern(1, 5)), code=2).err
+    assert "does not match" in add(save("other.png", pattern(9)), "--identity", "p1", code=2).err
+
+
 def test_one_persons_folder_is_not_split_into_an_identity_for_each_file(add):
     assert "would be '0', but it matches '1'" in add("staff/p0", code=2).err
     assert not Path("g.npz").exists()

@@ -109,10 +109,6 @@ Table = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
-NO_THRESHOLD = (
-    "the model has no threshold for this score. Store one with `vmffl eval ... --store-threshold accuracy`"
-)
-
 
 class PlainCommand(TyperCommand):
     """A command whose messages name its flags, and whose help shows each argument by its metavar alone."""

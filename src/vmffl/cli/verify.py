@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vmffl.cli.options import (
-    NO_THRESHOLD,
     Aligned,
     Detector,
     Device,
@@ -25,6 +24,10 @@ if TYPE_CHECKING:
 
 _SIDE = "This is an image, or a folder of images of one person."
 _SMALLEST_SHOWN = 0.0001  # A probability nearer to 0 or 1 would be rounded to a certainty.
+
+_NO_THRESHOLD = (
+    "the model has no threshold for this score. Store one with `vmffl eval ... --store-threshold accuracy`"
+)
 
 
 def verify(
@@ -69,7 +72,7 @@ def _print_result(result: "Verification") -> None:
         print(f"decision:  {result.decision}")
     print(f"score:     {result.score:.4f} ({result.score_kind})")
     if result.threshold is None:
-        print(f"threshold: none; {NO_THRESHOLD}")
+        print(f"threshold: none; {_NO_THRESHOLD}")
     else:
         print(f"threshold: {result.threshold:.4f} ({result.threshold_origin})")
     if result.kappa is not None:

@@ -56,14 +56,15 @@ class BenchmarkSettings(PartSettings):
         benchmark: The name of the benchmark: `lfw`, `blufr`, `ytf`, `cacd`, `calfw`, `cplfw`, `cfp`, `ijba`,
             `ijbb`, `ijbc`, `tinyface`, `rfw`, or one that you registered. For other data, use `bin` (an
             InsightFace `.bin` file), `pairs` (a CSV file of pairs), `folder` (all pairs in a folder with one
-            subfolder per identity) or `retrieval` (each image in such a folder is a query among the others).
+            subfolder per identity), `search` (galleries from such a folder, with the further keys `fpir` and
+            `identities`) or `retrieval` (each image in such a folder is a query among the others).
         root: The folder of the benchmark's images, or `demo:train` or `demo:test` for the demo data. It may
             be `null` for `bin` and with an embeddings file. In `validation.benchmarks`, `null` means that
             `data.root` and `data.aligned` are used, except for `bin`.
-        protocol: The benchmark's list file, or the folder of its list files; for `folder` and `retrieval`, an
-            optional list of the identities to keep. A relative path is looked up in the current folder, in
-            `root` and then in the parent of `root`. With `null`, the standard lists are searched for in and
-            near `root`.
+        protocol: The benchmark's list file, or the folder of its list files; for `folder`, `search` and
+            `retrieval`, an optional list of the identities to keep. A relative path is looked up in the
+            current folder, in `root` and then in the parent of `root`. With `null`, the standard lists are
+            searched for in and near `root`.
         subset: The variant of the benchmark: `view2`, `view1` or `corrected` for `lfw`; `original` or
             `corrected` for `ytf`; `fp` (frontal-profile) or `ff` (frontal-frontal) for `cfp`; `verification`
             or `identification` for `ijba`, `ijbb` and `ijbc`; `african`, `asian`, `caucasian` or `indian` for

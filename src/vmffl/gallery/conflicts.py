@@ -43,18 +43,18 @@ def enrol_checked(gallery: Gallery, faces: Embeddings, person: str | None, rule:
     if force:
         return len(faces)
 
-    if rule.threshold is None:
+    if rule.threshold is None and rule.ratio is None:
         logger.warning(
-            "the model has no cosine threshold, so the faces cannot be fully checked for conflicts. Store "
-            "one with `vmffl eval ... --store-threshold accuracy`"
+            "the faces cannot be fully checked for conflicts, because the model has neither a cosine "
+            "threshold nor a likelihood ratio. Run `vmffl calibrate` on it"
         )
     conflicts = _conflicts(gallery, replace(faces, people=identities[is_new].tolist()), earlier, rule)
     if conflicts:
         if len(conflicts) > _CONFLICTS_NAMED:
             conflicts[_CONFLICTS_NAMED:] = [f"and {len(conflicts) - _CONFLICTS_NAMED:,} more"]
         raise InputError(
-            f"nothing was added: {'; '.join(conflicts)}. Check the images and the "
-            f"identities or, if they are right, add {setting('force', True)}"
+            f"nothing was added: {'; '.join(conflicts)}. Check the images and the identities or, if they are "
+            f"right, add {setting('force', True)}"
         )
     return len(faces)
 
@@ -94,6 +94,8 @@ def _conflicts(gallery: Gallery, faces: Embeddings, earlier: dict[str, Embedding
 
 def _is_clearly_different(comparison: Verification) -> bool:
     """A score just below the threshold may still be evidence for one person."""
+    if comparison.decision is None:
+        return comparison.log10_lr is not None and is_supported(comparison.log10_lr, is_accepted=False)
     return comparison.decision == "different" and (comparison.log10_lr is None or comparison.log10_lr < 0)
 
 

@@ -54,7 +54,7 @@ def why_no_threshold(can_give_one: bool = True) -> str:
 
 
 class Thresholds:
-    """Sets the thresholds of a gallery's searches. It measures a sample of identities that names decide."""
+    """Sets the thresholds of a gallery's searches. It measures a sample, chosen by a hash of the names."""
 
     def __init__(self, faces: EnrolledFaces) -> None:
         self._faces = faces
@@ -97,7 +97,7 @@ class Thresholds:
         if rule.score == "cosine":
             threshold = min(threshold, _HIGHEST_COSINE)
         if threshold < lowest:
-            return replace(rule, origin=f"the 1:1 threshold, which is stricter than an {origin}"), None
+            return replace(rule, origin=f"{origin}, raised to the 1:1 threshold"), None
         return replace(rule, threshold=threshold, origin=origin), None
 
     def _sample(self, rule: Rule, enrolled: Calibration | None, is_mixed: bool) -> "_Sample":

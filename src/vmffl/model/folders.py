@@ -152,7 +152,13 @@ def embed_folder(
             "teacher_signature": model.teacher_signature,
             "cropping": model.cropping(first_images[0], face),
         }
-        batches = (_faces_of(part, model, earlier, finished) for part in parts)
+
+        def batches() -> Iterator[Embeddings]:
+            for part in parts:
+                if faces := _faces_of(part, model, earlier, finished):
+                    yield replace_unchecked(faces, **of_model)
+            files.close()  # Some systems cannot replace a file that is open.
+
         extras = {
             "writer": np.array(BY_EMBED),
             "image_keys": np.concatenate([part.image_keys for part in parts]),
@@ -163,9 +169,7 @@ def embed_folder(
             if not overwrite:  # The file may have been edited in the meantime.
                 _refuse_edited(output, source)
             remove_partial_copies(output)
-            embedded = write_embeddings(
-                output, (replace_unchecked(batch, **of_model) for batch in batches if batch), extras
-            )
+            embedded = write_embeddings(output, batches(), extras)
         skipped = _write_skipped(skipped_file, (row for part in parts for row in _skipped(part, finished)))
         finished.clear()
     return embedded, skipped, skipped_file
@@ -220,11 +224,11 @@ def _embed_missing(
             key = hashlib.sha256(keys[counts == UNKNOWN].tobytes()).hexdigest() if missing else None
             faceless = {place: group[place].name for place in np.flatnonzero(counts == 0).tolist()}
             parts.append(_Part(keys, counts, faceless, key))
-            if key is None or finished.has(key):
-                missing = []
-            kept_images += len(group) - len(missing)
-            progress.update(len(group) - len(missing))
-            if key is not None and missing:
+            is_finished = key is None or finished.has(key)
+            kept = len(group) if is_finished else len(group) - len(missing)
+            kept_images += kept
+            progress.update(kept)
+            if key is not None and not is_finished:
                 yield Block(key, missing, face)
 
     def stored_crops() -> Iterator[Crop]:
@@ -261,15 +265,16 @@ def _faces_of(
     part: _Part, model: Embedder, earlier: EarlierOutput, finished: FinishedBlocks
 ) -> Embeddings | None:
     """Return a part's earlier and new faces in the order of their images, with the model's present κ."""
-    sources = (
-        [earlier.faces(part.image_keys[part.earlier_counts > 0])] if part.earlier_counts.max() > 0 else []
-    )
+    sources = []
+    if part.earlier_counts.max() > 0:
+        sources.append(earlier.faces(part.image_keys[part.earlier_counts > 0]))
     if part.block is not None and (new := finished.faces(part.block)) is not None:
         sources.append(replace_unchecked(new, signature=None, calibration=None))
     if not sources:
         return None
     # The keys show that any κ from a head is this model's, so the faces need no record of that.
     faces = Embeddings.join(with_current_kappa(source, model.card.calibration) for source in sources)
+    # The joined faces are the output's rows sorted by `is_new`, and the outer `argsort` undoes that.
     is_new = np.repeat(part.earlier_counts == UNKNOWN, _face_counts(part, finished).clip(min=0))
     return faces.take(np.argsort(np.argsort(is_new, kind="stable")))
 
