@@ -35,7 +35,7 @@ _CARD = {
     "threshold": Threshold(
         value=0.363, score="cosine", pool="mean", origin="OpenCV's for SFace", detector="yunet"
     ),
-    "cluster_threshold": 0.49,  # This gives the best clusters on peopleDevTrain.
+    "cluster_threshold": 0.49,  # On peopleDevTrain, its BCubed F-measure is within 0.004 of the best.
     # This comes from `vmffl calibrate` on LFW's peopleDevTrain, with MTCNN.
     "length_kappa": LengthKappa(ceiling=256, length=10.773, power=4),
     # The rest is what scripts/studies/calibrate_sface.py prints.
