@@ -44,6 +44,18 @@ def test_a_gallery_from_before_the_calibration_gets_the_present_kappa(model, kap
     assert found.matches == expected.matches
 
 
+def test_a_kappa_from_an_earlier_head_enters_no_ratio(confident):
+    model = FaceModel.load(confident, "cpu")
+    gallery = model.embed(SECOND, aligned=True)
+    ratio = LikelihoodRatio(
+        kappa_range=(1, 99), slopes=[1, 2, 3], intercepts=[0] * 3, bounds=(-9, 9), fitted_on=""
+    )
+    for unsure_below, has_ratio in (model.card.unsure_below, True), (2 * model.card.unsure_below, False):
+        model.card = model.card.model_copy(update={"likelihood_ratio": ratio, "unsure_below": unsure_below})
+        [found] = model.identify(FIRST[0], gallery, aligned=True)
+        assert (found.matches[0].log10_lr is not None) == has_ratio
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
