@@ -95,7 +95,7 @@ def test_a_quality_file_is_read_as_people_save_it(text):
         (["name,Kappa", "Ann/1.jpg,1"], "Rename that column"),
         (["name,a", "Ann/1.jpg,good", "Bo/1.jpg,1"], "line 2, column 'a': expected a number"),
         (["name,a", "Ann/1.jpg,inf", "Bo/1.jpg,1"], "line 2, column 'a': expected a number"),
-        (["name,a", "Ann/1.jpg,0,5"], "line 2: this line has more cells"),
+        (["name,a", "Ann/1.jpg,0,5"], "line 2: there are more cells than headings"),
         (["name,a", 'Ann/1.jpg,"1,250"'], "a thousands separator or a decimal separator"),
         (["name;a;b", "Ann/1.jpg;0,5;1.250"], "line 2: the separator in 1.250"),
         (["name,a", "Ann/1.jpg,1", "ann/1.png,2"], "line 3: an earlier line"),

@@ -8,7 +8,7 @@ from vmffl.align.faces import Box
 from vmffl.benchmarks.description import Benchmark, Numbering, require_both_classes
 from vmffl.benchmarks.location import Location, read_points
 from vmffl.errors import InputError
-from vmffl.files.lists import fields, read_rows
+from vmffl.files.lists import read_rows
 
 _LIST_FOLDERS = ("", "Protocol/", "cfp-dataset/Protocol/", "../")
 _IMAGE_FOLDERS = ("Data/Images", "Images", "cfp-dataset/Data/Images")
@@ -64,8 +64,8 @@ def _subset(location: Location) -> str:
 
 
 def _read_names(path: Path) -> dict[int, str]:
-    def parse(line: str) -> tuple[int, str]:
-        number, name = fields(line)
+    def parse(cells: list[str]) -> tuple[int, str]:
+        number, name = cells
         return int(number), name.removeprefix("../Data/Images/")
 
     return dict(read_rows(path, parse, "'number path'"))
@@ -74,8 +74,8 @@ def _read_names(path: Path) -> dict[int, str]:
 def _read_fold(
     folder: Path, first_names: dict[int, str], second_names: dict[int, str]
 ) -> Iterator[tuple[str, str, bool]]:
-    def parse(line: str) -> tuple[str, str]:
-        first, second = map(int, fields(line))
+    def parse(cells: list[str]) -> tuple[str, str]:
+        first, second = map(int, cells)
         return first_names[first], second_names[second]
 
     for file, is_same in ("same.txt", True), ("diff.txt", False):

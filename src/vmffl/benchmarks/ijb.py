@@ -8,7 +8,7 @@ from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, Search, require_both_classes
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.files.lists import cells, fields, read_integers, read_rows
+from vmffl.files.lists import read_integers, read_rows
 
 _UNKNOWN_SUBJECT = -1
 
@@ -60,7 +60,8 @@ class _Templates:
     def __init__(self, path: Path) -> None:
         self._list_name = path.name
         self.face_names: Numbering[str] = Numbering()
-        rows = np.array(list(read_rows(path, self._parse_membership, "'image template media'")))
+        listed = read_rows(path, _parse_membership, "'image template media'")
+        rows = np.array([(self.face_names[name], template, media) for name, template, media in listed])
         self.members, template_ids, self.media = rows.T
         self._ids, self.owners = np.unique(template_ids, return_inverse=True)
         self.subjects = np.full(len(self._ids), _UNKNOWN_SUBJECT)  # Only the 1:N lists give subjects.
@@ -79,11 +80,6 @@ class _Templates:
         templates = self._numbers(np.array(list(subject_of_id)), path)
         self.subjects[templates] = np.array(list(subject_of_id.values()))
         return templates
-
-    def _parse_membership(self, line: str) -> list[int]:
-        name, template, media = fields(line)
-        ids = [int(template), int(media)]  # A header fails here, before its first word becomes a face.
-        return [self.face_names[name], *ids]
 
     def _numbers(self, ids: np.ndarray, path: Path) -> np.ndarray:
         numbers = np.searchsorted(self._ids, ids).clip(max=len(self._ids) - 1).astype(np.int32)
@@ -132,11 +128,16 @@ def _read(location: Location, prefix: str, title: str, galleries: tuple[str, ...
     )
 
 
-def _parse_landmarks(line: str) -> tuple[str, np.ndarray]:
-    name, *numbers = fields(line)
+def _parse_membership(cells: list[str]) -> tuple[str, int, int]:
+    name, template, media = cells
+    return name, int(template), int(media)
+
+
+def _parse_landmarks(cells: list[str]) -> tuple[str, np.ndarray]:
+    name, *numbers = cells
     return name, np.array(numbers[:10], np.float32).reshape(5, 2)
 
 
-def _parse_subject(line: str) -> tuple[int, int]:
-    template, subject = cells(line)[:2]
+def _parse_subject(cells: list[str]) -> tuple[int, int]:
+    template, subject = cells[:2]
     return int(template), int(subject)

@@ -9,7 +9,7 @@ from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, Search, require_both_classes
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError, setting
-from vmffl.files.lists import cells, fields, read_rows
+from vmffl.files.lists import read_rows
 
 
 class _Row(NamedTuple):
@@ -17,7 +17,7 @@ class _Row(NamedTuple):
 
     template_id: int
     subject: int
-    face: int  # Its position in `_Templates.faces`.
+    face: Face
     media_id: str
 
 
@@ -39,34 +39,28 @@ class _Templates:
         """Add a file's templates, and return their numbers by their ids in that file."""
         numbers: dict[int, int] = {}
         media: Numbering[str] = Numbering()
-        for row in read_rows(path, self._parse, "IJB-A's metadata columns"):
+        for row in read_rows(path, _parse_metadata, "IJB-A's metadata columns"):
             if row.template_id not in numbers:
                 numbers[row.template_id] = len(self.subjects)
                 self.subjects.append(row.subject)
             self.owners.append(numbers[row.template_id])
-            self.members.append(row.face)
+            if row.face.name not in self._face_numbers:
+                self._face_numbers[row.face.name] = len(self.faces)
+                self.faces.append(row.face)
+            self.members.append(self._face_numbers[row.face.name])
             self.media.append(media[row.media_id])
         return numbers
 
-    def _parse(self, line: str) -> _Row:
-        template, subject, file, media_id, sighting, _frame, *geometry = cells(line)
-        template_id = int(template)
-        subject_id = int(subject)
-        # A file can show several subjects, so a face is one sighting in a file.
-        name = f"{file}#{sighting}".replace("\\", "/")
-        if name not in self._face_numbers:
-            self.faces.append(_face(name, geometry))
-            self._face_numbers[name] = len(self.faces) - 1
-        return _Row(template_id, subject_id, self._face_numbers[name], media_id)
 
-
-def _face(name: str, geometry: list[str]) -> Face:
-    """Make a face from the cells of its box and of three landmarks, which may be empty."""
+def _parse_metadata(cells: list[str]) -> _Row:
+    template, subject, file, media_id, sighting, _frame, *geometry = cells
     x, y, width, height = map(float, geometry[:4])
-    # The subject's right eye, left eye and nose are the first three of the five points.
-    coordinates = np.full(10, np.nan)
-    coordinates[:6] = [float(cell) if cell else np.nan for cell in geometry[4:10]]
-    return Face(name, box=(x, y, x + width, y + height), landmarks=coordinates.reshape(5, 2))
+    # The subject's right eye, left eye and nose, which may be empty, are the first three of the five points.
+    given = [float(cell) if cell else np.nan for cell in geometry[4:10]]
+    landmarks = np.array(given + [np.nan] * (10 - len(given))).reshape(5, 2)
+    # A file can show several subjects, so a face is one sighting in a file.
+    face = Face(f"{file}#{sighting}", box=(x, y, x + width, y + height), landmarks=landmarks)
+    return _Row(int(template), int(subject), face, media_id)
 
 
 def read(location: Location) -> Benchmark:
@@ -133,8 +127,8 @@ def _read_trial(templates: _Templates, folder: Path) -> Pairs:
     numbers = templates.read(folder / f"verify_metadata_{split}.csv")
     path = folder / f"verify_comparisons_{split}.csv"
 
-    def parse(line: str) -> tuple[int, int]:
-        first_id, second_id = map(int, fields(line))
+    def parse(cells: list[str]) -> tuple[int, int]:
+        first_id, second_id = map(int, cells)
         return numbers[first_id], numbers[second_id]
 
     left, right = np.array(list(read_rows(path, parse, "two templates of the metadata file"))).T

@@ -10,7 +10,7 @@ from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, into_folds
 from vmffl.benchmarks.location import Location, read_points
 from vmffl.errors import InputError
-from vmffl.files.lists import fields, find_list, read_rows
+from vmffl.files.lists import find_list, read_rows
 
 FOLDERS = ("lfw", "lfw_funneled", "lfw-deepfunneled")
 PEOPLE_LISTS = ("peopleDevTrain", "peopleDevTest")  # View 1 splits all of LFW's identities between these.
@@ -135,19 +135,13 @@ def read_folds(path: Path, names: Numbering[str], folder: str = "") -> list[Pair
 
 
 def _read_list(path: Path) -> list[_Counts | _Pair]:
-    has_started = False
+    def parse(cells: list[str]) -> _Counts | _Pair:
+        return _parse_counts(cells) if len(cells) < 3 else _parse_pair(cells)
 
-    def parse(line: str) -> _Counts | _Pair:
-        nonlocal has_started
-        words = fields(line)
-        is_counts = len(words) < 3
-        if is_counts and has_started:
-            raise ValueError("counts come first")
-        row = _parse_counts(words) if is_counts else _parse_pair(words)
-        has_started = True
-        return row
-
-    return list(read_rows(path, parse, "'name n1 n2' or 'name1 n1 name2 n2'"))
+    rows = list(read_rows(path, parse, "'name n1 n2' or 'name1 n1 name2 n2'"))
+    if any(isinstance(row, _Counts) for row in rows[1:]):
+        raise InputError(f"{path}: only the first line may give the numbers of folds and pairs")
+    return rows
 
 
 def _parse_counts(words: list[str]) -> _Counts:
@@ -255,8 +249,8 @@ def _read_cross(location: Location, title: str, landmark_folder: str, paper: dic
     )
 
 
-def _parse_cross_line(line: str) -> tuple[str, int]:
-    name, tag = fields(line)
+def _parse_cross_line(cells: list[str]) -> tuple[str, int]:
+    name, tag = cells
     if "." not in name:
         raise ValueError(name)
     return name, int(tag)

@@ -11,7 +11,7 @@ from scipy.io import loadmat
 from scipy.io.matlab import MatReadError
 
 from vmffl.errors import InputError, setting
-from vmffl.files.lists import fields, find_list, read_rows
+from vmffl.files.lists import find_list, read_rows
 from vmffl.files.reading import existing_folder
 from vmffl.images.folders import Locator, no_face_folders, wrappers
 
@@ -155,8 +155,4 @@ def matlab_variables(path: Path, description: str) -> Iterator[dict[str, np.ndar
 
 def read_points(path: Path, expected: str) -> np.ndarray:
     """Return (N, 2) points from a file with x and y on each line. `expected` describes a line in errors."""
-
-    def parse(line: str) -> np.ndarray:
-        return np.array(fields(line), float).reshape(2)
-
-    return np.array(list(read_rows(path, parse, expected)))
+    return np.array(list(read_rows(path, lambda cells: np.array(cells, float).reshape(2), expected)))

@@ -8,7 +8,7 @@ from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Numbering, Pairs
 from vmffl.benchmarks.lfw import read_folds
 from vmffl.benchmarks.location import Location
-from vmffl.files.lists import fields, find_list, read_rows
+from vmffl.files.lists import find_list, read_rows
 from vmffl.images.identities import file_stem
 from vmffl.images.names import is_image_name
 
@@ -73,8 +73,8 @@ def _read_landmarks(folder: Path, group: str) -> dict[tuple[str, str], np.ndarra
     return {(group, stem): points for stem, points in rows}
 
 
-def _parse_landmarks(line: str) -> tuple[str, np.ndarray]:
-    image, _label, *numbers = fields(line)
+def _parse_landmarks(cells: list[str]) -> tuple[str, np.ndarray]:
+    image, _label, *numbers = cells
     if not is_image_name(image):
         raise ValueError(image)
     return file_stem(image), np.array(numbers, float).reshape(5, 2)

@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from vmffl.align.faces import Box
 from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.files.lists import Line, cells, fields, flag, plain_number, read_lines, read_rows
+from vmffl.files.lists import flag, plain_number, read_rows
 from vmffl.images.folders import no_face_folders, walk_images
 from vmffl.images.names import image_key
 
@@ -28,7 +27,6 @@ _FOLDERS = (
     "YouTubeFaces/frame_images_DB",
     "YouTubeFaces/aligned_images_DB",
 )
-_VIDEO = re.compile(r"[^/]+/\d+")
 _BOX_FILES_KEPT = 16  # One file has the boxes of all an identity's videos, so the latest are kept in memory.
 
 
@@ -94,22 +92,16 @@ def _read_folds(path: Path, videos: Numbering[str], corrected: bool) -> list[Pai
         label_index = 0
         expected = "'fold, pair, video, video, same'"
 
-    def parse(line: str) -> _Row:
-        fold, _pair_number, first, second, *labels = cells(line.replace("\\", "/"))
-        return _Row(int(plain_number(fold)), first, second, flag(labels[label_index]))
+    def parse(cells: list[str]) -> _Row:
+        fold, _pair_number, first, second, *labels = cells
+        is_same = flag(labels[label_index])
+        if is_same is None:
+            raise ValueError(labels)
+        return _Row(int(plain_number(fold)), first, second, is_same)
 
-    lines = list(read_lines(path))
-    headings = list(takewhile(_may_be_heading, lines))
-    rows = list(read_rows(path, parse, expected, lines, most_headings=len(headings)))
+    rows = list(read_rows(path, parse, expected))
     pairs = videos.pairs((row.first, row.second, row.same) for row in rows)
     return into_folds(pairs, [row.fold for row in rows], path)
-
-
-def _may_be_heading(line: Line) -> bool:
-    """A line that names two videos is a pair, even if its other cells are wrong."""
-    _, text = line
-    videos = [field for field in fields(text) if _VIDEO.fullmatch(field)]
-    return len(videos) < 2
 
 
 def _identity(video: str) -> str:
@@ -160,7 +152,7 @@ def _read_boxes(path: Path) -> dict[str, Box]:
     return dict(read_rows(path, _parse_box, "'frame, 0, x, y, width, height'"))
 
 
-def _parse_box(line: str) -> tuple[str, Box]:
-    frame, _, *numbers = cells(line.replace("\\", "/"))
+def _parse_box(cells: list[str]) -> tuple[str, Box]:
+    frame, _, *numbers = cells
     x, y, width, height = map(float, numbers[:4])  # Here x and y are the centre, not a corner.
     return image_key(frame), (x - width / 2, y - height / 2, x + width / 2, y + height / 2)

@@ -1,11 +1,9 @@
 """Names in place of the numbers of clusters: from a gallery, or typed into the file of `vmffl cluster`."""
 
-import csv
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
-from itertools import count, islice, product
+from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,17 +16,17 @@ from vmffl.data.sources import file_face
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.embeddings import as_text
 from vmffl.errors import InputError
-from vmffl.files.lists import from_cell, is_missing_value, read_lines
+from vmffl.files.lists import is_missing_value, read_table
 from vmffl.files.reading import existing_folder
 from vmffl.gallery.gallery import Gallery
 from vmffl.gallery.threshold import why_no_threshold
 from vmffl.images.folders import Locator, people_root
 from vmffl.images.identities import person_key
+from vmffl.images.names import is_image_name
 from vmffl.model import FaceModel
 
 BOX_COLUMNS = ("left", "top", "right", "bottom")
-# A group's number as a spreadsheet may format it, such as 7.0 or 1,024; an empty cell; or R's missing value.
-_NO_NAME = re.compile(r"(\d[\d.,' ]*|NA)?")
+_NUMBER = re.compile(r"\d[\d.,' ]*")  # A group's, as a spreadsheet may format it, such as 7.0 or 1,024.
 _LEAST_OVERLAP = 0.5  # The intersection over union of a listed box with the face that it means.
 
 
@@ -114,49 +112,28 @@ def _row_of_face(row: _NamedRow, found: Embeddings) -> int:
 
 
 def _read_named_rows(path: Path) -> list[_NamedRow]:
+    table = read_table(path, lambda cells: any(map(is_image_name, cells)), ["name", "group"])
+    name_column = table.headed("name")
+    group_column = table.headed("group")
+    box_columns = [table.headed(side) for side in BOX_COLUMNS]
+    if name_column is None or group_column is None:
+        raise InputError(f"{path}: expected the columns `name` and `group`, as `vmffl cluster` writes them")
     rows = []
-    for origin, row in _read_table(path):
-        identity = from_cell(" ".join(row.get("group", "").split()))
-        if _NO_NAME.fullmatch(identity) or is_missing_value(identity):
+    for row in table.rows:
+        table.check_width(row)
+        identity = " ".join(row.cell(group_column).split())
+        if _NUMBER.fullmatch(identity) or is_missing_value(identity):
             continue
-        box = None
-        if any(row.get(side) for side in BOX_COLUMNS):
-            try:
-                box = [float(row[side].replace(",", ".")) for side in BOX_COLUMNS]
-            except (KeyError, ValueError):
-                raise InputError(f"{origin}: a box needs the numbers {', '.join(BOX_COLUMNS)}") from None
-        rows.append(_NamedRow(origin, from_cell(row.get("name", "")), as_text(identity), box))
+        sides = [row.cell(column).replace(",", ".") for column in box_columns]
+        try:
+            box = None if all(map(is_missing_value, sides)) else [float(side) for side in sides]
+        except ValueError:
+            raise table.error(row, f"a box with the numbers {', '.join(BOX_COLUMNS)}") from None
+        rows.append(_NamedRow(table.origin(row), row.cell(name_column), as_text(identity), box))
     if not rows:
         raise InputError(f"{path}: no group has a name. Type a name over each group number that you know")
     _refuse_two_spellings(rows)
     return rows
-
-
-def _read_table(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yield each row's origin, and its cells by their headings. Any lines before the header are a title."""
-    lines = list(read_lines(path))
-    for (start, (_, line)), separator in product(enumerate(lines, 1), ",;\t"):
-        header = [heading.strip(' "').lower() for heading in line.split(separator)]
-        if {"name", "group"}.issubset(header):
-            lines = lines[start:]
-            break
-    else:
-        raise InputError(f"{path}: expected the columns `name` and `group`, as `vmffl cluster` writes them")
-
-    reader = csv.reader(
-        (f"{line}\n" for _, line in lines), delimiter=separator, skipinitialspace=True, strict=True
-    )
-    while reader.line_num < len(lines):  # A quoted cell may span several lines.
-        origin = f"{path}, line {lines[reader.line_num][0]}"
-        try:
-            cells = [cell.strip() for cell in next(reader)]
-        except csv.Error as error:
-            raise InputError(f"{origin}: this is not a row of a CSV file ({error})") from None
-        if any(cells[len(header) :]):
-            raise InputError(
-                f"{origin}: there are more cells than headings. Put a name with a comma in quotes"
-            )
-        yield origin, dict(zip(header, cells, strict=False))
 
 
 def _refuse_two_spellings(rows: list[_NamedRow]) -> None:

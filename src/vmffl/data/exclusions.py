@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from itertools import islice, product
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple, get_args
 
@@ -13,15 +13,15 @@ from vmffl.data.sources import LabelledFaces
 from vmffl.embeddings.arrays import components_of
 from vmffl.embeddings.decisions import Kind
 from vmffl.embeddings.embeddings import as_text
-from vmffl.files.lists import cells, from_cell, read_lines, read_rows, separator_of
+from vmffl.errors import InputError
+from vmffl.files.lists import Table, read_table
 from vmffl.images.identities import IdentityIndex, person_key
 from vmffl.images.names import NameIndex
 
 logger = logging.getLogger(__name__)
 
 KINDS = get_args(Kind)
-_LINES_SEARCHED_FOR_HEADER = 6
-_LONGEST_HEADER = 10_000  # In characters.
+_HEADINGS = ("kind", "name", "other", "score")
 
 
 class _Row(NamedTuple):
@@ -30,13 +30,6 @@ class _Row(NamedTuple):
     kind: str
     name: str
     other: str
-
-
-class _Header(NamedTuple):
-    line: int
-    kind_column: int
-    name_column: int
-    other_column: int | None
 
 
 class _Match(NamedTuple):
@@ -49,7 +42,8 @@ class _Match(NamedTuple):
 
 def is_findings(path: Path) -> bool:
     """Return whether a file holds findings, rather than a list of identities."""
-    return _find_header(path, separator_of(path)) is not None
+    table = _open(path)
+    return table.headed("kind", "other") is not None or any(_is_finding(row.cells) for row in table.sample)
 
 
 def without_findings(faces: LabelledFaces, path: Path) -> LabelledFaces:
@@ -82,37 +76,31 @@ def without_findings(faces: LabelledFaces, path: Path) -> LabelledFaces:
     return faces.where(~is_dropped)
 
 
+def _open(path: Path) -> Table:
+    return read_table(path, _is_finding, _HEADINGS)
+
+
+def _is_finding(cells: list[str]) -> bool:
+    return len(cells) > 1 and any(cell.lower() in KINDS for cell in cells)
+
+
 def _read_findings(path: Path) -> list[_Row]:
-    """Return the rows of a file for which `is_findings` is true."""
-    separator = separator_of(path)
-    header = _find_header(path, separator)
-    assert header is not None
-
-    def parse(line: str) -> _Row:
-        row = [from_cell(cell) for cell in cells(line, separator)]
-        kind = row[header.kind_column].lower()
-        name = row[header.name_column]
-        if kind not in KINDS or not name:
-            raise ValueError(line)
-        if header.other_column is None or header.other_column >= len(row):
-            return _Row(kind, name, "")
-        return _Row(kind, name, row[header.other_column])
-
-    lines = [(number, line) for number, line in read_lines(path) if number > header.line]
-    if not lines:
-        return []
-    return list(read_rows(path, parse, f"a kind ({', '.join(KINDS)}) and a name", lines, most_headings=0))
-
-
-def _find_header(path: Path, separator: str) -> _Header | None:
-    for number, line in islice(read_lines(path), _LINES_SEARCHED_FOR_HEADER):
-        row = [cell.lower() for cell in cells(line[:_LONGEST_HEADER], separator)]
-        if "kind" in row and "name" in row:
-            other_column = row.index("other") if "other" in row else None
-            return _Header(number, row.index("kind"), row.index("name"), other_column)
-        if len(row) > 2 and row[0] in KINDS:  # The user has deleted the header.
-            return _Header(number - 1, kind_column=0, name_column=1, other_column=2)
-    return None
+    table = _open(path)
+    kind, name, other = (table.headed(heading) for heading in _Row._fields)
+    if not table.headings and len(columns := table.others()) == len(_HEADINGS):
+        kind, name, other, _ = columns
+    if kind is None or name is None:
+        raise InputError(
+            f"{path}: findings need the columns `kind` and `name`, under those headings, as `vmffl audit` "
+            "writes them. Delete rows from its file, but not columns"
+        )
+    rows = []
+    for row in table.rows:
+        table.check_width(row)
+        if row.cell(kind).lower() not in KINDS or not row.cell(name):
+            raise table.error(row, f"a kind ({', '.join(KINDS)}) and a name")
+        rows.append(_Row(row.cell(kind).lower(), row.cell(name), row.cell(other)))
+    return rows
 
 
 def _named_in(matches: Iterable[_Match], count: int) -> np.ndarray:

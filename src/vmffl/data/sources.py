@@ -15,26 +15,26 @@ import numpy as np
 from vmffl.align import Face, Status
 from vmffl.data.recordio import RecordFile
 from vmffl.errors import InputError
-from vmffl.files.lists import cells, is_missing_value, plain_number, read_rows, separator_of
+from vmffl.files.lists import PADDING, Row, Table, is_missing_value, label_key, read_table
 from vmffl.files.reading import existing_folder, file_stamp
 from vmffl.images.folders import NO_FACE_FOLDER, Locator, list_images, people_root, walk_images
 from vmffl.images.identities import people_of, person_in
-from vmffl.images.names import is_image_name
+from vmffl.images.names import IMAGE_HEADINGS, IMAGE_SUFFIXES, is_image_name, path_parts
 
 logger = logging.getLogger(__name__)
 
 UNLABELLED = ""  # In a set that needs no labels, this stands for the identity of the images that have none.
 
-# MXNet's im2rec format: an index, a label that may end in ".000000", and a path.
-_IM2REC = re.compile(
-    r'"?\d+"?[\t,; ]+'
-    r'"?(?P<label>\d+)(?:[.,]0*)?"?[\t,; ]+'
-    r'"?(?P<path>[^\t"]+\.[A-Za-z]\w{2,3})"?'
+_LABEL_HEADINGS = ("label", "identity", "person", "class", "subject", "personid", "classid", "subjectid")
+# If these are its only cells, a path may contain spaces and commas without quotes, and a label spaces.
+_PATH_AND_LABEL = re.compile(
+    rf'(?P<path>[^"]+\.(?:{"|".join(suffix[1:] for suffix in IMAGE_SUFFIXES)}))'
+    r'(?:(?: *[\t,;] *| +)(?P<label>[^\s,;"]+|[^\s\d,;"][^\t,;"]*))?',
+    re.IGNORECASE,
 )
-# An unquoted path, which may contain spaces and ends with an extension, and then a label.
-_PATH_AND_LABEL = re.compile(r"(?P<path>.*\.\w{3,4})[\s,;]+(?P<label>[^,;\t]+)")
-# A spreadsheet rounds a long number to this form, so different labels may have become equal.
-_ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?E\+\d+")
+# A program rounds a long number to this form, so different labels may have become equal.
+_ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?[Ee]\+\d+")
+_NUMBER = re.compile(r"\d[\d.,' ]*")
 
 
 class Store(Protocol):
@@ -147,19 +147,44 @@ def _from_any_folder(root: Path, aligned: bool | None) -> LabelledFaces:
 
 
 def _from_list(root: Path, list_file: Path, aligned: bool | None, needs_labels: bool) -> LabelledFaces:
+    """Index a list of paths and labels. The index in im2rec's lists is taken for a row number."""
+    headings = IMAGE_HEADINGS + _LABEL_HEADINGS
+    table = read_table(list_file, lambda cells: any(map(is_image_name, cells)), headings)
+    if not table.sample:
+        raise InputError(f"{list_file}: found no data lines. Expected 'path label'.")
+    if table.separator == " " and table.first_column == 0 and table.headed(*_LABEL_HEADINGS) is None:
+        table = replace(table, headings=["path", "label"])  # The words of a path do not count as columns.
+        path_column = 0
+    else:
+        path_column = table.holding(is_image_name)
+    label_column = table.remaining(_LABEL_HEADINGS, path_column)
+    if label_column is None:
+        label_column = table.width  # Its cells are all empty.
+
     files = _Files(root, aligned)
     labels = array("i")
     numbers: dict[str, int] = {}  # Of the list's labels, in the order in which they are found.
-    first_folders = {}
-    separator = separator_of(list_file)
-    rows = read_rows(list_file, lambda line: _parse_line(line, separator, needs_labels), "'path label'")
-    for path, label in rows:
-        if label not in numbers:
-            numbers[label] = len(numbers)
-            first_folders[label] = Path(path).parent.name
+    numbers_by_cell: dict[str, int] = {}  # A list can have millions of lines, but far fewer labels.
+    first_folders: dict[str, str] = {}
+    width = max(table.width, label_column + 1)
+    for row in table.rows:
+        cells = row.cells
+        if len(cells) != width or not is_image_name(cells[path_column]):
+            cells = _untidy_cells(table, row, path_column) + [""] * width
+        path = cells[path_column].replace("\\", "/")
+        cell = cells[label_column]
+        number = numbers_by_cell.get(cell)
+        if number is None:
+            folder = ["", *path_parts(path)][-2]
+            label = UNLABELLED if is_missing_value(cell) and cell != folder else label_key(cell)
+            if (needs_labels and label == UNLABELLED) or _ROUNDED_NUMBER.fullmatch(label):
+                raise table.error(row, "'path label', with a label that is neither missing nor rounded")
+            number = numbers_by_cell[cell] = numbers.setdefault(label, len(numbers))
+            first_folders.setdefault(label, folder)
         files.append(path)
-        labels.append(numbers[label])
-    words = [label for label in numbers if label != UNLABELLED and not label.isdigit()]
+        labels.append(number)
+
+    words = [label for label in numbers if label != UNLABELLED and not _NUMBER.fullmatch(label)]
     if 0 < len(words) < len(numbers) / 2:
         logger.warning(
             f"{list_file}: most labels are numbers, but {len(words):,} are not, such as {words[0]!r:.60}. "
@@ -168,41 +193,24 @@ def _from_list(root: Path, list_file: Path, aligned: bool | None, needs_labels: 
     # A numbered identity is named after its folder if no other shares it, so that lists of identities match.
     uses = Counter(first_folders.values())
     identities = [
-        folder if label.isdigit() and folder and uses[folder] == 1 else label
+        folder if _NUMBER.fullmatch(label) and folder and uses[folder] == 1 else label
         for label, folder in first_folders.items()
     ]
     return indexed(files, labels, identities)
 
 
-def _parse_line(line: str, separator: str, needs_label: bool) -> tuple[str, str]:
-    """Return a line's path, with forward slashes, and its label. Raise a ValueError if it is not a row."""
-    # A list can have millions of lines, so the usual form is tried first, without regular expressions.
-    path, _, label = line.rpartition(" ")
-    is_usual = label.isdigit() and is_image_name(path) and "\t" not in path
-    if not is_usual:
-        try:
-            path, label = _split_any_form(line, separator)
-        except ValueError:
-            path = line.strip(' \t,;"')
-            if needs_label or not is_image_name(path):
-                raise
-            return path.replace("\\", "/"), UNLABELLED
-    is_plain_already = label.isascii() and label.isdigit() and label[0] != "0"
-    return path.strip().replace("\\", "/"), label if is_plain_already else plain_number(label)
-
-
-def _split_any_form(line: str, separator: str) -> tuple[str, str]:
-    stripped = line.strip(" \t,;")
-    match = _IM2REC.fullmatch(stripped)
-    if match is None and '"' not in line:
-        match = _PATH_AND_LABEL.fullmatch(stripped)
-    if match is None:
-        path, label = (cell for cell in cells(line, separator) if cell)
-    else:
-        path, label = match["path"], match["label"].strip()
-    if not is_image_name(path) or is_missing_value(label) or _ROUNDED_NUMBER.fullmatch(label):
-        raise ValueError(line)
-    return path, label
+def _untidy_cells(table: Table, row: Row, path_column: int) -> list[str]:
+    """Return the cells of a line that is too short, or whose path contains the separator."""
+    if (
+        path_column == 0
+        and table.width <= 2
+        and (match := _PATH_AND_LABEL.fullmatch(row.text.strip(PADDING)))
+    ):
+        return [match["path"], match["label"] or ""]
+    if not is_image_name(row.cell(path_column)):
+        raise table.error(row, "'path label'")
+    table.check_width(row)
+    return row.cells
 
 
 def file_face(name: str, path: Path, aligned: bool | None, person: str = "") -> Face:
@@ -224,7 +232,7 @@ class _Files:
 
     def append(self, name: str) -> None:
         """Add a file by its path under the root."""
-        self._packed_names += name.encode(errors="surrogateescape")
+        self._packed_names += name.encode("utf-8", "surrogateescape")
         self._boundaries.append(len(self._packed_names))
 
     def name(self, row: int) -> str:

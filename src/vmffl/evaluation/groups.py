@@ -1,7 +1,5 @@
 """Error rates within and between the user's groups, at one shared threshold."""
 
-import re
-from collections.abc import Container
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -15,15 +13,13 @@ from vmffl.errors import InputError, setting
 from vmffl.evaluation.intervals import Bootstrap, ErrorCount, Errors, identities_of_templates
 from vmffl.evaluation.result import ErrorRate, Evidence, Figures, GroupFigures, Measurement
 from vmffl.evaluation.scorer import Scorer
-from vmffl.files.lists import cells, from_cell, is_missing_value, plain_number, read_lines, separator_of
+from vmffl.files.lists import Table, is_missing_value, label_key, read_table
 from vmffl.images.identities import IdentityIndex, person_key
 from vmffl.images.names import NameIndex, is_image_name, without_shared_folders
 from vmffl.metrics import cllr
 from vmffl.metrics.bootstrap import rate_interval
 
 NO_GROUP = ""
-_SEPARATOR = re.compile(r"[\t,;]")
-_LONGEST_LINE = 10_000  # characters
 # A group with fewer identities, or fewer pairs of either kind, is marked as too small to judge.
 _FEWEST_IDENTITIES = 30
 _FEWEST_PAIRS = 100
@@ -152,18 +148,6 @@ class _Member(NamedTuple):
     is_image: bool
 
 
-class _Row(NamedTuple):
-    origin: str  # The file and the line's number.
-    line: str
-    cells: list[str]
-
-    def name_in(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
-
-    def cells_besides(self, column: int) -> list[str]:
-        return [cell for index, cell in enumerate(self.cells) if cell and index != column]
-
-
 class _Members:
     """The identities and the images of a benchmark's templates."""
 
@@ -187,6 +171,13 @@ class _Members:
         image = self._image_index.find(cell, origin, any_start=True)
         return None if image is None else _Member(image, is_image=True)
 
+    def knows(self, cell: str) -> bool:
+        """Return whether a cell names any identity or image, even if it is ambiguous."""
+        try:
+            return self.find(cell, "") is not None
+        except InputError:
+            return True
+
     def groups_of_templates(self, groups: dict[_Member, str]) -> np.ndarray:
         """Return the group of each template's image, or else that of its identity."""
         of_templates = []
@@ -203,81 +194,54 @@ def read_groups(path: Path, benchmark: Benchmark) -> Groups:
             f"{benchmark.title}: {setting('groups')} needs verification pairs, but this benchmark has none"
         )
     members = _Members(benchmark)
-    rows = _read_rows(path)
-    column = _name_column(rows, members)
-    groups: dict[_Member, str] = {}
-    first_spellings: dict[str, str] = {}
-    is_matched = []
-    for row in rows:
-        name = row.name_in(column)
-        member = members.find(name, row.origin)
-        is_matched.append(member is not None)
-        others = row.cells_besides(column)
-        if member is None or all(is_missing_value(cell) for cell in others):
-            continue
-        if len(others) > 1:
-            raise InputError(f"{row.origin}: expected a name and one group, found {row.line!r:.120}")
-        group = first_spellings.setdefault(_group_key(others[0]), others[0])
-        if groups.setdefault(member, group) != group:
-            raise InputError(
-                f"{row.origin}: {name} is already in the group '{groups[member]}'. Give it only one group"
-            )
-    if not any(is_matched):
+    table = read_table(path, lambda cells: any(map(members.knows, cells)), ["name", "group"])
+    # Numbered identities look like row numbers, so those are passed over only if enough columns remain.
+    name_column = table.holding(members.knows, table.others() if len(table.others()) > 1 else ())
+    rows = [(row, members.find(row.cell(name_column), table.origin(row))) for row in table.rows]
+    if not any(member for _, member in rows):
         raise InputError(
             f"{path}: no line matches an identity or an image of {benchmark.title}. The benchmark's image "
             f"names look like {benchmark.faces[0].name}"
         )
+
+    group_column = table.remaining(["group"], name_column)
+    has_group_na = _has_group_na(table, group_column)
+    groups: dict[_Member, str] = {}
+    first_spellings: dict[str, str] = {}
+    for row, member in rows:
+        table.check_width(row)
+        cell = row.cell(group_column)
+        if member is None or (is_missing_value(cell) and not (cell == "NA" and has_group_na)):
+            continue
+        group = first_spellings.setdefault(label_key(cell).casefold(), cell)
+        if groups.setdefault(member, group) != group:
+            raise InputError(
+                f"{table.origin(row)}: {row.cell(name_column)} is already in the group '{groups[member]}'. "
+                "Give it only one group"
+            )
     if not groups:
         raise InputError(f"{path}: no matching line has a group. Write a name and its group on each line")
 
-    start = _count_headings(rows[: is_matched.index(True)], column, first_spellings)
-    unmatched = [
-        row.line for row, matched in zip(rows[start:], is_matched[start:], strict=True) if not matched
-    ]
+    # A misspelt name at the top looks like a title. Only the first such line can be the header.
+    unmatched = [row for row in table.titles if row.cell(name_column) and row.cell(group_column)]
+    if unmatched and label_key(unmatched[0].cell(group_column)).casefold() not in first_spellings:
+        del unmatched[0]
+    unmatched += [row for row, member in rows if member is None]
     of_templates = members.groups_of_templates(groups)
     notes = []
     if unmatched:
         notes.append(
             f"{len(unmatched):,} lines of {path.name} match no identity or image of this benchmark, such as "
-            f"{unmatched[0]!r:.60}."
+            f"{unmatched[0].text.strip()!r:.60}."
         )
     if ungrouped := (of_templates == NO_GROUP).sum():
         notes.append(f"{ungrouped:,} of {len(of_templates):,} faces have no group.")
     return Groups(of_templates, notes)
 
 
-def _read_rows(path: Path) -> list[_Row]:
-    separator = separator_of(path)
-    rows = []
-    for number, line in read_lines(path):
-        row = [from_cell(cell) for cell in cells(line[:_LONGEST_LINE], separator)]
-        rows.append(_Row(f"{path}, line {number}", line, row))
-    return rows
-
-
-def _group_key(group: str) -> str:
-    """Return the form that all spellings of a group share."""
-    return plain_number(group).casefold()
-
-
-def _name_column(rows: list[_Row], members: _Members) -> int:
-    """Return the column that names the most members. A single line is ambiguous if it has two numbers."""
-    named: dict[int, set[_Member]] = {}
-    for row in rows:
-        for column, cell in enumerate(row.cells):
-            if member := members.find(cell, row.origin):
-                named.setdefault(column, set()).add(member)
-    return max(sorted(named), key=lambda column: len(named[column]), default=0)
-
-
-def _count_headings(leading_rows: list[_Row], column: int, known_groups: Container[str]) -> int:
-    """Return how many of the rows before the first match are titles or the header, and not misspelt names."""
-    for count, row in enumerate(leading_rows):
-        others = row.cells_besides(column)
-        if len(others) != 1 or not row.name_in(column):
-            continue  # A title.
-        if _group_key(others[0]) in known_groups:
-            return count
-        if _SEPARATOR.search(row.line):  # The header. A title of two words has only a space.
-            return count + 1
-    return len(leading_rows)
+def _has_group_na(table: Table, column: int | None) -> bool:
+    """NA may be North America, but it is R's missing value if the other groups are numbers or are quoted."""
+    if any('"NA"' in row.text for row in table.sample):
+        return True
+    words = [row for row in table.sample if row.cell(column) != "NA" and not row.cell(column)[:1].isdigit()]
+    return any(row.cell(column) and f'"{row.cell(column)}"' not in row.text for row in words)

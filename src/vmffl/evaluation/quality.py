@@ -6,7 +6,6 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +15,8 @@ from vmffl.embeddings.scores import Templates
 from vmffl.errors import InputError, setting
 from vmffl.evaluation.result import DiscardFigures, Figures, Measurement
 from vmffl.evaluation.scorer import Scorer
-from vmffl.files.lists import cells, from_cell, is_missing_value, read_lines, separator_of
-from vmffl.images.names import NameIndex, without_shared_folders
+from vmffl.files.lists import Row, Table, is_missing_value, read_table
+from vmffl.images.names import IMAGE_HEADINGS, NameIndex, is_image_name, without_shared_folders
 from vmffl.metrics import Scores, error_against_rejection, error_versus_discard
 
 _OWN_LABELS = {"kappa": "κ", "norm": "feature norm"}  # The model's own quality methods.
@@ -25,7 +24,6 @@ _SMALLEST_QUALITY_RANGE = 1e-3  # Relative. The norms of unit embeddings differ 
 _FMR = 0.001
 _REJECTED_FRACTIONS = [step / 20 for step in range(11)]  # From 0 to 50%.
 
-_NAME_HEADINGS = ("name", "filename", "file", "path", "image")  # The first that the header has is used.
 _MAY_HAVE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
 _IMAGES_NAMED = 3
 
@@ -110,23 +108,19 @@ def _own_qualities(templates: Templates) -> dict[str, np.ndarray]:
     }
 
 
-class _Row(NamedTuple):
-    origin: str  # The file and the line's number.
-    cells: list[str]
-
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
-
-
 def read_qualities(path: Path, benchmark: Benchmark) -> Qualities:
     """Read a `name` column and a column for each method. Lines of other images are ignored."""
     if not (benchmark.folds or benchmark.trials):
         raise InputError(
             f"{benchmark.title}: {setting('quality')} needs verification pairs, but this benchmark has none"
         )
-    separator = separator_of(path)
-    header, name_column, rows = _read_table(path, separator)
-    row_of_face = _match_faces(rows, name_column, benchmark)
+    table = read_table(path, lambda cells: any(map(is_image_name, cells)), IMAGE_HEADINGS)
+    if not table.headings:
+        raise InputError(f"{path}: expected a header with 'name' and then a heading for each quality method")
+    name_column = table.headed(*IMAGE_HEADINGS)
+    if name_column is None:
+        name_column = table.holding(is_image_name)
+    row_of_face = _match_faces(table, name_column, benchmark)
     if not row_of_face:
         raise InputError(
             f"{path}: no line matches an image of {benchmark.title}. The benchmark's image names look like "
@@ -135,7 +129,7 @@ def read_qualities(path: Path, benchmark: Benchmark) -> Qualities:
 
     columns = {}
     notes = []
-    for method, column in _method_columns(header, name_column).items():
+    for method, column in _method_columns(table, name_column).items():
         if any(_as_number(row.cell(column)) is not None for row in row_of_face.values()):
             columns[method] = column
         else:
@@ -145,62 +139,35 @@ def read_qualities(path: Path, benchmark: Benchmark) -> Qualities:
             f"{path}: found no quality scores for the benchmark's images. Each quality method needs a column "
             "of numbers with a heading"
         )
-    _refuse_thousands(list(row_of_face.values()), list(columns.values()), separator)
+    _refuse_thousands(table, list(row_of_face.values()), list(columns.values()))
 
-    table = np.full((len(benchmark.faces), len(columns)), np.nan)
+    values = np.full((len(benchmark.faces), len(columns)), np.nan)
     for face, row in row_of_face.items():
-        table[face] = [_value(row, column, method) for method, column in columns.items()]
+        values[face] = [_value(table, row, column) for column in columns.values()]
     of_templates = {
         method: _template_means(of_faces, benchmark)
-        for method, of_faces in zip(columns, table.T, strict=True)
+        for method, of_faces in zip(columns, values.T, strict=True)
     }
-    return Qualities(of_templates, notes + _notes_on_missing(path, benchmark, np.isnan(table).any(axis=1)))
+    return Qualities(of_templates, notes + _notes_on_missing(path, benchmark, np.isnan(values).any(axis=1)))
 
 
-def _read_table(path: Path, separator: str) -> tuple[_Row, int, list[_Row]]:
-    """Return the header, its column of names, and the rows after it. Any lines before it are titles."""
-    lines = read_lines(path)
-    for number, line in lines:
-        header = _as_row(f"{path}, line {number}", line, separator)
-        headings = [cell.lower() for cell in header.cells]
-        name_columns = [headings.index(heading) for heading in _NAME_HEADINGS if heading in headings]
-        # A title such as "Image quality" is split at its spaces too.
-        if name_columns and (separator in line or "name" in headings):
-            break
-    else:
-        raise InputError(f"{path}: expected a header with 'name' and then a heading for each quality method")
-
-    width = max(column for column, heading in enumerate(headings) if heading) + 1
-    rows = [_as_row(f"{path}, line {number}", line, separator) for number, line in lines]
-    for row in rows:
-        if any(row.cells[width:]):
-            raise InputError(f"{row.origin}: this line has more cells than the header has headings")
-    return header, name_columns[0], rows
-
-
-def _as_row(origin: str, line: str, separator: str) -> _Row:
-    try:
-        return _Row(origin, [from_cell(cell) for cell in cells(line, separator)])
-    except ValueError as error:
-        raise InputError(f"{origin}: {error}") from None
-
-
-def _method_columns(header: _Row, name_column: int) -> dict[str, int]:
+def _method_columns(table: Table, name_column: int) -> dict[str, int]:
     columns: dict[str, int] = {}
-    for column, heading in enumerate(header.cells):
-        if column == name_column or not heading:  # pandas writes its row numbers without a heading.
+    for column in range(table.first_column, table.width):
+        heading = table.headings[column]
+        if column == name_column or not heading:
             continue
         if heading.lower() in _OWN_LABELS:
             raise InputError(
-                f"{header.origin}: the heading '{heading}' is reserved for the model's own quality scores. "
+                f"{table.path}: the heading '{heading}' is reserved for the model's own quality scores. "
                 "Rename that column"
             )
         if columns.setdefault(heading, column) != column:
-            raise InputError(f"{header.origin}: two columns have the heading '{heading}'")
+            raise InputError(f"{table.path}: two columns have the heading '{heading}'")
     return columns
 
 
-def _match_faces(rows: Sequence[_Row], name_column: int, benchmark: Benchmark) -> dict[int, _Row]:
+def _match_faces(table: Table, name_column: int, benchmark: Benchmark) -> dict[int, Row]:
     """Return the row of each face that has one. It is matched by name or by file, which may be shared."""
     names = [face.name for face in benchmark.faces]
     files = [file_of(benchmark, face) for face in range(len(names))]
@@ -210,13 +177,15 @@ def _match_faces(rows: Sequence[_Row], name_column: int, benchmark: Benchmark) -
             faces_by_name.setdefault(spelling, set()).add(face)
     index = NameIndex(faces_by_name)
 
-    row_of_face: dict[int, _Row] = {}
-    for row in rows:
-        name = index.find(row.cell(name_column), row.origin, any_start=True)
+    row_of_face: dict[int, Row] = {}
+    for row in table.rows:
+        table.check_width(row)
+        name = index.find(row.cell(name_column), table.origin(row), any_start=True)
         for face in () if name is None else faces_by_name[name]:
-            if row_of_face.setdefault(face, row).cells != row.cells:
+            earlier = row_of_face.setdefault(face, row)
+            if earlier.cells[table.first_column :] != row.cells[table.first_column :]:
                 raise InputError(
-                    f"{row.origin}: an earlier line also lists {name}. Keep only one of the two lines"
+                    f"{table.origin(row)}: an earlier line also lists {name}. Keep only one of the two lines"
                 )
     return row_of_face
 
@@ -230,19 +199,21 @@ def _as_number(cell: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _value(row: _Row, column: int, method: str) -> float:
+def _value(table: Table, row: Row, column: int) -> float:
     cell = row.cell(column)
-    if cell.lower() in ("", "nan") or is_missing_value(cell):
+    if is_missing_value(cell):
         return math.nan
     value = _as_number(cell)
     if value is None:
-        raise InputError(f"{row.origin}, column '{method}': expected a number, found {cell!r:.60}")
+        raise InputError(
+            f"{table.origin(row)}, column '{table.headings[column]}': expected a number, found {cell!r:.60}"
+        )
     return value
 
 
-def _refuse_thousands(rows: Sequence[_Row], columns: Sequence[int], separator: str) -> None:
+def _refuse_thousands(table: Table, rows: Sequence[Row], columns: Sequence[int]) -> None:
     """Refuse a number such as 1,250 or 1.250 whose separator may not be the file's decimal separator."""
-    has_decimal_commas = separator == ";" and any(
+    has_decimal_commas = table.separator == ";" and any(
         "," in row.cell(column) for row in rows for column in columns
     )
     decimal_mark = "," if has_decimal_commas else "."
@@ -251,8 +222,8 @@ def _refuse_thousands(rows: Sequence[_Row], columns: Sequence[int], separator: s
             match = _MAY_HAVE_THOUSANDS.fullmatch(row.cell(column))
             if match and match["mark"] != decimal_mark:
                 raise InputError(
-                    f"{row.origin}: the separator in {match[0]} could be a thousands separator or a decimal "
-                    "separator. Save the file with decimal points and without thousands separators"
+                    f"{table.origin(row)}: the separator in {match[0]} could be a thousands separator or a "
+                    "decimal separator. Save the file with decimal points and without thousands separators"
                 )
 
 

@@ -1,11 +1,14 @@
-"""Reading list files in the many forms that programs save them in, and escaping text for CSV cells."""
+"""The one reader of lists and tables, in the forms in which people, spreadsheets, pandas and R save them."""
 
 import csv
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice, repeat, takewhile, tee
 from pathlib import Path
+from statistics import multimode
 from typing import TypeVar
 
 import numpy as np
@@ -14,37 +17,18 @@ from vmffl.errors import InputError
 from vmffl.files.reading import existing_file
 
 T = TypeVar("T")
-Line = tuple[int, str]
-"""A line's number, counted from 1, and its text."""
 
-_TRUE = ("1", "1.0", "1,0", "+1", "true", "t", "yes", "y", "same", "match", "genuine")
-_FALSE = (
-    "0",
-    "0.0",
-    "0,0",
-    "-1",
-    "-1.0",
-    "false",
-    "f",
-    "no",
-    "n",
-    "different",
-    "diff",
-    "mismatch",
-    "impostor",
-)
-FLAGS = dict.fromkeys(_TRUE, True) | dict.fromkeys(_FALSE, False)
-"""The accepted labels, in lower case, for whether two faces have the same identity."""
+_SAME = ("1", "+1", "true", "t", "yes", "y", "same", "match", "genuine")
+_DIFFERENT = ("0", "-1", "false", "f", "no", "n", "different", "diff", "mismatch", "impostor")
+_FLAGS = dict.fromkeys(_SAME, True) | dict.fromkeys(_DIFFERENT, False)
 
-_MAX_HEADING_LINES = 5
-_PADDING = " \t\r\n,;"
-_FIELD = re.compile(r'[^\s,;"]+')
-_QUOTED = re.compile(r'"[^"]*"')
-_SEPARATORS = ("\t", ";", ",")
-_LINES_THAT_SHOW_THE_SEPARATOR = 200
-# 7,0 has a decimal comma, but 7,000 may be seven thousand, and must not become 7.
-_WHOLE_NUMBER = re.compile(r"0*(?P<digits>\d+)(?!,000$)([.,]0*)?")
-_MISSING_VALUE = re.compile(r"#?[Nn]/[Aa]|#[A-Z/0]+[!?]|NULL|NaN")
+# Tabs and semicolons are rare inside cells, so they come first. A space stands for any run of whitespace.
+_SEPARATORS = ("\t", ";", ",", " ")
+PADDING = " \t\r\n,;"
+_BLANK = PADDING + '"'
+_LINES_THAT_SHOW_THE_SEPARATOR = 50
+_ROWS_THAT_SHOW_THE_COLUMNS = 10_000
+_MOST_TITLES = 10
 # A malformed first row must not be mistaken for a title.
 _LOOKS_LIKE_DATA = re.compile(
     r'^"?\d+"?([\s,;]+"?\d|$)'  # A number, alone or before another.
@@ -52,133 +36,309 @@ _LOOKS_LIKE_DATA = re.compile(
     r"|[^\W\d]\w*[/\\]\d",  # A path such as Name/1.
     re.IGNORECASE,
 )
-# A spreadsheet may run a cell that starts with one of these. The apostrophe is the escape character.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+# Row numbers have no heading, until pandas or R reads the file and saves it again.
+_OVER_ROW_NUMBERS = re.compile(r"(unnamed\d+|x|index)?")
+# 7,0 and 7.000000 are seven, but 7,000 and 7.000 may be seven thousand.
+_WHOLE_NUMBER = re.compile(r"(?![1-9]\d{0,2}[.,]000$)0*(?P<digits>\d+)([.,]0*)?")
+_ROUND_NUMBER = re.compile(r"\de\+\d\d")  # R writes 100000 as 1e+05.
+_MISSING_VALUE = re.compile(r"|NA|<NA>|#?[Nn]/[Aa]|#[A-Z/0]+[!?]|NULL|NaN|nan")
+# An apostrophe keeps a spreadsheet from running a cell as a formula, and the reader from stripping it.
+_STARTS_UNSAFELY = re.compile(r"[=+\-@'\s]")
+_ENDS_UNSAFELY = re.compile(r"\s'*\Z")
+_ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")  # Of a file name that is not in UTF-8.
 
 
-def read_lines(path: Path) -> Iterator[Line]:
-    """Yield each line that has more than separators and quotes, with its number."""
+@dataclass(slots=True)
+class Row:
+    """A line's number, counted from 1, its text, and its cells without the spaces around them."""
+
+    line: int
+    text: str
+    cells: list[str]
+
+    def cell(self, column: int | None) -> str:
+        """Return a cell, which is empty if the row or the table lacks that column."""
+        return self.cells[column] if column is not None and column < len(self.cells) else ""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A file's rows, and the means for a format to find its columns.
+
+    Attributes:
+        headings: The cells of the header, if there is one.
+        titles: The lines above the rows, unless a header with a known heading shows where the rows start.
+        sample: The first rows.
+        rows: All the rows, which are read as they are needed.
+    """
+
+    path: Path
+    separator: str
+    headings: list[str]
+    titles: list[Row]
+    sample: list[Row]
+    rows: Iterator[Row]
+
+    @cached_property
+    def width(self) -> int:
+        """The number of columns."""
+        return len(self.headings) or max(multimode(len(row.cells) for row in self.sample), default=0)
+
+    @cached_property
+    def first_column(self) -> int:
+        """The first column after any row numbers."""
+        for column, heading in enumerate(self.headings or [""]):
+            if not (_OVER_ROW_NUMBERS.fullmatch(heading_key(heading)) and _are_numbered(self.sample, column)):
+                return column
+        return max(len(self.headings), 1)
+
+    def others(self, *taken: int | None) -> list[int]:
+        """Return the columns besides these that are neither empty nor row numbers."""
+        columns = [column for column in range(self.first_column, self.width) if column not in taken]
+        return [column for column in columns if any(row.cell(column) for row in self.sample)]
+
+    def headed(self, *headings: str) -> int | None:
+        """Return the column with the first of these headings that the table has, or None."""
+        keys = [heading_key(heading) for heading in self.headings]
+        heading = next((heading for heading in headings if heading in keys), None)
+        if heading is not None and keys.count(heading) > 1:
+            raise InputError(f"{self.path}: two columns have the heading '{heading}'")
+        return None if heading is None else keys.index(heading)
+
+    def holding(self, recognises: Callable[[str], object], columns: Iterable[int] = ()) -> int:
+        """Return which of these columns, or of all, has the most different cells that are recognised."""
+
+        def count(column: int) -> int:
+            return sum(bool(recognises(cell)) for cell in {row.cell(column) for row in self.sample})
+
+        return max(columns or range(self.width), key=count, default=0)
+
+    def remaining(self, headings: Sequence[str], *taken: int) -> int | None:
+        """Return the column with one of these headings, or else the only one that is left, if any is."""
+        column = self.headed(*headings)
+        columns = self.others(*taken) if column is None or column in taken else [column]
+        if len(columns) > 1:
+            raise InputError(
+                f"{self.path}: the {headings[0]} could be in {' or '.join(map(self.describe, columns))}. "
+                f"Give that column the heading '{headings[0]}'"
+            )
+        return columns[0] if columns else None
+
+    def describe(self, column: int) -> str:
+        """Return what to call a column in a message."""
+        heading = self.headings[column] if column < len(self.headings) else ""
+        return f"column {column + 1} ({heading})" if heading else f"column {column + 1}"
+
+    def origin(self, row: Row) -> str:
+        """Return the file and the line, with which a message about a row starts."""
+        return f"{self.path}, line {row.line}"
+
+    def error(self, row: Row, expected: str) -> InputError:
+        """Return the error for a row that is not as expected."""
+        return InputError(f"{self.origin(row)}: expected {expected}, found {row.text.strip()!r:.120}")
+
+    def check_width(self, row: Row) -> None:
+        """Refuse a row whose cells may be in the wrong columns."""
+        if any(row.cells[self.width :]):
+            raise InputError(
+                f"{self.origin(row)}: there are more cells than {'headings' if self.headings else 'usual'}. "
+                f"Put a cell in quotes if it contains {self.separator!r}"
+            )
+        if self.separator == " " and 1 < len(row.cells) < self.width:
+            raise self.error(row, f"{self.width} cells, because spaces cannot show which cell is empty")
+
+
+def read_table(path: Path, is_row: Callable[[list[str]], object], headings: Collection[str] = ()) -> Table:
+    """Open a list or a table.
+
+    Args:
+        path: The file.
+        is_row: Says whether some cells are data. That shows the separator, and where the titles end.
+        headings: The headings that the format knows, as `heading_key` spells them.
+    """
+    separator = _separator_of(path, is_row, headings)
+    rest = _split(path, _lines(path), separator)
+    sample = list(islice(rest, _ROWS_THAT_SHOW_THE_COLUMNS))
+    # Numbered headings could be mistaken for a row, unless the first cell is empty.
+    above = [row for row in sample[:1] if not row.cells[0] and _counts_from_zero(row.cells)]
+    above += takewhile(lambda row: not is_row(row.cells), sample[len(above) : _MOST_TITLES])
+
+    # The header is the last of the lines with the most known headings.
+    ranked = sorted((_known_count(row, headings), start) for start, row in enumerate(above, 1))
+    for known_count, start in reversed(ranked):
+        if known_count and (header := _as_header(above[start - 1], sample[start:], separator)):
+            return Table(path, separator, header, [], sample[start:], chain(sample[start:], rest))
+
+    # Otherwise it is the last title that is as wide as the first row.
+    start = 0
+    while start < len(above) and not _LOOKS_LIKE_DATA.search(above[start].text.strip(PADDING)):
+        start += 1
+    titles, sample = sample[:start], sample[start:]
+    first_cells = sample[0].cells if sample else []
+    headers = (_as_header(row, sample, separator) for row in reversed(titles))
+    header = next((header for header in headers if header and not any(first_cells[len(header) :])), [])
+    return Table(path, separator, header, titles, sample, chain(sample, rest))
+
+
+def _separator_of(path: Path, is_row: Callable[[list[str]], object], headings: Collection[str]) -> str:
+    """Return the first separator that gives many rows and, if any does, splits most of the lines."""
+    opening = list(enumerate(islice(_lines(path), _LINES_THAT_SHOW_THE_SEPARATOR), 1))
+    row_counts = {}
+    splits_most = {}
+    for separator in _SEPARATORS:
+        rows = [row for number, line in opening for row in _split(path, [line], separator, number)]
+        row_counts[separator] = sum(bool(is_row(row.cells) or _known_count(row, headings)) for row in rows)
+        splits_most[separator] = 2 * sum(len(row.cells) > 1 for row in rows) >= len(rows)
+    # Spaces may give a few more rows than the true separator, because they hide an empty cell.
+    many = max(row_counts.values()) / 2
+    return max(_SEPARATORS, key=lambda separator: (row_counts[separator] >= many, splits_most[separator]))
+
+
+def _known_count(row: Row, headings: Collection[str]) -> int:
+    if not any(row.cells[1:]):
+        return 0
+    return sum(heading_key(cell) in headings for cell in row.cells) + _counts_from_zero(row.cells)
+
+
+def _lines(path: Path) -> Iterator[str]:
     try:
-        with existing_file(path).open(encoding="utf-8-sig") as lines:
-            for number, line in enumerate(lines, 1):
-                if line.strip(_PADDING + '"'):
-                    yield number, line.rstrip("\r\n")
+        with existing_file(path).open(encoding="utf-8-sig", newline="") as file:
+            yield from file
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text. Save the file with the UTF-8 encoding.") from None
 
 
-def fields(line: str) -> list[str]:
-    """Split a line whose fields contain no spaces, at any usual separator. Backslashes become slashes."""
-    return _FIELD.findall(line.replace("\\", "/"))
-
-
-def separator_of(path: Path) -> str:
-    """Return the separator that most of a CSV file's first lines have.
-
-    One line is not enough, since its names and numbers may contain more commas than it has separators. Tabs
-    and semicolons are rare inside cells, so they win a tie.
-    """
-    lines = [_without_quoted(line) for _, line in islice(read_lines(path), _LINES_THAT_SHOW_THE_SEPARATOR)]
-    return max(_SEPARATORS, key=lambda mark: sum(mark in line.strip(_PADDING) for line in lines))
-
-
-def cells(line: str, separator: str | None = None) -> list[str]:
-    """Split a CSV line, whose cells may be empty or contain spaces.
-
-    `separator` is that of the file. A line without it is split at whichever separator it has.
-    """
-    unquoted = _without_quoted(line)
-    if separator is None or separator not in unquoted:
-        commonest = max(_SEPARATORS, key=unquoted.count)
-        separator = commonest if commonest in unquoted else " "
+def _split(path: Path, lines: Iterable[str], separator: str, first_line: int = 1) -> Iterator[Row]:
+    """Yield the rows that have more than separators and quotes. It is tuned for millions of them."""
+    lines, texts = tee(lines)
+    if separator == " ":  # Any run of whitespace then becomes spaces, which the reader skips.
+        lines = map(str.expandtabs, map(str.strip, lines, repeat(PADDING)))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    done = 0  # The lines of the earlier rows.
     try:
-        row = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        for cells, text in zip(reader, texts, strict=False):
+            if '"' in text and reader.line_num > done + 1:  # A quoted cell spans several lines.
+                spanned = [text, *islice(texts, reader.line_num - done - 1)]
+                # A quote that is never closed must not swallow the following rows.
+                next(csv.reader(spanned, delimiter=separator, skipinitialspace=True, strict=True))
+                text = "".join(spanned)
+            if text.strip(_BLANK):
+                if separator != " " or '"' in text:
+                    cells = [*map(str.strip, cells)]
+                if "'" in text or "\\u" in text:
+                    cells = [*map(from_cell, cells)]
+                yield Row(first_line + done, text, cells)
+            done = reader.line_num
     except csv.Error as error:
-        raise ValueError(str(error)) from None
-    return [cell.strip() for cell in row]
+        raise InputError(
+            f"{path}, line {first_line + done}: this is not a row of a CSV file ({error})"
+        ) from None
 
 
-def _without_quoted(line: str) -> str:
-    return _QUOTED.sub("", line) if '"' in line else line
+def _as_header(row: Row, below: list[Row], separator: str) -> list[str]:
+    """Return a heading for each column, or nothing if the line can only be a title."""
+    if not any(row.cells[1:]):
+        return []
+    # R writes no cell above its row numbers, and spaces cannot show an empty one.
+    surplus = {len(other.cells) - len(row.cells) for other in below}
+    if (surplus == {1} or (separator == " " and 1 in surplus)) and _are_numbered(below, 0):
+        return ["", *row.cells]
+    return [] if separator == " " and max(surplus, default=0) else row.cells
 
 
-def read_rows(
-    path: Path,
-    parse: Callable[[str], T],
-    expected: str,
-    lines: Iterable[Line] | None = None,
-    most_headings: int = _MAX_HEADING_LINES,
-) -> Iterator[T]:
-    """Parse each line after any title and header.
+def _are_numbered(rows: list[Row], column: int) -> bool:
+    """Row numbers need not be in order, because rows are sorted and deleted."""
+    cells = {row.cell(column) for row in rows}
+    return 0 < len(cells) == len(rows) and all(map(str.isdecimal, cells))
+
+
+def _counts_from_zero(cells: list[str]) -> bool:
+    """That is how pandas heads the columns that have no names."""
+    filled = [cell for cell in cells if cell]
+    return filled == [str(number) for number in range(len(filled))]
+
+
+def heading_key(heading: str) -> str:
+    """Return a heading in lower case, without spaces or punctuation."""
+    return re.sub(r"[\W_]", "", heading).lower()
+
+
+def read_rows(path: Path, parse: Callable[[list[str]], T], expected: str) -> Iterator[T]:
+    """Parse a benchmark's own list, whose columns are in a fixed order and whose cells have no spaces.
 
     Args:
         path: The file.
-        parse: Converts a line. It raises a ValueError or LookupError for one that is not a row.
+        parse: Converts a row's cells, in which backslashes have become slashes. It has no side effects, and
+            raises a ValueError or a LookupError for cells that are not a row.
         expected: Describes a row, for error messages.
-        lines: The lines to parse, if not all of the file's.
-        most_headings: How many lines before the first row may fail to parse.
     """
-    if lines is None:
-        lines = read_lines(path)
-    heading_count = 0
-    has_rows = False
-    for number, line in lines:
+    table, parsed = _fixed_table(path, parse, expected)
+    for row in table.rows:
+        result = parsed(row.cells)
+        if result is None:
+            raise table.error(row, expected)
+        yield result
+
+
+def _fixed_table(
+    path: Path, parse: Callable[[list[str]], T], expected: str
+) -> tuple[Table, Callable[[list[str]], T | None]]:
+    """Return the table, and a function that gives None for cells that cannot be parsed."""
+
+    def parsed(cells: list[str]) -> T | None:
+        words = [word for cell in cells for word in cell.replace("\\", "/").split() or [""]]
+        while words and not words[-1]:  # A spreadsheet pads its rows.
+            words.pop()
         try:
-            row = parse(line)
+            return parse(words)
         except (ValueError, LookupError, OverflowError):
-            heading_count += 1
-            if has_rows or heading_count > most_headings or _LOOKS_LIKE_DATA.search(line.strip(_PADDING)):
-                raise InputError(f"{path}, line {number}: expected {expected}, found {line!r:.120}") from None
-        else:
-            has_rows = True
-            yield row
-    if not has_rows:
+            return None
+
+    table = read_table(path, lambda cells: parsed(cells) is not None)
+    if not table.sample:
         raise InputError(f"{path}: found no data lines. Expected {expected}.")
+    return table, parsed
 
 
 def read_integers(path: Path, columns: int, expected: str, dtype: type = np.int32) -> np.ndarray:
     """Return a (rows, columns) table of whole numbers. A tidy file is read at NumPy's speed."""
 
-    def parse(line: str) -> np.ndarray:
-        return np.array(fields(line), dtype=dtype).reshape(columns)
+    def parse(cells: list[str]) -> np.ndarray:
+        return np.array(cells, dtype=dtype).reshape(columns)
 
-    def line_by_line(lines: Iterable[Line]) -> np.ndarray:
-        return np.fromiter(read_rows(path, parse, expected, lines), (dtype, (columns,)))
-
-    # The first few lines show where the headings end, and what the delimiter is.
-    opening_lines = list(islice(read_lines(path), 2 * _MAX_HEADING_LINES))
-    heading_count = len(opening_lines) - len(line_by_line(opening_lines))
-    first_number, first_row = opening_lines[heading_count]
-    delimiter = next((mark for mark in (",", ";") if mark in first_row), None)  # None means any whitespace.
+    table, _ = _fixed_table(path, parse, expected)
+    delimiter = None if table.separator == " " else table.separator
+    skipped = table.sample[0].line - 1
     try:
-        table: np.ndarray = np.loadtxt(
-            path,
-            dtype,
-            comments=None,
-            delimiter=delimiter,
-            skiprows=first_number - 1,
-            ndmin=2,
-            encoding="utf-8-sig",
+        numbers: np.ndarray = np.loadtxt(
+            path, dtype, None, delimiter, skiprows=skipped, ndmin=2, encoding="utf-8-sig"
         )
-        return table.reshape(len(table), columns)
-    except (ValueError, OverflowError):
-        return line_by_line(read_lines(path))  # This accepts an untidy file, or names the broken line.
+        return numbers.reshape(len(numbers), columns)
+    except (ValueError, OverflowError):  # The slow way accepts an untidy file, or names the broken line.
+        return np.fromiter(read_rows(path, parse, expected), (dtype, (columns,)))
 
 
 def plain_number(text: str) -> str:
     """Return 7 for 007 and for 7.0, as a spreadsheet may save either. Any other text stays as it is."""
+    if _ROUND_NUMBER.fullmatch(text):
+        return text[0] + "0" * int(text[-2:])
     match = _WHOLE_NUMBER.fullmatch(unicodedata.normalize("NFKC", text))  # This converts full-width digits.
     return match["digits"] if match else text
 
 
+def label_key(text: str) -> str:
+    """Return the form that a label has however its accents, its spaces or its digits were encoded."""
+    return plain_number(" ".join(unicodedata.normalize("NFC", text).split()))
+
+
 def is_missing_value(cell: str) -> bool:
-    """Return whether a cell is what a spreadsheet or a database writes for no value, such as #N/A."""
+    """Return whether a cell is empty, or is what a program writes for no value, such as #N/A or NA."""
     return _MISSING_VALUE.fullmatch(cell) is not None
 
 
-def flag(text: str) -> bool:
-    """Parse a cell that says whether two faces have the same identity."""
-    return FLAGS[text.lower()]
+def flag(text: str) -> bool | None:
+    """Parse a cell that says whether two faces have the same identity. Return None for any other cell."""
+    return _FLAGS.get(re.sub(r"[.,]0+$", "", text.lower()))
 
 
 def find_list(names: Sequence[str], folders: Iterable[Path]) -> Path | None:
@@ -191,11 +351,16 @@ def find_list(names: Sequence[str], folders: Iterable[Path]) -> Path | None:
 
 
 def as_cell(text: str) -> str:
-    """Escape text so that a spreadsheet will not run it as a formula."""
-    return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
+    """Escape text so that a spreadsheet will not run it as a formula, and `read_table` returns it whole."""
+    if _ENDS_UNSAFELY.search(text):
+        text += "'"
+    return f"'{text}" if _STARTS_UNSAFELY.match(text) else text
 
 
 def from_cell(cell: str) -> str:
-    """Undo `as_cell`."""
-    is_escaped = cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS)
-    return cell[1:] if is_escaped else cell
+    """Undo `as_cell`, and the escape of any byte that is not UTF-8."""
+    if cell.startswith("'") and _STARTS_UNSAFELY.match(cell, 1):
+        cell = cell[1:]
+    if cell.endswith("'") and _ENDS_UNSAFELY.search(cell):
+        cell = cell[:-1]
+    return _ESCAPED_BYTE.sub(lambda match: chr(int(match[1], 16)), cell)

@@ -2,19 +2,17 @@
 
 import hashlib
 import logging
-import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from vmffl.errors import InputError
-from vmffl.files.lists import plain_number, read_lines
+from vmffl.files.lists import heading_key, plain_number, read_table
 from vmffl.images.names import path_parts, portable_path
 
 logger = logging.getLogger(__name__)
 
-# A name, a separator and a number of images, as in LFW's `Ada_Lovelace 3`. Either may be quoted.
-_NAME_AND_COUNT = re.compile(r'(.*?[^\s,;"])"?\s*[\s,;]\s*"?\d+')
+_HEADINGS = ("name", "identity", "person")
 _DRAW_BYTES = 6  # Few enough for a float to hold their value exactly.
 
 
@@ -74,9 +72,15 @@ class IdentityIndex:
         for key in sorted(key for key in self.keys if key.isdecimal()):
             self._keys_by_number.setdefault(plain_number(key), []).append(key)
 
+    def knows(self, name: str) -> bool:
+        """Return whether a name is that of any identity, even if it is ambiguous."""
+        return (
+            not self.keys.isdisjoint(_keys_of(name)) or plain_number(person_key(name)) in self._keys_by_number
+        )
+
     def key_of(self, name: str, origin: object) -> str | None:
         """Return the key of the named identity, or None. An error about a tie starts with `origin`."""
-        for key in person_key(name), person_key(name.replace("\N{NO-BREAK SPACE}", " ")):
+        for key in _keys_of(name):
             if key in self.keys:
                 return key
         matches = self._keys_by_number.get(plain_number(person_key(name)), [])
@@ -87,41 +91,41 @@ class IdentityIndex:
         return matches[0] if matches else None
 
 
+def _keys_of(name: str) -> tuple[str, str]:
+    return person_key(name), person_key(name.replace("\N{NO-BREAK SPACE}", " "))
+
+
 def read_people(path: Path, known: Iterable[str]) -> set[str]:
     """Return the keys of the `known` identities that a file names.
 
-    The file has one name on each line, with or without LFW's image counts.
+    The file has one name on each line. It may have other columns, such as LFW's image counts.
     """
     index = IdentityIndex(known)
-    lines = [line.strip(' \t,;"') for _, line in read_lines(path)]
-    if not lines:
+    table = read_table(path, lambda cells: any(map(index.knows, cells)), _HEADINGS)
+    rows = [*table.titles, *table.rows]
+    if not rows:
         raise InputError(f"{path}: the file is empty. List one identity on each line.")
-    keys_before_counts = _keys_before_counts(lines, index, path)
-    if keys_before_counts:
-        # In LFW's files, a number by itself is the size of a fold, and not a name.
-        lines = [line for line in lines if not line.isdigit()]
-    key_of_line = {line: keys_before_counts.get(line) or index.key_of(line, path) for line in lines}
+    column = table.holding(index.knows, table.others() if table.headings and not table.titles else ())
 
-    unmatched = [line for line in lines if key_of_line[line] is None]
+    keys = {}
+    for row in rows:
+        line = row.text.strip(' \t\r\n,;"')
+        # A name may contain the separator, and may stand before a count.
+        before_count = line.rpartition(" ")[0] if line.rpartition(" ")[2].isdigit() else ""
+        cell = row.cell(column) if table.separator != " " or table.first_column or '"' in line else ""
+        keys[line] = index.key_of(line, path) or index.key_of(cell or before_count, path)
+    if any(key is not None and not index.knows(line) for line, key in keys.items()):
+        # In LFW's files, a number by itself is the size of a fold, and not a name.
+        keys = {line: key for line, key in keys.items() if not line.isdigit()}
+
+    unmatched = [line for line, key in keys.items() if key is None and heading_key(line) not in _HEADINGS]
     if unmatched:
         examples = ", ".join(f"{line!r:.60}" for line in unmatched[:3])
         logger.warning(
-            f"{path}: {len(unmatched):,} of {len(lines):,} lines match no identity in the data, such as "
+            f"{path}: {len(unmatched):,} of {len(keys):,} lines match no identity in the data, such as "
             f"{examples}. The identities have names such as {min(index.keys, default='')!r}."
         )
-    return {key for key in key_of_line.values() if key is not None}
-
-
-def _keys_before_counts(lines: Iterable[str], index: IdentityIndex, path: Path) -> dict[str, str]:
-    """Return the key of each line that is a known name and a count, unless the whole line is a name too."""
-    keys = {}
-    for line in lines:
-        match = _NAME_AND_COUNT.fullmatch(line)
-        if match is not None and index.key_of(line, path) is None:
-            key = index.key_of(match[1], path)
-            if key is not None:
-                keys[line] = key
-    return keys
+    return {key for key in keys.values() if key is not None}
 
 
 def draw_for(name: str) -> float:

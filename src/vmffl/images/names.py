@@ -14,6 +14,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"),
     *(".pgm", ".ppm", ".pnm", ".jp2", ".gif", ".avif", ".heic", ".heif"),
 )
+IMAGE_HEADINGS = ("name", "filename", "file", "path", "image")  # In a table, over the names of images.
 _EXAMPLES_OF_A_TIE = 3
 
 

@@ -1,6 +1,5 @@
 """Embedding a whole folder: into a file of any size, block by block, or into memory through the cache."""
 
-import csv
 import hashlib
 import logging
 from collections.abc import Iterable, Iterator
@@ -31,8 +30,8 @@ from vmffl.embeddings.finished_work import UNKNOWN, BlockNotes, EarlierOutput, F
 from vmffl.embeddings.npz import BY_EMBED, BY_GALLERY, check_name, lock_of, write_embeddings
 from vmffl.errors import InputError, setting
 from vmffl.files.cache import forget_deleted, keys_of
-from vmffl.files.lists import as_cell
-from vmffl.files.writing import check_outputs, remove_partial_copies, replacing
+from vmffl.files.tables import write_csv
+from vmffl.files.writing import check_outputs, remove_partial_copies
 from vmffl.images.folders import people_root, walk_images
 from vmffl.images.identities import file_stem, person_in
 from vmffl.model.embedder import Embedder, as_faces
@@ -170,7 +169,12 @@ def embed_folder(
                 _refuse_edited(output, source)
             remove_partial_copies(output)
             embedded = write_embeddings(output, batches(), extras)
-        skipped = _write_skipped(skipped_file, (row for part in parts for row in _skipped(part, finished)))
+        skipped = int((face_counts <= 0).sum())
+        if skipped:
+            rows = (row for part in parts for row in _skipped(part, finished))
+            write_csv(skipped_file, ["path", "status", "problem"], rows)
+        else:
+            skipped_file.unlink(missing_ok=True)
         finished.clear()
     return embedded, skipped, skipped_file
 
@@ -286,20 +290,3 @@ def _skipped(part: _Part, finished: FinishedBlocks) -> list[list[str]]:
         places = np.flatnonzero((part.earlier_counts == UNKNOWN) & (_face_counts(part, finished) <= 0))
         rows.update(zip(places.tolist(), finished.notes(part.block).skipped, strict=True))
     return [rows[place] for place in sorted(rows)]
-
-
-def _write_skipped(path: Path, rows: Iterable[list[str]]) -> int:
-    """List the images that could not be used, and return their number. Without any, there is no file."""
-    count = 0
-    with (
-        replacing(path) as partial,
-        partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
-    ):
-        writer = csv.writer(file)
-        writer.writerow(["path", "status", "problem"])
-        for name, status, problem in rows:
-            writer.writerow([as_cell(name), status, problem])
-            count += 1
-    if not count:
-        path.unlink()
-    return count
