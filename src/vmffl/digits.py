@@ -20,7 +20,7 @@ from vmffl.backbones.layers import activated
 from vmffl.devices.hardware import choose_device
 from vmffl.errors import InputError, require_extra
 from vmffl.files.reading import existing_file
-from vmffl.files.writing import replacing
+from vmffl.files.writing import check_writable, replacing
 from vmffl.losses import SoftmaxLoss, VMFMixtureLoss
 from vmffl.vmf import VonMisesFisher, estimate_kappa
 
@@ -78,6 +78,7 @@ def make_pictures(
         Digits(images.to(chosen_device), labels.to(chosen_device)) for images, labels in read_mnist(data)
     )
     output.mkdir(parents=True, exist_ok=True)
+    check_writable(output)
     torch.manual_seed(0)
     losses: dict[str, SoftmaxLoss | VMFMixtureLoss] = {
         "softmax": SoftmaxLoss(_DIM, _CLASSES),

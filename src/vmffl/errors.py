@@ -1,5 +1,6 @@
 """The errors that reach a user as one message, without a traceback."""
 
+import os
 import shlex
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -48,16 +49,20 @@ class InputError(ValueError):
         return cls(message)
 
 
-def _last_user_frame(error: BaseException) -> FrameSummary | None:
-    """Return the innermost frame of a traceback that is not in vmffl, Python or an installed package."""
+def is_users_code(file: str) -> bool:
+    """Return whether a source file belongs to neither vmffl, Python nor an installed package."""
     library_prefixes = (
         "<",  # Code without a file, such as <frozen importlib._bootstrap>.
-        str(Path(__file__).parent),
+        f"{Path(__file__).parent}{os.sep}",
         sysconfig.get_path("stdlib"),
-        sysconfig.get_path("purelib"),
     )
+    return not file.startswith(library_prefixes) and "-packages" not in file
+
+
+def _last_user_frame(error: BaseException) -> FrameSummary | None:
+    """Return the innermost frame of a traceback that is in a user's code."""
     for frame in reversed(extract_tb(error.__traceback__)):
-        if not frame.filename.startswith(library_prefixes):
+        if is_users_code(frame.filename):
             return frame
     return None
 

@@ -1,5 +1,11 @@
-"""Loading plugins. Only the user chooses which code is loaded: a config or a model file never does."""
+"""Loading plugins, and noticing edits to them.
 
+Only the user chooses which code is loaded: a config or a model file never does.
+"""
+
+import hashlib
+import inspect
+import marshal
 import os
 import sys
 import zlib
@@ -10,7 +16,7 @@ from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
-from vmffl.errors import InputError
+from vmffl.errors import InputError, is_users_code
 from vmffl.files.reading import existing_file
 
 
@@ -53,3 +59,25 @@ def _import(name: str) -> None:
     except BaseException:
         del sys.modules[module_name]
         raise
+
+
+def fingerprint_of_code(layers: Iterable[object]) -> bytes:
+    """Return a hash that changes with any edit that could change what a network's layers compute.
+
+    It covers the user's imported modules, and the packages of the layers that are not vmffl's or PyTorch's.
+    It also covers those layers' methods as they were loaded, because a notebook has no source file.
+    """
+    classes = [type(layer) for layer in layers]
+    parts = {" ".join(one.__qualname__ for one in classes).encode()}
+    own_classes = {one for one in classes if one.__module__.partition(".")[0] not in ("vmffl", "torch")}
+    for one in own_classes:
+        methods = filter(inspect.isfunction, vars(one).values())
+        parts.update(marshal.dumps(method.__code__, 2) for method in methods)  # Version 2 is reproducible.
+
+    packages = {one.__module__.partition(".")[0] for one in own_classes}
+    for name, module in sys.modules.copy().items():
+        file = str(getattr(module, "__dict__", {}).get("__file__"))  # A lazy module would import attributes.
+        is_users = is_users_code(file) and name not in ("__main__", "__mp_main__")
+        if (is_users or name.partition(".")[0] in packages) and Path(file).is_file():
+            parts.add(Path(file).read_bytes())
+    return hashlib.sha256(b"".join(sorted(parts))).digest()

@@ -23,7 +23,7 @@ from vmffl.errors import InputError
 from vmffl.files.cache import forget_deleted
 from vmffl.files.lists import as_cell, from_cell
 from vmffl.files.reading import file_stamp
-from vmffl.files.writing import replacing, write_text
+from vmffl.files.writing import check_writable, replacing, write_in_locked_folder, write_text
 from vmffl.images.folders import NO_FACE_FOLDER, list_images, walk_images
 from vmffl.images.names import image_key
 from vmffl.images.reading import encode_png
@@ -56,6 +56,7 @@ def align_folder(
     """
     if target.resolve().is_relative_to(source.resolve()):
         raise InputError(f"{target} lies inside {source}. Choose an output folder outside the input folder.")
+    check_writable(target)
     aligned_as = Status.ALIGNED if aligned else None
     faces = [Face(name, source / name, aligned_as=aligned_as) for name in list_images(source)]
     if aligned is None:
@@ -133,10 +134,6 @@ class _CropFolder:
         self._rows = _read_manifest(self._manifest)
         self._key_counts = Counter(image_key(face.name) for face in faces)
         self._source_stamps = {face.name: _source_stamp(source / face.name) for face in faces}
-        for name, row in self._rows.items():
-            stamp = self._source_stamps.get(name, "")
-            if stamp and row["source"] == _size_and_date(stamp):
-                row["source"] = stamp
 
     def update(self, aligner: Aligner, search_again: bool, team: Team) -> None:
         """Remove stale crops and make the missing ones. With `search_again`, repeat every detection too."""
@@ -239,8 +236,7 @@ class _CropFolder:
         encoded = encode_png(crop.pixels)
         if path.is_file() and path.read_bytes() == encoded:
             return name  # A new modification time would invalidate this crop's cache entries.
-        with replacing(path, durable=False) as unfinished:
-            unfinished.write_bytes(encoded)
+        write_in_locked_folder(path, encoded)
         return name
 
 
@@ -261,7 +257,7 @@ def _source_stamp(path: Path) -> str:
 
 
 def _size_and_date(stamp: str) -> str:
-    """Return the part of a stamp that renaming leaves alone, which is all that earlier releases recorded."""
+    """Return the part of a stamp that renaming leaves alone, in the form that earlier releases recorded."""
     return re.sub(r"^\d+:(\d+):(-?\d+):-?\d+$", r"\1 bytes at \2", stamp)
 
 

@@ -5,6 +5,7 @@ import numpy as np
 from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Pairs, into_folds
 from vmffl.benchmarks.location import Location
+from vmffl.errors import InputError
 
 _PAIRS = 4000
 _FOLD = 400  # The number of pairs in a fold. The first half of them are mated.
@@ -22,8 +23,13 @@ def read(location: Location) -> Benchmark:
         A benchmark with ten folds of 400 pairs.
 
     Raises:
-        InputError: `root` does not exist, or neither `root` nor an embeddings file was given.
+        InputError: `protocol` was given, `root` does not exist, or there is neither `root` nor an
+            embeddings file.
     """
+    if location.protocol is not None:
+        raise InputError(
+            f"{location.protocol} would not be used: CACD-VS has no list. Try the benchmark `pairs`"
+        )
     number = np.arange(_PAIRS)
     faces = [Face(f"{pair:04d}_{side}.jpg") for pair in number for side in (0, 1)]
     pairs = Pairs(2 * number, 2 * number + 1, number % _FOLD < _FOLD // 2)

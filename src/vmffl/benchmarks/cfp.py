@@ -33,12 +33,13 @@ def read(location: Location) -> Benchmark:
     protocol = location.need(*(f"{folder}Pair_list_F.txt" for folder in _LIST_FOLDERS)).parent
     subset = _subset(location)
     # The subset's two letters are the poses of a pair's first and second image.
-    first_names = _read_names(protocol / f"Pair_list_{subset[0]}.txt")
-    second_names = _read_names(protocol / f"Pair_list_{subset[1]}.txt")
+    name_lists = [protocol / f"Pair_list_{pose}.txt" for pose in subset]
+    splits = protocol / "Split" / subset
+    location.check_used([splits, *name_lists])
+    first_names, second_names = map(_read_names, name_lists)
 
     names: Numbering[str] = Numbering()
     folds = []
-    splits = protocol / "Split" / subset
     for folder in sorted(splits.glob("[0-9]*")):
         pairs = names.pairs(_read_fold(folder, first_names, second_names))
         folds.append(require_both_classes(pairs, str(folder)))

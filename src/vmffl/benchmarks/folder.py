@@ -16,7 +16,7 @@ from vmffl.benchmarks.description import Benchmark, all_pairs_of
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError, setting
 from vmffl.images.folders import Locator, list_images, no_face_images, people_root
-from vmffl.images.identities import people_of, person_in, person_key, read_people
+from vmffl.images.identities import people_of, person_in, person_key, read_people, refuse_splits
 
 
 def read(location: Location) -> Benchmark:
@@ -43,6 +43,8 @@ def _labelled(location: Location, kind: str) -> Benchmark:
     """Return a benchmark with faces and identities, but no comparisons. Its title starts with `kind`."""
     root = people_root(location.root) if location.root else None
     faces = _all_faces(location, root)
+    images = [(face.name, face.person) for face in faces]
+    refuse_splits(root or "the embeddings file", (face.person for face in faces), images)
     strays = [face.name for face in faces if not face.person]
     notes = []
     if strays:

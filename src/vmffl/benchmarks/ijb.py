@@ -93,19 +93,17 @@ def _read(location: Location, prefix: str, title: str, galleries: tuple[str, ...
     list_folders = ("", "meta/", f"{prefix.upper()}/meta/")
     membership_list = location.need(*(f"{folder}{prefix}_face_tid_mid.txt" for folder in list_folders))
     meta = membership_list.parent
-    templates = _Templates(membership_list)
-
-    trials = []
-    if location.subset != "identification":
-        trials.append(templates.read_pairs(meta / f"{prefix}_template_pair_label.txt"))
-
-    searches = []
+    pair_lists = [] if location.subset == "identification" else [meta / f"{prefix}_template_pair_label.txt"]
     probe_list = meta / f"{prefix}_1N_probe_mixed.csv"
+    search_lists = []
     if location.subset == "identification" or (location.subset is None and probe_list.exists()):
-        probes = templates.read_search_list(probe_list)
-        for name in galleries:
-            gallery = templates.read_search_list(meta / f"{prefix}_1N_gallery_{name}.csv")
-            searches.append(Search(gallery, probes))
+        search_lists = [probe_list, *(meta / f"{prefix}_1N_gallery_{name}.csv" for name in galleries)]
+    location.check_used([*pair_lists, *search_lists, membership_list])
+
+    templates = _Templates(membership_list)
+    trials = [templates.read_pairs(path) for path in pair_lists]
+    sides = [templates.read_search_list(path) for path in search_lists]
+    searches = [Search(gallery, probes=sides[0]) for gallery in sides[1:]]
 
     landmarks: dict[str, np.ndarray] = {}
     if not location.names:  # With an embeddings file, nothing is cropped.

@@ -79,19 +79,18 @@ def read(location: Location) -> Benchmark:
     Raises:
         InputError: A list is missing or malformed.
     """
-    templates = _Templates()
-    trials = []
-    if location.subset in (None, "verification"):
-        trials = [_read_trial(templates, folder) for folder in _split_folders(location, "IJB-A_11_sets")]
-    searches = []
-    if location.subset in (None, "identification"):
-        searches = [_read_search(templates, folder) for folder in _split_folders(location, "IJB-A_1N_sets")]
-    if not trials and not searches:
+    verification = [] if location.subset == "identification" else _split_folders(location, "IJB-A_11_sets")
+    identification = [] if location.subset == "verification" else _split_folders(location, "IJB-A_1N_sets")
+    if not verification and not identification:
         raise InputError(
             "found no splits of IJB-A_11_sets or IJB-A_1N_sets in or next to "
             f"{location.protocol or location.root}. Give the folder that contains them "
             f"with {setting('protocol')}."
         )
+    location.check_used(folder.parent for folder in verification + identification)
+    templates = _Templates()
+    trials = [_read_trial(templates, folder) for folder in verification]
+    searches = [_read_search(templates, folder) for folder in identification]
     files = [face.name.rpartition("#")[0] for face in templates.faces]
     return Benchmark(
         "IJB-A",

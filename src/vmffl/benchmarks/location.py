@@ -1,7 +1,8 @@
 """Finding a benchmark's lists and images, and reading its MATLAB and landmark files."""
 
+import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,11 +107,32 @@ class Location:
             `protocol` if it is a file, whatever its name. Otherwise, the result of `need`.
 
         Raises:
-            InputError: The list was not found.
+            InputError: The list was not found, or only outside the folder that `protocol` names.
         """
         if self.protocol is not None and self.protocol.is_file():
             return self.protocol
-        return self.need(*names)
+        path = self.need(*names)
+        self.check_used([path])
+        return path
+
+    def check_used(self, lists: Iterable[Path]) -> None:
+        """Make sure that a benchmark with several lists does not ignore `protocol`.
+
+        Args:
+            lists: The list files, or the folders of lists, that the reader uses.
+
+        Raises:
+            InputError: `protocol` was given, but it is none of them, and holds none of them.
+        """
+        if self.protocol is None:
+            return
+        given = os.path.abspath(self.protocol)  # noqa: PTH100 - a folder of lists may hold links
+        used = [Path(os.path.abspath(path)) for path in lists]  # noqa: PTH100
+        if not any(path.is_relative_to(given) for path in used):
+            raise InputError(
+                f"{self.protocol} would not be used: the benchmark would read {used[0]}. To use lists of "
+                f"your own, give them the standard names in a folder, and give that as {setting('protocol')}"
+            )
 
     def image_root(self, sample: str, *subfolders: str) -> Path | None:
         """Find the folder that the image paths in a benchmark's lists are relative to.

@@ -25,7 +25,8 @@ def read(location: Location) -> Benchmark:
 
     Args:
         location: `root` is the folder of the images or of the whole download. For a separately aligned copy
-            of the images, give the folder of the original lists as `protocol`.
+            of the images, give the folder of the original lists as `protocol`. If `protocol` is a file, it
+            takes the place of the list whose variables it has.
 
     Returns:
         A benchmark with one search, whose accuracy is reported at ranks 1, 5 and 20.
@@ -33,10 +34,11 @@ def read(location: Location) -> Benchmark:
     Raises:
         InputError: A list is missing or damaged, or the distractors are missing.
     """
-    mates, mate_identities = _read_list(
-        location, "gallery_match_img_ID_pairs.mat", "gallery", "Gallery_Match"
-    )
-    probes, probe_identities = _read_list(location, "probe_img_ID_pairs.mat", "probe", "Probe")
+    gallery_list = _find_list(location, "gallery_match_img_ID_pairs.mat", "gallery")
+    probe_list = _find_list(location, "probe_img_ID_pairs.mat", "probe")
+    location.check_used([probe_list, gallery_list])
+    mates, mate_identities = _read_list(gallery_list, "gallery", "Gallery_Match")
+    probes, probe_identities = _read_list(probe_list, "probe", "Probe")
     root = location.image_root(probes[0], "Testing_Set")
     distractors = _distractors(location, root)
     nobody = max(mate_identities.max(), probe_identities.max()) + 1
@@ -65,9 +67,16 @@ def read(location: Location) -> Benchmark:
     )
 
 
-def _read_list(location: Location, file_name: str, side: str, folder: str) -> tuple[list[str], np.ndarray]:
+def _find_list(location: Location, file_name: str, side: str) -> Path:
+    if location.protocol is not None and location.protocol.is_file():
+        with matlab_variables(location.protocol, "TinyFace's list") as variables:
+            if f"{side}_set" in variables:
+                return location.protocol
+    return location.need(*(list_folder + file_name for list_folder in _LIST_FOLDERS))
+
+
+def _read_list(path: Path, side: str, folder: str) -> tuple[list[str], np.ndarray]:
     """Return one side's images and their identities. The number in an image's name is not its identity."""
-    path = location.need(*(list_folder + file_name for list_folder in _LIST_FOLDERS))
     with matlab_variables(path, "TinyFace's list") as variables:
         names = [f"{folder}/{cell[0]}" for cell in variables[f"{side}_set"].ravel()]
         identities = variables[f"{side}_ids"].ravel().astype(int)
@@ -83,12 +92,14 @@ def _distractors(location: Location, root: Path | None) -> list[str]:
     """Return the distractors, which have no list: they are whatever their folder holds."""
     if location.names is None:
         assert root is not None
-        folder = root / _DISTRACTORS
+        spellings = [folder for folder in root.iterdir() if folder.name.lower() == _DISTRACTORS.lower()]
+        folder = min(spellings, default=root / _DISTRACTORS)
         return [f"{_DISTRACTORS}/{name}" for name in (*list_images(folder), *no_face_images(folder))]
     names = set()
     for parts in map(path_parts, location.names):
-        if len(parts) > 1 and parts[-2].lower() == _DISTRACTORS.lower():
-            names.add("/".join(parts[-2:]))
+        folders = [part.lower() for part in parts[:-1]]
+        if _DISTRACTORS.lower() in folders:
+            names.add("/".join(parts[folders.index(_DISTRACTORS.lower()) :]))
     if not names:
         raise InputError(
             f"TinyFace needs distractors, but no embedding has a name like {_DISTRACTORS}/FILE.jpg. "

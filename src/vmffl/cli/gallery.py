@@ -102,7 +102,9 @@ def add(
         if named_clusters is not None and root is not None:
             faces = embed_named(face_model, named_clusters, root, aligned, face)
         else:
-            faces = face_model.snapshot().embed_usable(images or [], aligned, face)
+            faces = face_model.snapshot().embed_usable(
+                images or [], aligned, face, has_identities=identity is None
+            )
         before = len(gallery)
         count = enrol_checked(gallery, faces, identity, face_model.rule("cosine"), force)
     print(f"faces added: {count:,}")
@@ -201,9 +203,11 @@ def _editing(file: Path, may_create: bool = False) -> Iterator["Gallery"]:
     """Yield the gallery, and save it unless there is an error. Commands that edit one file take turns."""
     from vmffl.embeddings.npz import lock_of
     from vmffl.files.reading import existing_file
+    from vmffl.files.writing import check_writable
     from vmffl.gallery.gallery import Gallery
 
-    with lock_of(file if may_create else existing_file(file)):
+    check_writable(file if may_create else existing_file(file))
+    with lock_of(file):
         gallery = Gallery.load(file, "cpu") if file.exists() else Gallery(device="cpu")
         yield gallery
         gallery.save(file)

@@ -13,6 +13,7 @@ from vmffl.embeddings.decisions import Finding, Kind
 from vmffl.embeddings.embeddings import Embeddings, warn_if_cropped_differently, warn_of_zeros
 from vmffl.embeddings.scores import pool_into
 from vmffl.errors import InputError
+from vmffl.images.identities import refuse_splits
 from vmffl.vmf import estimate_kappa
 
 if TYPE_CHECKING:
@@ -101,6 +102,7 @@ class People:
 
     def __init__(self, faces: Embeddings, origin: object) -> None:
         identities = np.array(faces.whose(), dtype=str)
+        refuse_splits(origin, identities, zip(faces.names, identities, strict=True))
         has_identity = identities != ""
         if not has_identity.any():
             raise InputError(

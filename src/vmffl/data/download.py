@@ -6,7 +6,6 @@ import tarfile
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import pooch
@@ -15,7 +14,7 @@ from pydantic import BeforeValidator
 
 from vmffl.errors import InputError, require_extra
 from vmffl.files.cache import cache_folder
-from vmffl.files.writing import replacing
+from vmffl.files.writing import check_writable, partial_folder, replacing, write_in_locked_folder
 from vmffl.settings import AbsolutePath
 
 logger = logging.getLogger(__name__)
@@ -71,15 +70,14 @@ def download_lfw(folder: Path, mirror: str | None = None) -> Path:
     Files that are already complete are kept. `mirror` is a URL that serves the same files under their names.
     """
     pooch.get_logger().setLevel(logging.WARNING)
-    folder.mkdir(parents=True, exist_ok=True)
     for name, remote in FILES.items():
         url = f"{mirror.rstrip('/')}/{name}" if mirror else remote.url
         _fetch(url, remote, folder / name)
     if not (folder / "lfw").exists():
         # With a temporary folder, `lfw` appears only when it is complete.
-        with TemporaryDirectory(dir=folder, prefix=".") as staging, tarfile.open(folder / ARCHIVE) as archive:
+        with partial_folder(folder) as staging, tarfile.open(folder / ARCHIVE) as archive:
             archive.extractall(staging, filter="data")
-            (Path(staging) / "lfw").rename(folder / "lfw")
+            (staging / "lfw").rename(folder / "lfw")
     return folder / "lfw"
 
 
@@ -91,9 +89,13 @@ def _fetch(url: str, remote: Remote, path: Path) -> None:
             f"{path} already exists, but its checksum is not that of LFW's {path.name}. "
             "Move it elsewhere, and run the command again."
         )
+    if path.exists():
+        return
+    check_writable(path)
     shows_progress = path.name == ARCHIVE and sys.stderr.isatty()
     try:
-        pooch.retrieve(url, remote.checksum, path.name, path.parent, progressbar=shows_progress)
+        with replacing(path) as partial:
+            pooch.retrieve(url, remote.checksum, partial.name, partial.parent, progressbar=shows_progress)
     except (OSError, ValueError) as error:
         problem = f"could not download {path.name} from {url}: {error}"
         if remote.required:
@@ -121,8 +123,7 @@ def demo_folder() -> Path:
                 continue  # Two files cannot be restored.
             identity = path.parent.name
             subfolder = "train" if int(identity.removeprefix("s")) <= _ORL_TRAINING_IDENTITIES else "test"
-            with replacing(folder / subfolder / identity / path.name, durable=False) as partial:
-                partial.write_bytes(image)
+            write_in_locked_folder(folder / subfolder / identity / path.name, image)
         (folder / ".complete").touch()
     return folder
 

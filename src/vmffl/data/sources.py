@@ -17,8 +17,14 @@ from vmffl.data.recordio import RecordFile
 from vmffl.errors import InputError
 from vmffl.files.lists import PADDING, Row, Table, is_missing_value, label_key, read_table
 from vmffl.files.reading import existing_folder, file_stamp
-from vmffl.images.folders import NO_FACE_FOLDER, Locator, list_images, people_root, walk_images
-from vmffl.images.identities import people_of, person_in
+from vmffl.images.folders import (
+    NO_FACE_FOLDER,
+    Locator,
+    list_images,
+    people_root,
+    walk_images,
+)
+from vmffl.images.identities import people_of, person_in, refuse_splits
 from vmffl.images.names import IMAGE_HEADINGS, IMAGE_SUFFIXES, is_image_name, path_parts
 
 logger = logging.getLogger(__name__)
@@ -127,6 +133,7 @@ def _from_folders(root: Path, aligned: bool | None) -> LabelledFaces:
             strays.append(name)
     if not numbers:
         raise InputError(f"{root}: expected one subfolder per identity, as in {root / 'person' / '1.jpg'}")
+    refuse_splits(root, numbers, ((name, person_in(name)) for name in map(files.name, range(len(labels)))))
     if strays:
         logger.warning(
             f"{root}: left out {len(strays):,} images that are not in an identity's subfolder, "

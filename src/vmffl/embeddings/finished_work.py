@@ -19,13 +19,13 @@ from vmffl.embeddings.embeddings import Embeddings
 from vmffl.embeddings.npz import NUMBER_COLUMNS, TEXT_COLUMNS, read_arrays, write_embeddings
 from vmffl.errors import InputError
 from vmffl.files.cache import look_up
-from vmffl.files.writing import remove_partial_copies, write_text
+from vmffl.files.writing import remove_partial_copies, write_in_locked_folder
 
 UNKNOWN = -1  # The number of faces in an image that has not been read, or could not be.
 
 _LOCK = ".lock"
 # Only files with such names are ever removed. The second kind is left by a process that was killed.
-_OWN_FILE = re.compile(r"([0-9a-f]{64}|\.[0-9a-f-]+\.partial)\.(npz|json)")
+_OWN_FILE = re.compile(r"[0-9a-f]{64}\.(npz|json)|\.partial")
 
 
 class BlockNotes(NamedTuple):
@@ -73,7 +73,7 @@ class FinishedBlocks:
         if faces is not None:
             write_embeddings(self._folder / f"{key}.npz", [faces])
         # This file is written last, and so marks the block as finished.
-        write_text(self._folder / f"{key}.json", json.dumps(notes._asdict()))
+        write_in_locked_folder(self._folder / f"{key}.json", json.dumps(notes._asdict()).encode())
 
     def faces(self, key: str) -> Embeddings | None:
         """Return a block's embeddings, if it has any."""
@@ -85,6 +85,7 @@ class FinishedBlocks:
 
     def clear(self) -> None:
         """Remove every block, including those of an earlier job with other settings."""
+        remove_partial_copies(self._folder)
         for path in self._folder.iterdir():
             if _OWN_FILE.fullmatch(path.name):
                 path.unlink()
@@ -95,8 +96,7 @@ def _folder_of(output: Path) -> Path:
 
 
 def remove_leftovers(path: Path) -> None:
-    """Remove the faces that killed writers left beside an embeddings file. The caller holds its lock."""
-    remove_partial_copies(path)
+    """Remove the faces that an interrupted `vmffl embed` left beside an embeddings file."""
     if _folder_of(path).exists():
         with suppress(InputError), FinishedBlocks.beside(path) as blocks:  # A running job keeps its blocks.
             blocks.clear()

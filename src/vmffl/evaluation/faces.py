@@ -131,8 +131,8 @@ def rows_for(benchmark: Benchmark, stored: Embeddings, origin: object) -> Embedd
     inexact = np.flatnonzero(rows == _MISSING)
     if len(inexact):
         index = NameIndex(row_of)
-        folders = [index.folder_before(spelling, origin) for spelling in spellings[inexact[0]]]
-        folder = min((folder for folder in folders if folder is not None), key=len, default="")
+        folders = (index.folder_before(spelling, origin) for spelling in spellings[inexact[0]])
+        folder = next((folder for folder in folders if folder is not None), "")
         for position in inexact:
             name, file = spellings[position]
             match = index.find(folder + name, origin) or index.find(folder + file, origin)

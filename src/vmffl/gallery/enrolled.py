@@ -245,7 +245,8 @@ class GrowingArray:
         """Copy these rows to the end."""
         new_size = self._size + len(rows)
         if new_size > len(self._buffer):
-            larger = np.empty((int(_GROWTH * new_size), *self._buffer.shape[1:]), self._buffer.dtype)
+            # Spare rows from `np.empty` could hold a face that was in freed memory.
+            larger = np.zeros((int(_GROWTH * new_size), *self._buffer.shape[1:]), self._buffer.dtype)
             larger[: self._size] = self.values
             self._buffer = larger
         self._buffer[self._size : new_size] = rows

@@ -15,7 +15,11 @@ from vmffl.images.names import NameIndex, is_image_name
 logger = logging.getLogger(__name__)
 # `vmffl align` keeps the central crops of images without a face here. Only benchmarks look in it.
 NO_FACE_FOLDER = ".no-face"
-_HIDDEN = (".", "__MACOSX", "@eaDir")  # macOS's archives and Synology's servers add the last two.
+# Archives, operating systems and storage servers keep thumbnails, deleted files and snapshots in these.
+_SYSTEM_FOLDERS = {
+    *("__macosx", "$recycle.bin", "system volume information", "lost+found", "network trash folder"),
+    *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "~snapshot"),
+}
 _MOST_INDEXED_FOLDERS = 1000
 
 
@@ -116,7 +120,9 @@ class Locator:
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
     os.stat(f"{folder}/.")  # noqa: PTH116 - a folder may allow listing its files, but not reaching them
     with os.scandir(folder) as entries:
-        visible = [entry for entry in entries if not entry.name.startswith(_HIDDEN)]
+        visible = [
+            entry for entry in entries if entry.name[0] != "." and entry.name.lower() not in _SYSTEM_FOLDERS
+        ]
     return sorted(visible, key=lambda entry: entry.name)
 
 
@@ -149,18 +155,20 @@ def _walk(
 
 def _wrapper_in(folder: Path) -> Path | None:
     """Return the only subfolder with images, if it holds identities rather than one identity's images."""
-    subfolders = [Path(entry.path) for entry in _entries(folder) if entry.is_dir()]
+    entries = _entries(folder)
+    subfolders = [Path(entry.path) for entry in entries if entry.is_dir()]
     if len(subfolders) > 1:
-        subfolders = list(islice(filter(_has_images, subfolders), 2))  # Two show that there are several.
+        subfolders = list(islice(_folders_with_images(entries), 2))  # Two show that there are several.
     if len(subfolders) != 1:
         return None
     inside = _entries(subfolders[0])
-    folder_count = sum(entry.is_dir() for entry in inside)
     image_count = sum(is_image_name(entry.name) for entry in inside)
+    folder_count = len(list(islice(_folders_with_images(inside), image_count + 1)))  # More change nothing.
     return subfolders[0] if is_wrapper(folder_count, image_count) else None
 
 
-def _has_images(folder: Path) -> bool:
-    with suppress(OSError):
-        return any(walk_images(folder, report=lambda message: None))
-    return False
+def _folders_with_images(entries: list[os.DirEntry[str]]) -> Iterator[Path]:
+    for entry in entries:
+        with suppress(OSError):
+            if entry.is_dir() and any(walk_images(Path(entry.path), report=lambda message: None)):
+                yield Path(entry.path)

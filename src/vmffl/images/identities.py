@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from vmffl.images.names import path_parts, portable_path
 
 logger = logging.getLogger(__name__)
 
+_SPLIT = re.compile(r"(?i)(train(ing)?|test(ing)?|gallery|probes?|query)([\W_]?(set|data|images))?")
+_MAYBE_SPLIT = re.compile(r"(?i)(val(id(ation)?)?|dev|eval)([\W_]?(set|data|images))?")  # Val is a name too.
 _HEADINGS = ("name", "identity", "person")
 _DRAW_BYTES = 6  # Few enough for a float to hold their value exactly.
 
@@ -19,6 +22,24 @@ _DRAW_BYTES = 6  # Few enough for a float to hold their value exactly.
 def is_wrapper(folder_count: int, image_count: int) -> bool:
     """Return whether a lone folder with these contents holds the identities, instead of being one."""
     return folder_count > image_count or image_count == 0
+
+
+def refuse_splits(origin: object, identities: Iterable[str], images: Iterable[tuple[str, str]]) -> None:
+    """Refuse identities that are a data set's splits. Only their names tell `train/Ada` from `Ada/2019`.
+
+    `images` has each image's name and identity. It is read only if several identities have such names.
+    """
+    splits = sorted(
+        name for name in set(identities) if _SPLIT.fullmatch(name) or _MAYBE_SPLIT.fullmatch(name)
+    )
+    if len(splits) < 2:
+        return
+    in_subfolders = (identity for name, identity in images if identity in path_parts(name)[:-2])
+    if any(map(_SPLIT.fullmatch, in_subfolders)):
+        raise InputError(
+            f"{origin}: the folders {' and '.join(splits)} seem to be splits of a data set, but each would "
+            "be taken for one identity. Use the images of one of them"
+        )
 
 
 def people_of(names: Sequence[str]) -> list[str]:

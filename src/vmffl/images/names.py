@@ -9,11 +9,8 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from vmffl.errors import InputError
+from vmffl.images.reading import IMAGE_SUFFIXES
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff"),
-    *(".pgm", ".ppm", ".pnm", ".jp2", ".gif", ".avif", ".heic", ".heif"),
-)
 IMAGE_HEADINGS = ("name", "filename", "file", "path", "image")  # In a table, over the names of images.
 _EXAMPLES_OF_A_TIE = 3
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, PngImagePlugin
 from pillow_heif import register_heif_opener
 
 from vmffl.errors import InputError
@@ -23,6 +23,15 @@ ImageSource = Path | bytes | np.ndarray | Image.Image
 register_heif_opener()
 # These are not all the formats that Pillow knows: for EPS it would start another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "PPM", "GIF", "JPEG2000", "AVIF", "HEIF")
+IMAGE_SUFFIXES = tuple(
+    suffix
+    for wanted in (*_FORMATS, "MPO")  # The reader of JPEG files opens these too.
+    for suffix, kind in Image.registered_extensions().items()
+    if kind == wanted
+)
+"""The file extensions of the formats that `read_image` reads."""
+# An editor's history can make one chunk of metadata larger than Pillow's limit. That for all of them remains.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 _TOO_LARGE = f"more than the limit of {MAX_PIXELS // 1_000_000} megapixels"
 # For each EXIF orientation, what makes the image upright.
 _UPRIGHT = {

@@ -28,10 +28,12 @@ from vmffl.errors import InputError, RunStopped
 from vmffl.files.cache import PASSING, RecordCache
 from vmffl.files.reading import existing_file
 from vmffl.images.folders import list_images
-from vmffl.images.identities import people_of
+from vmffl.images.identities import people_of, refuse_splits
 from vmffl.images.reading import as_source, image_size
 from vmffl.model.card import ModelCard
+from vmffl.model.encoder import is_described
 from vmffl.model.network import Encoded, Network, noise_pixels, run_in_torch
+from vmffl.plugins import fingerprint_of_code
 
 logger = logging.getLogger(__name__)
 
@@ -125,9 +127,11 @@ class Embedder:
             raise InputError(f"face '{choice}': expected all, {', '.join(get_args(FaceChoice))}")
         return self.aligner.noted(self.aligner.crops(faces, choice), choice)
 
-    def embed_usable(self, images: Images, aligned: bool | None, choice: Faces | None = None) -> Embeddings:
+    def embed_usable(
+        self, images: Images, aligned: bool | None, choice: Faces | None = None, has_identities: bool = False
+    ) -> Embeddings:
         """Embed a caller's images. Among several, one without a usable face is left out with a warning."""
-        faces = as_faces(images, aligned, self.card.model.crop)
+        faces = as_faces(images, aligned, self.card.model.crop, has_identities)
         embeddings, crops = self.collect(self.crops(faces, choice), choice)
         report_unusable(crops)
         assert embeddings is not None
@@ -200,7 +204,9 @@ class Embedder:
         network = self.network
         how = network.device.type, network.dtype, self._runs_graph(network.dtype)
         digest = hashlib.sha256(f"{network.weights()}:{self.card.model}:{how}".encode())
-        # A plugin's code may change while its weights do not. Its result for a fixed image shows that.
+        # A plugin's code may change while its weights do not, and so may a setting that its code reads.
+        if network.encoder is not None and not is_described(self.card.model):
+            digest.update(fingerprint_of_code(network.encoder.modules()))
         response = self._run(noise_pixels(1, self.card.model.crop), torch.float32)
         sizes = [np.log1p(values) for values in response[1:] if values is not None]
         rounded = np.concatenate([response.embeddings[0], *sizes]).round(_KEY_DECIMALS)
@@ -248,8 +254,13 @@ def _box(crop: Crop) -> np.ndarray | Box:
     return 0, 0, width, height
 
 
-def as_faces(images: Images, aligned: bool | None, crop: CropSettings) -> list[Face]:
-    """Return a face for each image that a caller gives, with the identity that its folder gives it."""
+def as_faces(
+    images: Images, aligned: bool | None, crop: CropSettings, has_identities: bool = False
+) -> list[Face]:
+    """Return a face for each image that a caller gives, with the identity that its folder gives it.
+
+    With `has_identities`, the caller relies on those, so a folder of splits is refused.
+    """
     if isinstance(images, np.ndarray | torch.Tensor):
         is_one_item = images.ndim != 4
     else:
@@ -278,6 +289,9 @@ def as_faces(images: Images, aligned: bool | None, crop: CropSettings) -> list[F
         identities = people_of(paths)
         if len(set(identities) - {""}) == 1:  # A folder that all the files share may hold one person or many.
             identities = [""] * len(named)
+    if has_identities:
+        origin = items[0] if is_one_folder else "the images"
+        refuse_splits(origin, identities, zip((name for name, _ in named), identities, strict=True))
     status = Status.ALIGNED if aligned else None
     faces = [
         Face(name, source, aligned_as=status, person=identity)

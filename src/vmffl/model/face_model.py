@@ -28,10 +28,10 @@ from vmffl.gallery.gallery import Gallery
 from vmffl.model.card import EXTERNAL, ModelCard, ModelSettings
 from vmffl.model.embedder import Embedder, Images, as_faces, report_unusable
 from vmffl.model.encoder import Encoder
-from vmffl.model.files import is_onnx, write_model
+from vmffl.model.files import is_onnx, model_file, write_model
 from vmffl.model.interchange.onnx_card import write_sidecar
 from vmffl.model.interchange.onnx_export import check_export, export_onnx
-from vmffl.model.loading import card_file, is_published_sface, open_model
+from vmffl.model.loading import card_file, is_published_sface, open_model, state_of
 from vmffl.model.network import Network
 from vmffl.model.preprocessing import Preprocessing, stated
 from vmffl.model.trained_on import TrainedOn
@@ -89,6 +89,7 @@ class FaceModel:
         self._last_warning: str | None = None
         self._is_detector_chosen = False  # Until the user chooses one, `identify` takes the gallery's.
         self._detector_of_old_galleries = card.model.crop.detector  # For those that record none.
+        self._states: dict[Path, list[str]] = {}  # Of the files that this model has read or written.
 
     @classmethod
     def load(
@@ -142,8 +143,10 @@ class FaceModel:
             >>> model.card.has_kappa
             False
         """
+        state = state_of(Path(path))  # It comes first, so that a change during the reading counts.
         card, network, trained_on = open_model(Path(path), device, preprocessing)
         model = cls(card if detector is None else card.with_detector(detector), network, trained_on)
+        model._states[model_file(Path(path)).resolve()] = state
         model._is_detector_chosen = detector is not None
         if is_published_sface(Path(path)):
             model._detector_of_old_galleries = "mtcnn"
@@ -386,6 +389,7 @@ class FaceModel:
                 "backbone=NAME)`. Or use `export` to write an ONNX file, which needs no registered backbone"
             )
         write_model(Path(path), card, encoder, self.trained_on)
+        self._states[Path(path).resolve()] = state_of(Path(path))
 
     def store_card(self, path: str | os.PathLike[str]) -> None:
         """Store the current model card, with its threshold and calibration, where the model was loaded from.
@@ -398,12 +402,22 @@ class FaceModel:
 
         Raises:
             InputError: `path` is the name of a published model, such as "sface". Make your own copy of it
-                first, with `save` or `vmffl import`.
+                first, with `save` or `vmffl import`. It is also raised if the file cannot be written, or if
+                it has changed since this model read it.
         """
-        if is_onnx(Path(path)):
-            write_sidecar(Path(path), self.card)
+        path = Path(path)
+        file = card_file(path)
+        resolved = model_file(path).resolve()
+        if self._states and self._states.get(resolved) != state_of(path):
+            raise InputError(
+                f"{file} was not written: {path} has changed since the model was loaded, so what was fitted "
+                "may not hold for it. Load the model and fit it again"
+            )
+        if is_onnx(path):
+            write_sidecar(path, self.card)
+            self._states[resolved] = state_of(path)
         else:
-            self.save(card_file(Path(path)))
+            self.save(file)
 
     def export(self, path: str | os.PathLike[str]) -> float:
         """Export the network to an ONNX file that takes aligned crops.
@@ -459,6 +473,9 @@ class FaceModel:
     def embed(self, pictures: Images, aligned: bool | None = None, face: Faces | None = None) -> Embeddings:
         """Detect, align and embed the face in each image.
 
+        In a folder, an image that cannot be read or shows no face is left out with a warning. In a list, it
+        raises an error, so that the rows match the list.
+
         Args:
             pictures: One image, a folder, or a list of images and folders. `FaceModel` lists the accepted
                 forms.
@@ -476,8 +493,8 @@ class FaceModel:
             1", etc.
 
         Raises:
-            InputError: No images were given, or an image is missing, cannot be read or shows no face. The
-                message names the image.
+            InputError: No images were given, a listed image cannot be used, or none in the folder can. It
+                is also raised if the identities would be the splits of a data set, such as `train`.
 
         Example:
             >>> from vmffl import FaceModel
@@ -492,7 +509,9 @@ class FaceModel:
             >>> len(faces), faces.names[0], faces.people[0]
             (12, 's31/1.jpg', 's31')
         """
-        faces = as_faces(pictures, aligned, self._card.model.crop)
+        if isinstance(pictures, str | os.PathLike) and os.path.isdir(pictures):  # noqa: PTH112
+            return self.snapshot().embed_usable(pictures, aligned, face, has_identities=True)
+        faces = as_faces(pictures, aligned, self._card.model.crop, has_identities=True)
         return Embeddings.join(self.embed_faces(faces, _refuse, face))
 
     def embed_faces(
@@ -706,7 +725,7 @@ class FaceModel:
             if Path(gallery).is_file():
                 gallery = Gallery.load(Path(gallery), self.device)
             else:
-                gallery = now.embed_usable(gallery, aligned)
+                gallery = now.embed_usable(gallery, aligned, has_identities=True)
         if isinstance(gallery, Embeddings):
             gallery = Gallery(gallery, self.device, copy=False)
         card = now.card.with_detector(self.detector_for(gallery, aligned))

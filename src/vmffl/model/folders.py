@@ -31,9 +31,9 @@ from vmffl.embeddings.npz import BY_EMBED, BY_GALLERY, check_name, lock_of, writ
 from vmffl.errors import InputError, setting
 from vmffl.files.cache import forget_deleted, keys_of
 from vmffl.files.tables import write_csv
-from vmffl.files.writing import check_outputs, remove_partial_copies
+from vmffl.files.writing import check_outputs
 from vmffl.images.folders import people_root, walk_images
-from vmffl.images.identities import file_stem, person_in
+from vmffl.images.identities import file_stem, person_in, refuse_splits
 from vmffl.model.embedder import Embedder, as_faces
 from vmffl.model.face_model import FaceModel
 
@@ -134,6 +134,9 @@ def embed_folder(
         raise InputError(f"{source}: no images in this folder")
     if aligned is None:
         refuse_aligned_crops(first_images, model.card.model.crop)
+    if source.is_dir():
+        named = ((image.name, image.person) for image in _images_in(source, aligned))
+        refuse_splits(source, (folder.name for folder in people_root(source).iterdir()), named)
     if not overwrite:
         _refuse_edited(output, source)
     forget_deleted(source)
@@ -167,7 +170,6 @@ def embed_folder(
         with lock_of(output) if output.exists() else nullcontext():
             if not overwrite:  # The file may have been edited in the meantime.
                 _refuse_edited(output, source)
-            remove_partial_copies(output)
             embedded = write_embeddings(output, batches(), extras)
         skipped = int((face_counts <= 0).sum())
         if skipped:

@@ -1,6 +1,7 @@
 """Opening whatever may name a model: `sface`, a `.safetensors` file, a run's folder or an ONNX file."""
 
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import torch
 from vmffl.devices.hardware import choose_device
 from vmffl.errors import InputError, setting
 from vmffl.files.published import name_in, published_file, recognise
-from vmffl.files.reading import existing_file
+from vmffl.files.reading import existing_file, file_stamp
+from vmffl.files.writing import check_writable
 from vmffl.model.card import EXTERNAL, ModelCard, ModelSettings
 from vmffl.model.files import is_onnx, model_file, read_model, warn_if_not_the_best
 from vmffl.model.interchange.onnx_card import read_sidecar, sidecar_file, with_sidecar
@@ -85,13 +87,20 @@ def find_model(name: Path) -> Path:
 
 
 def card_file(path: Path) -> Path:
-    """Return the file in which a model keeps its threshold and its calibration."""
+    """Return the file in which a model keeps its threshold and its calibration, which must be writable."""
     if name := name_in(path):
         raise InputError(
             f"the published model {name} is read-only. Make your own copy with `vmffl import {name} --output "
             f"{name}.safetensors`, and use that file as the model"
         )
-    return sidecar_file(path) if is_onnx(path) else model_file(path)
+    file = sidecar_file(path) if is_onnx(path) else model_file(path)
+    check_writable(file)
+    return file
+
+
+def state_of(path: Path) -> list[str]:
+    """Return a value that changes whenever a model's file or its sidecar file does."""
+    return [file_stamp(file) for file in (model_file(path), sidecar_file(path)) if os.path.isfile(file)]  # noqa: PTH113
 
 
 def wanted_preprocessing(given: Preprocessing | None, sidecar: ModelCard | None) -> Preprocessing | None:

@@ -169,7 +169,7 @@ class OptimSettings(Settings):
     lr: Positive = 0.1
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
     weight_decay: NonNegative = 5e-4
-    batch_size: Annotated[int, Field(ge=2)] = 120
+    batch_size: Annotated[int, Field(ge=2, le=10**12)] = 120
     accumulate: Annotated[int, Field(ge=1, le=65_536)] = 1
     epochs: Annotated[int, Field(ge=1, le=10**9)] = 5
     max_steps: Count | None = None

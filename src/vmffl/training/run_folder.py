@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from vmffl.errors import InputError, setting
 from vmffl.files.html import Page
-from vmffl.files.writing import write_text
+from vmffl.files.writing import check_writable, write_text
 from vmffl.model.files import RUN_FILE
 from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
@@ -61,6 +61,7 @@ class RunFolder:
         """Lock the folder against other runs. The system releases the lock even after kill -9."""
         if self.path.is_file():
             raise InputError(f"{self.path} is a file, but the run's output must be a folder")
+        check_writable(self.path)
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
             lock.acquire()

@@ -13,12 +13,10 @@ from sklearn.utils import check_scalar
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 from vmffl.vmf.classifier.examples import Examples, unit_blocks
-from vmffl.vmf.classifier.fitted import Fitted, Layer
+from vmffl.vmf.classifier.fitted import Fitted, Layer, rows_per_block
 
 Rows = ArrayLike | torch.Tensor
 ClassPrior = Literal["uniform", "empirical"] | Mapping[Any, float] | ArrayLike | torch.Tensor
-
-_BLOCK_ROWS = 1024  # A smaller block would make the matrix product slower.
 
 
 class VMFClassifier(ClassifierMixin, BaseEstimator):
@@ -237,14 +235,10 @@ class VMFClassifier(ClassifierMixin, BaseEstimator):
         rows = _as_rows(X, dim=None if is_first else self.n_features_in_)
         labels = _as_labels(y, len(rows))
 
-        label_arrays = [labels]
-        if earlier is not None:
-            label_arrays.append(earlier.classes)
-        if announced is not None:
-            label_arrays.append(np.asarray(_from_torch(announced)))
-        if len({isinstance(array[0], str) for array in label_arrays}) > 1:  # NumPy would make all strings.
-            raise ValueError("the labels must be all strings or all numbers, in every call of partial_fit")
-        classes = np.unique(np.concatenate([np.unique(array) for array in label_arrays]))
+        known = np.empty(0) if earlier is None else earlier.classes
+        further = np.empty(0) if announced is None else _as_labels(announced, None)
+        classes = _union(labels, known, further)
+
         if earlier is None:
             earlier = Examples.none(classes, dim=rows.shape[1])
         examples = earlier.extended(rows, labels, classes)
@@ -263,7 +257,7 @@ class VMFClassifier(ClassifierMixin, BaseEstimator):
         validate_data(self, X, skip_check_array=True, reset=False)
         dtype = np.float32 if rows.dtype == np.float32 else np.float64
         results = np.empty(0)
-        for place, directions in unit_blocks(rows, _BLOCK_ROWS, dtype):
+        for place, directions in unit_blocks(rows, rows_per_block(len(self.classes_)), dtype):
             block = finish(layer(directions))
             if place.start == 0:
                 results = np.empty((len(rows), *block.shape[1:]), block.dtype)
@@ -333,16 +327,39 @@ def _check_equal_lengths(rows: Sequence[object], dim: int | None) -> None:
             raise ValueError(f"row {index} of X has {len(row)} features, but {dim} were expected")
 
 
-def _as_labels(y: Rows, row_count: int) -> np.ndarray:
+def _as_labels(y: Rows, row_count: int | None) -> np.ndarray:
     """Return `y` as an array with one label for each row."""
     if isinstance(y, list | tuple):
         _check_each_label(y)  # In an array, a number or a NaN among strings would have become a string.
+        y = _exactly(y)
     labels = column_or_1d(_from_torch(y), warn=True)
-    if len(labels) != row_count:
+    if row_count not in (None, len(labels)):
         raise ValueError(f"X has {row_count} rows, but y has {len(labels)} labels")
     if labels.dtype.kind in "fO":
         _check_each_label(labels.tolist())
     return labels
+
+
+def _exactly(labels: Sequence[Any]) -> np.ndarray:
+    """NumPy makes floats of integers that have no common type, such as 2⁶³ and 1, which merges large ones."""
+    array = np.asarray(labels)
+    if array.dtype.kind == "f" and array.ndim == 1 and np.abs(array).max(initial=0) >= 2**53:
+        integers = [int(label) for label in labels]
+        fits_uint64 = min(integers) >= 0 and 2**63 <= max(integers) < 2**64
+        fits_int64 = min(integers) >= -(2**63) and max(integers) < 2**63
+        return np.array(integers, np.int64 if fits_int64 else np.uint64 if fits_uint64 else object)
+    return array
+
+
+def _union(*label_arrays: np.ndarray) -> np.ndarray:
+    """Return the sorted labels of all these arrays."""
+    distinct = [np.unique(array) for array in label_arrays if len(array)]
+    if len({isinstance(array[0], str) for array in distinct}) > 1:  # NumPy would make all of them strings.
+        raise ValueError("the labels must be all strings or all numbers, in every call of partial_fit")
+    union = np.concatenate(distinct)
+    if union.dtype.kind == "f" and len(distinct) > 1:
+        union = _exactly([label for array in distinct for label in array.tolist()])
+    return np.unique(union)
 
 
 def _check_each_label(labels: Sequence[object]) -> None:

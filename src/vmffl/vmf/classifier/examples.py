@@ -49,13 +49,13 @@ class Examples:
 
     def extended(self, rows: np.ndarray, labels: np.ndarray, classes: np.ndarray) -> "Examples":
         """Return the summary with `rows` (N, d) added. `classes` includes the old labels and the new."""
-        new_index = np.searchsorted(classes, self.classes)
+        new_index = np.searchsorted(classes, self.classes.astype(classes.dtype))
         counts = np.zeros(len(classes), np.int64)
         counts[new_index] = self.counts
         sums = np.zeros((len(classes), rows.shape[1]))
         sums[new_index] = self.sums
 
-        owners = np.searchsorted(classes, labels)
+        owners = np.searchsorted(classes, labels.astype(classes.dtype))  # Mixed types would be floats.
         ordinals = counts[owners] + _ordinals_in_class(owners)
         # The random numbers continue one stream, from where the earlier examples left it.
         random = np.random.Generator(np.random.PCG64(0).advance(int(counts.sum())))
