@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -121,3 +122,13 @@ def test_an_earlier_releases_folder_is_searched_again_and_only_wrong_crops_are_r
     assert right.stat().st_mtime == 0
     assert manifest()["b/1.JPG"]["crop"] == "b/1.JPG.png"
     assert not missed.exists()
+
+
+def test_the_size_and_date_that_an_earlier_release_recorded_are_not_trusted(cli):
+    write_dated_images("in")
+    cli("align", "in", "out", "--aligned")
+    text = Path("out/manifest.csv").read_text()
+    Path("out/manifest.csv").write_text(re.sub(r"\d+:(\d+):(\d+):\d+", r"\1 bytes at \2", text))
+    shutil.copy2("in/p1/0.bmp", "in/p0/0.bmp")
+    cli("align", "in", "out", "--aligned")
+    np.testing.assert_array_equal(Image.open("out/p0/0.png"), pattern(1)[..., 0])

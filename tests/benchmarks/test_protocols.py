@@ -278,3 +278,27 @@ def test_a_refused_benchmark_leaves_the_built_in_subsets_alone():
     with pytest.raises(InputError, match="'cfp' is a built-in benchmark"):
         register_benchmark("cfp", subsets=["mine"])(lambda location: None)
     assert SUBSETS["cfp"] == ("fp", "ff")
+
+
+@pytest.mark.parametrize(
+    ("name", "standard", "own"),
+    [
+        ("lfw", "pairs.txt", "cleaned/my_pairs.txt"),
+        ("ytf", "splits.txt", "cleaned/my_splits.txt"),
+        ("cfp", "Protocol/Pair_list_P.txt", "Protocol/cleaned.txt"),
+        ("cfp", "Protocol/Pair_list_P.txt", "Protocol/cleaned/Pair_list_P.txt"),
+        ("ijba", "IJB-A_11_sets/split1/verify_comparisons_1.csv", "cleaned.csv"),
+        ("ijbc", "meta/ijbc_template_pair_label.txt", "meta/cleaned.txt"),
+        ("ijbc", "meta/ijbc_template_pair_label.txt", "meta/cleaned/ijbc_template_pair_label.txt"),
+    ],
+)
+def test_a_list_that_would_not_be_used_is_refused(name, standard, own):
+    names = list(LAYOUTS[name](ROOT).people)
+    path = write(ROOT / own, (ROOT / standard).read_text().splitlines())
+    with pytest.raises(InputError, match="would not be used"):
+        READERS[name](Location(ROOT, path.parent if "cleaned/" in own else path, names=names))
+
+
+def test_cacd_has_no_list_to_replace():
+    with pytest.raises(InputError, match="would not be used"):
+        READERS["cacd"](Location(protocol=write("pairs.txt", []), names=[]))

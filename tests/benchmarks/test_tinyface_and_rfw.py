@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from helpers import naive_accuracy, pattern, read_json, save, unit, write
 from layouts import POINTS
-from scipy.io import savemat
+from scipy.io import loadmat, savemat
 
 from vmffl import FaceModel
 from vmffl.evaluation import BenchmarkSettings, open_benchmark
@@ -65,6 +65,15 @@ def test_tinyface_ranks_every_gallery_image(cli, tinyface, folders):
     assert found["rank"] == naive_ranks(vectors, tinyface)
     assert found["rank"]["1"] < found["rank"]["5"] < found["rank"]["20"]
     assert any("there are 60 distractors" in note for note in found["notes"])
+
+
+def test_tinyface_uses_the_given_list_and_the_distractors_in_subfolders(cli, tinyface):
+    probes = loadmat(TESTING_SET / "probe_img_ID_pairs.mat")
+    savemat(TESTING_SET / "mine.mat", {key: probes[key][:7] for key in ("probe_set", "probe_ids")})
+    names = [name.replace("Distractor/1", "Distractor/part/1") for name in tinyface]
+    settings = BenchmarkSettings(benchmark="tinyface", protocol=TESTING_SET / "mine.mat")
+    (search,) = open_benchmark(settings, names).searches
+    assert (len(search.gallery), len(search.probes)) == (25 + 60, 7)
 
 
 def test_tinyface_keeps_the_distractors_without_a_face(tinyface):
@@ -162,6 +171,27 @@ def test_rfw_gives_each_group_its_own_thresholds_and_error_rates_at_a_common_one
     assert one["accuracy_by_group"] == pytest.approx({"Asian": accuracies["Asian"]})
     Path("download/test/txts/Indian/Indian_pairs.txt").unlink()
     assert "found no Indian_pairs.txt" in evaluate(cli, "rfw", *options, code=2)
+
+
+@pytest.mark.parametrize("source", ["embeddings", "download", "download/test/data/Asian"])
+def test_rfw_uses_the_given_list_and_one_groups_folder(cli, rfw, trained, source):
+    identities, _ = rfw
+    own = [name for name in identities if name.startswith("Asian/")]
+    lines = Path("download/test/txts/Asian/Asian_pairs.txt").read_text().splitlines()
+    if source == "embeddings":
+        names = [name.removeprefix("Asian/") for name in own]
+        np.savez("faces.npz", names=names, embeddings=made_up_embeddings(range(len(own)), noise=1))
+        options = ["--embeddings", "faces.npz"]
+    else:
+        for name in own:
+            save(f"download/test/data/{name}", pattern(identities[name]))
+        options = ["--root", source, "--model", trained, "--aligned"]
+    options += ["--protocol", write("download/test/txts/Asian/Asian_cleaned.txt", lines[:24])]
+    found, _ = evaluate(cli, "rfw", *options)
+    assert (found["benchmark"], found["pairs"]) == ("RFW, Asian", 24)
+    assert "for the group Asian" in evaluate(cli, "rfw", *options, "--subset", "caucasian", code=2)
+    options[-1] = write("cleaned.txt", lines[:24])
+    assert "say which group" in evaluate(cli, "rfw", *options, code=2)
 
 
 def test_rfw_aligns_by_its_landmarks(cli, rfw, trained):

@@ -115,8 +115,9 @@ def test_without_the_cache_a_damaged_record_is_replaced_by_its_neighbour():
     np.testing.assert_array_equal(crop, pattern(2)[..., :1])
 
 
-def test_a_thousands_separator_does_not_merge_two_labels():
-    lines = ["a.png;1", "b.png;1,0", "c.png;2", "d.png;1,000"]
+@pytest.mark.parametrize("mark", ",.")
+def test_a_thousands_separator_does_not_merge_two_labels(mark):
+    lines = ["a.png;1", f"b.png;1{mark}0", "c.png;2", f"d.png;1{mark}000"]
     assert open_source(Path(), write("list.txt", lines)).labels.tolist() == [0, 0, 1, 2]
 
 

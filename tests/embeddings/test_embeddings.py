@@ -14,6 +14,7 @@ from helpers import made_up_faces
 import vmffl
 from vmffl import Gallery, InputError
 from vmffl.embeddings import Embeddings
+from vmffl.evaluation import evaluate_model
 
 NAMES = ["a.jpg", "b.jpg", "c.jpg"]
 VECTORS = np.eye(3, 4, dtype=np.float32)
@@ -125,3 +126,21 @@ def test_joining_needs_at_least_one_part():
 def test_embeddings_and_galleries_are_imported_without_scipy_or_scikit_learn():
     program = "import sys; from vmffl import Gallery; print({'scipy', 'sklearn'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("spoilt", ["embeddings", "kappa"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda faces, good: evaluate_model(faces, "folder"),
+        lambda faces, good: evaluate_model(faces, "retrieval"),
+        lambda faces, good: vmffl.cluster(faces, 0.5),
+        lambda faces, good: vmffl.audit(good, 0.5, against=faces),
+        lambda faces, good: vmffl.Gallery(good, "cpu").search(faces),
+    ],
+)
+def test_a_nan_that_is_put_in_later_is_refused(use, spoilt):
+    faces = made_up_faces([2] * 3, 8)
+    getattr(faces, spoilt)[3] = np.nan
+    with pytest.raises(InputError, match=r"p1/1\.jpg .*NaN"):
+        use(faces, made_up_faces([2] * 3, 8))

@@ -206,19 +206,13 @@ def test_visitors_who_come_and_go_do_not_fill_the_memory():
     assert max(sizes) < 1.3 * before
 
 
-def test_saving_removes_the_copies_that_a_crash_left_of_this_file_only(monkeypatch):
-    gallery = Gallery(made_up_faces([1, 1], 8), "cpu")
-    with monkeypatch.context() as crash:
-        crash.setattr(Path, "replace", lambda *_: None)
-        crash.setattr(Path, "unlink", lambda *_, **__: None)
-        for name in "g.npz", "other.npz":
-            gallery.faces().save(name)
+def test_saving_removes_the_copies_that_a_crash_left():
+    write(".vmffl-partial-abc/file.npz", ["A killed writer left this."])
+    write(".vmffl-partial-abc/.lock", [])
     write(".0123456789ab.partial.npz", ["An earlier release left this."])
     write(f"g.npz.unfinished/{'0' * 64}.npz", ["An interrupted `vmffl embed` left this."])
-    assert len(list(Path().glob(".*partial*"))) == 3
-    gallery.save("g.npz")
-    assert len(list(Path().glob(".*partial*"))) == 1
-    assert not Path("g.npz.unfinished").exists()
+    Gallery(made_up_faces([1, 1], 8), "cpu").save("g.npz")
+    assert {path.name for path in Path().iterdir()} <= {"g.npz", ".g.npz.lock"}
 
 
 def test_saving_never_drops_identities_that_the_gallery_never_had():

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
 
+from vmffl import InputError, metrics
 from vmffl.metrics import (
     ScoreCollector,
     Scores,
@@ -74,3 +75,21 @@ def test_bounded_collection_keeps_low_fars_exact():
     assert all(bounded.tar_at_far(far) == whole.tar_at_far(far) for far in (0.05, 0.01, 0.00001))
     assert bounded.tar_at_far(0.2) == pytest.approx(whole.tar_at_far(0.2), abs=0.01)
     assert bounded.auc() == pytest.approx(whole.auc(), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        lambda scores, same: metrics.Scores.of(scores, scores[:1]),
+        lambda scores, same: metrics.ScoreCollector(4).add(scores[:1], scores),
+        lambda scores, same: metrics.FoldResult.at(0.5, scores, same),
+        lambda scores, same: metrics.k_fold_accuracy(scores, same, np.arange(4) // 2),
+        lambda scores, same: metrics.SearchScores.of([(scores[:, None], same[:, None])]),
+        lambda scores, same: metrics.error_against_rejection(same, scores, [0.1]),
+        lambda scores, same: metrics.error_versus_discard(same, scores),
+        metrics.best_threshold,
+    ],
+)
+def test_a_nan_is_no_score(measure):
+    with pytest.raises(InputError, match="NaN in row 2"):
+        measure(np.array([0.1, 0.9, np.nan, -np.inf]), np.array([False, True] * 2))

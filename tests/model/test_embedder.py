@@ -1,11 +1,13 @@
 """Whatever runs a model, and whatever is cached, the results are those of its current weights."""
 
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import pattern, unit
+from helpers import pattern, unit, write
 from networks import PIXELS
 
 from vmffl import FaceModel, register_backbone
@@ -119,3 +121,35 @@ def test_a_plugin_whose_feature_changes_only_in_length_gets_no_stale_norms(crops
     Scaled.gain = 2
     after = FaceModel.load("m.safetensors", "cpu").snapshot().cached(stored).norms
     np.testing.assert_allclose(after, 2 * before, rtol=1e-5)
+
+
+@pytest.mark.parametrize("edited", ["network", "helper"])
+def test_an_edit_to_a_plugin_that_noise_does_not_show_changes_the_key(monkeypatch, request, edited):
+    sources = {
+        "helper": "LIMIT = 0.1",
+        "network": """import helper, torch
+class Network(torch.nn.Linear):
+    def forward(self, images):
+        pixels = images.flatten(1)
+        is_dull = pixels.std(1, keepdim=True) < helper.LIMIT
+        return super().forward(pixels + 0.1 * is_dull)""",
+    }
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    request.addfinalizer(lambda: [BACKBONES.pop("edited"), *map(sys.modules.pop, sources)])
+
+    def key():
+        for name, source in sources.items():
+            write(f"{name}.py", [source])
+            sys.modules.pop(name, None)
+        torch.manual_seed(0)
+        network = import_module("network").Network(112 * 96, 8)
+        BACKBONES["edited"] = lambda input_shape: network
+        return (
+            FaceModel.from_module(network, {"template": "112x96", "color": "grey"}, "edited").snapshot().key
+        )
+
+    before = key()
+    assert key() == before
+    sources[edited] = sources[edited].replace("0.1", "0.2")
+    assert key() != before

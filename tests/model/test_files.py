@@ -1,5 +1,6 @@
 import json
 import resource
+import shutil
 import signal
 from pathlib import Path
 
@@ -64,3 +65,16 @@ def test_a_full_disk_leaves_the_previous_file_whole(trained, kind):
         signal.signal(signal.SIGXFSZ, handler)
     assert list(Path().iterdir()) == [Path("file")]
     assert Path("file").read_text() == "previous"
+
+
+@pytest.mark.parametrize("given", ["run", "run/model.safetensors"])
+def test_a_card_is_not_stored_over_a_model_that_has_changed(trained, confident, given):
+    Path("run").mkdir()
+    file = Path(shutil.copy(trained, "run/model.safetensors"))
+    model = FaceModel.load(given, "cpu")
+    for _ in range(2):  # Its own writes are no change.
+        model.store_card(given)
+    shutil.copy(confident, file)
+    with pytest.raises(InputError, match="has changed since the model was loaded"):
+        model.store_card(given)
+    assert file.read_bytes() == confident.read_bytes()

@@ -29,6 +29,7 @@ from helpers import tiny_run, write
         ("model.backbone.blocks=[100000000]", "less than or equal to 200"),
         (f"seed={2**64}", "seed: Input should be less than"),
         ("optim.accumulate=1000000000000", "less than or equal to 65536"),
+        ("optim.batch_size=1000000000001", "less than or equal to 1000000000000"),
         ("loss.kappa=1e300", "loss.kappa: Input should be less than"),
         ("seed=" + "[" * 30 + "]" * 30, "20 levels of nesting"),
         ("seed=[&a [*a]]", "exceeds the limit"),

@@ -1,6 +1,7 @@
 """The classifier's statistics, against SciPy's vMF, the exact predictive density and naive refitting."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from scipy.stats import vonmises_fisher
 from sklearn.preprocessing import normalize
 
 from vmffl.vmf import VMFClassifier, VonMisesFisher, log_normalizer
-from vmffl.vmf.classifier import examples
+from vmffl.vmf.classifier import examples, fitted
 
 
 class Population:
@@ -227,3 +228,31 @@ def test_a_few_examples_reject_few_known_inputs_and_most_strangers(classes, each
         strangers.append(classifier.is_unknown(np.vstack(inputs[classes:])).mean())
     assert np.mean(known) < 0.1
     assert np.mean(strangers) > 0.9
+
+
+def pairs_of_examples(classes):
+    random = np.random.default_rng(0)
+    centres = np.repeat(random.normal(size=(classes, 8)), 2, axis=0)
+    return (centres + 0.3 * random.normal(size=centres.shape)).astype(np.float32), np.arange(2 * classes) // 2
+
+
+def test_a_sample_of_rival_classes_calibrates_like_all_of_them(monkeypatch):
+    examples = pairs_of_examples(3000)
+    prior = np.random.default_rng(0).uniform(1, 5, 3000)
+    exact = VMFClassifier(class_prior=prior).fit(*examples)
+    monkeypatch.setattr(fitted, "_MOST_CLASSES", 1000)
+    monkeypatch.setattr(fitted, "_RIVALS_OF_EACH_KIND", 30)
+    sampled = VMFClassifier(class_prior=prior).fit(*examples)
+    assert sampled.temperature_ == pytest.approx(exact.temperature_, rel=0.03)
+    assert sampled.threshold_ == pytest.approx(exact.threshold_, abs=0.05)
+
+
+def test_many_classes_need_no_table_of_rows_by_classes():
+    rows, labels = pairs_of_examples(60_000)
+    tracemalloc.start()
+    try:
+        VMFClassifier().fit(rows, labels).predict(rows[:1000])
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1000 * 60_000 * 4 * 0.75

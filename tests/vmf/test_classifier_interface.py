@@ -146,3 +146,19 @@ def test_an_announced_class_has_a_column_but_no_probability_until_it_has_example
     assert not classifier.predict_proba(ROWS)[:, 1].any()
     classifier.partial_fit(ROWS[LABELS == 1], LABELS[LABELS == 1])
     assert classifier.score(ROWS, LABELS) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (np.array([2**60, 2**60 + 1], np.uint64), [5]),
+        ([2**63, 2**63 + 1, 5], np.array([7], np.int8)),
+        (np.array([2**63, 2**63 + 1], np.uint64), [-1]),
+        ([2**60, 2**60 + 1], [5.0]),
+    ],
+)
+def test_large_labels_stay_apart(first, second):
+    rows = np.eye(4)
+    classifier = VMFClassifier().fit(rows[: len(first)], first).partial_fit(rows[3:], second, classes=[])
+    found = classifier.predict(rows[[*range(len(first)), 3]]).tolist()
+    assert found == [int(label) for label in [*first, *second]]

@@ -1,9 +1,9 @@
 """Res-27: Fig. 4 of Hasnat et al. (2017), based on the center-loss network of Wen et al. (2016)."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt
+from pydantic import Field
 from torch import Tensor, nn
 
 from vmffl.backbones.base import Backbone
@@ -80,7 +80,7 @@ class Res27(Backbone):
         padding: Padding = "same",
         batch_norm: BatchNorm = "none",
         downsample: Downsample = 1,
-        strided: NonNegativeInt = 0,
+        strided: Annotated[int, Field(ge=0, le=10**12)] = 0,
         dropout: Dropout = 0.0,
         affine_feature: bool = False,
     ) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, all_pairs_of
@@ -17,6 +17,7 @@ from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError, setting
 from vmffl.images.folders import Locator, list_images, no_face_images, people_root
 from vmffl.images.identities import people_of, person_in, person_key, read_people, refuse_splits
+from vmffl.settings import Count
 
 
 def read(location: Location) -> Benchmark:
@@ -109,7 +110,7 @@ def read_retrieval(location: Location) -> Benchmark:
 def read_search(
     location: Location,
     fpir: Annotated[float, Field(gt=0, lt=1)] = 0.01,
-    identities: PositiveInt | None = None,
+    identities: Count | None = None,
 ) -> Benchmark:
     """Read a folder with one subfolder per identity, and test 1:N search as `vmffl identify` decides it.
 

@@ -160,6 +160,8 @@ def _parse_pair(words: list[str]) -> _Pair:
 
 
 def _image_name(identity: str, number: str) -> str:
+    if not identity:
+        raise ValueError("an empty cell")
     return f"{identity}/{identity}_{int(number):04d}.jpg"
 
 

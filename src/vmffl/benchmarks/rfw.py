@@ -82,8 +82,8 @@ def _find_lists(location: Location) -> dict[str, Path]:
     protocol = location.protocol
     groups = [group for group in GROUPS if location.subset in (None, group.lower())]
     if protocol is not None:
-        # The start of a word tells Asian from Caucasian.
-        named = [group for group in GROUPS if re.search(rf"(?<![a-z]){group.lower()}", protocol.name.lower())]
+        words = re.findall("[a-z]+", protocol.name.lower()) if protocol.is_file() else [protocol.name.lower()]
+        named = [group for group in GROUPS if group.lower() in words]
         if len(named) == 1 and named[0] not in groups:
             raise InputError(f"{protocol} seems to be for the group {named[0]}, not for {groups[0]}")
         if len(named) == 1:

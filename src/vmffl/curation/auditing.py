@@ -87,6 +87,7 @@ def _labelled_set(faces: Embeddings, argument: str, model: "FaceModel | None") -
             f"{argument} must be an Embeddings, not {type(faces).__name__}, because an audit needs each "
             "face's name and identity. Use Embeddings(names, vectors, people=identities)"
         )
+    faces.check()
     if not len(faces):
         return None
     check_model(faces, model, argument)

@@ -78,6 +78,7 @@ def cluster(
     device = device_for(device, model)
     if isinstance(embeddings, Embeddings):
         faces = embeddings
+        faces.check()
     else:
         refuse_path(embeddings, "embeddings")
         vectors = np.atleast_1d(as_numbers(embeddings, "embeddings"))

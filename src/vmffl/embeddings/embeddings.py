@@ -155,6 +155,8 @@ class Embeddings:
     def check(self) -> None:
         """Raise an `InputError` if the fields are not valid, as they were when this object was made.
 
+        A caller may have changed the arrays since then, so whatever takes a caller's embeddings calls this.
+
         :meta private:
         """
         self._check_shapes()

@@ -77,7 +77,7 @@ def write_embeddings(
         others = {"version": np.array(VERSIONS["embeddings"]), **(extras or {})}
         count = 0
         for batch in batches:
-            batch.check()  # Its arrays may have been changed since it was made, and could not be read back.
+            batch.check()
             if not count:
                 others |= {key: value for key in SIGNATURES if (value := getattr(batch, key)) is not None}
                 for field, key in RECORDS.items():

@@ -40,6 +40,7 @@ class Scorer:
     @classmethod
     def of(cls, benchmark: Benchmark, faces: Embeddings, score: Score, pooling: Pooling | None) -> "Scorer":
         """Pool the benchmark's templates, given one row for each of its faces. None is the usual pooling."""
+        faces.check()
         if pooling is None:
             pooling = "media" if benchmark.pools_by_media and score == "cosine" else default_pooling(score)
         require_kappa(faces.kappa is not None, score, pooling)

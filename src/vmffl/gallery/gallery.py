@@ -290,6 +290,7 @@ class Gallery:
         if not isinstance(probes, Embeddings):
             vectors = np.atleast_2d(probes)
             probes = Embeddings([f"probe {number}" for number in range(len(vectors))], vectors)
+        probes.check()
         assert self._faces.reference is not None
         is_mixed = are_teacher_and_student(self._faces.reference, probes)
         rule = self._rule_for(probes, rule, score, threshold, is_mixed)

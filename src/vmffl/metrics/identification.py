@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vmffl.metrics.verification import Scores
+from vmffl.metrics.verification import Scores, refuse_nan
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class SearchScores:
         mate_ranks = []
         non_mated_scores = []
         for scores, same in blocks:
+            refuse_nan(scores=scores)
             is_mated = same.any(axis=1)
             non_mated_scores.append(scores[~is_mated].max(axis=1))
             scores = scores[is_mated]

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from vmffl.errors import InputError
-from vmffl.metrics.verification import as_flags
+from vmffl.metrics.verification import as_flags, refuse_nan
 
 
 def cllr(log10_lr: npt.ArrayLike, same: npt.ArrayLike) -> float:
@@ -96,8 +96,7 @@ def _checked(log10_lr: npt.ArrayLike, same: npt.ArrayLike) -> tuple[np.ndarray, 
             "`log10_lr` and `same` must each have one entry for each pair, but their shapes are "
             f"{values.shape} and {is_genuine.shape}"
         )
-    if np.isnan(values).any():
-        raise InputError(f"`log10_lr` is NaN in row {np.isnan(values).argmax()}")
+    refuse_nan(log10_lr=values)
     if is_genuine.all() or not is_genuine.any():
         raise InputError("Cllr needs both same-identity and different-identity pairs")
     return values, is_genuine

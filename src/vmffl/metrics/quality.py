@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from vmffl.errors import InputError
-from vmffl.metrics.verification import as_flags
+from vmffl.metrics.verification import as_flags, refuse_nan
 
 PAUC_LIMIT = 0.2  # The partial area ends at this fraction of discarded pairs.
 
@@ -85,11 +85,9 @@ def error_versus_discard(is_rejected: npt.ArrayLike, quality: npt.ArrayLike) -> 
     """
     errors = as_flags(is_rejected)
     quality = np.asarray(quality, np.float64)
-    if errors.ndim != 1 or errors.shape != quality.shape or not len(errors) or np.isnan(quality).any():
-        raise InputError(
-            "`is_rejected` and `quality` must each have one value per pair. There must be at least one pair, "
-            "and no quality may be NaN"
-        )
+    if errors.ndim != 1 or errors.shape != quality.shape or not len(errors):
+        raise InputError("`is_rejected` and `quality` must each have one value for each of one or more pairs")
+    refuse_nan(quality=quality)
     # A level is one distinct quality, from the lowest.
     _, level_of_pair, pairs_by_level = np.unique(quality, return_inverse=True, return_counts=True)
     errors_by_level = np.bincount(level_of_pair, weights=errors)
@@ -116,6 +114,7 @@ def error_against_rejection(errors: np.ndarray, quality: np.ndarray, shares: Seq
     """
     if not all(0 <= share < 1 for share in shares):
         raise ValueError("each fraction in `shares` must be at least 0 and below 1")
+    refuse_nan(errors=errors, quality=quality)
     # A level is one distinct quality, from the lowest.
     _, level_of_pair, pairs_by_level = np.unique(quality, return_inverse=True, return_counts=True)
     errors_by_level = np.bincount(level_of_pair, weights=errors)

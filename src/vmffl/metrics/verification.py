@@ -27,6 +27,13 @@ def as_flags(same: npt.ArrayLike) -> np.ndarray:
     return labels.astype(bool)
 
 
+def refuse_nan(**arrays: np.ndarray) -> None:
+    """Raise an `InputError` for a NaN, which would count as an ordinary low or high value."""
+    for name, values in arrays.items():
+        if np.isnan(np.max(values, initial=0)):  # The maximum needs no copy of a large table.
+            raise InputError(f"`{name}` is NaN in row {np.argwhere(np.isnan(values))[0, 0]}")
+
+
 @dataclass(frozen=True)
 class FoldResult:
     """The errors that one threshold makes on one fold of pairs.
@@ -63,6 +70,7 @@ class FoldResult:
         Raises:
             InputError: If `same` contains any other value.
         """
+        refuse_nan(scores=scores)
         same = as_flags(same)
         accepted = scores >= np.float64(threshold)  # NumPy would round a Python float to the scores' type.
         false_accepts = int((accepted & ~same).sum())
@@ -92,6 +100,7 @@ def best_threshold(scores: np.ndarray, same: np.ndarray) -> float:
         >>> best_threshold(np.array([0.1, 0.25, 0.75, 0.9]), np.array([0, 0, 1, 1]))
         0.5
     """
+    refuse_nan(scores=scores)
     values, value_index = np.unique(scores.astype(np.float64), return_inverse=True)
     # Rejecting a value makes its impostor pairs correct, and its genuine pairs wrong.
     gain_by_value = np.bincount(value_index, weights=np.where(as_flags(same), -1, 1))
@@ -128,6 +137,7 @@ def k_fold_accuracy(scores: np.ndarray, same: np.ndarray, folds: np.ndarray) -> 
         >>> [fold.accuracy for fold in k_fold_accuracy(scores, same, folds=np.array([1, 1, 2, 2, 3, 3]))]
         [1.0, 1.0, 0.5]
     """
+    refuse_nan(scores=scores)
     results = []
     for fold in np.unique(folds):
         test = folds == fold
@@ -197,6 +207,7 @@ class Scores:
         """
         if len(genuine) == 0 or len(impostor) == 0:
             raise ValueError("a ROC needs both genuine and impostor scores")
+        refuse_nan(genuine=genuine, impostor=impostor)
         ascending = np.sort(impostor)
         return cls(np.sort(genuine), top=ascending, sample=ascending, impostors=len(ascending))
 
@@ -375,6 +386,7 @@ class ScoreCollector:
             genuine: Scores of genuine pairs, one-dimensional. It may be empty.
             impostor: Scores of impostor pairs, in any shape. All blocks must have the same dtype.
         """
+        refuse_nan(genuine=genuine, impostor=impostor)
         self._genuine.append(genuine)
         if len(self._buffer) == 0:
             spare = self._kept // 4 + 1  # With spare room, the lowest scores need to be dropped less often.

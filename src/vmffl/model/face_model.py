@@ -633,6 +633,7 @@ class FaceModel:
                     f"`{argument}` must be an Embeddings object, as `embed` returns, not "
                     f"{type(faces).__name__}"
                 )
+            faces.check()
             if not self.has_made(faces):
                 raise InputError(
                     f"`{argument}`: these embeddings were made by another model. Embed the images with this "
