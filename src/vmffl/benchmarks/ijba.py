@@ -17,7 +17,8 @@ class _Row(NamedTuple):
 
     template_id: int
     subject: int
-    face: Face
+    name: str
+    geometry: list[float]  # The box, and up to three landmarks.
     media_id: str
 
 
@@ -44,23 +45,28 @@ class _Templates:
                 numbers[row.template_id] = len(self.subjects)
                 self.subjects.append(row.subject)
             self.owners.append(numbers[row.template_id])
-            if row.face.name not in self._face_numbers:
-                self._face_numbers[row.face.name] = len(self.faces)
-                self.faces.append(row.face)
-            self.members.append(self._face_numbers[row.face.name])
+            if row.name not in self._face_numbers:
+                self._face_numbers[row.name] = len(self.faces)
+                self.faces.append(_face(row))
+            self.members.append(self._face_numbers[row.name])
             self.media.append(media[row.media_id])
         return numbers
 
 
 def _parse_metadata(cells: list[str]) -> _Row:
     template, subject, file, media_id, sighting, _frame, *geometry = cells
-    x, y, width, height = map(float, geometry[:4])
-    # The subject's right eye, left eye and nose, which may be empty, are the first three of the five points.
-    given = [float(cell) if cell else np.nan for cell in geometry[4:10]]
-    landmarks = np.array(given + [np.nan] * (10 - len(given))).reshape(5, 2)
+    box = [float(geometry[column]) for column in range(4)]
+    landmarks = [float(cell) if cell else np.nan for cell in geometry[4:10]]
     # A file can show several subjects, so a face is one sighting in a file.
-    face = Face(f"{file}#{sighting}", box=(x, y, x + width, y + height), landmarks=landmarks)
-    return _Row(int(template), int(subject), face, media_id)
+    return _Row(int(template), int(subject), f"{file}#{sighting}", box + landmarks, media_id)
+
+
+def _face(row: _Row) -> Face:
+    x, y, width, height, *given = row.geometry
+    # The subject's right eye, left eye and nose are the first three of the five points.
+    coordinates = np.full(10, np.nan)
+    coordinates[: len(given)] = given
+    return Face(row.name, box=(x, y, x + width, y + height), landmarks=coordinates.reshape(5, 2))
 
 
 def read(location: Location) -> Benchmark:

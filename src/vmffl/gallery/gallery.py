@@ -30,6 +30,7 @@ from vmffl.embeddings.npz import BY_GALLERY, lock_of, write_embeddings
 from vmffl.embeddings.scores import Pooling, Score, require_kappa
 from vmffl.errors import InputError, setting, suggestion
 from vmffl.files.reading import existing_file
+from vmffl.files.writing import check_writable
 from vmffl.gallery.enrolled import EnrolledFaces
 from vmffl.gallery.identities import as_identity, identities_for
 from vmffl.gallery.search import (
@@ -359,6 +360,7 @@ class Gallery:
         """
         path = Path(path)
         target = path.resolve()
+        check_writable(path)
         with lock_of(path):
             if not overwrite and target.exists():
                 self._check_replaceable(path)

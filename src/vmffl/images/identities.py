@@ -126,7 +126,7 @@ def read_people(path: Path, known: Iterable[str]) -> set[str]:
     rows = [*table.titles, *table.rows]
     if not rows:
         raise InputError(f"{path}: the file is empty. List one identity on each line.")
-    column = table.holding(index.knows, table.others() if table.headings and not table.titles else ())
+    column = table.holding(index.knows, table.others() if table.headings else ())
 
     keys = {}
     for row in rows:
