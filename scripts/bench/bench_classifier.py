@@ -59,13 +59,18 @@ def time_predictions(rows: int, dim: int, classes: int) -> None:
 def main(arguments: argparse.Namespace) -> None:
     scale = 50 if arguments.tiny else 1
     print_machine(CPU)
-    classes = 10_000 // scale
-    sizes = [250_000] if arguments.tiny else [250_000, 500_000, 1_000_000]
-    for full_rows in sizes:
+    cases = [
+        (250_000, 512, 10_000),
+        (500_000, 512, 10_000),
+        (1_000_000, 512, 10_000),
+        (2_000_000, 16, 1_000_000),
+    ]
+    for full_rows, dim, full_classes in cases[:1] if arguments.tiny else cases:
         rows = full_rows // scale
-        taken, gigabytes = in_new_process(measure_fit, rows, 512, classes)
+        classes = full_classes // scale
+        taken, gigabytes = in_new_process(measure_fit, rows, dim, classes)
         text = f"{taken:.1f} s, {gigabytes:.2f} GB beyond the input"
-        report(f"{rows:,} × 512 in {classes:,} classes, fit", text, seconds=taken, gigabytes=gigabytes)
+        report(f"{rows:,} × {dim} in {classes:,} classes, fit", text, seconds=taken, gigabytes=gigabytes)
     for rows, dim, classes in (10_000, 512, 10_000), (50_000, 128, 1000), (100_000, 384, 150):
         time_predictions(rows // scale, dim, classes // scale)
 

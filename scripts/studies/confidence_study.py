@@ -22,7 +22,7 @@ from vmffl.devices import reuse_freed_memory
 from vmffl.embeddings import Embeddings
 from vmffl.evaluation import BenchmarkSettings, evaluate, open_benchmark
 from vmffl.evaluation.faces import rows_for
-from vmffl.files.lists import find_list
+from vmffl.files.reading import find_list
 from vmffl.images.identities import person_key, read_people
 
 TEMPLATE_SIZE = 3

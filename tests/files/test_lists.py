@@ -192,6 +192,15 @@ def test_a_named_group_column_may_have_others_beside_it():
     assert groups_of(write("g.csv", ["note,group,name", "left,,Ann", ",door,0045"])) == ["", "", "", "door"]
 
 
+def test_numbered_names_are_not_taken_for_row_numbers_or_headings():
+    benchmark = READERS["folder"](Location(names=["0/a.jpg", "0/b.jpg", "7/c.jpg"]))
+    path = write("g.csv", ["name,group", "0,door,", "7,roof,"])
+    assert read_groups(path, benchmark).of_templates.tolist() == ["door", "door", "roof"]
+    assert read_people(write("p.csv", [",who", "0,7"]), ["0", "7"]) == {"7"}
+    table = read_table(write("q.csv", ["name,sharp", "0,1"]), lambda cells: False, ["name"])
+    assert table.headings == ["name", "sharp"]
+
+
 def test_a_comment_is_not_a_fold():
     rows = [[first, second, same, "dark" if fold == 1 else "good"] for first, second, same, fold in PAIRS]
     assert {fold for *_, fold in pairs_of(write("pairs.csv", [as_csv(rows)]))} == {1}

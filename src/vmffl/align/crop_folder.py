@@ -21,7 +21,7 @@ from vmffl.align.faces import Crop, CropSettings, DetectorName, Face, Status
 from vmffl.devices.processes import ALONE, Team, in_blocks
 from vmffl.errors import InputError
 from vmffl.files.cache import forget_deleted
-from vmffl.files.lists import as_cell, from_cell
+from vmffl.files.cells import as_cell, from_cell
 from vmffl.files.reading import file_stamp
 from vmffl.files.writing import check_writable, replacing, write_in_locked_folder, write_text
 from vmffl.images.folders import NO_FACE_FOLDER, list_images, walk_images

@@ -10,7 +10,8 @@ from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, into_folds
 from vmffl.benchmarks.location import Location, read_points
 from vmffl.errors import InputError
-from vmffl.files.lists import find_list, read_rows
+from vmffl.files.lists import read_rows
+from vmffl.files.reading import find_list
 
 FOLDERS = ("lfw", "lfw_funneled", "lfw-deepfunneled")
 PEOPLE_LISTS = ("peopleDevTrain", "peopleDevTest")  # View 1 splits all of LFW's identities between these.

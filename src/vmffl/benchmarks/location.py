@@ -12,8 +12,8 @@ from scipy.io import loadmat
 from scipy.io.matlab import MatReadError
 
 from vmffl.errors import InputError, setting
-from vmffl.files.lists import find_list, read_rows
-from vmffl.files.reading import existing_folder
+from vmffl.files.lists import read_rows
+from vmffl.files.reading import existing_folder, find_list
 from vmffl.images.folders import Locator, no_face_folders, wrappers
 
 # How many parent folders are searched for a list. The images may lie deep inside a download.

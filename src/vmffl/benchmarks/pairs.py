@@ -8,7 +8,8 @@ from vmffl.align import Face
 from vmffl.benchmarks.description import Benchmark, Numbering, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.files.lists import Row, Table, flag, heading_key, is_missing_value, label_key, read_table
+from vmffl.files.cells import flag, is_missing_value, label_key
+from vmffl.files.lists import Row, Table, heading_key, read_table
 from vmffl.images.names import is_image_name
 
 # These match a heading in lower case and without punctuation.

@@ -11,7 +11,8 @@ from vmffl.benchmarks.description import Benchmark, Numbering, Pairs
 from vmffl.benchmarks.lfw import read_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError, setting
-from vmffl.files.lists import find_list, read_rows
+from vmffl.files.lists import read_rows
+from vmffl.files.reading import find_list
 from vmffl.images.identities import file_stem
 from vmffl.images.names import is_image_name
 

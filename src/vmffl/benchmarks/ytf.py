@@ -17,7 +17,8 @@ from vmffl.align.faces import Box
 from vmffl.benchmarks.description import Benchmark, Numbering, Pairs, into_folds
 from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
-from vmffl.files.lists import flag, plain_number, read_rows
+from vmffl.files.cells import flag, plain_number
+from vmffl.files.lists import read_rows
 from vmffl.images.folders import no_face_folders, walk_images
 from vmffl.images.names import image_key
 

@@ -16,7 +16,8 @@ from vmffl.data.sources import file_face
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.embeddings import as_text
 from vmffl.errors import InputError
-from vmffl.files.lists import is_missing_value, read_table
+from vmffl.files.cells import is_missing_value
+from vmffl.files.lists import read_table
 from vmffl.files.reading import existing_folder
 from vmffl.gallery.gallery import Gallery
 from vmffl.gallery.threshold import why_no_threshold

@@ -15,7 +15,8 @@ import numpy as np
 from vmffl.align import Face, Status
 from vmffl.data.recordio import RecordFile
 from vmffl.errors import InputError
-from vmffl.files.lists import PADDING, Row, Table, is_missing_value, label_key, read_table
+from vmffl.files.cells import is_missing_value, label_key
+from vmffl.files.lists import PADDING, Row, Table, read_table
 from vmffl.files.reading import existing_folder, file_stamp
 from vmffl.images.folders import (
     NO_FACE_FOLDER,

@@ -22,7 +22,7 @@ from vmffl.embeddings import Embeddings
 from vmffl.errors import InputError
 from vmffl.evaluation.config import BenchmarkSettings
 from vmffl.evaluation.metrics import check_own_metrics
-from vmffl.files.lists import find_list
+from vmffl.files.reading import find_list
 from vmffl.images.folders import Locator
 from vmffl.images.names import NameIndex
 from vmffl.model import FaceModel

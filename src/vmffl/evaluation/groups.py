@@ -13,7 +13,8 @@ from vmffl.errors import InputError, setting
 from vmffl.evaluation.intervals import Bootstrap, ErrorCount, Errors, identities_of_templates
 from vmffl.evaluation.result import ErrorRate, Evidence, Figures, GroupFigures, Measurement
 from vmffl.evaluation.scorer import Scorer
-from vmffl.files.lists import Table, is_missing_value, label_key, read_table
+from vmffl.files.cells import is_missing_value, label_key
+from vmffl.files.lists import Table, read_table
 from vmffl.images.identities import IdentityIndex, person_key
 from vmffl.images.names import NameIndex, is_image_name, without_shared_folders
 from vmffl.metrics import cllr

@@ -15,7 +15,8 @@ from vmffl.embeddings.scores import Templates
 from vmffl.errors import InputError, setting
 from vmffl.evaluation.result import DiscardFigures, Figures, Measurement
 from vmffl.evaluation.scorer import Scorer
-from vmffl.files.lists import Row, Table, is_missing_value, read_table
+from vmffl.files.cells import is_missing_value
+from vmffl.files.lists import Row, Table, read_table
 from vmffl.images.names import IMAGE_HEADINGS, NameIndex, is_image_name, without_shared_folders
 from vmffl.metrics import Scores, error_against_rejection, error_versus_discard
 

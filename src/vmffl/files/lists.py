@@ -2,7 +2,6 @@
 
 import csv
 import re
-import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,13 +13,10 @@ from typing import TypeVar
 import numpy as np
 
 from vmffl.errors import InputError
+from vmffl.files.cells import from_cell
 from vmffl.files.reading import existing_file
 
 T = TypeVar("T")
-
-_SAME = ("1", "+1", "true", "t", "yes", "y", "same", "match", "genuine")
-_DIFFERENT = ("0", "-1", "false", "f", "no", "n", "different", "diff", "mismatch", "impostor")
-_FLAGS = dict.fromkeys(_SAME, True) | dict.fromkeys(_DIFFERENT, False)
 
 # Tabs and semicolons are rare inside cells, so they come first. A space stands for any run of whitespace.
 _SEPARATORS = ("\t", ";", ",", " ")
@@ -38,14 +34,6 @@ _LOOKS_LIKE_DATA = re.compile(
 )
 # Row numbers have no heading, until pandas or R reads the file and saves it again.
 _OVER_ROW_NUMBERS = re.compile(r"(unnamed\d+|x|index)?")
-# 7,0 and 7.000000 are seven, but 7,000 and 7.000 may be seven thousand.
-_WHOLE_NUMBER = re.compile(r"(?![1-9]\d{0,2}[.,]000$)0*(?P<digits>\d+)([.,]0*)?")
-_ROUND_NUMBER = re.compile(r"\de\+\d\d")  # R writes 100000 as 1e+05.
-_MISSING_VALUE = re.compile(r"|NA|<NA>|#?[Nn]/[Aa]|#[A-Z/0]+[!?]|NULL|NaN|nan")
-# An apostrophe keeps a spreadsheet from running a cell as a formula, and the reader from stripping it.
-_STARTS_UNSAFELY = re.compile(r"[=+\-@'\s]")
-_ENDS_UNSAFELY = re.compile(r"\s'*\Z")
-_ESCAPED_BYTE = re.compile(r"\\u(dc[89a-f][0-9a-f])")  # Of a file name that is not in UTF-8.
 
 
 @dataclass(slots=True)
@@ -164,9 +152,9 @@ def read_table(path: Path, is_row: Callable[[list[str]], object], headings: Coll
     above += takewhile(lambda row: not is_row(row.cells), sample[len(above) : _MOST_TITLES])
 
     # The header is the last of the lines with the most known headings.
-    ranked = sorted((_known_count(row, headings), start) for start, row in enumerate(above, 1))
-    for known_count, start in reversed(ranked):
-        if known_count and (header := _as_header(above[start - 1], sample[start:], separator)):
+    ranked = sorted((_header_score(row, headings), start) for start, row in enumerate(above, 1))
+    for score, start in reversed(ranked):
+        if score and (header := _as_header(above[start - 1], sample[start:], separator)):
             return Table(path, separator, header, [], sample[start:], chain(sample[start:], rest))
 
     # Otherwise it is the last title that is as wide as the first row.
@@ -187,17 +175,18 @@ def _separator_of(path: Path, is_row: Callable[[list[str]], object], headings: C
     splits_most = {}
     for separator in _SEPARATORS:
         rows = [row for number, line in opening for row in _split(path, [line], separator, number)]
-        row_counts[separator] = sum(bool(is_row(row.cells) or _known_count(row, headings)) for row in rows)
+        row_counts[separator] = sum(bool(is_row(row.cells) or _header_score(row, headings)) for row in rows)
         splits_most[separator] = 2 * sum(len(row.cells) > 1 for row in rows) >= len(rows)
     # Spaces may give a few more rows than the true separator, because they hide an empty cell.
     many = max(row_counts.values()) / 2
     return max(_SEPARATORS, key=lambda separator: (row_counts[separator] >= many, splits_most[separator]))
 
 
-def _known_count(row: Row, headings: Collection[str]) -> int:
+def _header_score(row: Row, headings: Collection[str]) -> int:
+    """Return how strongly a line looks like the header, which is 0 if it has no known heading."""
     if not any(row.cells[1:]):
         return 0
-    return sum(heading_key(cell) in headings for cell in row.cells) + _counts_from_zero(row.cells)
+    return 2 * sum(heading_key(cell) in headings for cell in row.cells) + _counts_from_zero(row.cells)
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -241,7 +230,8 @@ def _as_header(row: Row, below: list[Row], separator: str) -> list[str]:
         return []
     # R writes no cell above its row numbers, and spaces cannot show an empty one.
     surplus = {len(other.cells) - len(row.cells) for other in below}
-    if (surplus == {1} or (separator == " " and 1 in surplus)) and _are_numbered(below, 0):
+    is_one_short = surplus == {1} or (separator == " " and 1 in surplus)
+    if is_one_short and _are_numbered(below, 0) and any(other.cell(len(row.cells)) for other in below):
         return ["", *row.cells]
     return [] if separator == " " and max(surplus, default=0) else row.cells
 
@@ -286,11 +276,9 @@ def _fixed_table(
     """Return the table, and a function that gives None for cells that cannot be parsed."""
 
     def parsed(cells: list[str]) -> T | None:
-        words = [word for cell in cells for word in cell.replace("\\", "/").split() or [""]]
-        while words and not words[-1]:  # A spreadsheet pads its rows.
-            words.pop()
+        line = "\0".join(cells).rstrip("\0").replace("\\", "/")  # A spreadsheet pads its rows.
         try:
-            return parse(words)
+            return parse("\0".join(line.split()).split("\0"))  # Some lists mix spaces with their separator.
         except (ValueError, LookupError, OverflowError):
             return None
 
@@ -316,51 +304,3 @@ def read_integers(path: Path, columns: int, expected: str, dtype: type = np.int3
         return numbers.reshape(len(numbers), columns)
     except (ValueError, OverflowError):  # The slow way accepts an untidy file, or names the broken line.
         return np.fromiter(read_rows(path, parse, expected), (dtype, (columns,)))
-
-
-def plain_number(text: str) -> str:
-    """Return 7 for 007 and for 7.0, as a spreadsheet may save either. Any other text stays as it is."""
-    if _ROUND_NUMBER.fullmatch(text):
-        return text[0] + "0" * int(text[-2:])
-    match = _WHOLE_NUMBER.fullmatch(unicodedata.normalize("NFKC", text))  # This converts full-width digits.
-    return match["digits"] if match else text
-
-
-def label_key(text: str) -> str:
-    """Return the form that a label has however its accents, its spaces or its digits were encoded."""
-    return plain_number(" ".join(unicodedata.normalize("NFC", text).split()))
-
-
-def is_missing_value(cell: str) -> bool:
-    """Return whether a cell is empty, or is what a program writes for no value, such as #N/A or NA."""
-    return _MISSING_VALUE.fullmatch(cell) is not None
-
-
-def flag(text: str) -> bool | None:
-    """Parse a cell that says whether two faces have the same identity. Return None for any other cell."""
-    return _FLAGS.get(re.sub(r"[.,]0+$", "", text.lower()))
-
-
-def find_list(names: Sequence[str], folders: Iterable[Path]) -> Path | None:
-    """Return the first of these relative paths that exists, trying the folders in order."""
-    for folder in folders:
-        for name in names:
-            if (folder / name).exists():
-                return folder / name
-    return None
-
-
-def as_cell(text: str) -> str:
-    """Escape text so that a spreadsheet will not run it as a formula, and `read_table` returns it whole."""
-    if _ENDS_UNSAFELY.search(text):
-        text += "'"
-    return f"'{text}" if _STARTS_UNSAFELY.match(text) else text
-
-
-def from_cell(cell: str) -> str:
-    """Undo `as_cell`, and the escape of any byte that is not UTF-8."""
-    if cell.startswith("'") and _STARTS_UNSAFELY.match(cell, 1):
-        cell = cell[1:]
-    if cell.endswith("'") and _ENDS_UNSAFELY.search(cell):
-        cell = cell[:-1]
-    return _ESCAPED_BYTE.sub(lambda match: chr(int(match[1], 16)), cell)

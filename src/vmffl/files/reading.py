@@ -3,6 +3,7 @@
 import io
 import os
 import threading
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -28,6 +29,15 @@ def existing_folder(path: Path) -> Path:
     if not path.is_dir():
         raise InputError(f"{path}: expected a folder, but this is a file")
     return path
+
+
+def find_list(names: Sequence[str], folders: Iterable[Path]) -> Path | None:
+    """Return the first of these relative paths that exists, trying the folders in order."""
+    for folder in folders:
+        for name in names:
+            if (folder / name).exists():
+                return folder / name
+    return None
 
 
 def file_stamp(path: Path | str) -> str:

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from vmffl.errors import InputError
-from vmffl.files.lists import as_cell
+from vmffl.files.cells import as_cell
 from vmffl.files.writing import replacing, write_text
 
 _MARKDOWN_SPECIAL = re.compile(r"([\\`*_\[\]|~$])")

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from vmffl.errors import InputError
-from vmffl.files.lists import heading_key, plain_number, read_table
+from vmffl.files.cells import plain_number
+from vmffl.files.lists import heading_key, read_table
 from vmffl.images.names import path_parts, portable_path
 
 logger = logging.getLogger(__name__)

@@ -28,7 +28,7 @@ from vmffl.gallery.gallery import Gallery
 from vmffl.model.card import EXTERNAL, ModelCard, ModelSettings
 from vmffl.model.embedder import Embedder, Images, as_faces, report_unusable
 from vmffl.model.encoder import Encoder
-from vmffl.model.files import is_onnx, model_file, write_model
+from vmffl.model.files import is_onnx, write_model
 from vmffl.model.interchange.onnx_card import write_sidecar
 from vmffl.model.interchange.onnx_export import check_export, export_onnx
 from vmffl.model.loading import card_file, is_published_sface, open_model, state_of
@@ -89,7 +89,7 @@ class FaceModel:
         self._last_warning: str | None = None
         self._is_detector_chosen = False  # Until the user chooses one, `identify` takes the gallery's.
         self._detector_of_old_galleries = card.model.crop.detector  # For those that record none.
-        self._states: dict[Path, list[str]] = {}  # Of the files that this model has read or written.
+        self._states: dict[Path, str] = {}  # Of the files that this model has read or written.
 
     @classmethod
     def load(
@@ -146,7 +146,7 @@ class FaceModel:
         state = state_of(Path(path))  # It comes first, so that a change during the reading counts.
         card, network, trained_on = open_model(Path(path), device, preprocessing)
         model = cls(card if detector is None else card.with_detector(detector), network, trained_on)
-        model._states[model_file(Path(path)).resolve()] = state
+        model._states = state
         model._is_detector_chosen = detector is not None
         if is_published_sface(Path(path)):
             model._detector_of_old_galleries = "mtcnn"
@@ -389,7 +389,7 @@ class FaceModel:
                 "backbone=NAME)`. Or use `export` to write an ONNX file, which needs no registered backbone"
             )
         write_model(Path(path), card, encoder, self.trained_on)
-        self._states[Path(path).resolve()] = state_of(Path(path))
+        self._states |= state_of(Path(path))
 
     def store_card(self, path: str | os.PathLike[str]) -> None:
         """Store the current model card, with its threshold and calibration, where the model was loaded from.
@@ -407,15 +407,14 @@ class FaceModel:
         """
         path = Path(path)
         file = card_file(path)
-        resolved = model_file(path).resolve()
-        if self._states and self._states.get(resolved) != state_of(path):
+        if any(self._states.get(one, stamp) != stamp for one, stamp in state_of(path).items()):
             raise InputError(
                 f"{file} was not written: {path} has changed since the model was loaded, so what was fitted "
                 "may not hold for it. Load the model and fit it again"
             )
         if is_onnx(path):
             write_sidecar(path, self.card)
-            self._states[resolved] = state_of(path)
+            self._states |= state_of(path)
         else:
             self.save(file)
 

@@ -98,9 +98,11 @@ def card_file(path: Path) -> Path:
     return file
 
 
-def state_of(path: Path) -> list[str]:
-    """Return a value that changes whenever a model's file or its sidecar file does."""
-    return [file_stamp(file) for file in (model_file(path), sidecar_file(path)) if os.path.isfile(file)]  # noqa: PTH113
+def state_of(path: Path) -> dict[Path, str]:
+    """Return the `file_stamp` of each file that a model's path may stand for, or "" for a missing one."""
+    in_run = path / "best.safetensors", path / "model.safetensors"
+    files = in_run if path.is_dir() else (path, sidecar_file(path))
+    return {file.resolve(): file_stamp(file) if os.path.isfile(file) else "" for file in files}  # noqa: PTH113
 
 
 def wanted_preprocessing(given: Preprocessing | None, sidecar: ModelCard | None) -> Preprocessing | None:

@@ -17,7 +17,7 @@ from vmffl.data.exclusions import is_findings, without_findings
 from vmffl.data.loading import seed_host
 from vmffl.data.sources import UNLABELLED, LabelledFaces, open_source
 from vmffl.errors import InputError
-from vmffl.files.lists import find_list
+from vmffl.files.reading import find_list
 from vmffl.images.identities import draw_for, person_key, read_people
 from vmffl.model import FaceModel
 from vmffl.model.trained_on import TrainedOn
