@@ -223,7 +223,7 @@ def test_other_labels_are_refused(same, message):
     ("more", "message"),
     [
         (["--embeddings", "good.npz"], "cover different faces"),
-        (["--groups", "pairs.csv"], "expected a name and one group"),
+        (["--groups", "pairs.csv"], "the group could be in column 2 or column 3"),
         (["--groups", "nobody.csv"], "no line matches an identity or an image of folder"),
         (["--table", "t.xlsx"], "must end in .csv, .md or .tex"),
         (["--scores", "s.csv"], "has no list"),

@@ -197,6 +197,7 @@ def test_numbered_names_are_not_taken_for_row_numbers_or_headings():
     path = write("g.csv", ["name,group", "0,door,", "7,roof,"])
     assert read_groups(path, benchmark).of_templates.tolist() == ["door", "door", "roof"]
     assert read_people(write("p.csv", [",who", "0,7"]), ["0", "7"]) == {"7"}
+    assert read_people(write("p.csv", ["45,", "46,left", "47,"]), ["45", "46", "47"]) == {"45", "46", "47"}
     table = read_table(write("q.csv", ["name,sharp", "0,1"]), lambda cells: False, ["name"])
     assert table.headings == ["name", "sharp"]
 

@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -146,7 +147,7 @@ class _CropFolder:
                 f"Removed the crops of {len(gone):,} images that were deleted or moved, such as {gone[0]}"
             )
         _write_manifest(self._manifest, self._rows.values())
-        pending = [face for face in self._faces if self._is_pending(face.name, search_again)]
+        pending = [self._as_before(face) for face in self._faces if self._is_pending(face.name, search_again)]
         self._add(pending, aligner, team)
         _write_manifest(self._manifest, (self._rows[name] for name in sorted(self._rows)))
 
@@ -175,6 +176,13 @@ class _CropFolder:
         if row is None or row["source"] != self._source_stamps[name]:
             return True
         return search_again and row["status"] in (Status.DETECTED, Status.NO_FACE)
+
+    def _as_before(self, face: Face) -> Face:
+        """An earlier release's crop is checked by making it again, with a detector only if it had one."""
+        row = self._rows.get(face.name)
+        if row is None or row["source"] != _size_and_date(self._source_stamps[face.name]):
+            return face
+        return replace(face, aligned_as=Status.ALIGNED if row["status"] == Status.ALIGNED else None)
 
     def _has_crop(self, name: str) -> bool:
         """Return whether an image has a crop under the right name. It is false for an unreadable image."""

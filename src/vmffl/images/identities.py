@@ -132,12 +132,14 @@ def read_people(path: Path, known: Iterable[str]) -> set[str]:
     keys = {}
     for row in rows:
         line = row.text.strip(' \t\r\n,;"')
-        # A name may contain the separator, and may stand before a count.
-        before_count = line.rpartition(" ")[0] if line.rpartition(" ")[2].isdigit() else ""
-        cell = row.cell(column) if table.separator != " " or table.first_column or '"' in line else ""
-        keys[line] = index.key_of(line, path) or index.key_of(cell or before_count, path)
-    if any(key is not None and not index.knows(line) for line, key in keys.items()):
-        # In LFW's files, a number by itself is the size of a fold, and not a name.
+        # A name may contain the separator without quotes, so the whole line is tried first.
+        has_columns = table.separator != " " or table.first_column or '"' in line
+        name, _, count = line.rpartition(" ")
+        spellings = line, row.cell(column) if has_columns else "", name if count.isdigit() else ""
+        keys[line] = next(filter(None, (index.key_of(spelling, path) for spelling in spellings)), None)
+    # In LFW's files, each name has a count, and a number by itself is the size of a fold.
+    named = [line for line, key in keys.items() if key is not None and not index.knows(line)]
+    if named and not table.headings and all(line[-1].isdigit() for line in named):
         keys = {line: key for line, key in keys.items() if not line.isdigit()}
 
     unmatched = [line for line, key in keys.items() if key is None and heading_key(line) not in _HEADINGS]

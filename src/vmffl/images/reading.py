@@ -30,7 +30,7 @@ IMAGE_SUFFIXES = tuple(
     if kind == wanted
 )
 """The file extensions of the formats that `read_image` reads."""
-# An editor's history can make one chunk of metadata larger than Pillow's limit. That for all of them remains.
+# An editor's history can exceed Pillow's limit for one chunk of metadata. Its limit for their sum remains.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 _TOO_LARGE = f"more than the limit of {MAX_PIXELS // 1_000_000} megapixels"
 # For each EXIF orientation, what makes the image upright.

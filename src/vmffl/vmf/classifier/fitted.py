@@ -247,9 +247,8 @@ class _LeaveOneOut:
 
         # So few scores have no such quantile, so a prediction bound of Student's t extends them downwards.
         densities = self._densities(rule)
-        other_cosines = (self._summed_cosines - self._own_cosines) / max(
-            np.count_nonzero(self._counts) - 1, 1
-        )
+        other_classes = max(np.count_nonzero(self._counts) - 1, 1)
+        other_cosines = (self._summed_cosines - self._own_cosines) / other_classes
         offsets = densities.offset + self._log_prior
         of_strangers = densities.slope[self._owners] * other_cosines + offsets[self._owners]
         mean = np.average(scores, weights=self._weights)
