@@ -4,6 +4,7 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,9 @@ from hypothesis import settings
 from vmffl.cli import main
 from vmffl.data.download import demo_folder
 from vmffl.files import published
+from vmffl.training import run_folder
+
+PLOT_CURVES = run_folder._plot_curves
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -33,6 +37,18 @@ def device(request):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["VMFFL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_curves():
+    """Drawing a report's curves takes longer than the rest of a tiny run."""
+    with mock.patch.object(run_folder, "_plot_curves", lambda *_, **__: None):
+        yield
+
+
+@pytest.fixture
+def with_curves(monkeypatch):
+    monkeypatch.setattr(run_folder, "_plot_curves", PLOT_CURVES)
 
 
 @pytest.fixture(autouse=True)

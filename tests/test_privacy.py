@@ -29,6 +29,7 @@ def write_clinic(root, names):
             save(f"{root}/{name}/{variant}.png", pattern(number, variant))
 
 
+@pytest.mark.usefixtures("with_curves")
 def test_no_shared_file_of_a_run_or_its_student_names_a_patient_or_a_folder(cli):
     write_clinic("secret_one", PATIENTS)
     write_clinic("secret_two", ["Other_1", "Other_2", "Other_3"])

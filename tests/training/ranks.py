@@ -6,8 +6,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from vmffl.training import load_config, train
+from vmffl.training import load_config, run_folder, train
 
+run_folder._plot_curves = lambda *_, **__: None  # It takes longer than the training.
 dist.init_process_group("gloo")
 for line in Path(sys.argv[1]).read_text().splitlines():
     _, _, recipe, *overrides = json.loads(line)

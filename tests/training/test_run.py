@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 from helpers import records, tiny_run, weights, write_people
 from training.own_parts import HELD_OUT, calibrated_start, run
@@ -10,6 +11,7 @@ from vmffl import FaceModel
 from vmffl.training.validation import Validator
 
 
+@pytest.mark.usefixtures("with_curves")
 def test_a_run_learns_validates_and_reports(cli, crops, device):
     write_people("others", people=4, each=4, first=20)
     validation = (
