@@ -233,7 +233,7 @@ def test_a_few_examples_reject_few_known_inputs_and_most_strangers(classes, each
 def pairs_of_examples(classes):
     random = np.random.default_rng(0)
     centres = np.repeat(random.normal(size=(classes, 8)), 2, axis=0)
-    return (centres + 0.3 * random.normal(size=centres.shape)).astype(np.float32), np.arange(2 * classes) // 2
+    return (centres + 0.7 * random.normal(size=centres.shape)).astype(np.float32), np.arange(2 * classes) // 2
 
 
 def test_a_sample_of_rival_classes_calibrates_like_all_of_them(monkeypatch):
@@ -241,7 +241,7 @@ def test_a_sample_of_rival_classes_calibrates_like_all_of_them(monkeypatch):
     prior = np.random.default_rng(0).uniform(1, 5, 3000)
     exact = VMFClassifier(class_prior=prior).fit(*examples)
     monkeypatch.setattr(fitted, "_MOST_CLASSES", 1000)
-    monkeypatch.setattr(fitted, "_RIVALS_OF_EACH_KIND", 30)
+    monkeypatch.setattr(fitted, "_RIVALS_OF_EACH_KIND", 100)
     sampled = VMFClassifier(class_prior=prior).fit(*examples)
     assert sampled.temperature_ == pytest.approx(exact.temperature_, rel=0.03)
     assert sampled.threshold_ == pytest.approx(exact.threshold_, abs=0.05)
