@@ -231,3 +231,11 @@ def made_up_faces(counts, dim, noise=0.5, seed=0):
     return Embeddings(
         names, vectors.astype(np.float32), random.uniform(5, 50, len(people)).astype(np.float32)
     )
+
+
+def pretend_cuda(monkeypatch, count=1, current=0):
+    """Make torch report CUDA GPUs. Nothing can be computed on them."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: count)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: current)

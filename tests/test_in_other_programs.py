@@ -66,7 +66,7 @@ def test_a_programs_settings_change_no_result_and_stay(confident, orl, crops, ha
 
 def test_threads_get_the_same_answers_and_leave_tf32_as_it_was(trained, orl):
     def embed(_):
-        with exact_inference("cuda"):
+        with exact_inference(torch.device("cuda")):
             assert torch.backends.cudnn.conv.fp32_precision != "tf32"
             return model.embed(photograph(orl)).embeddings
 
@@ -125,9 +125,9 @@ def test_output_that_cannot_spell_a_name(trained):
     assert b"Ren\\udce9" in done.stdout
 
 
-@pytest.mark.parametrize("name", ["mps", "meta", "gpu"])
-def test_another_device_is_refused(cli, trained, name):
-    assert (
-        "expected auto, cpu, cuda"
-        in cli("verify", "--model", trained, "a", "b", "--device", name, code=2).err
-    )
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("xpu:99", "not available"), ("meta", "not available"), ("gpu", "expected auto, cpu")],
+)
+def test_a_device_that_torch_lacks_is_refused(cli, trained, name, message):
+    assert message in cli("verify", "--model", trained, "a", "b", "--device", name, code=2).err

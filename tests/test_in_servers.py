@@ -161,8 +161,9 @@ def test_precision_settings_inherit_as_they_did_before_inference(assigned):
         for setting, precision in ASSIGNED[assigned]:
             stack.callback(setattr, setting, "fp32_precision", "none")
             setting.fp32_precision = precision
+        torch.backends.cudnn.allow_tf32 = True  # cuDNN's first state is the only one that cannot be restored.
         before = precisions_for_each_general_setting()
-        with exact_inference("cuda"), exact_inference("cpu"):
+        with exact_inference(torch.device("cuda")), exact_inference():
             assert set(precisions()) <= {"ieee", "none"}
         assert precisions_for_each_general_setting() == before
 

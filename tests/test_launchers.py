@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import read_json, tiny_run, write, write_people
+from helpers import pretend_cuda, read_json, tiny_run, write, write_people
 
 from vmffl import FaceModel
 from vmffl.devices import launchers, processes
@@ -193,8 +193,7 @@ def test_slurms_variables_become_torchruns():
 @pytest.mark.parametrize(("gpus", "name", "index"), [(8, "auto", 3), (1, "cuda", 0), (8, "cuda:5", 5)])
 def test_each_process_takes_its_own_gpu(monkeypatch, gpus, name, index):
     monkeypatch.setenv("LOCAL_RANK", "3")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    pretend_cuda(monkeypatch, gpus)
     assert local_device(name) == torch.device("cuda", index)
 
 

@@ -2,9 +2,11 @@ import os
 import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import REPOSITORY, read_json
 from sklearn.preprocessing import normalize
 
@@ -15,17 +17,7 @@ def run(name, *arguments, **environment):
 
 
 def test_gpu_check_rehearses_on_a_cpu_and_goes_on_past_a_failure():
-    only = (
-        "resume",
-        "distillation",
-        "fp16",
-        "group",
-        "tests",
-        "normaliser",
-        "loss",
-        "compile default",
-        "search",
-    )
+    only = "resume", "fp16", "group", "tests", "loss", "compile default", "search"
     result = run(
         "checks/gpu_check.py",
         "--tiny",
@@ -43,6 +35,19 @@ def test_gpu_check_rehearses_on_a_cpu_and_goes_on_past_a_failure():
             stages[stage]["figures"][name]["last_loss"] < 0.7 * stages[stage]["figures"][name]["first_loss"]
         )
     assert stages["loss"]["figures"]["120 × 612, vmffl"]["ratio"] == 1
+
+
+def test_gpu_check_leaves_out_what_a_device_lacks(monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(REPOSITORY / "scripts/checks"), *sys.path])
+    check = runpy.run_path(REPOSITORY / "scripts/checks/gpu_check.py")
+    stages = check["all_stages"](Path(), torch.device("cpu"), tiny=True)
+    left_out = {
+        name: {stage for stage in stages if not check["applies"](stage, torch.device(name))}
+        for name in ("cuda", "xpu", "mps")
+    }
+    assert left_out["cuda"] == set()
+    assert left_out["xpu"] == set(check["ONLY_FOR_CUDA"])
+    assert left_out["mps"] == left_out["xpu"] | {"group of one"}
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 The script also measures the loss's memory use with a million classes.
 """
 
+import math
 from collections.abc import Callable
 from importlib.util import find_spec
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from vmffl import VMFMixtureLoss
 from vmffl.devices import reuse_freed_memory
+from vmffl.devices.hardware import total_memory
 
 DIM = 512
 
@@ -86,7 +88,12 @@ def extra_gigabytes(batch: int, classes: int, device: torch.device) -> tuple[flo
         labels = torch.randint(classes, (batch,))
 
     def peak() -> float:
-        return torch.cuda.max_memory_allocated() / 1e9 if device.type == "cuda" else peak_gigabytes()
+        if device.type == "cpu":
+            return peak_gigabytes()
+        module = torch.get_device_module(device)  # MPS keeps no record of its peak.
+        return (
+            module.max_memory_allocated(device) / 1e9 if hasattr(module, "max_memory_allocated") else math.nan
+        )
 
     before = peak()
     time = seconds(lambda: loss(features, labels).backward(), device)
@@ -100,7 +107,7 @@ def main() -> None:
     print_machine(device)
     reuse_freed_memory()  # for every side alike
     print(f"batch × classes, d = {DIM}, float32")
-    for batch, classes in (120, 61_240), (512, 360_000 if device.type == "cuda" else 61_240):
+    for batch, classes in (120, 61_240), (512, 360_000 if total_memory(device) > 32e9 else 61_240):
         time_peers(batch, classes // scale, device, compiled=not arguments.tiny)
         time_prior(batch, classes // scale, device)
     extra, time = in_new_process(extra_gigabytes, 512, 1_000_000 // scale, device)

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from timing import compare, options, print_machine, report
+from timing import compare, device_name, options, print_machine, report
 from torch import Tensor
 
 from vmffl import VMFMixtureLoss
@@ -72,8 +72,7 @@ def main() -> None:
         torch.from_numpy(random_draws(0, 0, batch)).to(device),
         [batch],
     )
-    gpu_name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    peak = next((tflops for name, tflops in PEAK_TFLOPS.items() if name in gpu_name), None)
+    peak = next((tflops for name, tflops in PEAK_TFLOPS.items() if name in device_name(device)), None)
     reuse_freed_memory()
     torch.backends.cudnn.benchmark = True
     first_losses = []

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, TypeVar
@@ -40,18 +41,27 @@ def report(name: str, text: str, **figures: float) -> None:
             file.write(json.dumps([name, figures]) + "\n")
 
 
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        capability = torch.backends.cpu.get_cpu_capability()
+        return f"{torch.get_num_threads()} {platform.machine()} threads, {capability}"
+    module = torch.get_device_module(device)
+    if hasattr(module, "get_device_name"):
+        return module.get_device_name(device)
+    if device.type == "mps" and hasattr(torch.backends.mps, "get_name"):
+        return torch.backends.mps.get_name()
+    return str(device)
+
+
 def print_machine(device: torch.device) -> str:
-    cpu = f"{torch.get_num_threads()} {platform.machine()} threads, {torch.backends.cpu.get_cpu_capability()}"
-    machine = (
-        f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else cpu}; torch {torch.__version__}"
-    )
+    machine = f"{device_name(device)}; torch {torch.__version__}"
     print(machine)
     return machine
 
 
 def seconds(work: Callable[[], object], device: torch.device, calls: int = 1) -> float:
     """Return the mean time of one call. A GPU is synchronised before and after the calls."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait = (lambda: None) if device.type == "cpu" else partial(torch.accelerator.synchronize, device)
     wait()
     start = time.perf_counter()
     for _ in range(calls):
@@ -64,7 +74,7 @@ def compare(
     works: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 5
 ) -> dict[str, float]:
     """Return each function's median time after a warm-up. They alternate, so other load affects all alike."""
-    calls = 20 if device.type == "cuda" else 1
+    calls = 1 if device.type == "cpu" else 20
     times = [{name: seconds(work, device, calls) for name, work in works.items()} for _ in range(rounds + 1)]
     return {name: statistics.median(round_[name] for round_ in times[1:]) for name in works}
 

@@ -1,8 +1,9 @@
-"""Check every CUDA code path, within nine minutes and offline. The results are written to one JSON file."""
+"""Check vmffl on an accelerator, within nine minutes and offline. The results go into one JSON file."""
 
 import json
 import multiprocessing
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -20,6 +21,9 @@ from gpu_inference_checks import InferenceChecks
 from gpu_training_checks import TrainingChecks
 from timing import options, print_machine
 
+from vmffl import __version__
+from vmffl.devices.cuda import is_cuda
+from vmffl.devices.processes import backend_for
 from vmffl.files.writing import write_text
 
 Stage = Callable[[], object]
@@ -28,6 +32,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 TIME_LIMIT = 540
 STAGE_TIME_LIMIT = 150  # A stage that hangs must leave time for the others.
 MODES = "default", "reduce-overhead", "max-autotune"
+ONLY_FOR_CUDA = "tests", "compile reduce-overhead", "compile max-autotune", "step, compiled"
 
 
 def run_python(*arguments: str) -> None:
@@ -61,6 +66,15 @@ def all_stages(scratch: Path, device: torch.device, tiny: bool) -> dict[str, Sta
     }
 
 
+def applies(stage: str, device: torch.device) -> bool:
+    """Return whether a device has what a stage needs. A rehearsal on the CPU runs every stage."""
+    if device.type == "cpu" or is_cuda(device):
+        return True
+    if stage == "group of one":
+        return backend_for(device) != "gloo"
+    return stage not in ONLY_FOR_CUDA
+
+
 def start_stage(stage: Stage) -> None:
     """Run a stage as the leader of a process group, so that all its processes can be ended together."""
     os.setpgrp()
@@ -70,10 +84,11 @@ def start_stage(stage: Stage) -> None:
 
 
 def run_stage(stage: Stage, seconds: float) -> str | None:
-    """Run a stage in its own process, which a CUDA error may leave unusable. Return any failure."""
+    """Run a stage in its own process, which an error on a device may leave unusable. Return any failure."""
     if seconds <= 0:
         return "out of time: run this stage separately with --only"
-    context = multiprocessing.get_context("forkserver")
+    # A forked process cannot use Apple's GPU.
+    context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
     context.set_forkserver_preload(["vmffl.training", "torch._dynamo"])  # These are then imported only once.
     process = context.Process(target=start_stage, args=[stage])
     process.start()
@@ -94,17 +109,29 @@ def main() -> int:
     parser.add_argument("--output", type=Path, default=Path("runs/gpu-check.json"))
     parser.add_argument("--only", nargs="+", metavar="STAGE", help="the stages to run, by name or prefix")
     arguments = parser.parse_args()
-    if arguments.device.type != "cuda" and not arguments.tiny:
-        print("PyTorch finds no CUDA GPU. To try this script on a CPU, add --tiny.", file=sys.stderr)
+    if arguments.device.type == "cpu" and not arguments.tiny:
+        print(
+            "There is no CUDA GPU. Name another accelerator, as in --device mps, or add --tiny to try this "
+            "script on a CPU.",
+            file=sys.stderr,
+        )
         return 2
     sys.stdout.reconfigure(line_buffering=True)
-    results = {"machine": print_machine(arguments.device), "stages": {}}
+    results = {
+        "machine": print_machine(arguments.device),
+        "device": str(arguments.device),
+        "system": platform.platform(),
+        "vmffl": __version__,
+        "stages": {},
+    }
     stage_limit = TIME_LIMIT if arguments.only else STAGE_TIME_LIMIT
     with TemporaryDirectory() as scratch:
         figures = Path(scratch, "figures")
         os.environ.update(VMFFL_CACHE=scratch, VMFFL_FIGURES=str(figures))
         stages = all_stages(Path(scratch), arguments.device, arguments.tiny)
-        for name in [name for name in stages if name.startswith(tuple(arguments.only or [""]))]:
+        chosen = [name for name in stages if name.startswith(tuple(arguments.only or [""]))]
+        results["not applicable"] = [name for name in chosen if not applies(name, arguments.device)]
+        for name in [name for name in chosen if applies(name, arguments.device)]:
             print(f"\n== {name}")
             figures.write_text("")
             start = time.monotonic()
@@ -115,6 +142,9 @@ def main() -> int:
     print()
     for name, stage in results["stages"].items():
         print(f"FAILED: {name} ({stage['error']})" if stage["error"] else f"ok: {name}")
+    for name in results["not applicable"]:
+        print(f"not applicable: {name}")
+    print(f"The results are in {arguments.output}")
     return int(any(stage["error"] for stage in results["stages"].values()))
 
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from timing import report
 
 from vmffl import FaceModel
+from vmffl.devices.processes import backend_for
 from vmffl.errors import RunStopped
 from vmffl.training import load_config, train
 
@@ -85,7 +86,7 @@ class TrainingChecks:
         assert all(tensor.isfinite().all() for tensor in state.values())
 
     def group_of_one(self) -> None:
-        backend = "nccl" if self._device.type == "cuda" else "gloo"
+        backend = backend_for(self._device)
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         try:
             loss = ["loss.sample_rate=0.5", "loss.learn_kappa=true", "loss.class_prior=true"]

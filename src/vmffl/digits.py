@@ -63,7 +63,7 @@ def make_pictures(
             digits of the mlxtend package are used, which needs the `mnist` extra.
         output: The folder for the two images. It is created if it does not exist.
         steps: The number of training steps for each of the two encoders and for the decoder.
-        device: `cpu`, `cuda` or `cuda:N`, or `auto` for a CUDA GPU if there is one.
+        device: `cpu`, an accelerator such as `cuda:1` or `mps`, or `auto` for a CUDA GPU if there is one.
 
     Returns:
         A pair. The first item maps the names `softmax` and `vMFML` to the accuracy on the test digits, from 0

@@ -39,7 +39,7 @@ class Watcher(TorchDispatchMode):
 @pytest.mark.parametrize(("gigabytes", "classes", "most"), [(80, 360_000, 150), (8, 1_000_000, 1500)])
 @pytest.mark.parametrize("smoothing", [0, 0.1])
 def test_chunks_suit_the_gpu(gigabytes, classes, most, smoothing, monkeypatch):
-    monkeypatch.setattr(fused, "gpu_memory", lambda _: gigabytes * 10**9)
+    monkeypatch.setattr(fused, "total_memory", lambda _: gigabytes * 10**9)
     with torch.device("meta"):
         loss = VMFMixtureLoss(512, classes, check_labels=False, label_smoothing=smoothing)
         features = torch.randn(1024, 512, requires_grad=True)

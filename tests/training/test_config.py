@@ -14,7 +14,7 @@ from helpers import tiny_run, write
         ("optim.lr=fast", "optim.lr: Input should be a valid number"),
         ("optim.lr", "expected section.key=value"),
         ("optim.accumulate=9", "Increase optim.batch_size"),
-        ("run.device=cuda:99", "CUDA GPUs here"),
+        ("run.device=cuda:99", "cuda devices here"),
         ("data.root=nowhere", "does not exist"),
         ("data.include=nobody.txt", "no file 'nobody.txt'"),
         ("data.aligned=null", "size of aligned crops"),

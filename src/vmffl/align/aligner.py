@@ -92,8 +92,8 @@ class Aligner:
 
     Args:
         settings: The template, the colour mode, the detector, and which face to use if there are several.
-        device: Where MTCNN runs: "auto", "cpu", "cuda" or "cuda:N". "auto" is a GPU if there is one. YuNet
-            always runs on the CPU.
+        device: Where MTCNN runs: "cpu", an accelerator such as "cuda:1" or "mps", or "auto" for a CUDA GPU
+            if there is one. YuNet always runs on the CPU.
 
     Raises:
         InputError: If the device is unknown or not available.

@@ -19,8 +19,9 @@ from torch import Tensor
 
 from vmffl.align.detection import Confidences, Detection, without_duplicates
 from vmffl.align.warp import cut_out
+from vmffl.devices.cuda import NO_AUTOTUNING
 from vmffl.devices.hardware import release_freed_memory
-from vmffl.devices.inference import NO_AUTOTUNING, exact_inference
+from vmffl.devices.inference import exact_inference
 
 # The face probability that a box needs to pass each stage.
 _PNET_THRESHOLD = 0.6
@@ -162,7 +163,7 @@ class MTCNN:
         outputs = []
         for start in range(0, len(inputs), batch_size):
             pixels = torch.from_numpy(np.stack(inputs[start : start + batch_size])).to(self._device)
-            with exact_inference(self._device.type), NO_AUTOTUNING:
+            with exact_inference(self._device), NO_AUTOTUNING:
                 outputs.append(network(pixels.permute(0, 3, 1, 2).float().sub_(127.5).div_(128)))
         self._pixels_since_release += len(inputs) * height * width
         if self._pixels_since_release > _PIXELS_BETWEEN_RELEASES:

@@ -186,8 +186,8 @@ def evaluate(
         typer.Option(
             "--device",
             metavar="DEVICE",
-            help="The device to compute on is `auto`, `cpu`, `cuda` or `cuda:N`. `auto`, the default, uses "
-            "a GPU if there is one.",
+            help="The device to compute on is `auto`, `cpu`, or an accelerator such as `cuda:1`, `mps` or "
+            "`xpu`. `auto`, the default, uses a CUDA GPU if there is one.",
         ),
     ] = None,
     detector: Detector = None,

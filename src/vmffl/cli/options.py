@@ -25,8 +25,8 @@ Device = Annotated[
     typer.Option(
         "--device",
         metavar="DEVICE",
-        help="The device to compute on is `auto`, `cpu`, `cuda` or `cuda:N`. `auto` uses a GPU if there is "
-        "one.",
+        help="The device to compute on is `auto`, `cpu`, or an accelerator such as `cuda:1`, `mps` or "
+        "`xpu`. `auto` uses a CUDA GPU if there is one.",
     ),
 ]
 Aligned = Annotated[

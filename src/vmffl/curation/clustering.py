@@ -131,7 +131,7 @@ def _components(units: np.ndarray, threshold: float, device: torch.device) -> li
     vectors = as_tensor(units, device)
     labels = np.arange(count)
     for block in blocks(count, _MAX_COSINES // max(count, 1)):
-        with exact_inference(device.type):
+        with exact_inference(device):
             # The cosines get no name, so that they are freed as soon as they are compared.
             passes = (vectors[block] @ vectors[: block.stop].T >= threshold - _ROUNDING).cpu().numpy()
         rows, columns = np.divmod(np.flatnonzero(passes), passes.shape[1])

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from vmffl.data.augment import random_draws
 from vmffl.data.crops import Crops
+from vmffl.devices.hardware import CPU
 from vmffl.errors import InputError
 
 _RANDOM_STREAM = 0  # This keeps the order independent of the augmentation, which has the same seed.
@@ -122,7 +123,7 @@ class StepBatches(Dataset):
             batch_size=None,
             sampler=steps,
             num_workers=workers,
-            pin_memory=device.type == "cuda",
+            pin_memory=device.type != "cpu",
             worker_init_fn=_start_worker,
         )
         with _starting_workers():
@@ -134,12 +135,13 @@ class StepBatches(Dataset):
 
 
 @contextmanager
-def keeping_random_state(devices: list[int] | None = None) -> Iterator[None]:
-    """Restore the global generators of Python, NumPy, torch and these GPUs when the block ends."""
+def keeping_random_state(device: torch.device = CPU) -> Iterator[None]:
+    """Restore the global generators of Python, NumPy, torch and this device when the block ends."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     try:
-        with torch.random.fork_rng(devices or []):
+        indices = [] if device.type == "cpu" else [device.index]
+        with torch.random.fork_rng(indices, device_type=device.type):
             yield
     finally:
         random.setstate(python_state)

@@ -2,59 +2,25 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import nn
 
+from vmffl.devices import cuda
+from vmffl.devices.hardware import CPU
 from vmffl.devices.threads import SharedChange, fork_safe_lock
-from vmffl.devices.torch_internals import precision_setting
+from vmffl.devices.torch_internals import turn_off_reduced_precision
 
-_OPERATIONS = ("conv", "rnn", "matmul")
-_REDUCED_PRECISIONS = ("tf32", "bf16")
-
-
-def _turn_off_reduced_precision(backend: str, undo: ExitStack) -> None:
-    """Turn off one backend's TF32 and bf16 products.
-
-    Torch has a general setting, one for each backend and one for each operation. Each inherits from the one
-    before it until it is assigned, and cuDNN's initial state cannot be assigned again. So the backend's
-    setting is changed first, and an operation's only if the program has assigned it.
-    """
-    operations = [precision_setting(backend, operation) for operation in _OPERATIONS]
-    if not any(setting.fp32_precision in _REDUCED_PRECISIONS for setting in operations):
-        return
-    general = precision_setting("generic", "all")
-    general_precision = general.fp32_precision
-    general.fp32_precision = "none"  # The backend's setting now shows its own value, not an inherited one.
-    for setting in precision_setting(backend, "all"), *operations:
-        if setting.fp32_precision != "ieee":
-            undo.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
-            setting.fp32_precision = "ieee"
-    general.fp32_precision = general_precision
-
-
-FULL_PRECISION = {
-    "cpu": SharedChange(partial(_turn_off_reduced_precision, "mkldnn")),
-    "cuda": SharedChange(partial(_turn_off_reduced_precision, "cuda")),
-}
-
-
-def _turn_off_autotuning(undo: ExitStack) -> None:
-    if torch.backends.cudnn.benchmark:
-        undo.callback(setattr, torch.backends.cudnn, "benchmark", True)
-        torch.backends.cudnn.benchmark = False
-
-
-NO_AUTOTUNING = SharedChange(_turn_off_autotuning)
-"""For a network whose inputs have many sizes: cuDNN would time its algorithms again for each of them."""
+FULL_PRECISION_ON_CPU = SharedChange(partial(turn_off_reduced_precision, "mkldnn"))
 
 
 @contextmanager
-def exact_inference(device_type: str = "cpu") -> Iterator[None]:
+def exact_inference(device: torch.device = CPU) -> Iterator[None]:
     """Compute in float32 and without gradients, so that a face gets the same score in every program."""
-    with torch.no_grad(), torch.autocast(device_type, enabled=False), FULL_PRECISION[device_type]:
+    full_precision = cuda.NO_TF32 if cuda.is_cuda(device) else FULL_PRECISION_ON_CPU
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), full_precision:
         yield
 
 

@@ -34,6 +34,9 @@ def meeting(command: str, trusts_torchrun: bool = False) -> Iterator[dist.Store 
     is_under_torchrun = "RANK" in os.environ and Team.from_environment().size > 1
     is_off = os.environ.get(_SWITCH, "").lower() in _OFF
     is_trusted = is_under_torchrun and trusts_torchrun and not is_off
+    # `torchrun` gives each process one thread, unless its user has set another number.
+    if is_under_torchrun and os.environ.get("OMP_NUM_THREADS") == "1" and "TORCHELASTIC_RUN_ID" in os.environ:
+        torch.set_num_threads(cores_for_each_process())
     if is_trusted or not (is_under_torchrun or from_slurm):
         yield None
         return

@@ -177,22 +177,21 @@ def share(total: int, rank: int, ranks: int) -> slice:
 
 
 def local_device(name: str) -> torch.device:
-    """Return the device with this name. A GPU without an index is the one for this process's local rank."""
-    device = choose_device(name)
-    if device.type != "cuda" or device.index is not None:
-        return device
-    # A scheduler may show each process only its own GPU.
-    index = os.environ.get("LOCAL_RANK", 0) if torch.cuda.device_count() > 1 else 0
-    return choose_device(f"cuda:{index}")
+    """Return the device with this name. Without an index, it is that of this process's local rank, if any."""
+    return choose_device(name, int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None)
+
+
+def backend_for(device: torch.device) -> str:
+    """Return torch's backend for exchanging a device's tensors, such as NCCL for CUDA."""
+    return dist.Backend.default_device_backend_map.get(device.type, "gloo")
 
 
 def cores_for_each_process() -> int:
     """Return this process's share of the cores that its job has on this machine."""
-    cores = int(os.environ.get("SLURM_CPUS_ON_NODE") or os.cpu_count() or 1)
-    share = max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
-    if hasattr(os, "sched_getaffinity"):  # A scheduler may have bound this process to fewer cores.
-        return min(share, len(os.sched_getaffinity(0)))
-    return share
+    # A scheduler or a container may have bound this process to fewer cores than the machine has.
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = int(os.environ.get("SLURM_CPUS_ON_NODE") or allowed)
+    return min(max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1), allowed)
 
 
 class Interrupted(BaseException):

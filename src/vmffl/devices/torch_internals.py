@@ -1,14 +1,21 @@
 """Every private or undocumented part of torch that vmffl uses. Check this file when torch is upgraded."""
 
 import ctypes
-from typing import Protocol
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+T = TypeVar("T")
+
 BatchNorm = _BatchNorm  # The base class of every batch norm.
 NormWithStatistics = _NormBase  # The base class of batch norms and instance norms.
+_OPERATIONS = ("conv", "rnn", "matmul")
+_REDUCED_PRECISIONS = ("tf32", "bf16")
 _OMP_PAUSE_SOFT = 1  # From omp.h: the threads are released, and the settings are kept.
 
 
@@ -24,6 +31,19 @@ def relu_gradient(grad: Tensor, inputs: Tensor) -> Tensor:
     return torch.ops.aten.threshold_backward(grad, inputs, 0)
 
 
+def asked_once(question: Callable[[torch.device], T]) -> Callable[[torch.device], T]:
+    """Cache a function of a device. `torch.compile` takes its result for a constant."""
+    cached = cache(question)
+
+    def ask(device: torch.device) -> T:
+        return cached(device)
+
+    # The public `assume_constant_result` does the same, but takes seconds to import the compiler.
+    ask._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    ask.cache_clear = cached.cache_clear  # type: ignore[attr-defined]
+    return ask
+
+
 def cpu_supports_bfloat16() -> bool:
     """Return whether the CPU has instructions for bfloat16."""
     return torch.cpu._is_avx512_bf16_supported()
@@ -35,9 +55,29 @@ class PrecisionSetting(Protocol):
     fp32_precision: str
 
 
-def precision_setting(backend: str, operation: str) -> PrecisionSetting:
+def _precision_setting(backend: str, operation: str) -> PrecisionSetting:
     """Return a setting by name. The public `torch.backends.mkldnn.fp32_precision` assigns the wrong one."""
     return torch.backends._FP32Precision(backend, operation)  # type: ignore[no-untyped-call]
+
+
+def turn_off_reduced_precision(backend: str, undo: ExitStack) -> None:
+    """Turn off one backend's TF32 and bf16 products.
+
+    Torch has a general setting, one for each backend and one for each operation. Each inherits from the one
+    before it until it is assigned, and cuDNN's initial state cannot be assigned again. So the backend's
+    setting is changed first, and an operation's only if the program has assigned it.
+    """
+    operations = [_precision_setting(backend, operation) for operation in _OPERATIONS]
+    if not any(setting.fp32_precision in _REDUCED_PRECISIONS for setting in operations):
+        return
+    general = _precision_setting("generic", "all")
+    general_precision = general.fp32_precision
+    general.fp32_precision = "none"  # The backend's setting now shows its own value, not an inherited one.
+    for setting in _precision_setting(backend, "all"), *operations:
+        if setting.fp32_precision != "ieee":
+            undo.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+            setting.fp32_precision = "ieee"
+    general.fp32_precision = general_precision
 
 
 def stop_openmp_threads() -> None:
@@ -83,6 +123,22 @@ def set_scaling(optimizer: torch.optim.Optimizer, scale: Tensor | None, overflow
     """Tell a fused optimiser or a `ScalingOptimizer` what to divide gradients by, and whether to skip."""
     optimizer.grad_scale = scale  # type: ignore[attr-defined]
     optimizer.found_inf = overflowed  # type: ignore[attr-defined]
+
+
+def fused_steps_obey_scaling(device: torch.device) -> bool:
+    """Return whether a device's fused optimisers obey `set_scaling`. Those of MPS refuse or ignore it."""
+    for kind in torch.optim.SGD, torch.optim.AdamW:
+        weight = torch.ones(1, device=device)
+        weight.grad = torch.ones_like(weight)
+        optimizer = kind([weight], lr=1, fused=True)
+        set_scaling(optimizer, scale=weight.new_ones(()), overflowed=weight.new_ones(()))
+        try:
+            optimizer.step()
+        except RuntimeError:
+            return False
+        if weight.item() != 1:
+            return False
+    return True
 
 
 def gradient_scale(optimizer: torch.optim.Optimizer) -> Tensor | None:

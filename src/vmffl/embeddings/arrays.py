@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vmffl.devices.hardware import CPU
 from vmffl.devices.inference import exact_inference
 
-CPU = torch.device("cpu")
 _ROWS_AT_A_TIME = 1 << 16
 _UNIT_TOLERANCE = 1e-5  # A length this close to 1 counts as 1.
 _SMALLEST_LENGTH = 1e-30  # Dividing by this instead of 0 leaves a zero vector as it is.
@@ -99,18 +99,17 @@ def nearest(
 
     With `earlier_only`, the queries must be the keys, and each is compared only with those before it.
     """
-    scores = np.empty((len(queries), top))
-    rows = np.empty((len(queries), top), np.int64)
+    scores = np.full((len(queries), top), -np.inf)
+    rows = np.zeros((len(queries), top), np.int64)
     most_scores = _MAX_SCORES if device.type == "cpu" else _GPU_FACTOR * _MAX_SCORES
     queries_at_a_time = max(min(len(queries), _MAX_QUERIES), 1)
     keys_at_a_time = min(_MAX_KEYS, most_scores // queries_at_a_time, len(keys))
-    with exact_inference(device.type):
+    with exact_inference(device):
         # One buffer serves for all tables. Fresh memory for each would take as long as the products.
         buffer = torch.empty(queries_at_a_time * keys_at_a_time, dtype=torch.float32, device=device)
         for query_rows in blocks(len(queries), queries_at_a_time):
             query_block = as_tensor(queries[query_rows], device, torch.float32)
-            best_scores = torch.full((len(query_block), top), -torch.inf, dtype=torch.float64, device=device)
-            best_rows = torch.zeros_like(best_scores, dtype=torch.long)
+            best: tuple[Tensor, Tensor] | None = None
             for key_rows in blocks(query_rows.stop if earlier_only else len(keys), keys_at_a_time):
                 key_block = as_tensor(keys[key_rows], device, torch.float32)
                 table = buffer[: len(query_block) * len(key_block)].view(len(query_block), len(key_block))
@@ -120,9 +119,12 @@ def nearest(
                 if earlier_only and key_rows.stop > query_rows.start:
                     diagonal = query_rows.start - key_rows.start
                     table.masked_fill_(torch.ones_like(table, dtype=torch.bool).triu_(diagonal), -torch.inf)
-                _keep_best(best_scores, best_rows, table, key_rows.start)
-            scores[query_rows] = best_scores.cpu().numpy()
-            rows[query_rows] = best_rows.cpu().numpy()
+                if best is None:  # The scores may be in float64, and for that reason on the CPU.
+                    shape = len(table), top
+                    best = table.new_full(shape, -torch.inf), table.new_zeros(shape, dtype=torch.long)
+                _keep_best(*best, table, key_rows.start)
+            if best is not None:
+                scores[query_rows], rows[query_rows] = (values.cpu().numpy() for values in best)
     return Neighbours(scores, rows)
 
 

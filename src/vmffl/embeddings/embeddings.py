@@ -403,7 +403,7 @@ def as_numbers(values: Any, key: str) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         if values.dtype == torch.bfloat16:  # NumPy has no such type.
             values = values.float()
-        values = values.numpy(force=True)
+        values = values.detach().cpu().numpy()
     try:
         array = np.asarray(values)
     except (ValueError, TypeError, RuntimeError) as error:

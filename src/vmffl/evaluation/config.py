@@ -127,8 +127,8 @@ class JobSettings(BenchmarkSettings):
         preprocessing: The preprocessing of another project's ONNX model: `arcface` (InsightFace's), YAML
             text, or the path of a YAML file. When models are compared, a shared value applies only to the
             ONNX files. With `null`, the preprocessing that is stored with the model is used.
-        device: Where the model runs: `cpu`, `cuda`, `cuda:N` (GPU number N), or `auto` (a GPU if there is
-            one, and otherwise the CPU).
+        device: Where the model runs: `cpu`, an accelerator such as `cuda:1` or `mps`, or `auto` (a CUDA GPU
+            if there is one, and otherwise the CPU).
         detector: The face detector to use instead of the model's own: `mtcnn` or `yunet`. With `null`, the
             model's own detector is used.
         precision: The floating-point precision in which the model runs. `fp32` is full precision, and `bf16`

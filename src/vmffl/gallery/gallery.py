@@ -57,7 +57,8 @@ class Gallery:
     Args:
         embeddings: The faces to enrol, or None for an empty gallery. Each face's identity comes from
             `embeddings.people`, or else from its name. See `Embeddings.owners`.
-        device: The device that searches run on: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
+        device: The device that searches run on: "cpu", an accelerator such as "cuda:1" or "mps", or "auto"
+            for a CUDA GPU if there is one.
         copy: Whether to copy the arrays of `embeddings`. False saves memory, but you must not change those
             arrays afterwards. They remain yours, so the gallery does not erase removed faces from them.
 

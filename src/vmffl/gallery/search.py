@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vmffl.devices.hardware import float64_device, memory_of, widened
 from vmffl.embeddings.arrays import as_tensor, blocks, inverse, nearest, row_lengths, unit_rows
 from vmffl.embeddings.calibration import Calibration
 from vmffl.embeddings.decisions import Rule
@@ -160,20 +161,20 @@ class _Table:
         """Return the `top` identities of each probe, given the probes' unit embeddings and κ."""
         labels = self._labels.values
         if not self._resident:
-            self._resident = [
-                resident(column.values, device) for column in (self._vectors, self._scale, self._kappa)
-            ]
+            self._resident = [resident(column.values, device) for column in (self._vectors, self._scale)]
+            self._resident.append(resident(self._kappa.values, float64_device(device)))
         vectors, scales, kappas = self._resident
 
         def to_scores(table: Tensor, probe_rows: slice, rows: slice) -> Tensor:
             table *= as_tensor(scales[rows], device)
             if score == "mls" and kappa is not None:
-                probe_kappa = as_tensor(kappa[probe_rows, None], device)
-                template_kappa = as_tensor(kappas[rows], device)
+                table = widened(table)
+                probe_kappa = as_tensor(kappa[probe_rows, None], table.device)
+                template_kappa = as_tensor(kappas[rows], table.device)
                 table = mutual_likelihood_from_cosine(table, probe_kappa, template_kappa, units.shape[1])
             is_hidden = labels[rows] == NOBODY
             if is_hidden.any():
-                table.masked_fill_(as_tensor(is_hidden, device), -torch.inf)
+                table.masked_fill_(as_tensor(is_hidden, table.device), -torch.inf)
             return table
 
         scores, rows = nearest(units, vectors, top=top, adjust=to_scores, device=device)
@@ -187,7 +188,7 @@ def resident(values: np.ndarray, device: torch.device) -> np.ndarray | Tensor:
     """Return a copy on a GPU, for values that are read many times. If they do not fit, return the array."""
     if device.type == "cpu":
         return values
-    free_bytes, _ = torch.cuda.mem_get_info(device)
+    free_bytes, _ = memory_of(device)
     return as_tensor(values, device) if values.nbytes < _RESIDENT_SHARE * free_bytes else values
 
 

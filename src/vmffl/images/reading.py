@@ -114,7 +114,7 @@ def as_source(image: Any, name: str) -> ImageSource:
         return Path(image)
     if hasattr(image, "numpy"):  # A tensor. This module does not import torch.
         tensor = image.float() if image.is_floating_point() else image  # NumPy has no bfloat16.
-        return tensor.numpy(force=True)
+        return tensor.detach().cpu().numpy()
     if hasattr(image, "read") and not isinstance(image, io.TextIOBase):
         if hasattr(image, "seekable") and image.seekable():
             image.seek(0)

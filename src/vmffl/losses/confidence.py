@@ -1,8 +1,10 @@
 """The loss that trains a κ head, which predicts a confidence for each face."""
 
+import torch
 from torch import Tensor
 
-from vmffl.vmf import log_normalizer
+from vmffl.devices.hardware import has_float64
+from vmffl.vmf.bessel import log_bessel_growth
 
 
 def confidence_loss(kappa: Tensor, cosine: Tensor, dim: int) -> Tensor:
@@ -24,6 +26,10 @@ def confidence_loss(kappa: Tensor, cosine: Tensor, dim: int) -> Tensor:
     Raises:
         ValueError: `dim` is below 2.
     """
-    kappa64 = kappa.double()
-    loss = log_normalizer(0.0, dim) - log_normalizer(kappa64, dim) - kappa64 * cosine
+    if dim < 2:
+        raise ValueError(f"dim must be at least 2, not {dim}")
+    # The form of the terms makes float32 enough, so a step need not leave a device that lacks float64.
+    dtype = torch.float64 if has_float64(kappa.device) else torch.float32
+    wide = kappa.to(dtype)
+    loss = log_bessel_growth(wide, dim / 2 - 1) + wide * (1 - cosine.to(dtype))
     return loss.to(kappa.dtype)

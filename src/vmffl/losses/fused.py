@@ -18,12 +18,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from vmffl.devices.hardware import total_memory
+
 # The number of cosines in one chunk. On a CPU it should fit the cache. A GPU is faster with large chunks.
 _CPU_CHUNK_COSINES = 1 << 20
 _COMPILED_CPU_CHUNK_COSINES = 1 << 23
 _MAX_GPU_CHUNK_COSINES = 1 << 30
 _GPU_BYTES_PER_COSINE = 128  # With its four or five temporaries, a chunk takes about a seventh of the memory.
-_ASSUMED_GPU_MEMORY = 8 << 30
 _MIN_CHUNK_CLASSES = 1024
 # On a CPU, up to this many cosines are kept for the backward pass. More are computed a second time.
 _CPU_KEPT_COSINES = 1 << 26
@@ -157,19 +158,11 @@ def _matmul_dtype(directions: Tensor) -> torch.dtype:
 def _cosine_limits(device: torch.device) -> tuple[int, int]:
     """Return how many cosines a chunk may have, and how many may be kept for the backward pass."""
     if device.type != "cpu":
-        limit = min(gpu_memory(device) // _GPU_BYTES_PER_COSINE, _MAX_GPU_CHUNK_COSINES)
+        limit = min(total_memory(device) // _GPU_BYTES_PER_COSINE, _MAX_GPU_CHUNK_COSINES)
         return limit, limit
     if torch.compiler.is_compiling():
         return _COMPILED_CPU_CHUNK_COSINES, _CPU_KEPT_COSINES
     return _CPU_CHUNK_COSINES, _CPU_KEPT_COSINES
-
-
-def gpu_memory(device: torch.device) -> int:
-    """Return the GPU's total memory in bytes."""
-    try:
-        return torch.cuda.get_device_properties(device).total_memory
-    except (AssertionError, RuntimeError, ValueError):  # Fake and meta tensors have no real device.
-        return _ASSUMED_GPU_MEMORY
 
 
 def _without_autocast(device_type: str) -> AbstractContextManager[object]:

@@ -20,6 +20,7 @@ from vmffl.align import Aligner, Crop, CropSettings, Face, ImageSource, Status, 
 from vmffl.align.crop_folder import detector_of
 from vmffl.align.faces import Box, FaceChoice, Faces
 from vmffl.data.crops import STATUSES, CachedCrops, Crops
+from vmffl.devices.cuda import NO_AUTOTUNING
 from vmffl.devices.hardware import is_out_of_memory
 from vmffl.devices.processes import in_blocks
 from vmffl.devices.threads import one_ahead
@@ -188,7 +189,7 @@ class Embedder:
         """The embedding of a fixed image, by which embeddings of different models are told apart."""
         if self.is_as_loaded and self.network.loaded_signature is not None:
             return self.network.loaded_signature
-        signature = self._run(noise_pixels(1, self.card.model.crop), torch.float32).embeddings[0]
+        signature = self._response_to_noise().embeddings[0]
         if self.is_as_loaded:
             self.network.loaded_signature = signature
         return signature
@@ -207,11 +208,15 @@ class Embedder:
         # A plugin's code may change while its weights do not, and so may a setting that its code reads.
         if network.encoder is not None and not is_described(self.card.model):
             digest.update(fingerprint_of_code(network.encoder.modules()))
-        response = self._run(noise_pixels(1, self.card.model.crop), torch.float32)
+        response = self._response_to_noise()
         sizes = [np.log1p(values) for values in response[1:] if values is not None]
         rounded = np.concatenate([response.embeddings[0], *sizes]).round(_KEY_DECIMALS)
         digest.update(rounded + 0.0)  # The addition turns −0 into 0.
         return digest.hexdigest()
+
+    def _response_to_noise(self) -> Encoded:
+        with NO_AUTOTUNING:  # Every process must get the same numbers.
+            return self._run(noise_pixels(1, self.card.model.crop), torch.float32)
 
     def _runs_graph(self, dtype: torch.dtype) -> bool:
         return self.network.graph is not None and self.is_as_loaded and dtype == torch.float32
@@ -225,7 +230,7 @@ class Embedder:
 
     def _ahead(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """The CPU prepares the next batch while a GPU works. On a CPU, each stage uses every thread."""
-        return one_ahead(batches) if self.network.device.type == "cuda" else batches
+        return batches if self.network.device.type == "cpu" else one_ahead(batches)
 
     def _with_kappa(self, results: Encoded) -> Embeddings:
         kappa = results.kappa if self.card.has_head else None

@@ -111,8 +111,9 @@ class FaceModel:
                 the published SFace model. It is read from the folder in the environment variable
                 `VMFFL_MODELS`, or else downloaded once from Hugging Face. ONNX files and "sface" need the
                 `onnx` extra.
-            device: "cpu", "cuda", "cuda:N", or "auto" for a CUDA GPU if there is one. An ONNX file needs
-                onnxruntime-gpu to run on a GPU. Without it, "auto" uses the CPU and logs a warning.
+            device: "cpu", an accelerator such as "cuda:1", "mps" or "xpu", or "auto" for a CUDA GPU if there
+                is one. An ONNX file runs on the CPU or, with onnxruntime-gpu, on CUDA. If it cannot use the
+                GPU, "auto" uses the CPU and logs a warning.
             preprocessing: The input that another project's ONNX file expects. "arcface" means the 112×112
                 ArcFace crop as RGB in [-1, 1], with the features of the image and of its horizontal flip
                 averaged. For any other input, give the keys that differ, as YAML text such as

@@ -15,7 +15,7 @@ from vmffl.files.writing import check_writable
 from vmffl.model.card import EXTERNAL, ModelCard, ModelSettings
 from vmffl.model.files import is_onnx, model_file, read_model, warn_if_not_the_best
 from vmffl.model.interchange.onnx_card import read_sidecar, sidecar_file, with_sidecar
-from vmffl.model.interchange.onnx_graph import runs_on_cuda
+from vmffl.model.interchange.onnx_graph import OnlyOnCpu
 from vmffl.model.network import Network, open_onnx
 from vmffl.model.preprocessing import Preprocessing, stated
 from vmffl.model.sface import open_sface
@@ -45,12 +45,13 @@ def open_model(
     if wanted is None and recognise(path) == "sface":
         card, network = open_sface(path, device)
     else:
-        if device_name == "auto" and device.type == "cuda" and not runs_on_cuda():
-            logger.warning(
-                f"{path} runs on the CPU. To use the GPU, install onnxruntime-gpu instead of onnxruntime"
-            )
-            device = torch.device("cpu")
-        graph, own_card = open_onnx(path, device, wanted)
+        try:
+            graph, own_card = open_onnx(path, device, wanted)
+        except OnlyOnCpu as error:
+            if device_name != "auto":
+                raise OnlyOnCpu(f"{error}, or pass {setting('device', 'cpu')}") from error
+            logger.warning(f"{error}. Until then, it runs on the CPU")
+            return open_model(name, "cpu", preprocessing)
         network = Network(None, device, graph, is_from_file=True)
         if own_card is None:
             assert wanted is not None  # Otherwise `open_onnx` has asked for it.

@@ -25,7 +25,8 @@ from vmffl.model.preprocessing import Preprocessing, normalised, to_input
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
 
-_BATCH_SIZES = {"cpu": 8, "cuda": 256}  # A larger batch does not fit in a CPU's cache.
+_CPU_BATCH_SIZE = 8  # A larger batch does not fit in a CPU's cache.
+_ACCELERATOR_BATCH_SIZE = 256
 _BATCHES_IN_A_BLOCK = 16
 
 
@@ -47,7 +48,7 @@ def run_in_torch(encoder: Encoder, pixels: np.ndarray, dtype: torch.dtype = torc
     device = encoder.device
     images = to_input(torch.from_numpy(pixels).to(device))
     autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
-    with exact_inference(device.type), evaluating(encoder), autocast:
+    with exact_inference(device), evaluating(encoder), autocast:
         outputs = encoder(images)
     return Encoded(*(output.float().cpu().numpy() for output in outputs))
 
@@ -130,7 +131,7 @@ class Network:
         self.device = device
         self.graph = graph
         self.dtype = torch.float32
-        self.batch_size = _BATCH_SIZES[device.type]
+        self.batch_size = _CPU_BATCH_SIZE if device.type == "cpu" else _ACCELERATOR_BATCH_SIZE
         self.block_size = _BATCHES_IN_A_BLOCK * self.batch_size
         self.loaded_signature: np.ndarray | None = None
         self._has_other_holders = not is_from_file
@@ -153,7 +154,7 @@ class Network:
         # Torch's version counters miss a change through `.data` or NumPy, so the values must be read. Hashing
         # them takes longer than embedding a face, so it is repeated only when their projection has changed.
         tensors = _tensors(self.encoder)
-        with exact_inference(self.encoder.device.type):
+        with exact_inference(self.encoder.device):
             projection = _projection(tensors.values())
         last = self._last_hashed
         if last is None or not torch.equal(last[0], projection):

@@ -202,8 +202,8 @@ class RunSettings(Settings):
     """The device, the numerical precision, logging and checkpoints.
 
     Attributes:
-        device: The device to train on, such as `cpu`, `cuda` or `cuda:N`. `auto` uses a CUDA GPU if there is
-            one, and otherwise the CPU.
+        device: The device to train on, such as `cpu`, `cuda:1`, `mps` or `xpu`. `auto` uses a CUDA GPU if
+            there is one, and otherwise the CPU.
         precision: `fp32` trains in full precision, and `bf16` and `fp16` train in mixed precision. `auto`
             chooses `bf16` if the hardware supports it, `fp16` on older GPUs, and otherwise `fp32`.
         channels_last: With `true`, training uses the faster channels-last memory format if the network can

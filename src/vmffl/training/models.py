@@ -19,6 +19,7 @@ from vmffl.files.published import name_in
 from vmffl.model import FaceModel
 from vmffl.model.card import HELD_OUT, ModelCard, ModelSettings, TeacherLink
 from vmffl.model.encoder import Encoder
+from vmffl.model.interchange.onnx_graph import OnlyOnCpu
 from vmffl.model.network import Network
 from vmffl.settings import flattened
 from vmffl.training.config import KEYS_FREE_OF_WEIGHTS, DataSettings, TrainConfig
@@ -151,7 +152,7 @@ def _has_same_backbone(model: FaceModel, start: FaceModel) -> bool:
 
 
 def _synchronise_batch_norm(encoder: Encoder, device: torch.device) -> None:
-    if device.type != "cuda":
+    if device.type == "cpu":
         raise InputError("run.sync_batch_norm: PyTorch synchronises batch norm only on GPUs. Set it to false")
     if "timm" in sys.modules:  # torch's own conversion would drop the activations inside timm's batch norms.
         from timm.layers import convert_sync_batchnorm
@@ -167,10 +168,12 @@ def load_teacher(config: TrainConfig, device: torch.device) -> FaceModel | None:
     if settings.model is None:
         return None
     refuse_own_folder("teacher.model", settings.model, config.output)
-    # "auto" is this process's GPU too, but lets an ONNX file run on the CPU if onnxruntime has no CUDA.
-    device_name = "auto" if device.type == "cuda" else "cpu"
     try:
-        teacher = FaceModel.load(settings.model, device_name, settings.preprocessing)
+        try:
+            teacher = FaceModel.load(settings.model, device, settings.preprocessing)
+        except OnlyOnCpu as error:
+            logger.warning(f"the teacher runs on the CPU. {error.__cause__}")
+            teacher = FaceModel.load(settings.model, "cpu", settings.preprocessing)
     except InputError as error:
         raise InputError(f"teacher.model: {error}") from None
 

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from vmffl.devices.processes import Team
-from vmffl.devices.torch_internals import lerp_each, set_scaling, stored_values
+from vmffl.devices.torch_internals import (
+    ScalingOptimizer,
+    fused_steps_obey_scaling,
+    lerp_each,
+    set_scaling,
+    stored_values,
+)
 from vmffl.losses import parameter_groups
 from vmffl.optim import Muon, SparseRowSGD
 from vmffl.training.config import OptimSettings
@@ -72,6 +78,7 @@ class Optimizer:
             for trained in self.states():
                 trained.state["momentum_buffer"] = torch.zeros_like(trained.parameter)
         self._scales_loss = dtype == torch.float16
+        self._device_can_skip = fused_steps_obey_scaling(device)
         self.counters = {
             "loss_scale": torch.tensor(_FIRST_LOSS_SCALE if self._scales_loss else 1.0, device=device),
             "good_steps": torch.zeros((), device=device),  # In a row, as are the bad steps.
@@ -112,8 +119,13 @@ class Optimizer:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = group["initial_lr"] * factor
-            set_scaling(optimizer, divisor, is_bad.float())
-            optimizer.step()
+            if self._device_can_skip or isinstance(optimizer, ScalingOptimizer):
+                set_scaling(optimizer, divisor, is_bad.float())
+                optimizer.step()
+            elif not is_bad:  # Here the host has to wait for the device.
+                if divisor is not None:
+                    _divide_gradients(optimizer, divisor)
+                optimizer.step()
             optimizer.zero_grad()
         self._update_counters(is_bad)
         return is_bad
@@ -137,6 +149,13 @@ class Optimizer:
         # One exchange between the processes serves both sums.
         squared_local_norms, total_loss = self._team.sum(torch.stack([local_norm.square(), loss.float()]))
         return torch.hypot(common_norm, squared_local_norms.sqrt()), total_loss
+
+
+def _divide_gradients(optimizer: torch.optim.Optimizer, divisor: Tensor) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None:
+                parameter.grad.div_(divisor)
 
 
 def _gradient_norm(parameters: list[nn.Parameter], device: torch.device) -> Tensor:

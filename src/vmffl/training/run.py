@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 from vmffl.data.loading import keeping_random_state, seed_all
-from vmffl.devices.inference import FULL_PRECISION
-from vmffl.devices.processes import Team, local_device
+from vmffl.devices.cuda import turn_on_autotuning
+from vmffl.devices.inference import FULL_PRECISION_ON_CPU
+from vmffl.devices.processes import Team, backend_for, local_device
 from vmffl.errors import InputError, require_extra, setting
 from vmffl.model import FaceModel
 from vmffl.model.card import ModelCard
@@ -107,10 +108,9 @@ def train(
     team = Team.from_environment()
     device = local_device(config.run.device)
     folder = RunFolder(config.output, on_record)
-    gpus = [device.index] if device.type == "cuda" else []
     with ExitStack() as stack:
         stack.enter_context(_training_settings(device, team))
-        stack.enter_context(keeping_random_state(gpus))
+        stack.enter_context(keeping_random_state(device))
         has_checkpoint = resume and folder.checkpoint.exists()
         keeps_detector = has_checkpoint and "detector" not in config.model.crop.model_fields_set
         config, start = resolve_config(config, has_dataset=dataset is not None)
@@ -153,8 +153,7 @@ def train(
             average = WeightAverage(model.encoder, config.optim.ema)
             validated = FaceModel(model.card, Network(average.network, device), model.trained_on)
         validator = Validator(config, benchmarks, validated, data, team)
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        stack.enter_context(team.joined(backend, _TIMEOUT, resume_advice()))
+        stack.enter_context(team.joined(backend_for(device), _TIMEOUT, resume_advice()))
         objective = create_objective(config, model, data, resumes=has_checkpoint)
 
         def save_model(path: Path) -> None:
@@ -189,12 +188,11 @@ def _training_settings(device: torch.device, team: Team) -> Iterator[None]:
         if not team.is_first:
             stack.callback(log.setLevel, log.level)
             log.setLevel(logging.ERROR)
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-            stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-            torch.backends.cudnn.benchmark = True
-        else:  # A GPU keeps its TF32, without which float32 training is several times slower.
-            stack.enter_context(FULL_PRECISION["cpu"])
+        if device.type == "cpu":  # A GPU keeps its TF32, without which float32 training is much slower.
+            stack.enter_context(FULL_PRECISION_ON_CPU)
+        else:
+            stack.enter_context(torch.accelerator.device_index(device.index))
+            turn_on_autotuning(stack)
         yield
 
 

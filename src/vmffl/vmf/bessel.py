@@ -1,4 +1,4 @@
-"""The Bessel function I_ν in the two forms that the vMF needs, for float64 tensors.
+"""The Bessel function I_ν in the forms that the vMF needs. All but one need float64 tensors.
 
 With s = √(ν² + κ²), Debye's uniform expansion (DLMF §10.41) is
 
@@ -83,6 +83,30 @@ def log_scaled_bessel(kappa: Tensor, order: float) -> Tensor:
             if (step + 1) % _FACTORS_PER_LOG == 0 or step == steps - 1:
                 result.sub_(product.log_())
                 product.fill_(1)
+    return result
+
+
+def log_bessel_growth(kappa: Tensor, order: float) -> Tensor:
+    """Return `log_scaled_bessel` at κ, less its value at 0, less κ. It is differentiable.
+
+    Each term is written as its change since κ = 0, so that nothing large cancels, and float32 is enough.
+    """
+    top, steps = _raised(order)
+    square = kappa * kappa
+    s = (square + top**2).sqrt()
+    rise = square / (s + top)  # s − ν
+    p = top / s
+    series, slope, _ = _series(top)
+    result = -2 * top * kappa / (s + top + kappa)  # s − ν − κ
+    result = result - top * (rise / (2 * top)).log1p() - (rise / top).log1p() / 2
+    tail = _polynomial((0.0, *series[1:]), p)  # The series, less its first term, which is 1.
+    result = result + ((tail - sum(series[1:])) / sum(series)).log1p()
+    if steps:
+        ratio = 1 / (s + top) - (0.5 + p * _polynomial(slope, p) / (1 + tail)) / s**2
+        for step in range(steps):
+            twice_order = 2 * (top - step)
+            result = result + (square * ratio / twice_order).log1p()
+            ratio = 1 / (twice_order + square * ratio)
     return result
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributions import Distribution, constraints, register_kl
 
+from vmffl.devices.hardware import narrowed, widened
 from vmffl.vmf.normalizer import as_float_tensor, log_normalizer, mean_resultant_length
 from vmffl.vmf.sphere import split_direction
 
@@ -106,7 +107,7 @@ class VonMisesFisher(Distribution):
 
     def _terms(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return κ, log C_d(κ) and A_d(κ) in float64, since they nearly cancel at large κ."""
-        kappa = self.concentration.double()
+        kappa = widened(self.concentration)
         dim = self.event_shape[0]
         return kappa, log_normalizer(kappa, dim), mean_resultant_length(kappa, dim)
 
@@ -124,9 +125,9 @@ class VonMisesFisher(Distribution):
         """
         if self._validate_args:
             self._validate_sample(value)
-        kappa = self.concentration.double()
+        kappa = widened(self.concentration)
         at_mode = log_normalizer(kappa, self.event_shape[0]) + kappa
-        return (at_mode - kappa * _versine(self.loc, value)).to(self.loc.dtype)
+        return narrowed(at_mode - kappa * _versine(self.loc, value), self.loc)
 
     def entropy(self) -> Tensor:
         """Compute the differential entropy, −log C_d(κ) − κ A_d(κ).
@@ -135,7 +136,7 @@ class VonMisesFisher(Distribution):
             The entropy in nats, of shape `batch_shape`.
         """
         kappa, log_constant, mean_length = self._terms()
-        return (-log_constant - kappa * mean_length).to(self.loc.dtype)
+        return narrowed(-log_constant - kappa * mean_length, self.loc)
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         """Draw reparameterised samples, whose gradients with respect to μ and κ are unbiased.
@@ -151,16 +152,16 @@ class VonMisesFisher(Distribution):
         """
         shape = self._extended_shape(torch.Size(sample_shape))
         loc = split_direction(self.loc)[0]
-        kappa = self.concentration.expand(shape[:-1]).double().contiguous()
+        kappa = widened(self.concentration).expand(shape[:-1]).contiguous()
         angle = _Angle.apply(kappa, shape[-1]).unsqueeze(-1)
         tangent = _sample_tangent(loc, shape)
-        sample = angle.cos().to(loc.dtype) * loc + angle.sin().to(loc.dtype) * tangent
+        sample = narrowed(angle.cos(), loc) * loc + narrowed(angle.sin(), loc) * tangent
         return split_direction(sample)[0].to(self.loc.dtype)
 
 
 def _versine(first: Tensor, second: Tensor) -> Tensor:
     """Return 1 − cos of unit vectors from their difference, which stays precise when they are close."""
-    return (first - second).square().sum(-1).double() / 2
+    return widened((first - second).square().sum(-1)) / 2
 
 
 @register_kl(VonMisesFisher, VonMisesFisher)
@@ -173,7 +174,7 @@ def _kl(p: VonMisesFisher, q: VonMisesFisher) -> Tensor:
     p_kappa, p_log_constant, p_mean_length = p._terms()
     q_kappa, q_log_constant, _ = q._terms()
     kappa_gap = p_kappa - q_kappa + q_kappa * _versine(p.loc, q.loc)  # This is κ_p − κ_q μ_pᵀμ_q.
-    return (p_log_constant - q_log_constant + p_mean_length * kappa_gap).to(p.loc.dtype)
+    return narrowed(p_log_constant - q_log_constant + p_mean_length * kappa_gap, p.loc)
 
 
 def mutual_likelihood_score(
@@ -197,8 +198,8 @@ def mutual_likelihood_score(
         radius: The radius r of the sphere. It only adds a constant to every score.
 
     Returns:
-        The scores, (...). They are always float64, because typical scores lie near −1,000, where float32
-        would round close ones to the same value.
+        The scores, (...). They are float64 if the device has that type, because typical scores lie near
+        −1,000, where float32 would round close ones to the same value.
 
     Raises:
         ValueError: `mu1` and `mu2` have different dimensions d.
@@ -215,8 +216,9 @@ def mutual_likelihood_score(
     mu2 = torch.as_tensor(mu2)
     if mu1.shape[-1] != mu2.shape[-1]:
         raise ValueError(f"mu1 has {mu1.shape[-1]} dimensions and mu2 has {mu2.shape[-1]}")
-    cosine = torch.einsum("...d,...d->...", mu1.double(), mu2.double())
-    return mutual_likelihood_from_cosine(cosine, kappa1, kappa2, mu1.shape[-1], radius)
+    cosine = torch.einsum("...d,...d->...", widened(mu1), widened(mu2))
+    score = mutual_likelihood_from_cosine(cosine, kappa1, kappa2, mu1.shape[-1], radius)
+    return _on_device(score, mu1.device)
 
 
 def mutual_likelihood_from_cosine(
@@ -235,18 +237,29 @@ def mutual_likelihood_from_cosine(
         radius: The radius r of the sphere. It only adds the constant −d log r to every score.
 
     Returns:
-        The scores, (...), in float64.
+        The scores, (...), in float64 if the device has that type.
 
     Raises:
         ValueError: `dim` is below 2.
     """
-    first = torch.as_tensor(kappa1, dtype=torch.float64, device=cosine.device)
-    second = torch.as_tensor(kappa2, dtype=torch.float64, device=cosine.device)
+    wide = widened(cosine)
+    first, second = (_like(kappa, wide) for kappa in (kappa1, kappa2))
     # The product of the two densities has the concentration ‖κ₁μ₁ + κ₂μ₂‖.
-    squared_joint_kappa = (first - second).square() + 2 * first * second * (1 + cosine.double())
+    squared_joint_kappa = (first - second).square() + 2 * first * second * (1 + wide)
     joint_kappa = squared_joint_kappa.clamp_min(_SMALLEST_SQUARED_KAPPA).sqrt()
     separate = log_normalizer(first, dim) + log_normalizer(second, dim)
-    return separate - log_normalizer(joint_kappa, dim) - dim * math.log(radius)
+    return _on_device(separate - log_normalizer(joint_kappa, dim) - dim * math.log(radius), cosine.device)
+
+
+def _like(kappa: Tensor | float, wide: Tensor) -> Tensor:
+    if isinstance(kappa, Tensor):
+        return kappa.to(wide.device).double()
+    return torch.as_tensor(kappa, dtype=torch.float64, device=wide.device)
+
+
+def _on_device(score: Tensor, device: torch.device) -> Tensor:
+    """A score that had to be computed on the CPU returns to its device in float32."""
+    return score if score.device == device else score.float().to(device)
 
 
 def fuse(mu: Tensor, kappa: Tensor) -> tuple[Tensor, Tensor]:
@@ -281,10 +294,10 @@ def fuse(mu: Tensor, kappa: Tensor) -> tuple[Tensor, Tensor]:
             f"mu and kappa must have the shapes (..., n, d) and (..., n) with n ≥ 1, "
             f"not {tuple(mu.shape)} and {tuple(kappa.shape)}"
         )
-    weighted_sum = (kappa.double().unsqueeze(-1) * mu.double()).sum(-2)
+    weighted_sum = (widened(kappa).unsqueeze(-1) * widened(mu)).sum(-2)
     direction, length = split_direction(weighted_sum)
-    direction = torch.where(length.unsqueeze(-1) > 0, direction, mu[..., 0, :])
-    return direction.to(mu.dtype), length.to(torch.promote_types(mu.dtype, torch.float32))
+    length = length.to(torch.promote_types(mu.dtype, torch.float32)).to(mu.device)
+    return torch.where(length.unsqueeze(-1) > 0, narrowed(direction, mu), mu[..., 0, :]), length
 
 
 def _sample_tangent(loc: Tensor, shape: torch.Size) -> Tensor:

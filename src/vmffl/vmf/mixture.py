@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
 from vmffl.vmf.distribution import VonMisesFisher
-from vmffl.vmf.normalizer import estimate_kappa, log_normalizer
+from vmffl.vmf.normalizer import estimate_kappa, from_torch, log_normalizer
 from vmffl.vmf.sphere import split_direction
 
 _EMPTY = 1e-10  # A component with fewer points than this keeps its direction and κ.
@@ -131,7 +131,12 @@ class VMFMixture(DensityMixin, BaseEstimator):
         """
         self._check_parameters()
         rows = validate_data(
-            self, X, dtype=np.float64, order="C", ensure_min_features=2, ensure_min_samples=self.n_components
+            self,
+            from_torch(X),
+            dtype=np.float64,
+            order="C",
+            ensure_min_features=2,
+            ensure_min_samples=self.n_components,
         )
         points = _unit_rows(rows)
         random = check_random_state(self.random_state)
@@ -277,7 +282,7 @@ class VMFMixture(DensityMixin, BaseEstimator):
         fitted = _Components(
             torch.tensor(self.weights_), torch.tensor(self.means_), torch.tensor(self.kappas_)
         )
-        points = _unit_rows(validate_data(self, X, dtype=np.float64, order="C", reset=False))
+        points = _unit_rows(validate_data(self, from_torch(X), dtype=np.float64, order="C", reset=False))
         return fitted.log_joint(points)
 
     def _run_em(self, points: Tensor, random: np.random.RandomState) -> _Run:

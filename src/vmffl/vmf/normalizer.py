@@ -11,8 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from vmffl.devices.hardware import narrowed, widened
 from vmffl.vmf.bessel import bessel_ratio, bessel_ratio_slope, log_scaled_bessel
 
 _CPU_BLOCK = 1 << 16  # The many passes over a block of this size stay in cache.
@@ -25,7 +27,7 @@ def log_normalizer(kappa: Tensor | float, dim: int) -> Tensor:
     """Compute log C_d(κ), the logarithm of the vMF distribution's normalising constant.
 
     The density on the unit sphere is C_d(κ) exp(κ μᵀx). The function is twice differentiable, also at κ = 0.
-    It computes in float64, so the device must support that dtype, which Apple's MPS does not.
+    It computes in float64. On a device without that type, such as Apple's MPS, the CPU does the work.
 
     Args:
         kappa: The concentration κ, as a number or a tensor of any shape. A negative value gives NaN instead
@@ -98,9 +100,18 @@ def estimate_kappa(r_bar: Tensor | float, dim: int) -> Tensor:
 def as_float_tensor(values: Tensor | float | Sequence[float]) -> Tensor:
     """Convert a number to a float64 tensor, and integer values to the default float type."""
     if isinstance(values, int | float):
-        return torch.as_tensor(values, dtype=torch.float64)
+        return torch.as_tensor(values, dtype=torch.float64, device="cpu")
     tensor = torch.as_tensor(values)
     return tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
+
+
+def from_torch(values: ArrayLike | Tensor) -> ArrayLike:
+    """Return a tensor's values as an array, and anything else as it is."""
+    if not isinstance(values, Tensor):
+        return values
+    if values.dtype == torch.bfloat16:  # NumPy has no such type.
+        values = values.float()
+    return values.detach().cpu().numpy()
 
 
 def _in_float64(function: type[torch.autograd.Function], values: Tensor | float, dim: int) -> Tensor:
@@ -108,7 +119,7 @@ def _in_float64(function: type[torch.autograd.Function], values: Tensor | float,
         raise ValueError(f"dim must be at least 2, not {dim}")
     tensor = as_float_tensor(values)
     order = dim / 2 - 1  # The order ν of the Bessel function.
-    return function.apply(tensor.double(), order).to(tensor.dtype)
+    return narrowed(function.apply(widened(tensor), order), tensor)
 
 
 def _blockwise(function: Callable[[Tensor, float], Tensor], values: Tensor, order: float) -> Tensor:

@@ -16,7 +16,6 @@ from vmffl import FaceModel, InputError
 from vmffl.align import Aligner, Face
 from vmffl.embeddings import Threshold
 from vmffl.model.interchange import detector_export as export
-from vmffl.model.interchange.onnx_graph import runs_on_cuda
 
 REAL = Path(os.environ.get("VMFFL_MODELS", "nowhere")).absolute()
 
@@ -76,7 +75,9 @@ def test_the_first_row_is_vmffls_face_whatever_max_faces_is(session, exported, b
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not runs_on_cuda(), reason="needs onnxruntime-gpu")
+@pytest.mark.skipif(
+    "CUDAExecutionProvider" not in onnxruntime.get_available_providers(), reason="needs onnxruntime-gpu"
+)
 def test_the_graph_runs_on_a_gpu(session, exported):
     on_gpu = onnxruntime.InferenceSession(
         exported.graph, providers=[("CUDAExecutionProvider", {"use_tf32": 0})]

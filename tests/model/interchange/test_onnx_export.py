@@ -3,7 +3,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from helpers import REPOSITORY, read_json
 
 from vmffl import FaceModel, InputError
@@ -54,17 +53,6 @@ def test_another_projects_model_gets_the_stated_preprocessing(batch):
     ):
         with pytest.raises(InputError, match=message):
             FaceModel.load("means.onnx", preprocessing=preprocessing)
-
-
-def test_cuda_without_onnxruntime_gpu_is_refused_unless_it_was_auto(monkeypatch, caplog):
-    path = REPOSITORY / "tests/stored/2a69c62/model.onnx"
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
-    with pytest.raises(InputError, match="Replace it with onnxruntime-gpu"):
-        FaceModel.load(path, "cuda")
-    assert FaceModel.load(path).device.type == "cpu"
-    assert "runs on the CPU" in caplog.text
 
 
 def test_auto_precision_means_fp32_even_if_the_hardware_has_16_bits(monkeypatch):

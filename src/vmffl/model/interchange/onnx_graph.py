@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from vmffl.devices import cuda
 from vmffl.errors import InputError, require_extra, setting
 from vmffl.files.reading import existing_file
 from vmffl.model.interchange.onnx_rewrites import standardise
@@ -22,6 +23,10 @@ DETECTOR_KEY = "vmffl_detector"
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _LOG_ONLY_FATAL_ERRORS = 4
+
+
+class OnlyOnCpu(InputError):
+    """onnxruntime cannot use the chosen device, but could use the CPU."""
 
 
 def load_onnx(path: Path) -> "ModelProto":
@@ -108,25 +113,23 @@ def open_session(
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(folded_to)
     providers: list[str | tuple[str, dict[str, int]]] = ["CPUExecutionProvider"]
-    if device.type == "cuda" and runs_on_cuda():
-        providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0, "use_tf32": 0}))
+    has_gpu_build = cuda.ONNX_PROVIDER in onnxruntime.get_available_providers()
+    if cuda.is_cuda(device) and has_gpu_build:
+        providers.insert(0, cuda.onnx_provider(device))
+    elif cuda.is_cuda(device):
+        raise OnlyOnCpu(f"{path}: the installed onnxruntime cannot use CUDA. Replace it with onnxruntime-gpu")
+    elif device.type != "cpu":
+        raise OnlyOnCpu(f"{path}: an ONNX file cannot run on {device.type}. Convert it with `vmffl import`")
     try:
         session = onnxruntime.InferenceSession(graph, options, providers)
     except Exception as error:  # The errors of onnxruntime share no narrower base class.
         raise InputError(
             f"{path}: truncated, or not an ONNX model that onnxruntime can run ({error})"
         ) from None
-    if device.type == "cuda" and "CUDAExecutionProvider" not in session.get_providers():
-        raise InputError(
-            f"{path}: the installed onnxruntime cannot use CUDA. Replace it with onnxruntime-gpu, or pass "
-            f"{setting('device', 'cpu')}"
+    # onnxruntime lists the providers that it was built with, and falls back to the CPU if one does not load.
+    if cuda.is_cuda(device) and cuda.ONNX_PROVIDER not in session.get_providers():
+        raise OnlyOnCpu(
+            f"{path}: onnxruntime-gpu is installed, but could not load its CUDA libraries. Install the "
+            "versions of CUDA and cuDNN that it was built for"
         )
     return session
-
-
-def runs_on_cuda() -> bool:
-    """Return whether the installed onnxruntime can use a GPU."""
-    require_extra("onnxruntime", "onnx")
-    import onnxruntime
-
-    return "CUDAExecutionProvider" in onnxruntime.get_available_providers()

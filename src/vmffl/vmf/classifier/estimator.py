@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 
 from vmffl.vmf.classifier.examples import Examples, unit_blocks
 from vmffl.vmf.classifier.fitted import Fitted, Layer, rows_per_block
+from vmffl.vmf.normalizer import from_torch
 
 Rows = ArrayLike | torch.Tensor
 ClassPrior = Literal["uniform", "empirical"] | Mapping[Any, float] | ArrayLike | torch.Tensor
@@ -199,8 +200,8 @@ class VMFClassifier(ClassifierMixin, BaseEstimator):
         Returns:
             The weighted fraction of the rows that are predicted correctly, from 0 to 1.
         """
-        weights = None if sample_weight is None else _from_torch(sample_weight)
-        return super().score(X, _from_torch(y), weights)
+        weights = None if sample_weight is None else from_torch(sample_weight)
+        return super().score(X, from_torch(y), weights)
 
     @property
     def means_(self) -> np.ndarray:
@@ -293,22 +294,13 @@ def _logsumexp(scores: np.ndarray) -> np.ndarray:
     return largest + np.log(np.exp(shifted, out=shifted).sum(axis=1))
 
 
-def _from_torch(values: Rows) -> ArrayLike:
-    """Return a tensor's values as an array, and anything else as it is."""
-    if not isinstance(values, torch.Tensor):
-        return values
-    if values.dtype == torch.bfloat16:  # NumPy has no such type.
-        values = values.float()
-    return values.numpy(force=True)
-
-
 def _as_rows(X: Rows, dim: int | None) -> np.ndarray:
     """Return `X` as an (N, d) array, without copying one. `dim` is the d of the earlier examples, if any."""
     if isinstance(X, list | tuple):
         _check_equal_lengths(X, dim)
     # A direction needs two dimensions. After the first examples, the check below has the better message.
     fewest_features = 2 if dim is None else 1
-    rows = check_array(_from_torch(X), ensure_all_finite=False, ensure_min_features=fewest_features)
+    rows = check_array(from_torch(X), ensure_all_finite=False, ensure_min_features=fewest_features)
     if dim is not None and rows.shape[1] != dim:
         raise ValueError(
             f"X has {rows.shape[1]} features, but VMFClassifier is expecting {dim} features as input: "
@@ -332,7 +324,7 @@ def _as_labels(y: Rows, row_count: int | None) -> np.ndarray:
     if isinstance(y, list | tuple):
         _check_each_label(y)  # In an array, a number or a NaN among strings would have become a string.
         y = _exactly(y)
-    labels = column_or_1d(_from_torch(y), warn=True)
+    labels = column_or_1d(from_torch(y), warn=True)
     if row_count not in (None, len(labels)):
         raise ValueError(f"X has {row_count} rows, but y has {len(labels)} labels")
     if labels.dtype.kind in "fO":
@@ -396,7 +388,7 @@ def _given_weights(class_prior: Mapping[Any, float] | Rows, classes: np.ndarray)
         if missing:
             raise ValueError(f"class_prior has no number for the class {missing[0]!r}")
         class_prior = [class_prior[label] for label in labels]
-    weights = np.asarray(_from_torch(class_prior), dtype=np.float64)
+    weights = np.asarray(from_torch(class_prior), dtype=np.float64)
     if weights.shape != classes.shape:
         raise ValueError(
             f"class_prior must have one number for each of the {len(classes)} classes, in sorted order, but "
