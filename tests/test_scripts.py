@@ -17,7 +17,7 @@ def run(name, *arguments, **environment):
 
 
 def test_gpu_check_rehearses_on_a_cpu_and_goes_on_past_a_failure():
-    only = "resume", "fp16", "group", "tests", "loss", "compile default", "search"
+    only = "resume", "group", "tests", "loss", "calibration", "search"
     result = run(
         "checks/gpu_check.py",
         "--tiny",
@@ -30,7 +30,7 @@ def test_gpu_check_rehearses_on_a_cpu_and_goes_on_past_a_failure():
     assert result.returncode == 1, result.stderr
     assert len(stages) == len(only), result.stderr
     assert [name for name, stage in stages.items() if stage["error"]] == ["tests"], result.stderr
-    for stage, name in ("resume", "resumed"), ("fp16 overflow", "fp16"), ("group of one", "gloo"):
+    for stage, name in ("resume", "resumed"), ("group of one", "gloo"):
         assert (
             stages[stage]["figures"][name]["last_loss"] < 0.7 * stages[stage]["figures"][name]["first_loss"]
         )

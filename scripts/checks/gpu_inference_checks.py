@@ -104,7 +104,7 @@ class InferenceChecks:
         model, crops = self._model_and_crops()
         folder = BenchmarkSettings(benchmark="folder", root=crops, aligned=True)
         found, expected = (
-            calibrate_on_folder(FaceModel.load(model, device), folder).cllr
+            calibrate_on_folder(FaceModel.load(model, device), folder, assume_unseen=True).cllr
             for device in (self._device, "cpu")
         )
         report("Cllr", f"{found:.3f}, and {expected:.3f} on the CPU", device=found, cpu=expected)
