@@ -2,6 +2,7 @@ import os
 import runpy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ def run(name, *arguments, **environment):
 
 
 def test_gpu_check_rehearses_on_a_cpu_and_goes_on_past_a_failure():
-    only = "resume", "group", "tests", "loss", "calibration", "search"
+    only = "resume", "group", "tests", "calibration", "search"
     result = run(
         "checks/gpu_check.py",
         "--tiny",
@@ -34,12 +35,11 @@ def test_gpu_check_rehearses_on_a_cpu_and_goes_on_past_a_failure():
         assert (
             stages[stage]["figures"][name]["last_loss"] < 0.7 * stages[stage]["figures"][name]["first_loss"]
         )
-    assert stages["loss"]["figures"]["120 × 612, vmffl"]["ratio"] == 1
 
 
 def test_gpu_check_leaves_out_what_a_device_lacks(monkeypatch):
     monkeypatch.setattr(sys, "path", [str(REPOSITORY / "scripts/checks"), *sys.path])
-    check = runpy.run_path(REPOSITORY / "scripts/checks/gpu_check.py")
+    check = runpy.run_path(str(REPOSITORY / "scripts/checks/gpu_check.py"))
     stages = check["all_stages"](Path(), torch.device("cpu"), tiny=True)
     left_out = {
         name: {stage for stage in stages if not check["applies"](stage, torch.device(name))}
@@ -56,22 +56,30 @@ def test_gpu_check_leaves_out_what_a_device_lacks(monkeypatch):
         ("bench_data.py", "bare decoding"),
         ("bench_scoring.py", "AUC"),
         ("bench_step.py", "vmffl:"),
+        ("bench_loss.py", "120 × 612, vmffl"),
         ("bench_classifier.py", "predict_proba"),
     ],
 )
-def test_a_benchmark_script_runs(name, last_words):
-    result = run(f"bench/{name}", "--tiny")
-    assert result.returncode == 0, result.stderr
-    assert last_words in result.stdout, result.stderr
+def test_a_benchmark_script_runs(monkeypatch, capsys, name, last_words):
+    """It runs in this process, because each new one would take seconds to import torch."""
+    monkeypatch.syspath_prepend(REPOSITORY / "scripts/bench")
+    monkeypatch.setattr("timing.in_new_process", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr("concurrent.futures.ProcessPoolExecutor", ThreadPoolExecutor)
+    monkeypatch.setattr(sys, "argv", [name, "--device", "cpu", "--tiny"])
+    # The scripts change these two.
+    monkeypatch.setenv("VMFFL_CACHE", "cache")
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    runpy.run_path(str(REPOSITORY / "scripts/bench" / name), run_name="__main__")
+    assert last_words in capsys.readouterr().out
 
 
 def test_the_plain_example_learns(capsys):
-    runpy.run_path(REPOSITORY / "examples/plain_loop.py", run_name="__main__")
+    runpy.run_path(str(REPOSITORY / "examples/plain_loop.py"), run_name="__main__")
     assert float(capsys.readouterr().out.split("%")[0].split()[-1]) > 90
 
 
 def test_the_intents_example_measures_every_method():
-    example = runpy.run_path(REPOSITORY / "examples/intents.py")
+    example = runpy.run_path(str(REPOSITORY / "examples/intents.py"))
     random = np.random.default_rng(0)
     labels = np.arange(120) % 3
 

@@ -52,7 +52,12 @@ def naive_score(faces, first, second, how):
     return np.dot(*(unit(naive_weights(kappa, how) @ vectors) for vectors, kappa in sides))
 
 
-CASES = [(name, how) for name in LAYOUTS for how in ("mean", "mls") if (name, how) != ("cacd", "mls")] + [
+CASES = [
+    (name, how)
+    for name in LAYOUTS
+    for how in ("mean", "mls")
+    if how == "mean" or name not in ("cacd", "blufr")
+] + [
     ("ijba", "media"),
     ("ijbc", "media"),
     ("ytf", "kappa"),

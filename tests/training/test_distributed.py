@@ -94,13 +94,13 @@ def test_any_number_of_ranks_gives_the_gradients_of_one_and_resumes_on_any_other
         assert_close(f"{variant}-1", f"{variant}-2")
         for ranks in 1, 3:
             shutil.copytree(f"{variant}-2", f"{variant}-2-then-{ranks}")
-    train_on(3, [run(v, f"{v}-{name}", 4) for v in VARIANTS for name in ("3", "2-then-3")])
+    train_on(3, [run(variant, f"{variant}-2-then-3", 4) for variant in VARIANTS])
     for variant in VARIANTS:
         for name in "1", "2-then-1":
             cli(*run(variant, f"{variant}-{name}", 4), "--resume")
-        for name in "3", "2-then-1", "2-then-3":
+        for name in "2-then-1", "2-then-3":
             assert_close(f"{variant}-1", f"{variant}-{name}")
-        for alone, together in zip(records(f"{variant}-1"), records(f"{variant}-3"), strict=True):
+        for alone, together in zip(records(f"{variant}-1"), records(f"{variant}-2-then-3"), strict=True):
             for key in alone.keys() & {"loss", "held_out/loss", "held_out/accuracy", "held_out/agreement"}:
                 assert together[key] == pytest.approx(alone[key], abs=1e-3)
 

@@ -44,12 +44,13 @@ def _turn_off_tf32(undo: ExitStack) -> None:
     if allows_cudnn:
         undo.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
         torch.backends.cudnn.allow_tf32 = False
+    if matmul == "high":
+        undo.callback(setattr, torch.backends.cuda.matmul, "allow_tf32", True)
+    elif matmul == "medium":
+        # Restoring this lowers the CPU's precision too, which another thread may still need in full.
+        undo.callback(turn_off_reduced_precision, "mkldnn", ExitStack())
+        undo.callback(torch.set_float32_matmul_precision, matmul)
     if matmul in ("high", "medium"):
-        turn_off_reduced_precision("mkldnn", undo)  # The older setting covers the CPU too.
-        if matmul == "medium":
-            undo.callback(torch.set_float32_matmul_precision, matmul)
-        else:
-            undo.callback(setattr, torch.backends.cuda.matmul, "allow_tf32", True)
         torch.backends.cuda.matmul.allow_tf32 = False
 
 
@@ -72,5 +73,6 @@ def turn_on_autotuning(undo: ExitStack) -> None:
 
 
 NO_TF32 = SharedChange(_turn_off_tf32)
+"""Use it inside `FULL_PRECISION_ON_CPU`, because one of the older settings covers both."""
 NO_AUTOTUNING = SharedChange(_turn_off_autotuning)
 """cuDNN would time its algorithms for each new size, and two processes might choose different ones."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -19,8 +19,8 @@ FULL_PRECISION_ON_CPU = SharedChange(partial(turn_off_reduced_precision, "mkldnn
 @contextmanager
 def exact_inference(device: torch.device = CPU) -> Iterator[None]:
     """Compute in float32 and without gradients, so that a face gets the same score in every program."""
-    full_precision = cuda.NO_TF32 if cuda.is_cuda(device) else FULL_PRECISION_ON_CPU
-    with torch.no_grad(), torch.autocast(device.type, enabled=False), full_precision:
+    no_tf32 = cuda.NO_TF32 if cuda.is_cuda(device) else nullcontext()
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), FULL_PRECISION_ON_CPU, no_tf32:
         yield
 
 

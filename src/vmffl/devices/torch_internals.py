@@ -126,7 +126,7 @@ def set_scaling(optimizer: torch.optim.Optimizer, scale: Tensor | None, overflow
 
 
 def fused_steps_obey_scaling(device: torch.device) -> bool:
-    """Return whether a device's fused optimisers obey `set_scaling`. Those of MPS refuse or ignore it."""
+    """Return whether a device's fused optimisers obey `set_scaling`. The SGD of MPS refuses it."""
     for kind in torch.optim.SGD, torch.optim.AdamW:
         weight = torch.ones(1, device=device)
         weight.grad = torch.ones_like(weight)
