@@ -44,7 +44,7 @@ def _labelled(location: Location, kind: str) -> Benchmark:
     """Return a benchmark with faces and identities, but no comparisons. Its title starts with `kind`."""
     root = people_root(location.root) if location.root else None
     faces = _all_faces(location, root)
-    images = [(face.name, face.person) for face in faces]
+    images = ((face.name, face.person) for face in faces)
     refuse_splits(root or "the embeddings file", (face.person for face in faces), images)
     strays = [face.name for face in faces if not face.person]
     notes = []

@@ -10,7 +10,7 @@ from vmffl.benchmarks.location import Location
 from vmffl.errors import InputError
 from vmffl.files.cells import flag, is_missing_value, label_key
 from vmffl.files.lists import Row, Table, heading_key, read_table
-from vmffl.images.names import is_image_name
+from vmffl.images.names import has_image_name, is_image_name
 
 # These match a heading in lower case and without punctuation.
 _SAME = re.compile(r"(is)?(same(person|id|identity)?|match(ed)?|genuine|mated?)|label|target")
@@ -37,7 +37,7 @@ def read(location: Location) -> Benchmark:
             or impostor pairs.
     """
     path = location.list_file("pairs.csv")
-    table = read_table(path, lambda cells: any(map(is_image_name, cells)), ["same", "fold"])
+    table = read_table(path, has_image_name, ["same", "fold"])
     rows = list(table.rows)
     if not rows:
         raise InputError(f"{path}: found no data lines. Expected {_EXPECTED}.")
@@ -50,7 +50,7 @@ def read(location: Location) -> Benchmark:
     if len(image_columns) != 2:
         raise table.error(rows[0], _EXPECTED)
 
-    headings = {column: heading_key(_heading(table, column)) for column in table.others(*image_columns)}
+    headings = {column: heading_key(table.heading(column)) for column in table.others(*image_columns)}
     label_column = _label_column(table, rows, headings)
     del headings[label_column]
     fold_column = _fold_column(table, rows, headings)
@@ -71,7 +71,7 @@ def read(location: Location) -> Benchmark:
 
     names: Numbering[str] = Numbering()
     pairs = names.pairs(listed)
-    unused = [_heading(table, column) or str(column + 1) for column in headings if column != fold_column]
+    unused = [table.heading(column) or str(column + 1) for column in headings if column != fold_column]
     if location.root is None:
         location = replace(location, root=path.parent)
     return Benchmark(
@@ -82,10 +82,6 @@ def read(location: Location) -> Benchmark:
         people=sorted({Path(name).parent.name for name in names} - {""}),
         notes=[f"Columns that were not used: {', '.join(unused)}."] if unused else [],
     )
-
-
-def _heading(table: Table, column: int) -> str:
-    return table.headings[column] if table.headings else ""
 
 
 def _label_column(table: Table, rows: list[Row], headings: dict[int, str]) -> int:

@@ -1,6 +1,5 @@
 """Names in place of the numbers of clusters: from a gallery, or typed into the file of `vmffl cluster`."""
 
-import re
 from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import count, islice
@@ -16,18 +15,17 @@ from vmffl.data.sources import file_face
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.embeddings import as_text
 from vmffl.errors import InputError
-from vmffl.files.cells import is_missing_value
+from vmffl.files.cells import is_missing_value, is_number
 from vmffl.files.lists import read_table
 from vmffl.files.reading import existing_folder
 from vmffl.gallery.gallery import Gallery
 from vmffl.gallery.threshold import why_no_threshold
 from vmffl.images.folders import Locator, people_root
 from vmffl.images.identities import person_key
-from vmffl.images.names import is_image_name
+from vmffl.images.names import has_image_name
 from vmffl.model import FaceModel
 
 BOX_COLUMNS = ("left", "top", "right", "bottom")
-_NUMBER = re.compile(r"\d[\d.,' ]*")  # A group's, as a spreadsheet may format it, such as 7.0 or 1,024.
 _LEAST_OVERLAP = 0.5  # The intersection over union of a listed box with the face that it means.
 
 
@@ -113,7 +111,7 @@ def _row_of_face(row: _NamedRow, found: Embeddings) -> int:
 
 
 def _read_named_rows(path: Path) -> list[_NamedRow]:
-    table = read_table(path, lambda cells: any(map(is_image_name, cells)), ["name", "group"])
+    table = read_table(path, has_image_name, ["name", "group"])
     name_column = table.headed("name")
     group_column = table.headed("group")
     box_columns = [table.headed(side) for side in BOX_COLUMNS]
@@ -123,7 +121,7 @@ def _read_named_rows(path: Path) -> list[_NamedRow]:
     for row in table.rows:
         table.check_width(row)
         identity = " ".join(row.cell(group_column).split())
-        if _NUMBER.fullmatch(identity) or is_missing_value(identity):
+        if is_number(identity) or is_missing_value(identity):
             continue
         sides = [row.cell(column).replace(",", ".") for column in box_columns]
         try:

@@ -15,18 +15,12 @@ import numpy as np
 from vmffl.align import Face, Status
 from vmffl.data.recordio import RecordFile
 from vmffl.errors import InputError
-from vmffl.files.cells import is_missing_value, label_key
+from vmffl.files.cells import is_missing_value, is_number, label_key
 from vmffl.files.lists import PADDING, Row, Table, read_table
 from vmffl.files.reading import existing_folder, file_stamp
-from vmffl.images.folders import (
-    NO_FACE_FOLDER,
-    Locator,
-    list_images,
-    people_root,
-    walk_images,
-)
+from vmffl.images.folders import NO_FACE_FOLDER, Locator, list_images, people_root, walk_images
 from vmffl.images.identities import people_of, person_in, refuse_splits
-from vmffl.images.names import IMAGE_HEADINGS, IMAGE_SUFFIXES, is_image_name, path_parts
+from vmffl.images.names import IMAGE_HEADINGS, IMAGE_SUFFIXES, has_image_name, is_image_name, path_parts
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +35,6 @@ _PATH_AND_LABEL = re.compile(
 )
 # A program rounds a long number to this form, so different labels may have become equal.
 _ROUNDED_NUMBER = re.compile(r"\d([.,]\d+)?[Ee]\+\d+")
-_NUMBER = re.compile(r"\d[\d.,' ]*")
 
 
 class Store(Protocol):
@@ -134,7 +127,8 @@ def _from_folders(root: Path, aligned: bool | None) -> LabelledFaces:
             strays.append(name)
     if not numbers:
         raise InputError(f"{root}: expected one subfolder per identity, as in {root / 'person' / '1.jpg'}")
-    refuse_splits(root, numbers, ((name, person_in(name)) for name in map(files.name, range(len(labels)))))
+    names = map(files.name, range(len(labels)))
+    refuse_splits(root, numbers, ((name, person_in(name)) for name in names))
     if strays:
         logger.warning(
             f"{root}: left out {len(strays):,} images that are not in an identity's subfolder, "
@@ -157,7 +151,7 @@ def _from_any_folder(root: Path, aligned: bool | None) -> LabelledFaces:
 def _from_list(root: Path, list_file: Path, aligned: bool | None, needs_labels: bool) -> LabelledFaces:
     """Index a list of paths and labels. The index in im2rec's lists is taken for a row number."""
     headings = IMAGE_HEADINGS + _LABEL_HEADINGS
-    table = read_table(list_file, lambda cells: any(map(is_image_name, cells)), headings)
+    table = read_table(list_file, has_image_name, headings)
     if not table.sample:
         raise InputError(f"{list_file}: found no data lines. Expected 'path label'.")
     if table.separator == " " and table.first_column == 0 and table.headed(*_LABEL_HEADINGS) is None:
@@ -183,7 +177,8 @@ def _from_list(root: Path, list_file: Path, aligned: bool | None, needs_labels: 
         cell = cells[label_column]
         number = numbers_by_cell.get(cell)
         if number is None:
-            folder = ["", *path_parts(path)][-2]
+            parts = path_parts(path)
+            folder = parts[-2] if len(parts) > 1 else ""
             label = UNLABELLED if is_missing_value(cell) and cell != folder else label_key(cell)
             if (needs_labels and label == UNLABELLED) or _ROUNDED_NUMBER.fullmatch(label):
                 raise table.error(row, "'path label', with a label that is neither missing nor rounded")
@@ -192,7 +187,7 @@ def _from_list(root: Path, list_file: Path, aligned: bool | None, needs_labels: 
         files.append(path)
         labels.append(number)
 
-    words = [label for label in numbers if label != UNLABELLED and not _NUMBER.fullmatch(label)]
+    words = [label for label in numbers if label != UNLABELLED and not is_number(label)]
     if 0 < len(words) < len(numbers) / 2:
         logger.warning(
             f"{list_file}: most labels are numbers, but {len(words):,} are not, such as {words[0]!r:.60}. "
@@ -201,7 +196,7 @@ def _from_list(root: Path, list_file: Path, aligned: bool | None, needs_labels: 
     # A numbered identity is named after its folder if no other shares it, so that lists of identities match.
     uses = Counter(first_folders.values())
     identities = [
-        folder if _NUMBER.fullmatch(label) and folder and uses[folder] == 1 else label
+        folder if is_number(label) and folder and uses[folder] == 1 else label
         for label, folder in first_folders.items()
     ]
     return indexed(files, labels, identities)

@@ -134,7 +134,7 @@ def release_freed_memory() -> None:
 
 def is_out_of_memory(error: Exception) -> bool:
     """Return whether torch, NumPy or onnxruntime raised this error because memory ran out."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
     # Torch on a CPU or on MPS, and onnxruntime, report it only in the message.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        words in str(error) for words in ("allocate memory", "out of memory")
-    )
+    return any(words in str(error) for words in ("allocate memory", "out of memory"))

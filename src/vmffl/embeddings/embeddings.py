@@ -17,7 +17,6 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
-import torch
 
 from vmffl.embeddings.arrays import blocks
 from vmffl.embeddings.calibration import Calibration, shared_calibration
@@ -35,6 +34,7 @@ from vmffl.errors import InputError, setting
 from vmffl.files.reading import check_version
 from vmffl.images.identities import file_stem, people_of
 from vmffl.settings import Settings
+from vmffl.vmf.normalizer import from_torch
 
 logger = logging.getLogger(__name__)
 
@@ -400,10 +400,7 @@ def replace_unchecked(faces: Embeddings, **changes: Any) -> Embeddings:
 
 def as_numbers(values: Any, key: str) -> np.ndarray:
     """Return the field `key` as an array of real numbers that torch can read, with no copy if it is one."""
-    if isinstance(values, torch.Tensor):
-        if values.dtype == torch.bfloat16:  # NumPy has no such type.
-            values = values.float()
-        values = values.detach().cpu().numpy()
+    values = from_torch(values)
     try:
         array = np.asarray(values)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -17,7 +17,13 @@ from vmffl.evaluation.result import DiscardFigures, Figures, Measurement
 from vmffl.evaluation.scorer import Scorer
 from vmffl.files.cells import is_missing_value
 from vmffl.files.lists import Row, Table, read_table
-from vmffl.images.names import IMAGE_HEADINGS, NameIndex, is_image_name, without_shared_folders
+from vmffl.images.names import (
+    IMAGE_HEADINGS,
+    NameIndex,
+    has_image_name,
+    is_image_name,
+    without_shared_folders,
+)
 from vmffl.metrics import Scores, error_against_rejection, error_versus_discard
 
 _OWN_LABELS = {"kappa": "κ", "norm": "feature norm"}  # The model's own quality methods.
@@ -115,7 +121,7 @@ def read_qualities(path: Path, benchmark: Benchmark) -> Qualities:
         raise InputError(
             f"{benchmark.title}: {setting('quality')} needs verification pairs, but this benchmark has none"
         )
-    table = read_table(path, lambda cells: any(map(is_image_name, cells)), IMAGE_HEADINGS)
+    table = read_table(path, has_image_name, IMAGE_HEADINGS)
     if not table.headings:
         raise InputError(f"{path}: expected a header with 'name' and then a heading for each quality method")
     name_column = table.headed(*IMAGE_HEADINGS)

@@ -10,6 +10,7 @@ _FLAGS = dict.fromkeys(_SAME, True) | dict.fromkeys(_DIFFERENT, False)
 # 7,0 and 7.000000 are seven, but 7,000 and 7.000 may be seven thousand.
 _WHOLE_NUMBER = re.compile(r"(?![1-9]\d{0,2}[.,]000$)0*(?P<digits>\d+)([.,]0*)?")
 _ROUND_NUMBER = re.compile(r"\de\+\d\d")  # R writes 100000 as 1e+05.
+_FORMATTED_NUMBER = re.compile(r"\d[\d.,' ]*")
 _MISSING_VALUE = re.compile(r"|NA|<NA>|#?[Nn]/[Aa]|#[A-Z/0]+[!?]|NULL|NaN|nan")
 # An apostrophe keeps a spreadsheet from running a cell as a formula, and the reader from stripping it.
 _STARTS_UNSAFELY = re.compile(r"[=+\-@'\s]")
@@ -28,6 +29,11 @@ def plain_number(text: str) -> str:
 def label_key(text: str) -> str:
     """Return the form that a label has however its accents, its spaces or its digits were encoded."""
     return plain_number(" ".join(unicodedata.normalize("NFC", text).split()))
+
+
+def is_number(label: str) -> bool:
+    """Return whether a label is a number, which a spreadsheet may have formatted as 7.0 or 1,024."""
+    return _FORMATTED_NUMBER.fullmatch(label) is not None
 
 
 def is_missing_value(cell: str) -> bool:

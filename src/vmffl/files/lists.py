@@ -112,9 +112,13 @@ class Table:
             )
         return columns[0] if columns else None
 
+    def heading(self, column: int) -> str:
+        """Return a column's heading, which is empty if it has none."""
+        return self.headings[column] if column < len(self.headings) else ""
+
     def describe(self, column: int) -> str:
         """Return what to call a column in a message."""
-        heading = self.headings[column] if column < len(self.headings) else ""
+        heading = self.heading(column)
         return f"column {column + 1} ({heading})" if heading else f"column {column + 1}"
 
     def origin(self, row: Row) -> str:

@@ -20,6 +20,11 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def has_image_name(cells: list[str]) -> bool:
+    """Return whether a table's row names an image, which a title or a header does not."""
+    return any(map(is_image_name, cells))
+
+
 def portable_path(name: str) -> str:
     """Return a path with forward slashes and without a leading `./`."""
     return name.replace("\\", "/").removeprefix("./")
