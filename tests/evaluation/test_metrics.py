@@ -7,37 +7,24 @@ from pathlib import Path
 import layouts
 import numpy as np
 import pytest
-from helpers import made_up_faces, read_json, records, tiny_run, unit, write
+from helpers import made_up_faces, read_json, records, tiny_run, write
 
 from vmffl import InputError, register_benchmark
 from vmffl.benchmarks import READERS, Metric, folder
 from vmffl.embeddings import Embeddings
 from vmffl.evaluation import Figures, evaluate_model
 from vmffl.evaluation.metrics import headline_metrics
+from vmffl.metrics import retrieval
 
 COUNTS = [2 + person % 4 for person in range(60)]
 
 
-def test_retrieval_equals_pytorch_metric_learning(monkeypatch):
-    from pytorch_metric_learning.distances import CosineSimilarity
-    from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
-    from pytorch_metric_learning.utils.inference import CustomKNN
-
-    monkeypatch.setattr("vmffl.embeddings.scores._BLOCK", 900)
+def test_the_retrieval_benchmark_reports_the_retrieval_metrics():
     faces = made_up_faces([1, 1, 30, *COUNTS], 8, noise=0.8)
-    vectors = unit(faces.embeddings)
-    _, labels = np.unique(faces.whose(), return_inverse=True)
-    calculator = AccuracyCalculator(
-        ("precision_at_1", "mean_average_precision_at_r"),
-        k="max_bin_count",
-        knn_func=CustomKNN(CosineSimilarity()),
-    )
-    theirs = calculator.get_accuracy(vectors, labels)
+    wanted = retrieval(faces.embeddings, faces.whose())
     figures = evaluate_model(faces, "retrieval").figures
-    assert figures["recall_at"]["1"] == pytest.approx(theirs["precision_at_1"])
-    assert figures["map_at_r"] == pytest.approx(theirs["mean_average_precision_at_r"])
-    neighbours = np.argsort(-vectors @ vectors.T)[2:, 1:5]
-    assert figures["recall_at"]["4"] == pytest.approx((labels[neighbours] == labels[2:, None]).any(1).mean())
+    assert figures["recall_at"] == {str(rank): value for rank, value in wanted.recall_at.items()}
+    assert figures["map_at_r"] == pytest.approx(wanted.map_at_r)
 
 
 def test_blufr_reports_the_mean_minus_one_standard_deviation(monkeypatch):

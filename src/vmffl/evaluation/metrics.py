@@ -22,10 +22,10 @@ from vmffl.evaluation.quality import Qualities, measure_discard, rejection_curve
 from vmffl.evaluation.result import HEADLINE_KEYS, Details, Figures, Measurement, Result, count
 from vmffl.evaluation.scorer import Scorer
 from vmffl.metrics import FoldResult, Scores, best_threshold, k_fold_accuracy
+from vmffl.metrics.neighbours import RECALL_RANKS
 
 FARS = (0.1, 0.01, 0.001, 0.0001, 0.00001, 0.000001)
 SEARCH_FARS = (0.1, 0.01)
-RECALL_RANKS = (1, 2, 4, 8)
 _LAST_RANK_OF_CMC = 100
 
 ACCURACY = Metric("accuracy", "accuracy", format=PERCENT)
@@ -465,9 +465,9 @@ def _measure_searches(scorer: Scorer, details: Details | None) -> Measurement:
 
 
 def _retrieval_metrics(scorer: Scorer) -> list[Metric]:
-    metrics = [*map(recall_at, RECALL_RANKS), MAP_AT_R]
-    values = scorer.retrieval(RECALL_RANKS).tolist()
-    return [replace(metric, value=value) for metric, value in zip(metrics, values, strict=True)]
+    found = scorer.retrieval()
+    recalls = [replace(recall_at(rank), value=value) for rank, value in found.recall_at.items()]
+    return [*recalls, replace(MAP_AT_R, value=found.map_at_r)]
 
 
 def _blufr_metrics(means: Sequence[Metric]) -> list[Metric]:

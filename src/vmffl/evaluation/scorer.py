@@ -1,11 +1,10 @@
 """One model's scores for each kind of comparison. Large tables of scores are computed in blocks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from vmffl.benchmarks import AllPairs, Benchmark, Pairs, Search
 from vmffl.embeddings import Embeddings
@@ -22,10 +21,9 @@ from vmffl.embeddings.scores import (
 )
 from vmffl.errors import InputError
 from vmffl.metrics import ScoreCollector, Scores, SearchScores
-from vmffl.metrics.identification import retrieval_sums
+from vmffl.metrics.neighbours import Retrieval, retrieval_by_scores
 
 _TRIALS_AT_ONCE = 2  # NumPy sorts on one core, and more trials would take much memory.
-_RETRIEVAL_BLOCK_FACTOR = 4  # Retrieval makes no masks the size of a block, so its blocks can be larger.
 
 
 @dataclass(frozen=True)
@@ -101,22 +99,12 @@ class Scorer:
             )
         return scores
 
-    def retrieval(self, ranks: Sequence[int]) -> np.ndarray:
-        """Return Recall@K for each rank and then MAP@R, over the templates not alone in their class."""
-        identities = self._identities
+    def retrieval(self) -> Retrieval:
+        """Return the retrieval metrics, with each template as a query among all the others."""
         everyone = np.arange(len(self.templates))
-        relevant = np.bincount(identities)[identities] - 1
-        queries = np.flatnonzero(relevant)
-        sums = np.zeros(len(ranks) + 1)
-        for block in row_blocks(len(queries), len(everyone) // _RETRIEVAL_BLOCK_FACTOR + 1):
-            rows = queries[block]
-            table = score_table(self.templates, rows, everyone, self.score)
-            table[np.arange(len(rows)), rows] = -np.inf  # A query must not retrieve itself.
-            wanted = max(*ranks, relevant[rows].max())
-            neighbours = torch.from_numpy(table).topk(min(wanted, len(everyone) - 1)).indices.numpy()
-            is_relevant = identities[neighbours] == identities[rows, None]
-            sums += retrieval_sums(is_relevant, relevant[rows], ranks)
-        return sums / len(queries)
+        return retrieval_by_scores(
+            lambda rows: score_table(self.templates, rows, everyone, self.score), self._identities
+        )
 
     def triangle(self, trial: AllPairs) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Yield the upper triangle of all pairs' scores in blocks of (rows, columns, scores).
