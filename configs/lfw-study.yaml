@@ -7,7 +7,7 @@ data:
 model:
   backbone: {width: 8, downsample: 3}
 loss: {margin: null, m: null}
-optim: {epochs: 12}
+optim: {epochs: 12, kappa_rate: 0.001}
 validation:
   every_epochs: 100
   benchmarks:

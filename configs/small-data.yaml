@@ -11,5 +11,12 @@ model:
   backbone: {dim: 128, width: 16, blocks: [0, 1, 1, 1], batch_norm: all, downsample: 2}
   mirror: mean
 loss: {kappa: 16, margin: cosface, m: 0.25}
-optim: {lr: 0.1, weight_decay: 1e-3, batch_size: 120, epochs: 28, schedule: cosine, warmup_epochs: 1}
+optim:
+  lr: 0.1
+  kappa_rate: null
+  weight_decay: 1e-3
+  batch_size: 120
+  epochs: 28
+  schedule: cosine
+  warmup_epochs: 1
 validation: {every_epochs: 4}

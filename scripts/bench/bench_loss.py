@@ -64,20 +64,25 @@ def time_peers(batch: int, classes: int, device: torch.device, compiled: bool) -
         )
 
 
-def time_prior(batch: int, classes: int, device: torch.device) -> None:
+def time_options(batch: int, classes: int, device: torch.device) -> None:
     features = torch.randn(batch, DIM, device=device, requires_grad=True)
     labels = torch.randint(classes, (batch,), device=device)
-    without_prior = VMFMixtureLoss(DIM, classes).to(device)
-    with_prior = VMFMixtureLoss(DIM, classes, class_prior=1 / torch.arange(1, classes + 1)).to(device)
-    with_prior.weight = without_prior.weight
+    losses = {
+        "without": VMFMixtureLoss(DIM, classes),
+        "class_prior": VMFMixtureLoss(DIM, classes, class_prior=1 / torch.arange(1, classes + 1)),
+        "label_noise": VMFMixtureLoss(DIM, classes, label_noise=True),
+    }
+    for loss in losses.values():
+        loss.to(device).weight = losses["without"].weight
 
     def both_passes(loss: VMFMixtureLoss) -> Callable[[], tuple[Tensor, ...]]:
         return lambda: torch.autograd.grad(loss(features, labels), (features, loss.weight))
 
-    works = {"without": both_passes(without_prior), "with": both_passes(with_prior)}
-    times = compare(works, device, rounds=21)  # The difference is small, so it needs more rounds.
-    ratio = times["with"] / times["without"]
-    report(f"{batch} × {classes:,}, with class_prior", f"{ratio:.3f} × the time without", ratio=ratio)
+    works = {name: both_passes(loss) for name, loss in losses.items()}
+    times = compare(works, device, rounds=41)  # The differences are small, so they need more rounds.
+    for option in "class_prior", "label_noise":
+        ratio = times[option] / times["without"]
+        report(f"{batch} × {classes:,}, with {option}", f"{ratio:.3f} × the time without", ratio=ratio)
 
 
 def extra_gigabytes(batch: int, classes: int, device: torch.device) -> tuple[float, float]:
@@ -109,7 +114,7 @@ def main() -> None:
     print(f"batch × classes, d = {DIM}, float32")
     for batch, classes in (120, 61_240), (512, 360_000 if total_memory(device) > 32e9 else 61_240):
         time_peers(batch, classes // scale, device, compiled=not arguments.tiny)
-        time_prior(batch, classes // scale, device)
+        time_options(batch, classes // scale, device)
     extra, time = in_new_process(extra_gigabytes, 512, 1_000_000 // scale, device)
     text = f"{extra:.3f} GB beyond the weights and gradient, {time:.1f} s"
     report(f"512 × {1_000_000 // scale:,}", text, gigabytes=extra, seconds=time)

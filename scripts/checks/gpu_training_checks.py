@@ -89,7 +89,12 @@ class TrainingChecks:
         backend = backend_for(self._device)
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         try:
-            loss = ["loss.sample_rate=0.5", "loss.learn_kappa=true", "loss.class_prior=true"]
+            loss = [
+                "loss.sample_rate=0.5",
+                "loss.learn_kappa=true",
+                "loss.class_prior=true",
+                "loss.label_noise=true",
+            ]
             self._learns(backend, *loss, "optim.accumulate=2")
         finally:
             dist.destroy_process_group()

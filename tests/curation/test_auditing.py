@@ -115,7 +115,7 @@ def test_an_audits_findings_are_shown_and_can_be_excluded(cli, trained):
         "gone/1.png;duplicate;p0/1.png",
     ]
     message = cli(*tiny_run("download/set", f"data.exclude={write('f.csv', edited)}")).err
-    assert "Training on 15 images of 4 people" in message
+    assert "Training on 15 images of 4 identities" in message
     assert "1 of 3 rows match no image or identity in the data" in message
 
     write("f.csv", edited[:2])

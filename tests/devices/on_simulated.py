@@ -74,11 +74,13 @@ TRAININGS = {
     **{name: [f"loss={{name: {name}}}"] for name in LOSSES if name not in ("none", "vmf")},
     "triplet": ["loss={name: triplet}", "data.per_person=3", "optim.batch_size=12"],
     **{name: [f"loss={{margin: {name}{', m: 2' if name == 'multiplier' else ''}}}"] for name in MARGINS},
-    "vmf": ["loss={learn_kappa: true, class_prior: true, label_smoothing: 0.1, sub_centers: 2}"],
+    "vmf": [
+        "loss={learn_kappa: true, class_prior: true, label_smoothing: 0.1, sub_centers: 2, label_noise: true}"
+    ],
     "sharded": ["loss.shard=true", "optim.accumulate=2", "optim.clip=1", "optim.ema=0.5"],
     "adamw": ["optim.name=adamw", "optim.lr=0.0001", "augment.degrade=0.5"],
     "muon": ["optim.name=muon", "model.members=2", "model.backbone.batch_norm=all"],
-    "sampled": ["loss.sample_rate=0.6", "optim.batch_size=3"],
+    "sampled": ["loss.sample_rate=0.6", "loss.label_noise=true", "optim.batch_size=3"],
     "fp16": ["run.precision=fp16", "optim.lr=0.0001"],
 }
 

@@ -136,7 +136,7 @@ def test_a_read_error_is_not_kept_and_a_run_resumes_without_that_picture(cli, cr
     with monkeypatch.context() as patch:
         patch.setattr(aligner, "read_image", failing)
         assert "p1/2.png" in cli(*tiny_run(crops, "optim.max_steps=1")).err
-    assert "Training on 41 images of 7 people: steps 1 to" in cli(*tiny_run(crops), "--resume").err
+    assert "Training on 41 images of 7 identities: steps 1 to" in cli(*tiny_run(crops), "--resume").err
     assert "Training on 42 images" in cli(*tiny_run(crops), "--overwrite").err
 
 

@@ -1,5 +1,7 @@
 """Run under torchrun: a sharded step equals the plain loss, over all classes or over the sampled ones."""
 
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 from helpers import naive_loss
@@ -76,4 +78,24 @@ for is_fused in True, False:
     torch.testing.assert_close(found[0] / ranks, wanted[0][mine])
     torch.testing.assert_close(found[1], wanted[1][loss.classes])
     torch.testing.assert_close(found[2], wanted[2])
+
+# Shards and replicas share the estimate of label noise that one process would have.
+whole = VMFMixtureLoss(6, 101, 9.0, label_noise=True)
+replica = VMFMixtureLoss(6, 101, 9.0, label_noise=True)
+sharded = ShardedVMFMixtureLoss(6, 101, 9.0, label_noise=True)
+whole.weight.data = replica.weight.data = torch.cat(shards)
+sharded.weight.data = shards[rank]
+held_out_labels = torch.randint(101, (90,))
+held_out = whole.weight.detach()[held_out_labels] + 0.1 * torch.randn(90, 6)
+held_out_labels[::4] = torch.randint(101, (23,))
+compiled = torch.compile(replica, fullgraph=True, backend="aot_eager")
+for _ in range(5):
+    with mock.patch.object(dist, "is_initialized", lambda: False):
+        wanted = whole(held_out, held_out_labels)
+    torch.testing.assert_close(sharded(held_out[part], held_out_labels[part]), wanted)
+    compiled(held_out[part], held_out_labels[part])
+wanted = whole.wrong_label_probability(held_out, held_out_labels)[part]
+for loss in replica, sharded:
+    torch.testing.assert_close(loss.noise_model.state_dict(), whole.noise_model.state_dict())
+    torch.testing.assert_close(loss.wrong_label_probability(held_out[part], held_out_labels[part]), wanted)
 dist.destroy_process_group()

@@ -2,6 +2,7 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from helpers import naive_loss
@@ -161,11 +162,42 @@ def test_kappa_has_its_own_group_and_stays_positive():
     assert rest["lr"] == 0.1
     assert rest["weight_decay"] == 5e-4
     assert kappa["params"] == [loss.raw_kappa]
-    assert kappa["lr"] == pytest.approx(1e-4)
+    assert kappa["lr"] == pytest.approx(1e-2)
     assert kappa["weight_decay"] == 0
     for value in 0, -5:
         loss.raw_kappa.data.fill_(value)
         assert loss.kappa > 0
+
+
+@pytest.mark.parametrize(
+    ("margin", "spread", "low", "high"), [(None, 0.2, 10, 20), (None, 0, 9, 20), (CosFace(), 2, 7.5, 8.5)]
+)
+def test_kappa_learns_in_the_guides_loop_and_a_margin_does_not_collapse_it(margin, spread, low, high):
+    network = torch.nn.Linear(32, 128)
+    loss = VMFMixtureLoss(128, 100, learn_kappa=True, margin=margin)
+    optimizer = torch.optim.SGD(parameter_groups(network, loss, lr=0.1), momentum=0.9)
+    centres = torch.randn(100, 32) / 32**0.5
+    for labels in torch.randint(100, (500, 32)):
+        optimizer.zero_grad()
+        loss(network(centres[labels] + spread * torch.randn(32, 32)), labels).backward()
+        optimizer.step()
+    assert low < loss.kappa < high
+
+
+@pytest.mark.parametrize("create", [VMFMixtureLoss, ShardedVMFMixtureLoss])
+def test_numpy_labels_work_and_other_types_are_named(create):
+    loss = create(4, 3, kappa=torch.tensor(5.0))
+    features = torch.randn(3, 4)
+    wanted = naive_loss(features, loss.weight, 5, torch.tensor([2, 1, 0]))
+    for labels in np.arange(3, dtype=np.uint8)[::-1], [2, 1, 0]:
+        torch.testing.assert_close(loss(features, labels), wanted)
+    with pytest.raises(TypeError, match="To number names"):
+        loss(features, np.array(["a", "b", "a"]))
+    with pytest.raises(TypeError, match=r"features must be a torch\.Tensor, not ndarray"):
+        loss(features.numpy(), [2, 1, 0])
+    for kappa in torch.ones(3), torch.nn.Parameter(torch.tensor(5.0)):
+        with pytest.raises(TypeError, match=r"kappa must be one constant number.*learn_kappa=True"):
+            create(4, 3, kappa=kappa)
 
 
 def test_it_compiles_to_one_graph(device):

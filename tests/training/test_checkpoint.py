@@ -22,8 +22,8 @@ from vmffl.model.files import read_tensors, write_tensors
         [],
         ["optim.name=adamw", "optim.lr=0.01"],
         ["optim.name=muon", "loss.sample_rate=0.5", "optim.batch_size=4"],
-        ["optim.name=muon", "model.members=2", "model.backbone.dropout=0.3"],
-        ["loss.sample_rate=0.5", "optim.batch_size=4", "optim.accumulate=2"],
+        ["optim.name=muon", "model.members=2", "model.backbone.dropout=0.3", "loss.label_noise=true"],
+        ["loss.sample_rate=0.5", "optim.batch_size=4", "optim.accumulate=2", "loss.label_noise=true"],
         ["loss.margin=adaface", "run.precision=fp16"],
         [
             "optim.ema=0.9",

@@ -59,7 +59,7 @@ def test_who_is_trained_on(cli, caplog):
 
 def test_a_very_small_set_still_holds_people_out_and_is_told_to_train_longer(cli):
     result = cli(*tiny_run(write_people("photos", people=12, each=2), "data.held_out_people=0.001"))
-    assert "Training on 18 images of 9 people" in result.err
+    assert "Training on 18 images of 9 identities" in result.err
     advice = "Try optim.epochs=300 optim.warmup_epochs=100"
     assert f"only 3 steps, which is too few to learn much. {advice}" in result.err
     assert "held_out_people/eer" in result.out

@@ -14,8 +14,9 @@ from helpers import PLUGIN, REPOSITORY, records, tiny_run, wait_for_step, weight
 
 PLAIN = ["model.backbone.batch_norm=none", "optim.lr=0.01", "loss.learn_kappa=true", "data.held_out=0.2"]
 VALIDATED = ["validation={every_steps: 2, benchmarks: [{benchmark: folder}]}"]
+COMPARED = {"loss", "noise_rate", "held_out/loss", "held_out/accuracy", "held_out/agreement"}
 VARIANTS = {
-    "replicated": ["optim.accumulate=2"],
+    "replicated": ["optim.accumulate=2", "loss.label_noise=true"],
     "sharded": ["loss.shard=true", "loss.margin=arcface", "optim.clip=1", "optim.ema=0.5"],
     "accumulated": [
         "loss.shard=true",
@@ -24,7 +25,7 @@ VARIANTS = {
         "loss.label_smoothing=0.1",
         "model.backbone={name: plain}",  # in Res-27 one PReLU's input rounds to either side of zero here
     ],
-    "sampled": ["loss.sample_rate=0.99"],  # every class, but by the sparse path
+    "sampled": ["loss.sample_rate=0.99", "loss.label_noise=true"],  # every class, but by the sparse path
     "a teacher alone": ["loss={name: none}", "teacher.model=teacher"],
     "sharded magface, with a teacher": [
         "teacher.model=teacher",
@@ -101,7 +102,7 @@ def test_any_number_of_ranks_gives_the_gradients_of_one_and_resumes_on_any_other
         for name in "2-then-1", "2-then-3":
             assert_close(f"{variant}-1", f"{variant}-{name}")
         for alone, together in zip(records(f"{variant}-1"), records(f"{variant}-2-then-3"), strict=True):
-            for key in alone.keys() & {"loss", "held_out/loss", "held_out/accuracy", "held_out/agreement"}:
+            for key in alone.keys() & COMPARED:
                 assert together[key] == pytest.approx(alone[key], abs=1e-3)
 
 

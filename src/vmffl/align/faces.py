@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from vmffl.align.warp import GEOMETRIES, TemplateName
 from vmffl.images.reading import ImageSource, content_stamp
@@ -15,6 +15,7 @@ from vmffl.settings import Settings
 FaceChoice = Literal["central", "largest", "confident"]
 """Which of an image's faces to use: the one nearest to the centre, the largest, or the most confident."""
 Faces = FaceChoice | Literal["all"]
+Color = Annotated[Literal["grey", "rgb"], BeforeValidator(lambda name: "grey" if name == "gray" else name)]
 DetectorName = Literal["mtcnn", "yunet"]
 Box = tuple[float, float, float, float]  # Left, top, right and bottom.
 
@@ -35,7 +36,7 @@ class CropSettings(Settings):
         size: The `[height, width]` of the crop for the template `resize`, each from 8 to 2,048 pixels. If
             `null`, it is `[112, 112]`. The other templates have a fixed size, and a different one is an
             error.
-        color: `grey` gives crops with one channel, and `rgb` gives crops with three.
+        color: `grey` (or `gray`) gives crops with one channel, and `rgb` gives crops with three.
         face: Which face to use if an image has several. `central` is the face nearest to the centre of the
             image, `largest` is the one with the largest box, and `confident` is the one with the highest
             detection confidence.
@@ -46,7 +47,7 @@ class CropSettings(Settings):
 
     template: TemplateName | Literal["resize"] = "112x96"
     size: tuple[Side, Side] | None = None
-    color: Literal["grey", "rgb"] = "grey"
+    color: Color = "grey"
     face: FaceChoice = "central"
     detector: DetectorName = "mtcnn"
 
@@ -62,6 +63,11 @@ class CropSettings(Settings):
     def has_faces(self) -> bool:
         """Whether the crops are aligned faces. It is false for the template `resize`."""
         return self.template != "resize"
+
+    @property
+    def class_nouns(self) -> tuple[str, str]:
+        """The singular and the plural that messages use for a label: "identity" for faces, or "class"."""
+        return ("identity", "identities") if self.has_faces else ("class", "classes")
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -51,7 +51,7 @@ def align(
         ),
     ] = None,
     color: Annotated[
-        Literal["grey", "rgb"] | None,
+        Literal["grey", "gray", "rgb"] | None,
         typer.Option(
             metavar="grey|rgb",
             help="Write the crops in this colour mode. The default is `grey`. This option cannot be used "

@@ -75,6 +75,10 @@ class LabelledFaces(Sequence[Face]):
             return self
         return replace(self, rows=self.rows[kept], labels=self.labels[kept])
 
+    def name(self, index: int) -> str:
+        """Return a face's name, without reading its image."""
+        return self.store.name(int(self.rows[index]))
+
     def names(self) -> Iterable[str]:
         """Return each face's name, without reading its image."""
         return map(self.store.name, self.rows.tolist())
@@ -91,7 +95,11 @@ def indexed(store: Store, labels: Sequence[int] | np.ndarray, people: list[str])
 
 
 def open_source(
-    root: Path, list_file: Path | None = None, aligned: bool | None = None, needs_labels: bool = True
+    root: Path,
+    list_file: Path | None = None,
+    aligned: bool | None = None,
+    needs_labels: bool = True,
+    noun: str = "identity",
 ) -> LabelledFaces:
     """Index a training set.
 
@@ -101,6 +109,7 @@ def open_source(
         list_file: A file with a path and a label on each line.
         aligned: Whether the images are already crops. By default, only those of a RecordIO file are.
         needs_labels: If not, images without an identity are kept too, as `UNLABELLED`.
+        noun: What messages call the images of one label.
     """
     if list_file is not None:
         return _from_list(existing_folder(root), list_file, aligned, needs_labels)
@@ -110,10 +119,10 @@ def open_source(
         return indexed(records, labels, [str(number) for number in distinct.tolist()])
     if not needs_labels:
         return _from_any_folder(root, aligned)
-    return _from_folders(people_root(root), aligned)
+    return _from_folders(people_root(root), aligned, noun)
 
 
-def _from_folders(root: Path, aligned: bool | None) -> LabelledFaces:
+def _from_folders(root: Path, aligned: bool | None, noun: str) -> LabelledFaces:
     files = _Files(root, aligned)
     labels = array("i")
     numbers: dict[str, int] = {}  # Of the identities, in the order in which they are found.
@@ -126,12 +135,12 @@ def _from_folders(root: Path, aligned: bool | None) -> LabelledFaces:
         else:
             strays.append(name)
     if not numbers:
-        raise InputError(f"{root}: expected one subfolder per identity, as in {root / 'person' / '1.jpg'}")
+        raise InputError(f"{root}: expected one subfolder per {noun}, as in {root / 'name' / '1.jpg'}")
     names = map(files.name, range(len(labels)))
     refuse_splits(root, numbers, ((name, person_in(name)) for name in names))
     if strays:
         logger.warning(
-            f"{root}: left out {len(strays):,} images that are not in an identity's subfolder, "
+            f"{root}: left out {len(strays):,} images that are not in the subfolder of any {noun}, "
             f"such as {strays[0]}"
         )
     return indexed(files, labels, list(numbers))

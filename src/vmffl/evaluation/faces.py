@@ -109,9 +109,10 @@ def overlap_note(model: FaceModel, benchmark: Benchmark) -> str | None:
     shared = model.trained_on.among(benchmark.people)
     if not shared:
         return None
+    _, classes = model.card.model.crop.class_nouns
     return (
-        f"The training data includes {len(shared):,} of the {len(benchmark.people):,} identities of "
-        f"{benchmark.title}. The results overestimate the accuracy on unseen identities."
+        f"The training data includes {len(shared):,} of the {len(benchmark.people):,} {classes} of "
+        f"{benchmark.title}. The results overestimate the accuracy on unseen {classes}."
     )
 
 

@@ -39,7 +39,7 @@ def refuse_splits(origin: object, identities: Iterable[str], images: Iterable[tu
     if any(map(_SPLIT.fullmatch, in_subfolders)):
         raise InputError(
             f"{origin}: the folders {' and '.join(splits)} seem to be splits of a data set, but each would "
-            "be taken for one identity. Use the images of one of them"
+            "be taken for one label. Use the images of one of them"
         )
 
 

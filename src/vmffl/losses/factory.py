@@ -115,6 +115,7 @@ def _vmf(
     sub_centers: Annotated[int, Field(ge=1, le=64)] = 1,
     class_prior: Tensor | None = None,
     init_std: Positive | None = None,
+    label_noise: bool = False,
 ) -> nn.Module:
     """The von Mises-Fisher (vMF) mixture loss (Hasnat et al., 2017).
 
@@ -126,8 +127,8 @@ def _vmf(
         num_classes: The number of training identities, which vmffl supplies.
         kappa: The concentration κ, which multiplies the cosines. Other papers call it the scale s. If it is
             `null`, κ is √(d/2), which is 16 for a feature dimension d of 512.
-        learn_kappa: Learn κ during training, starting from `loss.kappa`. Its learning rate is 0.001 times
-            that of the loss's other parameters, and it has no weight decay.
+        learn_kappa: Learn κ during training, starting from `loss.kappa`. It has no weight decay, and
+            `optim.kappa_rate` sets its learning rate.
         margin: The name of the margin for the true class: `cosface`, `arcface`, `adaface`, `magface`,
             `multiplier` or one that you registered. The margin's options, such as `loss.m`, are also keys of
             the `loss` section. If it is `null`, there is no margin.
@@ -141,14 +142,17 @@ def _vmf(
             `torch.nn.CrossEntropyLoss`. With `loss.sample_rate` below 1, it is spread over the sampled
             classes.
         sub_centers: The number of directions for each class. Above 1, each class is an equal mixture of this
-            many vMF distributions, which helps with label noise. That cannot be combined with `loss.shard`,
-            `loss.sample_rate` below 1 or `optim.fit_directions`.
+            many vMF distributions. That cannot be combined with `loss.shard`, `loss.sample_rate` below 1 or
+            `optim.fit_directions`.
         class_prior: If `true`, add the logarithm of each identity's frequency to its logit (logit adjustment;
             Menon et al., 2021), so that frequent identities do not dominate rare ones. The frequencies are
             those in the training batches, so they depend on `data.balance`.
         init_std: The standard deviation of a normal distribution from which the initial class weights are
             drawn. Shorter weight vectors change direction faster under SGD. If it is `null`, the weights are
             drawn uniformly, and each class's vector has a length of about 1.
+        label_noise: If `true`, estimate the share of wrong labels during training, and give those labels
+            little weight. The run logs the estimate as `noise_rate`, and lists the images whose labels are
+            probably wrong in `findings.csv`, which `data.exclude` can read.
     """
     create: Callable[..., nn.Module] = losses.VMFMixtureLoss
     if shard or sample_rate < 1:
@@ -164,6 +168,7 @@ def _vmf(
         sub_centers=sub_centers,
         class_prior=class_prior,
         init_std=init_std,
+        label_noise=label_noise,
     )
 
 

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from vmffl.devices.processes import share
 from vmffl.losses.fused import Classes, ReducedClasses, SmoothingSums
-from vmffl.losses.vmf_mixture import VMFMixtureLoss, are_probabilities
+from vmffl.losses.vmf_mixture import VMFMixtureLoss, are_probabilities, summed
 
 _CLASSES_PER_SEED = 4096  # The initial weights are drawn in blocks of this many classes.
 _SEED_LIMIT = 1 << 30
@@ -35,7 +35,8 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
     global batch size.
 
     For `fit_kappa`, every process passes its own features, and gets the κ that fits the features of all
-    processes. With `fused=False`, second derivatives and `torch.func` work only without `torch.distributed`.
+    processes. Every process must also call `wrong_label_probability`, for its own features.
+    With `fused=False`, second derivatives and `torch.func` work only without `torch.distributed`.
 
     Args:
         in_features: The feature dimension d.
@@ -155,7 +156,7 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
         all_directions = batch[:, :-1]
         # Every rank computes a margin's whole gradient for the norms, so only a face's own rank passes it on.
         all_norms = batch[:, -1].detach().slice_scatter(batch[own_rows, -1], 0, own_rows.start, own_rows.stop)
-        all_labels = _summed(_padded(labels, own_rows, total))
+        all_labels = summed(_padded(labels, own_rows, total))
 
         loss = self._loss_on_labels(all_directions, all_norms, all_labels)
         if self.reduction != "none":
@@ -189,16 +190,24 @@ class ShardedVMFMixtureLoss(VMFMixtureLoss):
         """
         directions = self._split(features)[0]
         own_rows, total = self._place_in_batch(len(directions), None)
-        all_directions = _summed(_padded(directions, own_rows, total))
+        all_directions = summed(_padded(directions, own_rows, total))
         best_logit, best_row = self.logits(all_directions, with_prior=with_prior).max(1)
         best_rank = self._all_gather(best_logit).argmax(0, keepdim=True)
         best_class_by_rank = self._all_gather(best_row + self.classes.start)
         best_class = best_class_by_rank.gather(0, best_rank)[0, own_rows]
         return best_class.view(features.shape[:-1])
 
-    def _whole_batch(self, directions: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def _centred_cosines(self, directions: Tensor, classes: Tensor) -> Tensor:
+        return summed(super()._centred_cosines(directions, classes))
+
+    def _sum_over_batch_parts(self, tensor: Tensor) -> Tensor:
+        return tensor  # Every process already has the whole batch.
+
+    def _whole_batch(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, slice]:
+        directions, labels, _ = super()._whole_batch(features, labels)
         own_rows, total = self._place_in_batch(len(labels), None)
-        return _summed(_padded(directions, own_rows, total)), _summed(_padded(labels, own_rows, total))
+        all_directions = summed(_padded(directions, own_rows, total))
+        return all_directions, summed(_padded(labels, own_rows, total)), own_rows
 
     def _reduce_classes(
         self, directions: Tensor, kappa: Tensor, labels: Tensor, log_prior: Tensor | None
@@ -275,14 +284,14 @@ class _AllReduce(torch.autograd.Function):
     def forward(ctx: _Context, tensor: Tensor, sum_value: bool, gradient_factor: int | None) -> Tensor:
         """Return the sum of `tensor` over the ranks, or a copy without `sum_value`."""
         ctx.gradient_factor = gradient_factor
-        return _summed(tensor) if sum_value else tensor.clone()
+        return summed(tensor) if sum_value else tensor.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor, None, None]:
         """Return the gradient's sum over the ranks times the factor, or this rank's if there is no factor."""
         if ctx.gradient_factor is not None:
-            grad = _summed(grad) * ctx.gradient_factor
+            grad = summed(grad) * ctx.gradient_factor
         return grad, None, None
 
 
@@ -290,14 +299,6 @@ def _all_reduce(tensor: Tensor, *, sum_value: bool, gradient_factor: int | None)
     if not dist.is_initialized():
         return tensor
     return _AllReduce.apply(tensor, sum_value, gradient_factor)
-
-
-def _summed(tensor: Tensor) -> Tensor:
-    """Return the sum of `tensor` over the ranks. Use `_all_reduce` where a gradient is needed."""
-    tensor = tensor.clone(memory_format=torch.contiguous_format)
-    if dist.is_initialized():
-        dist.all_reduce(tensor)
-    return tensor
 
 
 def _padded(tensor: Tensor, rows: slice, total: int) -> Tensor:

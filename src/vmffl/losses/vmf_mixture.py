@@ -4,22 +4,29 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vmffl.devices.inference import evaluating
 from vmffl.devices.torch_internals import assert_on_device
 from vmffl.losses.fused import Classes, ReducedClasses, class_cosines, reduce_fused, reduce_plain
+from vmffl.losses.label_noise import NoiseModel
 from vmffl.losses.margins import Margin
 from vmffl.vmf import split_direction
 from vmffl.vmf.logit_scale import best_scale
 from vmffl.vmf.normalizer import as_float_tensor
 
 Reduction = Literal["mean", "sum", "none"]
-KAPPA_RATE = 1e-3  # The learning rate of a learned κ, relative to that of the other parameters.
+# The learning rate of a learned κ, relative to that of the other parameters. Until the network has learned, a
+# margin makes the loss fall with κ, so the faster rate would take κ to zero and stop the learning.
+_KAPPA_RATE = 0.1
+_KAPPA_RATE_WITH_MARGIN = 1e-3
 _SMALLEST_KAPPA = 1e-3  # A learned κ is kept at or above this.
 _LARGEST_FITTED_KAPPA = 1e6
+_CLASSES_IN_MEAN = 256  # A mean over all classes is estimated from at most this many.
 _FIT_BLOCK_ROWS = 4096  # `fit_kappa` scores this many features at a time.
 
 
@@ -46,7 +53,7 @@ class VMFMixtureLoss(nn.Module):
             √(d/2), which is the paper's best value of 16 at d = 512. That default is too small for features
             with only a few dimensions.
         learn_kappa: Make κ a parameter, with `kappa` as its initial value. Build the optimiser from
-            `parameter_groups`, because κ is unstable at the learning rate of the other parameters.
+            `parameter_groups`, which gives κ a suitable learning rate and no weight decay.
         margin: A margin for the true class, such as `CosFace()` or `ArcFace()` from `vmffl.losses`. None
             means no margin.
         ignore_index: A label that contributes nothing to the loss or to the gradients.
@@ -63,8 +70,8 @@ class VMFMixtureLoss(nn.Module):
         class_weight: A weight for the loss of each class, (num_classes,), like the `weight` argument of
             `torch.nn.CrossEntropyLoss`. None weights all classes equally.
         sub_centers: The number of directions for each class. Above 1, each class is an equal mixture of this
-            many vMF distributions, which helps with label noise. The cosine of a class is then
-            log(mean(exp(κ cos θ))) / κ over its directions, and `fused` has no effect.
+            many vMF distributions. The cosine of a class is then log(mean(exp(κ cos θ))) / κ over its
+            directions, and `fused` has no effect.
         class_prior: A positive number for each class, (num_classes,), such as its number of training
             examples. The loss adds the log prior to the logits (logit adjustment; Menon et al., 2021), so
             that frequent classes do not dominate rare ones. The prior is saved in the state dict, and loading
@@ -72,15 +79,21 @@ class VMFMixtureLoss(nn.Module):
         init_std: The standard deviation of a normal distribution from which the initial class weights are
             drawn. Shorter weight vectors change direction faster under SGD. None draws them uniformly, so
             that each vector has a length of about 1.
+        label_noise: Estimate the share of wrong labels during training, and multiply each feature's loss by a
+            weight from 0 to 1 that is low if its label seems wrong. See `noise_rate` and
+            `wrong_label_probability`. In evaluation mode, the loss is not weighted and the estimate does not
+            change. The estimate is saved in the state dict. With `torch.distributed`, all processes share it,
+            so in training mode every process must call the loss.
 
     Attributes:
         weight: The class weights, (num_classes × sub_centers, d). The direction of a row is μ_j, and its
             length does not affect the value of the loss. The rows of one class are consecutive.
 
     Raises:
-        ValueError: An argument is out of range, or `class_weight` or `class_prior` does not have one number
-            for each class.
-        TypeError: `margin` is not a `Margin`.
+        ValueError: An argument is out of range, `class_weight` or `class_prior` does not have one number for
+            each class, or `label_noise` is used with a single class.
+        TypeError: `margin` is not a `Margin`, `label_noise` is not a bool, or `kappa` is a tensor that is not
+            one constant number.
 
     Example:
         >>> import torch
@@ -121,12 +134,19 @@ class VMFMixtureLoss(nn.Module):
         sub_centers: int = 1,
         class_prior: Tensor | Sequence[float] | None = None,
         init_std: float | None = None,
+        label_noise: bool = False,
     ) -> None:
         super().__init__()
         _check_positive("in_features", in_features)
         _check_positive("num_classes", num_classes)
         _check_positive("chunk_size", chunk_size)
         _check_positive("sub_centers", sub_centers)
+        if isinstance(kappa, Tensor) and (kappa.numel() != 1 or kappa.requires_grad):
+            raise TypeError(
+                "kappa must be one constant number for all classes, not a tensor of shape "
+                f"{tuple(kappa.shape)} with requires_grad={kappa.requires_grad}. To learn κ, pass its "
+                "initial value and learn_kappa=True."
+            )
         kappa = math.sqrt(in_features / 2) if kappa is None else float(kappa)
         if not 0 < kappa < math.inf:
             raise ValueError(f"kappa must be positive and finite, not {kappa}")
@@ -138,6 +158,10 @@ class VMFMixtureLoss(nn.Module):
             raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
         if init_std is not None and not 0 < init_std < math.inf:
             raise ValueError(f"init_std must be positive and finite, not {init_std}")
+        if not isinstance(label_noise, bool):
+            raise TypeError(f"label_noise must be True or False, not {label_noise!r}. The rate is estimated.")
+        if label_noise and num_classes < 2:
+            raise ValueError("label_noise needs at least two classes, to compare a label with another class")
         if class_weight is not None:
             class_weight = _one_for_each_class("class_weight", class_weight, num_classes)
         log_prior = None if class_prior is None else _log_prior(class_prior, num_classes)
@@ -156,6 +180,7 @@ class VMFMixtureLoss(nn.Module):
         self.chunk_size = chunk_size
         self.check_labels = check_labels
         self.init_std = init_std
+        self.noise_model = NoiseModel(num_classes) if label_noise else None
         self.weight = nn.Parameter(self._initial_weight())
         if learn_kappa:
             self.raw_kappa = nn.Parameter(torch.tensor(kappa))
@@ -181,16 +206,30 @@ class VMFMixtureLoss(nn.Module):
             return self.raw_kappa.abs().clamp_min(_SMALLEST_KAPPA)
         return self.raw_kappa
 
+    @property
+    def noise_rate(self) -> Tensor | None:
+        """The estimated share of wrong labels as a scalar tensor, or None without `label_noise`.
+
+        It is a moving average over about the last 400 training examples. It starts at 0.2, and means little
+        until the network has learned most classes.
+        """
+        return None if self.noise_model is None else self.noise_model.rate
+
     def __setstate__(self, state: dict[str, object]) -> None:
         """Restore a pickled loss. One from an earlier release gets the defaults of the options it lacks."""
         super().__setstate__({"label_smoothing": 0.0, "sub_centers": 1, "init_std": None, **state})
+        if "noise_model" not in self._modules:
+            self.noise_model = None
         self._buffers.setdefault("class_weight", None)
         self._buffers.setdefault("log_prior", None)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        """Keep this loss's prior if the state was saved without one. torch passes a copy of the state."""
+        """Keep the prior and the noise estimate if the state lacks them. torch passes a copy of the state."""
         if self.log_prior is not None:
             state_dict.setdefault(prefix + "log_prior", self.log_prior)
+        if self.noise_model is not None:
+            for name, tensor in self.noise_model.named_buffers(prefix + "noise_model"):
+                state_dict.setdefault(name, tensor)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def logits(self, features: Tensor, *, with_prior: bool = False) -> Tensor:
@@ -232,6 +271,48 @@ class VMFMixtureLoss(nn.Module):
         return self.logits(features, with_prior=with_prior).argmax(-1)
 
     @torch.no_grad()
+    def wrong_label_probability(self, features: Tensor, labels: Tensor) -> Tensor:
+        """Estimate the probability that each label is wrong. This needs `label_noise=True`.
+
+        Call it on the training examples after training. A wrong label that the network has memorised looks
+        right, and a very hard example can look wrong. The call does not change the estimate.
+
+        Args:
+            features: The features, (..., d). They need not be normalised.
+            labels: The class index of each feature, (...).
+
+        Returns:
+            The probabilities, (...). They are 0 where the label is `ignore_index`.
+
+        Raises:
+            ValueError: The loss has no `label_noise`, a label is out of range, or the shapes do not match.
+
+        Example:
+            >>> import torch
+            >>> from vmffl import VMFMixtureLoss
+            >>> labels = torch.arange(600) % 10
+            >>> features = torch.eye(16)[labels] + 0.1 * torch.randn(600, 16)
+            >>> labels[:120] = (labels[:120] + 1 + torch.arange(120) % 9) % 10  # A fifth are wrong.
+            >>> loss = VMFMixtureLoss(16, 10, kappa=16, label_noise=True)
+            >>> optimizer = torch.optim.SGD(loss.parameters(), lr=0.1)
+            >>> for _ in range(100):
+            ...     optimizer.zero_grad()
+            ...     loss(features, labels).backward()
+            ...     optimizer.step()
+            >>> round(float(loss.noise_rate), 1)
+            0.2
+            >>> is_wrong = loss.wrong_label_probability(features, labels) > 0.5
+            >>> bool(is_wrong[:120].sum() > 115), bool(is_wrong[120:].any())
+            (True, False)
+        """
+        if self.noise_model is None:
+            raise ValueError("wrong_label_probability needs a loss that was trained with label_noise=True")
+        directions, labels, own_rows = self._whole_batch(features, labels)
+        counted = labels != self.ignore_index
+        log_odds = self.noise_model.log_odds(self._centred_cosines(directions, labels * counted))
+        return torch.where(counted, (-log_odds).sigmoid(), 0)[own_rows].view(features.shape[:-1])
+
+    @torch.no_grad()
     def fit_kappa(self, features: Tensor, labels: Tensor, *, balanced: bool = False) -> float:
         """Calibrate the class probabilities by setting κ to its maximum-likelihood value.
 
@@ -267,9 +348,7 @@ class VMFMixtureLoss(nn.Module):
             >>> round(loss.logits(features).softmax(-1)[0, 0].item(), 2)
             0.75
         """
-        directions, labels = self._whole_batch(
-            self._split(features)[0], self._checked_labels(labels, features)
-        )
+        directions, labels, _ = self._whole_batch(features, labels)
         counted = labels != self.ignore_index
         is_broken = counted & ~directions.isfinite().all(1)
         if is_broken.any():
@@ -335,8 +414,8 @@ class VMFMixtureLoss(nn.Module):
         Args:
             features: The features, (..., d). They need not be normalised.
             labels: The class index of each feature, (...), or its class probabilities, (..., num_classes), as
-                mixup produces them. Probabilities cannot be used with a margin, and do not use the fused
-                implementation.
+                mixup produces them. Probabilities cannot be used with a margin or with `label_noise`, and do
+                not use the fused implementation.
             indices_tuple: It must be None. It exists for compatibility with pytorch-metric-learning.
             ref_emb: It must be None, like `indices_tuple`.
             ref_labels: It must be None, like `indices_tuple`.
@@ -345,13 +424,13 @@ class VMFMixtureLoss(nn.Module):
             The loss as a scalar tensor. With `reduction="none"`, the loss of each feature, (...).
 
         Raises:
-            ValueError: A shape is wrong, a label is out of range, probabilities are used with a margin, or
-                one of the last three arguments is not None.
+            ValueError: A shape is wrong, a label is out of range, probabilities are used with a margin or
+                with `label_noise`, or one of the last three arguments is not None.
             TypeError: The features are not floating-point numbers, or the class indices are not integers.
         """
         self._refuse_mining(indices_tuple, ref_emb, ref_labels)
         if are_probabilities(labels, features):
-            loss = self._loss_on_probabilities(labels, features)
+            loss = self._loss_on_probabilities(as_labels(labels), features)
         else:
             directions, norms = self._split(features)
             loss = self._loss_on_labels(directions, norms, self._checked_labels(labels, features))
@@ -395,6 +474,13 @@ class VMFMixtureLoss(nn.Module):
         if regularizer is not None:
             losses = losses + face_weights * regularizer
 
+        if self.noise_model is not None and self.training:
+            with torch.no_grad():
+                classes = torch.stack([valid_labels, self.noise_model.other_classes(valid_labels)])
+                cosines = self._centred_cosines(directions, classes)
+                trust = self.noise_model(*cosines, valid_labels, counted, self._sum_over_batch_parts)
+            losses = losses * trust
+
         losses = torch.where(counted, losses, 0)
         if self.reduction == "none":
             return losses
@@ -410,6 +496,11 @@ class VMFMixtureLoss(nn.Module):
             raise ValueError(
                 "a margin needs one true class for each feature, not class probabilities. For mixup, compute "
                 "the loss for each of the two labels, and mix the two losses."
+            )
+        if self.noise_model is not None:
+            raise ValueError(
+                "label_noise judges one label for each feature, so it cannot use class probabilities. Pass "
+                "class indices, or set label_noise=False."
             )
         logits = self.logits(features, with_prior=True).reshape(-1, self.num_classes)
         class_weight = None if self.class_weight is None else self.class_weight.to(logits)
@@ -434,12 +525,34 @@ class VMFMixtureLoss(nn.Module):
         cosines = class_cosines(directions, classes.weight, kappa, self.sub_centers)
         return reduce_plain(cosines, classes, kappa, labels, has_smoothing)
 
-    def _whole_batch(self, directions: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the directions and labels of every process that shares this loss's classes."""
-        return directions, labels
+    def _centred_cosines(self, directions: Tensor, classes: Tensor) -> Tensor:
+        """Return each direction's (N, d) cosine with one class (..., N), less its mean cosine with all.
+
+        The softmax ignores that mean, so with few classes it can vary far more than the differences do. A
+        shard returns the part that its own classes contribute.
+        """
+        weight = self.weight.unflatten(0, (-1, self.sub_centers))
+        rows = classes - self._first_class
+        nearest = rows.clamp(0, len(weight) - 1)
+        cosines = (F.normalize(weight[nearest].to(directions.dtype), dim=-1) * directions[:, None]).sum(-1)
+
+        stride = math.ceil(self.num_classes / _CLASSES_IN_MEAN)
+        sample = F.normalize(weight[-self._first_class % stride :: stride].to(directions.dtype), dim=-1)
+        centre = sample.mean(1).sum(0) / math.ceil(self.num_classes / stride)
+        return cosines.amax(-1) * (nearest == rows) - (directions * centre).sum(1)
+
+    def _sum_over_batch_parts(self, tensor: Tensor) -> Tensor:
+        """Add up a statistic of this process's examples over all processes."""
+        return summed(tensor)
+
+    def _whole_batch(self, features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, slice]:
+        """Return the directions and labels of all processes that share the classes, and this one's rows."""
+        return self._split(features)[0], self._checked_labels(labels, features), slice(None)
 
     def _split(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Check the features, and return their directions (N, d) and lengths (N,)."""
+        if not isinstance(features, Tensor):
+            raise TypeError(f"features must be a torch.Tensor, not {type(features).__name__}")
         if features.shape[-1:] != (self.in_features,):
             raise ValueError(
                 f"features must have shape (..., in_features={self.in_features}), not {tuple(features.shape)}"
@@ -451,6 +564,7 @@ class VMFMixtureLoss(nn.Module):
 
     def _checked_labels(self, labels: Tensor, features: Tensor) -> Tensor:
         """Check the labels, and return them as (N,) int64 on the features' device."""
+        labels = as_labels(labels)
         if labels.is_floating_point() or labels.dtype == torch.bool:
             raise TypeError(f"labels must be integer class numbers, not {labels.dtype}")
         if labels.shape != features.shape[:-1]:
@@ -468,12 +582,12 @@ class VMFMixtureLoss(nn.Module):
                 raise ValueError(f"label {labels[is_wrong][0].item()} {problem}")
         return labels
 
-    def parameter_groups(self, lr: float, kappa_rate: float = KAPPA_RATE) -> list[dict[str, Any]]:
+    def parameter_groups(self, lr: float, kappa_rate: float | None = None) -> list[dict[str, Any]]:
         """Build the optimiser's parameter groups for this loss alone. See `vmffl.parameter_groups`.
 
         Args:
             lr: The learning rate of the class weights.
-            kappa_rate: The learning rate of a learned κ, as a fraction of `lr`.
+            kappa_rate: The learning rate of a learned κ, as a fraction of `lr`. None chooses it.
 
         Returns:
             The parameter groups. The second one holds κ, and exists only if κ is learned.
@@ -487,9 +601,31 @@ class VMFMixtureLoss(nn.Module):
         )
 
 
+def summed(tensor: Tensor) -> Tensor:
+    """Return the sum of `tensor` over the processes of `torch.distributed`, without a gradient."""
+    tensor = tensor.clone(memory_format=torch.contiguous_format)
+    if dist.is_initialized():
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def as_labels(labels: object) -> Tensor:
+    """Return labels as a tensor. They may be a NumPy array or a list."""
+    if isinstance(labels, Tensor):
+        return labels
+    try:
+        return torch.from_numpy(np.array(labels))
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"labels must be integer class numbers, not {labels!r:.60}. To number names, use "
+            "numpy.unique(names, return_inverse=True)."
+        ) from None
+
+
 def are_probabilities(labels: Tensor, features: Tensor) -> bool:
     """Return whether `labels` holds class probabilities, rather than one class for each feature."""
-    return labels.is_floating_point() and labels.dim() == features.dim()
+    labels = as_labels(labels)
+    return labels.is_floating_point() and labels.dim() == features.ndim
 
 
 def _check_positive(name: str, size: int | None) -> None:
@@ -523,11 +659,11 @@ def _true_logit(scaled_cosine: Tensor, log_prior: Tensor | None, labels: Tensor)
     return scaled_cosine + log_prior[labels]
 
 
-def parameter_groups(*modules: nn.Module, lr: float, kappa_rate: float = KAPPA_RATE) -> list[dict[str, Any]]:
+def parameter_groups(*modules: nn.Module, lr: float, kappa_rate: float | None = None) -> list[dict[str, Any]]:
     """Build an optimiser's parameter groups, with a separate group for a learned κ.
 
-    With `learn_kappa=True`, the κ of a `VMFMixtureLoss` needs a much smaller learning rate than the other
-    parameters, and no weight decay. This function sets both. It also works if no κ is learned.
+    With `learn_kappa=True`, the κ of a `VMFMixtureLoss` needs a learning rate of its own, and no weight
+    decay. This function sets both. It also works if no κ is learned.
 
     A scheduler that sets the same learning rate for every group cancels the difference. For example, give
     `OneCycleLR` a list as `max_lr`, with one learning rate for each group.
@@ -536,7 +672,10 @@ def parameter_groups(*modules: nn.Module, lr: float, kappa_rate: float = KAPPA_R
         *modules: The modules to train, usually the network and the loss. A loss may also be nested inside
             another module. A parameter that several modules share is listed once.
         lr: The learning rate of all parameters except κ.
-        kappa_rate: The learning rate of a learned κ, as a fraction of `lr`.
+        kappa_rate: The learning rate of a learned κ, as a fraction of `lr`. None means 0.1, or the paper's
+            0.001 if the loss has a margin, which drives a faster κ to zero at the start of training. Adam
+            changes κ by at most about its learning rate in a step, so it needs a larger fraction, such as 10,
+            to move κ in a few hundred steps.
 
     Returns:
         A list to pass as the first argument of a `torch.optim` optimiser. The first group has all parameters
@@ -548,15 +687,17 @@ def parameter_groups(*modules: nn.Module, lr: float, kappa_rate: float = KAPPA_R
         >>> network = torch.nn.Linear(20, 128)
         >>> loss = VMFMixtureLoss(128, 10, learn_kappa=True)
         >>> optimizer = torch.optim.SGD(parameter_groups(network, loss, lr=0.1), weight_decay=5e-4)
-        >>> [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups]
-        [(0.1, 0.0005), (0.0001, 0.0)]
+        >>> [(round(group["lr"], 4), group["weight_decay"]) for group in optimizer.param_groups]
+        [(0.1, 0.0005), (0.01, 0.0)]
     """
     together = nn.ModuleList(modules)  # It lists a shared module or parameter only once.
-    kappas = [
-        module.raw_kappa
-        for module in together.modules()
-        if isinstance(module, VMFMixtureLoss) and module.learn_kappa
+    learners = [
+        module for module in together.modules() if isinstance(module, VMFMixtureLoss) and module.learn_kappa
     ]
+    if kappa_rate is None:
+        has_margin = any(loss.margin is not None for loss in learners)
+        kappa_rate = _KAPPA_RATE_WITH_MARGIN if has_margin else _KAPPA_RATE
+    kappas = [loss.raw_kappa for loss in learners]
     kappa_ids = {id(kappa) for kappa in kappas}
     others = [parameter for parameter in together.parameters() if id(parameter) not in kappa_ids]
     groups = [{"params": others, "lr": lr}]

@@ -52,6 +52,9 @@ class DataSettings(Settings):
             They are chosen by a hash of their names, and if the fraction is above 0 and there are 12 or more
             identities, at least 3 are held out. If 20 or more of them have at least two images each, the
             model also gets a likelihood ratio that is fitted on them.
+        held_out_classes: The same as `data.held_out_people`, but to measure retrieval: Recall@1 and MAP@R. If
+            there are 4 or more classes, at least 2 are held out. If both keys are above 0, the larger
+            fraction is held out, and retrieval is measured.
         balance: The strength of class-balanced sampling. At 0, all images are sampled equally often. At 1,
             all identities are sampled equally often.
         per_person: The images of an identity are sampled in groups of up to this many, so that they share a
@@ -71,6 +74,7 @@ class DataSettings(Settings):
     min_images: Count = 1
     held_out: BelowOne = 0
     held_out_people: BelowOne = 0
+    held_out_classes: BelowOne = 0
     balance: Annotated[float, Field(ge=0, le=1)] = 0
     per_person: Count = 1
     cache: bool = True
@@ -129,6 +133,9 @@ class OptimSettings(Settings):
             the learning rate for all other parameters. With `muon`, start with `optim.lr` at 0.03 and
             `optim.weight_decay` at 0.2.
         lr: The base learning rate, which the warm-up and `optim.schedule` scale.
+        kappa_rate: The learning rate of a learned κ (`loss.learn_kappa`), as a fraction of that of the class
+            weights. The default is the paper's. With `null`, which the recipes for small data sets use, it is
+            0.1 without a margin and 0.001 with one.
         momentum: The momentum of SGD and Muon, and the first beta (β₁) of AdamW.
         weight_decay: The weight decay. It is an L2 penalty with `sgd`, and decoupled weight decay with
             `adamw` and `muon`.
@@ -167,6 +174,7 @@ class OptimSettings(Settings):
 
     name: Literal["sgd", "adamw", "muon"] = "sgd"
     lr: Positive = 0.1
+    kappa_rate: Positive | None = 1e-3
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.9
     weight_decay: NonNegative = 5e-4
     batch_size: Annotated[int, Field(ge=2, le=10**12)] = 120
@@ -369,6 +377,8 @@ class TrainConfig(Settings):
         stored = self.parse(relevant, "the stored config")
         before = flattened(stored.model_dump(mode="json"))
         now = flattened(self.model_dump(mode="json"))
+        if "optim.kappa_rate" not in flattened(earlier):  # The run is older than its recipe's value.
+            ignored = [*ignored, "optim.kappa_rate"]
 
         changes = []
         for key in before | now:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from vmffl.align import CropSettings, Status, refuse_aligned_crops
+from vmffl.calibration.samples import few_of_each
 from vmffl.data.crops import STATUSES, CachedCrops, Crops, DecodedCrops
 from vmffl.data.datasets import open_dataset
 from vmffl.data.exclusions import is_findings, without_findings
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 _FEWEST_HELD_OUT = 3
 _SMALLEST_SET = 4 * _FEWEST_HELD_OUT
 _MOST_UNSEEN_FACES = 10_000  # All their pairs are scored at each validation.
+_MOST_UNSEEN_PER_CLASS = 1000
 _NAMED_EXAMPLES = 3  # A warning about unusable images names this many of them.
 
 
@@ -57,6 +59,7 @@ class TrainingData:
     """A run's crops, divided into those that it trains on and those that it holds out."""
 
     crops: Crops
+    faces: LabelledFaces  # The image of each crop.
     people: list[str]  # The names of the training identities. If the run uses labels, they index this list.
     train: Split
     held_out: Split  # Other images of the training identities.
@@ -65,15 +68,14 @@ class TrainingData:
     left_out: np.ndarray  # The indices of the images that could not be used.
     targets: np.ndarray | None = None  # A teacher's embedding of each crop.
     uses_labels: bool = True
-    has_faces: bool = True
+    classes: str = "identities"  # What messages call them.
 
     @property
     def summary(self) -> str:
         """The size of the training set, in words."""
         if not self.uses_labels:
             return f"{len(self.train):,} images without labels"
-        classes = "people" if self.has_faces else "classes"
-        return f"{len(self.train):,} images of {len(self.people):,} {classes}"
+        return f"{len(self.train):,} images of {len(self.people):,} {self.classes}"
 
     def fingerprint(self) -> str:
         """Return a hash of the training identities and the order of their faces. It ignores file paths."""
@@ -120,13 +122,14 @@ def load_data(
     `teacher` embeds its own crop of each image. Without `uses_labels`, the images need no identities.
     With `wants_unseen`, even a small set holds out two identities if it can spare them.
     """
+    one_class, classes = crop.class_nouns
     if settings.root is None:
         has_faces = crop.has_faces or (teacher is not None and teacher.card.model.crop.has_faces)
         needs_detector = has_faces and not settings.aligned
         source = open_dataset(dataset, settings.aligned, settings.workers or 0, needs_detector, uses_labels)
     else:
-        source = open_source(settings.root, settings.list, settings.aligned, uses_labels)
-    faces = _select_identities(source, settings)
+        source = open_source(settings.root, settings.list, settings.aligned, uses_labels, one_class)
+    faces = _select_identities(source, settings, crop)
     crops = _open_crops(faces, settings, crop, device)
     statuses = [crops.statuses]
     targets = None
@@ -152,15 +155,18 @@ def load_data(
         )
     if uses_labels and is_trained.sum() < 2:
         raise InputError(
-            f"{settings.origin}: training needs at least two identities that each have "
+            f"{settings.origin}: training needs at least two {classes} that each have "
             f"data.min_images={settings.min_images} or more usable images, but found {is_trained.sum()}"
         )
     new_labels = np.cumsum(is_trained, dtype=np.int32) - 1  # The loss needs labels without gaps.
     known = Split(known.indices, new_labels[known.labels])
     is_held_out = _held_out_images(known.labels, settings.held_out)
     unseen = usable.where(is_unseen[usable.labels])
+    if len(unseen) > _MOST_UNSEEN_FACES:  # A few large classes must not take all the places.
+        unseen = unseen.where(np.sort(few_of_each(unseen.labels, _MOST_UNSEEN_PER_CLASS, in_all=None)))
     return TrainingData(
         crops=crops,
+        faces=faces,
         people=[name for name in compress(faces.people, is_trained) if name != UNLABELLED],
         train=known.where(~is_held_out),
         held_out=known.where(is_held_out),
@@ -169,12 +175,13 @@ def load_data(
         left_out=np.flatnonzero(~is_usable),
         targets=targets,
         uses_labels=uses_labels,
-        has_faces=crop.has_faces,
+        classes=classes,
     )
 
 
-def _select_identities(faces: LabelledFaces, settings: DataSettings) -> LabelledFaces:
+def _select_identities(faces: LabelledFaces, settings: DataSettings, crop: CropSettings) -> LabelledFaces:
     """Apply `data.include`, `data.exclude` and `data.min_images`."""
+    one_class, classes = crop.class_nouns
     excluded_people = settings.exclude
     if settings.exclude is not None and is_findings(settings.exclude):  # An audit's findings.
         faces = without_findings(faces, settings.exclude)
@@ -187,7 +194,7 @@ def _select_identities(faces: LabelledFaces, settings: DataSettings) -> Labelled
             named = [name for name in faces.people if name != UNLABELLED]
             example = f"They have names such as {named[0]}" if named else "Its images have no labels"
             raise InputError(
-                f"{settings.include}: this file lists none of the identities in {settings.origin}. {example}"
+                f"{settings.include}: this file lists none of the {classes} in {settings.origin}. {example}"
             )
         is_wanted &= np.array([person_key(name) in included for name in faces.people], bool)
     if excluded_people is not None:
@@ -199,8 +206,8 @@ def _select_identities(faces: LabelledFaces, settings: DataSettings) -> Labelled
     if not is_selected.any():
         most = image_counts[is_wanted].max(initial=0)
         raise InputError(
-            f"data.min_images={settings.min_images} leaves no identity to train on. "
-            f"The largest number of images per identity is {most}"
+            f"data.min_images={settings.min_images} leaves no {one_class} to train on. "
+            f"The largest number of images per {one_class} is {most}"
         )
     return faces.of_people(is_selected)
 
@@ -269,11 +276,12 @@ def _divide_identities(
     """Return two flags for each identity: whether it is trained on, and whether it is held out."""
     has_enough_images = np.bincount(usable_labels, minlength=len(people)) >= settings.min_images
     is_identity = np.array([name != UNLABELLED for name in people])
-    is_drawn = is_identity & _held_out_identities(people, has_enough_images, settings.held_out_people, seen)
+    share = max(settings.held_out_people, settings.held_out_classes)
+    is_drawn = is_identity & _held_out_identities(people, has_enough_images, share, seen)
     # In a small set, the draw may leave too few identities on either side. Two are then held out, or none.
     eligible = np.flatnonzero(has_enough_images & is_identity)
     drawn_count = np.count_nonzero(is_drawn[eligible])
-    lacks_unseen = wants_unseen and settings.held_out_people > 0 and drawn_count < 2
+    lacks_unseen = (wants_unseen or settings.held_out_classes > 0) and share > 0 and drawn_count < 2
     lacks_trained = drawn_count > 0 and len(eligible) - drawn_count < 2
     if lacks_unseen or lacks_trained:
         is_drawn[:] = False

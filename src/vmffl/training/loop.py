@@ -2,6 +2,7 @@
 
 import logging
 import math
+import statistics
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -205,6 +206,8 @@ class Loop:
         first_loss = self._stepper.objective.first_loss
         if isinstance(first_loss, VMFMixtureLoss):
             values["kappa"] = first_loss.kappa.item()
+        if estimators := self._stepper.objective.noise_estimators:
+            values["noise_rate"] = statistics.mean(float(loss.noise_rate or 0) for loss in estimators)
         values |= {"resultant_length": resultant_length, "images_per_second": speed, "seconds": self._seconds}
         self._record(values)
 

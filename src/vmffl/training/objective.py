@@ -15,7 +15,7 @@ from vmffl.devices.torch_internals import BatchNorm, NormWithStatistics
 from vmffl.embeddings import Embeddings
 from vmffl.embeddings.scores import pool_into
 from vmffl.errors import InputError
-from vmffl.losses import EnsembleLoss, ShardedVMFMixtureLoss, confidence_loss, teacher_loss
+from vmffl.losses import EnsembleLoss, ShardedVMFMixtureLoss, VMFMixtureLoss, confidence_loss, teacher_loss
 from vmffl.losses.factory import create_loss
 from vmffl.model import FaceModel
 from vmffl.model.encoder import Encoder
@@ -93,6 +93,12 @@ class Objective(nn.Module):
     def sparse_parameters(self) -> list[nn.Parameter]:
         """The parameters that get sparse gradients."""
         return self.loss.sparse_parameters() if isinstance(self.loss, ShardedVMFMixtureLoss) else []
+
+    @property
+    def noise_estimators(self) -> list[VMFMixtureLoss]:
+        """The losses that estimate label noise: none, the loss, or one for each member of an ensemble."""
+        losses = list(self.loss) if isinstance(self.loss, EnsembleLoss) else [self.loss]
+        return [loss for loss in losses if isinstance(loss, VMFMixtureLoss) and loss.noise_model is not None]
 
     @property
     def first_loss(self) -> nn.Module:

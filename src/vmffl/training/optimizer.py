@@ -179,7 +179,7 @@ def _torch_optimizers(objective: Objective, settings: OptimSettings) -> list[tor
     sparse = _without(objective.sparse_parameters, frozen)
 
     def groups_without(taken: list[nn.Parameter], lr: float) -> list[dict[str, Any]]:
-        groups = parameter_groups(objective, lr=lr)
+        groups = parameter_groups(objective, lr=lr, kappa_rate=settings.kappa_rate)
         return [group | {"params": _without(group["params"], frozen + sparse + taken)} for group in groups]
 
     def adamw(groups: list[dict[str, Any]], lr: float) -> torch.optim.AdamW:

@@ -37,6 +37,7 @@ from vmffl.training.optimizer import WeightAverage
 from vmffl.training.run_folder import Record, RunFolder, resume_advice, values_by_step, write_report
 from vmffl.training.step import Stepper
 from vmffl.training.validation import Best, Validator, open_benchmarks
+from vmffl.training.wrong_labels import find_wrong_labels
 
 logger = logging.getLogger(__name__)
 
@@ -72,9 +73,9 @@ def train(
             only. Use it to send the metrics to your own logger.
 
     Returns:
-        The run's folder. Its attributes `path`, `model`, `best`, `checkpoint`, `config`, `metrics` and
-        `report` are the paths of the folder and its files. Its method `records()` returns the lines of
-        `metrics.jsonl` as dicts.
+        The run's folder. Its attributes `path`, `model`, `best`, `checkpoint`, `config`, `metrics`,
+        `findings` and `report` are the paths of the folder and its files. Its method `records()` returns the
+        lines of `metrics.jsonl` as dicts.
 
     Raises:
         InputError: If the config or the data cannot be used, the checkpoint does not match them, both
@@ -160,7 +161,8 @@ def train(
             model_to_write(validated, start, link).save(path)
 
         run = Run(config, data, folder, link, save_model)
-        loop = Loop(run, Stepper(objective, config, device, team, average), validator)
+        stepper = Stepper(objective, config, device, team, average)
+        loop = Loop(run, stepper, validator)
 
         if team.any(has_checkpoint):
             loop.resume()
@@ -169,10 +171,17 @@ def train(
             logger.warning(f"{folder.path} has no checkpoint yet, so training starts from the first step")
         if warning := brevity_warning(config, loop.epoch_steps):
             logger.warning(warning)
+        has_no_work = loop.step >= loop.last_step and not loop.is_validation_due
+        is_finished = team.is_first and has_no_work and _has_same_weights(folder.model, validator.model)
         if team.is_first:
-            _run_and_write(run, loop, validator, start)
+            folder.begin(config, data.people, loop.step)
+        if team.any(is_finished):
+            logger.info(f"This run has already finished, so {folder.model} is not changed")
+        elif team.is_first:
+            _run_and_write(run, loop, stepper, validator, start)
         else:
             loop.run()
+            find_wrong_labels(stepper, data, config)
     return folder
 
 
@@ -196,19 +205,22 @@ def _training_settings(device: torch.device, team: Team) -> Iterator[None]:
         yield
 
 
-def _run_and_write(run: Run, loop: Loop, validator: Validator, start: FaceModel | None) -> None:
+def _run_and_write(
+    run: Run, loop: Loop, stepper: Stepper, validator: Validator, start: FaceModel | None
+) -> None:
     """Run the loop in the first process, which alone writes to the run's folder."""
     config, data, folder = run.config, run.data, run.folder
-    has_no_work = loop.step >= loop.last_step and not loop.is_validation_due
-    is_finished = has_no_work and _has_same_weights(folder.model, validator.model)
-    folder.begin(config, data.people, loop.step)
-    if is_finished:
-        logger.info(f"This run has already finished, so {folder.model} is not changed")
-        return
     if validator.best is None and model_file(folder.path) == folder.best:
         folder.keep_earlier_best()  # Otherwise the folder would stand for it, whatever this run learns.
     try:
         loop.run()
+        findings = find_wrong_labels(stepper, data, config)
+        if findings is not None:
+            folder.save_findings(findings)
+            logger.info(
+                f"{len(findings):,} of {len(data.train):,} labels are probably wrong. Review "
+                f"{folder.findings}, and leave those images out of another run with data.exclude"
+            )
         if config.stage == "confidence":
             seed_all(config.seed)  # A resumed run may get here without a step, and so without its seed.
             calibrate(validator.model, data)
@@ -226,7 +238,7 @@ def _write_models(run: Run, model: FaceModel, start: FaceModel | None) -> None:
     config, data, folder = run.config, run.data, run.folder
     seed_all(config.seed)  # A dataset's transforms then get the same random numbers after a resume.
     if add_ratio(model, data):
-        logger.info("The trained model has a new likelihood ratio, fitted on the held-out identities")
+        logger.info(f"The trained model has a new likelihood ratio, fitted on the held-out {data.classes}")
     if config.validation.best and folder.best.exists():
         best = FaceModel.load(folder.best, model.device)
         if add_ratio(best, data):

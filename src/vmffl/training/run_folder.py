@@ -5,7 +5,7 @@ import logging
 import math
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from filelock import FileLock, Timeout
 
+from vmffl.curation.reports import write_findings
+from vmffl.embeddings import Finding
 from vmffl.errors import InputError, setting
 from vmffl.files.html import Page
 from vmffl.files.writing import check_writable, write_text
@@ -32,6 +34,7 @@ _TRAINING_CURVES = {
     "lr": "Learning rate",
     "resultant_length": "Mean resultant length of the features (1 = collapsed)",
     "kappa": "κ",
+    "noise_rate": "Estimated share of wrong labels",
 }
 
 
@@ -52,6 +55,7 @@ class RunFolder:
         self.people = path / "people.txt"
         self.report = path / "report.html"
         self.bootstrap = path / "bootstrap.json"
+        self.findings = path / "findings.csv"
         self._events = path / "tensorboard"
         self._on_record = on_record
         self._board: SummaryWriter | None = None
@@ -115,6 +119,7 @@ class RunFolder:
                 logger.info(f"Until this run ends, the earlier model is kept as {previous}")
         for path in self.checkpoint, self.report, self.bootstrap:
             path.unlink(missing_ok=True)
+        self._keep_earlier_findings()
         shutil.rmtree(self._events, ignore_errors=True)
 
     def forget_previous(self) -> None:
@@ -132,13 +137,23 @@ class RunFolder:
                 f"so that model is kept as {earlier}"
             )
 
+    def save_findings(self, findings: Sequence[Finding]) -> None:
+        """Write the images whose labels are probably wrong."""
+        self._keep_earlier_findings()
+        write_findings(self.findings, findings)
+
+    def _keep_earlier_findings(self) -> None:
+        if self.findings.exists():  # Someone may have reviewed and edited them.
+            logger.info(f"The earlier findings are kept as {_set_aside(self.findings, 'earlier')}")
+
     def refuse_as_input(self, *lists: Path | None) -> None:
-        """Raise InputError if one of these lists is the people.txt that this run will write."""
-        if self.people.resolve() in [path.resolve() for path in lists if path]:
-            raise InputError(
-                f"{self.people}: this run reads the file as a list, and would overwrite it. "
-                "Copy it to another folder, and use the copy"
-            )
+        """Raise InputError if one of these lists is a file that this run will replace."""
+        for output in self.people, self.findings:
+            if output.resolve() in [path.resolve() for path in lists if path]:
+                raise InputError(
+                    f"{output}: this run reads the file as a list, and would overwrite it. "
+                    "Copy it to another folder, and use the copy"
+                )
 
     def log(self, record: Record) -> None:
         """Append a line to metrics.jsonl, and pass it to `on_record` and to TensorBoard."""
@@ -232,6 +247,13 @@ def write_report(folder: RunFolder, config: TrainConfig, data: TrainingData, war
     header, rows = results_table(records)
     if rows:
         page.table(header, rows)
+    noise_rates = _curve(records, "noise_rate")[1]
+    if noise_rates and folder.findings.exists():
+        page.add(
+            "p",
+            f"An estimated {noise_rates[-1]:.1%} of the labels are wrong. The images whose labels are most "
+            f"probably wrong are listed in {folder.findings.name}.",
+        )
     page.add("h2", "Curves")
     _plot_curves(page, records, has_held_out=len(data.held_out) > 0)
     page.add("h2", "Config")
@@ -243,8 +265,8 @@ def _description(config: TrainConfig, data: TrainingData) -> str:
     text = f"The training set has {data.summary} from {_without_folders(config.data.origin)}."
     if data.uses_labels:
         text += (
-            f" These identities are listed in people.txt. The run held out {len(data.held_out):,} images of "
-            f"the same identities and {len(data.unseen):,} images of other identities."
+            f" These {data.classes} are listed in people.txt. The run held out {len(data.held_out):,} images "
+            f"of the same {data.classes} and {len(data.unseen):,} images of other {data.classes}."
         )
     else:
         text += f" The run held out {len(data.held_out):,} images."

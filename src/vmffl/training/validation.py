@@ -119,12 +119,18 @@ class Validator:
                 settings, model, benchmark, crops=crops_of(benchmark, model)
             )
         if data.unseen.has_both_kinds_of_pair:
-            self._evaluations["held_out_people"] = Evaluation(
-                BenchmarkSettings(benchmark="folder"),
-                model,
-                all_pairs_of("held-out people", data.unseen.labels),
-                crops=_SomeCrops(data.crops, data.unseen.indices),
+            if config.data.held_out_classes:
+                label = "held_out_classes"
+                unseen = Benchmark("held-out classes", (), subjects=data.unseen.labels, retrieves=True)
+            else:
+                label = "held_out_people"
+                unseen = all_pairs_of("held-out people", data.unseen.labels)
+            crops = _SomeCrops(data.crops, data.unseen.indices)
+            self._evaluations[label] = Evaluation(
+                BenchmarkSettings(benchmark="folder"), model, unseen, crops=crops
             )
+        elif config.data.held_out_classes:
+            logger.warning("retrieval is not measured, because there are too few classes to hold out two")
         wanted = config.validation.best
         if config.validation.chooses_by_held_out_people and not data.unseen.has_both_kinds_of_pair:
             logger.warning("too few identities are held out to choose a best model, so the last one is used")
