@@ -307,3 +307,11 @@ def test_a_list_that_would_not_be_used_is_refused(name, standard, own):
 def test_cacd_has_no_list_to_replace():
     with pytest.raises(InputError, match="would not be used"):
         READERS["cacd"](Location(protocol=write("pairs.txt", []), names=[]))
+
+
+def test_a_second_line_of_counts_in_lfws_list_is_named():
+    LAYOUTS["lfw"](Path("lfw"))
+    lines = Path("lfw/pairs.txt").read_text().splitlines()
+    write("lfw/pairs.txt", [*lines[:3], "10 300", *lines[3:]])
+    with pytest.raises(InputError, match=r"pairs\.txt, line 4"):
+        open_benchmark(BenchmarkSettings(benchmark="lfw", root="lfw"))

@@ -139,10 +139,7 @@ def _read_list(path: Path) -> list[_Counts | _Pair]:
     def parse(cells: list[str]) -> _Counts | _Pair:
         return _parse_counts(cells) if len(cells) < 3 else _parse_pair(cells)
 
-    rows = list(read_rows(path, parse, "'name n1 n2' or 'name1 n1 name2 n2'"))
-    if any(isinstance(row, _Counts) for row in rows[1:]):
-        raise InputError(f"{path}: only the first line may give the numbers of folds and pairs")
-    return rows
+    return list(read_rows(path, parse, "'name n1 n2' or 'name1 n1 name2 n2'", header=_Counts))
 
 
 def _parse_counts(words: list[str]) -> _Counts:

@@ -257,7 +257,9 @@ def heading_key(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading).lower()
 
 
-def read_rows(path: Path, parse: Callable[[list[str]], T], expected: str) -> Iterator[T]:
+def read_rows(
+    path: Path, parse: Callable[[list[str]], T], expected: str, header: type | None = None
+) -> Iterator[T]:
     """Parse a benchmark's own list, whose columns are in a fixed order and whose cells have no spaces.
 
     Args:
@@ -265,11 +267,12 @@ def read_rows(path: Path, parse: Callable[[list[str]], T], expected: str) -> Ite
         parse: Converts a row's cells, in which backslashes have become slashes. It has no side effects, and
             raises a ValueError or a LookupError for cells that are not a row.
         expected: Describes a row, for error messages.
+        header: A type of result that only the first row may have.
     """
     table, parsed = _fixed_table(path, parse, expected)
-    for row in table.rows:
+    for index, row in enumerate(table.rows):
         result = parsed(row.cells)
-        if result is None:
+        if result is None or (index > 0 and type(result) is header):
             raise table.error(row, expected)
         yield result
 
