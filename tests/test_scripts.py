@@ -94,3 +94,17 @@ def test_the_intents_example_measures_every_method():
         assert auroc > 0.99
         assert fpr < 0.05
     assert example["calibration_error"](np.array([[0.9, 0.1], [0.3, 0.7]]), [0, 0]) == pytest.approx(0.4)
+
+
+@pytest.mark.parametrize("kind", ["swapped", "outside", "similar"])
+def test_the_studies_of_label_noise_make_the_stated_share_wrong(monkeypatch, kind):
+    monkeypatch.setattr("vmffl.register_loss", lambda name: lambda loss: loss)
+    shared = runpy.run_path(str(REPOSITORY / "scripts/studies/label_noise.py"))
+    labels = np.arange(400) % 8
+    embeddings = np.eye(8)[labels] + 2 * np.eye(8)[labels // 4]  # Each half of the classes is alike.
+    rows, found, is_wrong = shared["corrupt"](labels, shared["Noise"](kind, 0.3), 200, embeddings)
+    assert is_wrong.sum() == 120
+    assert len(set(rows)) == 400
+    np.testing.assert_array_equal(rows >= 400, is_wrong & (kind == "outside"))
+    np.testing.assert_array_equal(found != labels, is_wrong & (kind != "outside"))
+    assert (found // 4 != labels // 4).any() == (kind == "swapped")

@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from helpers import write
+from helpers import TINY, write
 
 from vmffl import InputError
+from vmffl.model.files import read_tensors
 from vmffl.study import load_study
-from vmffl.training import load_config
+from vmffl.training import load_config, train
 from vmffl.training.config import OptimSettings
 from vmffl.training.optimizer import rate_factor
 from vmffl.training.recipes import RECIPES, overlaid, overridden
@@ -23,6 +24,24 @@ def test_every_recipe_loads_and_the_papers_is_the_papers(orl):
     assert paper.data.held_out == 0.05
     rates = [paper.optim.lr * rate_factor(paper.optim, step, 1) for step in range(paper.optim.epochs)]
     np.testing.assert_allclose(rates, [0.1, 0.1, 0.01, 0.001, 0.0001])
+
+
+@pytest.mark.parametrize(("recipe", "rate"), [("msceleb", 0.001), ("lfw-study", 0.001), ("small-data", 0.1)])
+def test_only_the_papers_recipes_keep_its_rate_for_kappa(crops, recipe, rate):
+    loss = "loss={learn_kappa: true, margin: null}"
+    data = f"data={{root: {crops}, aligned: true}}"
+    config = load_config(recipe, [*TINY, loss, data, "optim.max_steps=1", "validation.benchmarks=[]"])
+    _, header = read_tensors(train(config).checkpoint, "checkpoint", header_only=True)
+    assert header["learning_rates"]["loss.raw_kappa"] == pytest.approx(0.1 * rate)
+
+
+def test_a_run_from_before_kappa_rate_resumes_with_its_recipe():
+    config = load_config("small-data")
+    stored = config.model_dump()
+    stored["optim"]["kappa_rate"] = 0.5
+    assert config.changes_since(stored, []) == ["optim.kappa_rate was 0.5, and is now None"]
+    del stored["optim"]["kappa_rate"]
+    assert not config.changes_since(stored, [])
 
 
 def test_warm_up_and_cosine():

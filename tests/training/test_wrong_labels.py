@@ -5,7 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import pattern, records, save, tiny_run, write_people
+from helpers import pattern, records, save, tiny_run, write, write_people
+
+from vmffl.training import load_config, train
 
 WRONG = {
     f"p{(person + shift) % 8}/stray{shift}.png": f"p{person}" for person in range(8) for shift in (1, 3, 6)
@@ -59,3 +61,16 @@ def test_reviewed_findings_are_never_lost(cli, crops):
     cli(*arguments, "optim.max_steps=1", "loss.label_noise=false", "--overwrite")
     assert Path("run/earlier-findings-2.csv").read_text() == reviewed
     assert not Path("run/findings.csv").exists()
+
+
+def test_the_confidence_stage_refuses_label_noise(cli):
+    result = cli("train", "--config", "confidence", "init=model", "loss.label_noise=true", code=2)
+    assert "for the backbone stage only" in result.err
+
+
+def test_findings_name_the_rows_of_a_dataset():
+    dataset = [(pattern(row % 3, row, (16, 16)), row % 3) for row in range(12)]
+    write("findings.csv", ["kind,name,other,score", "wrong_label,dataset[4],2,1"])
+    overrides = ["data.exclude=findings.csv", "optim.max_steps=1", "model.backbone.width=4"]
+    run = train(load_config("images", overrides), dataset=dataset)
+    assert "has 11 images" in run.report.read_text()

@@ -292,7 +292,7 @@ class VMFMixtureLoss(nn.Module):
             >>> from vmffl import VMFMixtureLoss
             >>> labels = torch.arange(600) % 10
             >>> features = torch.eye(16)[labels] + 0.1 * torch.randn(600, 16)
-            >>> labels[:120] = (labels[:120] + 1 + torch.arange(120) % 9) % 10  # A fifth are wrong.
+            >>> labels[:180] = (labels[:180] + 1 + torch.arange(180) % 9) % 10  # 30% are wrong.
             >>> loss = VMFMixtureLoss(16, 10, kappa=16, label_noise=True)
             >>> optimizer = torch.optim.SGD(loss.parameters(), lr=0.1)
             >>> for _ in range(100):
@@ -300,9 +300,9 @@ class VMFMixtureLoss(nn.Module):
             ...     loss(features, labels).backward()
             ...     optimizer.step()
             >>> round(float(loss.noise_rate), 1)
-            0.2
+            0.3
             >>> is_wrong = loss.wrong_label_probability(features, labels) > 0.5
-            >>> bool(is_wrong[:120].sum() > 115), bool(is_wrong[120:].any())
+            >>> bool(is_wrong[:180].sum() > 170), bool(is_wrong[180:].any())
             (True, False)
         """
         if self.noise_model is None:
@@ -414,8 +414,8 @@ class VMFMixtureLoss(nn.Module):
         Args:
             features: The features, (..., d). They need not be normalised.
             labels: The class index of each feature, (...), or its class probabilities, (..., num_classes), as
-                mixup produces them. Probabilities cannot be used with a margin or with `label_noise`, and do
-                not use the fused implementation.
+                mixup produces them. A NumPy array or a list also works. Probabilities cannot be used with a
+                margin or with `label_noise`, and do not use the fused implementation.
             indices_tuple: It must be None. It exists for compatibility with pytorch-metric-learning.
             ref_emb: It must be None, like `indices_tuple`.
             ref_labels: It must be None, like `indices_tuple`.

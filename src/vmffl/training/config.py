@@ -318,6 +318,11 @@ class TrainConfig(Settings):
                 "validation.best is for the backbone stage only, because a confidence head is not calibrated "
                 "until the run ends. Set validation.best=null"
             )
+        if self.stage == "confidence" and self.loss.options().get("label_noise"):
+            raise ValueError(
+                "loss.label_noise is for the backbone stage only, because the confidence stage has a loss of "
+                "its own. To leave out the wrong labels of an earlier run, add data.exclude=RUN/findings.csv"
+            )
         if self.optim.relative and self.optim.name != "adamw":
             raise ValueError(
                 "optim.relative needs optim.name=adamw, because the size of AdamW's updates does not depend "

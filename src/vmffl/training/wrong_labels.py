@@ -11,9 +11,8 @@ from vmffl.training.config import TrainConfig
 from vmffl.training.dataset import TrainingData
 from vmffl.training.step import Stepper
 
-_LOWEST_PROBABILITY = (
-    0.98  # The tails are heavier than the model's, so about 9 in 10 findings are then right.
-)
+# Hard examples are more common than the mixture expects, so a lower limit gives many false findings.
+_LOWEST_PROBABILITY = 0.98
 
 
 @torch.no_grad()
@@ -44,9 +43,8 @@ def find_wrong_labels(stepper: Stepper, data: TrainingData, config: TrainConfig)
     scores = team.sum(probabilities).cpu().numpy()
     nearest = team.sum(predictions).cpu().numpy()
     suspects = ((scores >= _LOWEST_PROBABILITY) & (nearest != images.labels)).nonzero()[0]
-    return [
-        Finding(
-            "wrong_label", data.faces.name(images.indices[row]), data.people[nearest[row]], float(scores[row])
-        )
-        for row in sorted(suspects, key=lambda row: -scores[row])
-    ]
+    findings = []
+    for row in sorted(suspects, key=lambda row: -scores[row]):
+        name = data.faces.name(images.indices[row])
+        findings.append(Finding("wrong_label", name, data.people[nearest[row]], float(scores[row])))
+    return findings
