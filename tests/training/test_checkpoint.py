@@ -42,7 +42,7 @@ def test_resuming_in_mid_epoch_gives_the_same_weights(cli, crops, options):
     assert_same("whole", "broken")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])  # `test_preemption.py` sends SIGTERM.
 def test_a_killed_run_resumes_to_the_same_weights(cli, crops, number):
     arguments = tiny_run(crops, "optim.epochs=25", "run.log_every=1")
     is_killed = number == signal.SIGKILL

@@ -53,7 +53,7 @@ def align(
     color: Annotated[
         Literal["grey", "gray", "rgb"] | None,
         typer.Option(
-            metavar="grey|rgb",
+            metavar="grey|gray|rgb",
             help="Write the crops in this colour mode. The default is `grey`. This option cannot be used "
             "with `--model`.",
         ),

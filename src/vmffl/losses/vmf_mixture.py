@@ -81,9 +81,9 @@ class VMFMixtureLoss(nn.Module):
             that each vector has a length of about 1.
         label_noise: Estimate the share of wrong labels during training, and multiply each feature's loss by a
             weight from 0 to 1 that is low if its label seems wrong. See `noise_rate` and
-            `wrong_label_probability`. In evaluation mode, the loss is not weighted and the estimate does not
-            change. The estimate is saved in the state dict. With `torch.distributed`, all processes share it,
-            so in training mode every process must call the loss.
+            `wrong_label_probability`. It works best with a margin. In evaluation mode, the loss is not
+            weighted and the estimate does not change. The estimate is saved in the state dict. With
+            `torch.distributed`, all processes share it, so in training mode each one must call the loss.
 
     Attributes:
         weight: The class weights, (num_classes × sub_centers, d). The direction of a row is μ_j, and its
@@ -290,10 +290,11 @@ class VMFMixtureLoss(nn.Module):
         Example:
             >>> import torch
             >>> from vmffl import VMFMixtureLoss
+            >>> from vmffl.losses import CosFace
             >>> labels = torch.arange(600) % 10
             >>> features = torch.eye(16)[labels] + 0.1 * torch.randn(600, 16)
             >>> labels[:180] = (labels[:180] + 1 + torch.arange(180) % 9) % 10  # 30% are wrong.
-            >>> loss = VMFMixtureLoss(16, 10, kappa=16, label_noise=True)
+            >>> loss = VMFMixtureLoss(16, 10, kappa=16, margin=CosFace(0.25), label_noise=True)
             >>> optimizer = torch.optim.SGD(loss.parameters(), lr=0.1)
             >>> for _ in range(100):
             ...     optimizer.zero_grad()
