@@ -23,7 +23,7 @@ from vmffl.files.writing import write_text
 from vmffl.settings import merged, read_yaml
 from vmffl.study import VariantRun, load_study, run_study, study_table
 from vmffl.training.recipes import find_config
-from vmffl.training.run_folder import RunFolder
+from vmffl.training.run_folder import RunFolder, values_by_step
 
 CLEAN = Noise("swapped", 0)
 TUNED_ON = Noise("swapped", 0.4)
@@ -110,7 +110,8 @@ class Condition:
         flags = []
         for run in runs:
             folder = RunFolder(run.stages[0].output)
-            rates.append([record["noise_rate"] for record in folder.records() if "noise_rate" in record][-1])
+            rate_by_step = values_by_step(folder.records(), "noise_rate")
+            rates.append(rate_by_step[max(rate_by_step)])
             with folder.findings.open(encoding="utf-8-sig") as file:
                 flags.append(np.isin(self.names, [row["name"] for row in csv.DictReader(file)]))
         return findings_row(noise, self.is_wrong, rates, flags)

@@ -98,4 +98,6 @@ class NoiseModel(nn.Module):
         # If all the labels of a class look wrong, its direction has not been learned yet, and with low
         # weights it never would be. On clean data, that can lose most of the rare classes.
         class_trust = self.class_trust[labels].clamp_min(_SMALLEST_SHARE)
-        return torch.maximum(trust / class_trust, 1 - class_trust / _TRUST_OF_LEARNED_CLASS).clamp_max(1)
+        relative_trust = trust / class_trust
+        unlearned_weight = 1 - class_trust / _TRUST_OF_LEARNED_CLASS
+        return torch.maximum(relative_trust, unlearned_weight).clamp_max(1)

@@ -21,7 +21,7 @@ from vmffl.vmf.normalizer import as_float_tensor
 
 Reduction = Literal["mean", "sum", "none"]
 # The learning rate of a learned κ, relative to that of the other parameters. Until the network has learned, a
-# margin makes the loss fall with κ, so the faster rate would take κ to zero and stop the learning.
+# margin makes the loss fall with κ, so a faster rate can take κ towards zero and stop the learning.
 _KAPPA_RATE = 0.1
 _KAPPA_RATE_WITH_MARGIN = 1e-3
 _SMALLEST_KAPPA = 1e-3  # A learned κ is kept at or above this.
@@ -311,7 +311,8 @@ class VMFMixtureLoss(nn.Module):
         directions, labels, own_rows = self._whole_batch(features, labels)
         counted = labels != self.ignore_index
         log_odds = self.noise_model.log_odds(self._centred_cosines(directions, labels * counted))
-        return torch.where(counted, (-log_odds).sigmoid(), 0)[own_rows].view(features.shape[:-1])
+        probabilities = torch.where(counted, (-log_odds).sigmoid(), 0)
+        return probabilities[own_rows].view(features.shape[:-1])
 
     @torch.no_grad()
     def fit_kappa(self, features: Tensor, labels: Tensor, *, balanced: bool = False) -> float:
@@ -478,9 +479,11 @@ class VMFMixtureLoss(nn.Module):
         if self.noise_model is not None and self.training:
             with torch.no_grad():
                 classes = torch.stack([valid_labels, self.noise_model.other_classes(valid_labels)])
-                cosines = self._centred_cosines(directions, classes)
-                trust = self.noise_model(*cosines, valid_labels, counted, self._sum_over_batch_parts)
-            losses = losses * trust
+                cosines, other_cosines = self._centred_cosines(directions, classes)
+                label_weights = self.noise_model(
+                    cosines, other_cosines, valid_labels, counted, self._sum_over_batch_parts
+                )
+            losses = losses * label_weights
 
         losses = torch.where(counted, losses, 0)
         if self.reduction == "none":
@@ -535,12 +538,15 @@ class VMFMixtureLoss(nn.Module):
         weight = self.weight.unflatten(0, (-1, self.sub_centers))
         rows = classes - self._first_class
         nearest = rows.clamp(0, len(weight) - 1)
-        cosines = (F.normalize(weight[nearest].to(directions.dtype), dim=-1) * directions[:, None]).sum(-1)
+        class_directions = F.normalize(weight[nearest].to(directions.dtype), dim=-1)
+        by_sub_center = (class_directions * directions[:, None]).sum(-1)
+        cosines = by_sub_center.amax(-1) * (nearest == rows)
 
         stride = math.ceil(self.num_classes / _CLASSES_IN_MEAN)
-        sample = F.normalize(weight[-self._first_class % stride :: stride].to(directions.dtype), dim=-1)
+        first_row = -self._first_class % stride  # The sample is the same however the classes are sharded.
+        sample = F.normalize(weight[first_row::stride].to(directions.dtype), dim=-1)
         centre = sample.mean(1).sum(0) / math.ceil(self.num_classes / stride)
-        return cosines.amax(-1) * (nearest == rows) - (directions * centre).sum(1)
+        return cosines - (directions * centre).sum(1)
 
     def _sum_over_batch_parts(self, tensor: Tensor) -> Tensor:
         """Add up a statistic of this process's examples over all processes."""

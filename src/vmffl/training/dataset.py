@@ -281,7 +281,8 @@ def _divide_identities(
     # In a small set, the draw may leave too few identities on either side. Two are then held out, or none.
     eligible = np.flatnonzero(has_enough_images & is_identity)
     drawn_count = np.count_nonzero(is_drawn[eligible])
-    lacks_unseen = (wants_unseen or settings.held_out_classes > 0) and share > 0 and drawn_count < 2
+    needs_unseen = settings.held_out_classes > 0 or (wants_unseen and settings.held_out_people > 0)
+    lacks_unseen = needs_unseen and drawn_count < 2
     lacks_trained = drawn_count > 0 and len(eligible) - drawn_count < 2
     if lacks_unseen or lacks_trained:
         is_drawn[:] = False

@@ -247,7 +247,7 @@ def write_report(folder: RunFolder, config: TrainConfig, data: TrainingData, war
     header, rows = results_table(records)
     if rows:
         page.table(header, rows)
-    noise_rates = _curve(records, "noise_rate")[1]
+    _, noise_rates = _curve(records, "noise_rate")
     if noise_rates and folder.findings.exists():
         page.add(
             "p",

@@ -30,7 +30,8 @@ def find_wrong_labels(stepper: Stepper, data: TrainingData, config: TrainConfig)
     images = data.train
     probabilities = torch.zeros(len(images), device=device)
     predictions = torch.zeros(len(images), dtype=torch.long, device=device)
-    batch_count = max(len(images) // max(config.optim.batch_size // config.optim.accumulate, team.size), 1)
+    batch_size = max(config.optim.batch_size // config.optim.accumulate, team.size)
+    batch_count = max(len(images) // batch_size, 1)
     for index in tqdm(range(batch_count), "Checking the labels", disable=None if team.is_first else True):
         rows = share(len(images), index * team.size + team.rank, batch_count * team.size)
         pixels = torch.from_numpy(data.crops.take(images.indices[rows])).to(device)
